@@ -1,0 +1,45 @@
+# Each target sets up what it needs in .venv. Only Python 3.11 or newer is required.
+PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 python3.11,\
+	$(shell $(name) -c 'import sys; sys.version_info >= (3, 11) and print("$(name)")' 2>/dev/null)))
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo install test lint bench schemas clean
+
+demo: .venv/installed
+	@$(BIN)/sublet demo
+
+install: .venv/installed
+	@echo 'Installed. To put sublet on your PATH: . $(BIN)/activate'
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m tests.benchmarks.handback $(ARGS)
+
+schemas: .venv/installed
+	$(BIN)/python tools/schemas.py
+
+clean:
+	rm -rf .venv dist .*_cache .hypothesis
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo 'Sublet needs Python 3.11 or newer; name one with PYTHON=/path/to/python'; exit 1; }
+	@$(PYTHON) -m venv .venv || { echo 'On Debian or Ubuntu, first run: sudo apt install python3-venv'; exit 1; }
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo 'Installing Sublet into .venv ...'
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo 'Installing Sublet and its test tools into .venv ...'
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/installed

@@ -1,0 +1,44 @@
+"""Sublet lends idle GPUs to other people's jobs, and gives each back the moment its owner wants it.
+
+Owners need `claim`. Users need `Client` or `AsyncClient`. Names load on first use, so that a
+claim never pays for importing the bus.
+"""
+
+from sublet.errors import ClaimError, JobNotFound, JobRejected, SubletError, Unreachable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sublet.client.aio import AsyncClient
+    from sublet.client.sync import Client
+    from sublet.contracts.gpus import Gpu
+    from sublet.contracts.jobs import Job
+    from sublet.owner.claim import claim
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncClient",
+    "ClaimError",
+    "Client",
+    "Gpu",
+    "Job",
+    "JobNotFound",
+    "JobRejected",
+    "SubletError",
+    "Unreachable",
+    "claim",
+]
+
+_HOMES = {
+    "AsyncClient": "sublet.client.aio",
+    "Client": "sublet.client.sync",
+    "Gpu": "sublet.contracts.gpus",
+    "Job": "sublet.contracts.jobs",
+    "claim": "sublet.owner.claim",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sublet' has no attribute {name!r}")
+    value = globals()[name] = getattr(__import__(_HOMES[name], fromlist=[name]), name)
+    return value

@@ -1,0 +1,1 @@
+"""The only code that imports nats. Its failures leave here as `Unreachable` or `Refused`."""

@@ -1,0 +1,39 @@
+"""A service's life on the bus: one session after another."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from sublet.bus.connection import Bus, Refused
+from sublet.errors import Unreachable
+from sublet.service import first_of
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS = 0.05
+_LAST_RETRY_SECONDS = 1.0
+
+
+async def stay_connected(url: str, name: str, session: Callable[[Bus], Coroutine[Any, Any, None]]) -> None:
+    """Run `session` on a connection until either fails, then again on a new one, for ever."""
+    loop = asyncio.get_running_loop()
+    delay, complaint = _FIRST_RETRY_SECONDS, ""
+    while True:
+        began = loop.time()
+        try:
+            bus = await Bus.connect(url, name)
+            try:
+                await first_of(session(bus), bus.closed.wait())
+            finally:
+                await bus.close()
+            problem = "the connection closed"
+        except (Unreachable, Refused) as error:
+            problem = str(error)
+        if loop.time() - began > 2 * _LAST_RETRY_SECONDS:
+            delay, complaint = _FIRST_RETRY_SECONDS, ""
+        if problem != complaint:
+            log.warning("off the bus", extra={"error": problem})
+            complaint = problem
+        await asyncio.sleep(delay)
+        delay = min(delay * 2, _LAST_RETRY_SECONDS)

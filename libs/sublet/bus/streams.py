@@ -1,0 +1,179 @@
+"""The hub's streams: what they are, and reading them. Only the hub account may use this."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import nats.errors
+from nats.aio.msg import Msg
+from nats.js import api
+from nats.js.errors import NotFoundError
+
+from sublet.bus.connection import Bus, call
+from sublet.contracts import subjects
+from sublet.errors import Unreachable
+
+SUBMISSIONS = "SUBMISSIONS"
+JOURNAL = "JOURNAL"
+LOGS = "LOGS"
+GPU_EVENTS = "GPU_EVENTS"
+FLEET = f"KV_{subjects.FLEET_BUCKET}"
+
+JOURNAL_SUBJECT = "journal"
+FLEET_SUBJECTS = f"$KV.{subjects.FLEET_BUCKET}.>"
+
+_FETCH_BYTES = 2**19
+_DAY = 86400
+
+
+class Stored(NamedTuple):
+    sequence: int
+    subject: str
+    data: bytes
+    headers: Mapping[str, str]
+    # By the broker's clock, in Unix seconds.
+    stored_at: float
+
+
+def stored(message: Msg) -> Stored:
+    meta = message.metadata
+    return Stored(
+        meta.sequence.stream, message.subject, message.data, message.headers or {}, meta.timestamp.timestamp()
+    )
+
+
+def _configs(log_bytes: int) -> list[api.StreamConfig]:
+    live_logs = api.RePublish(
+        src="log.*.*.*.*", dest="out.{{wildcard(2)}}.log.{{wildcard(3)}}.{{wildcard(4)}}"
+    )
+    return [
+        api.StreamConfig(name=SUBMISSIONS, subjects=[f"{subjects.SUBMIT}.*"], discard=api.DiscardPolicy.NEW),
+        api.StreamConfig(name=JOURNAL, subjects=[JOURNAL_SUBJECT], discard=api.DiscardPolicy.NEW),
+        api.StreamConfig(name=LOGS, subjects=["log.*.*.*.*"], max_bytes=log_bytes, republish=live_logs),
+        api.StreamConfig(name=GPU_EVENTS, subjects=["gpu.*.*"], max_age=30 * _DAY, max_bytes=2**28),
+        api.StreamConfig(
+            name=subjects.TRAINING_STREAM,
+            subjects=["training.resumed.*"],
+            max_age=_DAY,
+            max_msgs_per_subject=1000,
+            max_bytes=2**26,
+        ),
+        # A KV bucket, in memory: nodes write it again within seconds, and it is not worth an fsync.
+        api.StreamConfig(
+            name=FLEET,
+            subjects=[FLEET_SUBJECTS],
+            storage=api.StorageType.MEMORY,
+            max_msgs_per_subject=1,
+            max_age=60,
+            discard=api.DiscardPolicy.NEW,
+            allow_direct=True,
+            allow_rollup_hdrs=False,  # or one node could wipe every key
+        ),
+    ]
+
+
+class Streams:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._js = bus.nats.jetstream(timeout=10)
+
+    async def create(self, log_bytes: int) -> None:
+        with self._bus.translating():
+            for config in _configs(log_bytes):
+                try:
+                    await self._js.update_stream(config)
+                except NotFoundError:
+                    await self._js.add_stream(config)
+
+    async def create_training_consumer(self, node: str) -> None:
+        config = api.ConsumerConfig(
+            durable_name=subjects.token(node),
+            filter_subject=subjects.training_resumed(node),
+            ack_policy=api.AckPolicy.ALL,
+            ack_wait=2,
+        )
+        with self._bus.translating():
+            await self._js.add_consumer(subjects.TRAINING_STREAM, config)
+
+    async def last_sequence(self, stream: str) -> int:
+        with self._bus.translating():
+            return (await self._js.stream_info(stream)).state.last_seq
+
+    async def drop_before(self, stream: str, sequence: int) -> None:
+        if sequence > 1:  # the broker reads 0 as "everything"
+            with self._bus.translating():
+                await self._js.purge_stream(stream, seq=sequence)
+
+    async def read(self, stream: str, subject: str, after: int = 0) -> AsyncGenerator[Stored, None]:
+        """What the stream holds now on a subject, oldest first. Close it if you stop early."""
+        config = api.ConsumerConfig(
+            filter_subject=subject,
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=after + 1,
+            ack_policy=api.AckPolicy.NONE,
+            inactive_threshold=30,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        with self._bus.translating():
+            consumer = await self._js.add_consumer(stream, config)
+            puller = await self._js.pull_subscribe_bind(consumer.name, stream)
+            try:
+                left, delivered, batch, largest = consumer.num_pending or 0, 0, 4, 1
+                while left:
+                    for message in await puller.fetch(min(left, batch), timeout=10):
+                        delivered += 1
+                        if message.metadata.sequence.consumer != delivered:
+                            raise Unreachable(f"a message of {stream} was dropped on the way")
+                        left = min(left - 1, message.metadata.num_pending)
+                        largest = max(largest, len(message.data))
+                        yield stored(message)
+                    batch = max(1, min(batch * 4, 256, _FETCH_BYTES // largest))
+            finally:
+                with suppress(OSError, nats.errors.Error):
+                    await puller.unsubscribe()
+                    await self._bus.nats.publish(f"$JS.API.CONSUMER.DELETE.{stream}.{consumer.name}")
+
+    async def follow(self, stream: str, subject: str, after: int, handler: Callable[[Stored], None]) -> None:
+        """Call `handler` for each message after this one, in order and with no gap, until cancelled.
+
+        Raises `Unreachable` if the broker loses its place, so that the session starts again.
+        """
+        delivered, heard = 0, True
+        broken = asyncio.Event()
+
+        async def deliver(message: Msg) -> None:
+            nonlocal delivered, heard
+            heard = True
+            if not message.reply.startswith("$JS.ACK."):  # a heartbeat, or flow control
+                headers = message.headers or {}
+                if answer_to := message.reply or headers.get("Nats-Consumer-Stalled"):
+                    await self._bus.nats.publish(answer_to)
+                if int(headers.get("Nats-Last-Consumer", delivered)) != delivered:
+                    broken.set()
+            elif message.metadata.sequence.consumer == delivered + 1:
+                delivered += 1
+                call(handler, stored(message))
+            else:
+                broken.set()
+
+        config = api.ConsumerConfig(
+            filter_subject=subject,
+            deliver_subject=self._bus.nats.new_inbox(),
+            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=after + 1,
+            ack_policy=api.AckPolicy.NONE,
+            flow_control=True,
+            idle_heartbeat=2,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        with self._bus.translating():
+            await self._bus.nats.subscribe(config.deliver_subject or "", cb=deliver)
+            await self._js.add_consumer(stream, config)
+        while heard and not broken.is_set():
+            heard = False
+            with suppress(TimeoutError):
+                await asyncio.wait_for(broken.wait(), 6)
+        raise Unreachable(f"the broker stopped delivering {stream}")

@@ -1,0 +1,180 @@
+"""The client. It does all that the commands do."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
+from typing import Self, Unpack
+
+from sublet.bus.connection import NoResponders
+from sublet.client import local, submission
+from sublet.client.line import Line
+from sublet.client.submission import Command, JobOptions
+from sublet.client.watch import Watch
+from sublet.contracts import api, subjects
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.jobs import Job, JobState, LogChunk
+from sublet.contracts.node import BreakClaim, Claim, ListClaims
+from sublet.errors import JobNotFound, JobRejected, Unreachable
+from sublet.telemetry import tracing
+
+JobId = str | int
+
+_SUBMIT_SECONDS = 1.0
+_SUBMIT_RETRY_SECONDS = 15.0
+_CANCEL_BATCH = 10_000
+
+
+class AsyncClient:
+    """A client of one cluster. It connects on first use, and again whenever it has to.
+
+    With no arguments it finds the cluster as the commands do: by SUBLET_STATE, NATS_URL, or the
+    default state folder. Wherever a job's id is asked for, "last" is the caller's newest job.
+    """
+
+    def __init__(self, url: str | None = None, *, state: str | os.PathLike[str] | None = None) -> None:
+        self._line = Line(url, state)
+        self._state = state
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._line.close()
+
+    async def submit(self, command: Command, *, check: bool = True, **options: Unpack[JobOptions]) -> str:
+        """Queue a job and return its id, once it is on the broker's disk.
+
+        Raises `JobRejected` if no node could ever run it. `check=False` does not wait to find out.
+        """
+        body = submission.build(command, options)
+        tracer, span, began = tracing.Tracer("client"), tracing.new_trace(), time.time()
+        job_id = str(await self._store(body, {tracing.HEADER: span} if tracer.enabled else {}))
+        tracer.record("submit", span, None, began, time.time(), {"job_id": job_id})
+        if check:
+            with suppress(Unreachable):  # the job is safe, and the scheduler will judge it when it is back
+                job = await self.job(job_id)
+                if job.state == "rejected":
+                    raise JobRejected(f"job {job_id} was rejected: {job.reason}")
+        return job_id
+
+    async def run(self, command: Command, **options: Unpack[JobOptions]) -> Job:
+        """Submit a job and wait for it to finish. Leaving early, by cancellation, cancels the job."""
+        job_id = await self.submit(command, **options)
+        try:
+            return await self.wait(job_id)
+        except asyncio.CancelledError:
+            with suppress(Unreachable):
+                await self.cancel(job_id, reason="its caller was interrupted")
+            raise
+
+    async def job(self, job_id: JobId) -> Job:
+        return (await self._line.ask(api.GetJob(str(job_id)), api.Jobs)).jobs[0]
+
+    async def jobs(
+        self, *, states: Iterable[JobState] = (), limit: int | None = None, only_mine: bool = False
+    ) -> list[Job]:
+        """Oldest first. With `limit`, the newest so many."""
+        found: list[Job] = []
+        wanted, more = tuple(states), True
+        while more and (limit is None or len(found) < limit):
+            left = None if limit is None else limit - len(found)
+            request = api.ListJobs(wanted, int(found[-1].id) if found else None, left, only_mine)
+            page = await self._line.ask(request, api.Jobs)
+            found += page.jobs
+            more = page.more
+        return found[::-1]
+
+    async def wait(self, job_id: JobId, timeout: float | None = None) -> Job:
+        """The job, once it has finished. Raises `TimeoutError` after `timeout` seconds."""
+        async with asyncio.timeout(timeout), aclosing(self.watch(job_id, output=False)) as news:
+            async for job in news:
+                if isinstance(job, Job) and job.finished:
+                    return job
+        raise AssertionError("a watch ends with the finished job")
+
+    def watch(self, job_id: JobId, *, output: bool = True) -> AsyncGenerator[Job | LogChunk, None]:
+        """The job each time it changes, and its output as it comes. The last item is the finished job."""
+        return Watch(self._line, str(job_id), output).to_the_end()
+
+    async def logs(
+        self, job_id: JobId, *, attempt: int | None = None, follow: bool = False
+    ) -> AsyncGenerator[LogChunk, None]:
+        """The output of every attempt, or of one. Each ends with a line that says why it ended."""
+        if attempt is not None:
+            job = await self.job(job_id)
+            numbers = [it.number for it in job.attempts]
+            if attempt not in numbers:
+                has = f"{numbers[0]} to {numbers[-1]}" if numbers else "none yet"
+                raise JobNotFound(f"job {job.id} has no attempt {attempt}; it has {has}")
+        watch = Watch(self._line, str(job_id), True, attempt)
+        async with aclosing(watch.to_the_end() if follow else watch.so_far()) as news:
+            async for item in news:
+                if isinstance(item, LogChunk):
+                    yield item
+
+    async def cancel(self, *job_ids: JobId, reason: str = "") -> list[str]:
+        """Cancel jobs in any state; "all" is every unfinished job of the caller's.
+
+        Returns those that had not finished. One that runs is `cancelled` once its guest has gone.
+        """
+        ids = [str(job_id) for job_id in job_ids if job_id != "all"]
+        if "all" in job_ids:
+            ids += [job.id for job in await self.jobs(states=("queued", "running"), only_mine=True)]
+        cancelled: list[str] = []
+        for start in range(0, len(ids), _CANCEL_BATCH):
+            request = api.CancelJobs(tuple(ids[start : start + _CANCEL_BATCH]), reason)
+            cancelled += (await self._line.ask(request, api.Cancelled)).job_ids
+        return cancelled
+
+    async def why(self, job_id: JobId) -> api.Explanation:
+        return await self._line.ask(api.ExplainJob(str(job_id)), api.Explanation)
+
+    async def gpus(self) -> list[Gpu]:
+        found: list[Gpu] = []
+        more = True
+        while more:
+            page = await self._line.ask(api.ListGpus(found[-1].node if found else ""), api.Gpus)
+            found += page.gpus
+            more = page.more
+        return found
+
+    async def status(self) -> api.Status:
+        if self._line.fleet_url:
+            return await self._line.ask(api.GetStatus(), api.Status)
+        return local.status(self._line.state)
+
+    async def claims(self) -> list[Claim]:
+        """The claims in force on this machine."""
+        return await asyncio.to_thread(local.ask_nodes, ListClaims(), self._state)
+
+    async def unclaim(self, claim_id: str) -> Claim:
+        """Break a claim on this machine. Its owner's processes are left alone."""
+        return (await asyncio.to_thread(local.ask_nodes, BreakClaim(claim_id), self._state))[0]
+
+    async def _store(self, body: bytes, headers: dict[str, str]) -> int:
+        """Once a submission has been sent it may have landed, so it is sent again under the same id."""
+        loop = asyncio.get_running_loop()
+        message_id = os.urandom(16).hex()
+        await self._line.bus()
+        began, maybe_landed = loop.time(), False
+        while True:
+            try:
+                bus = await self._line.bus()
+                return await bus.store(
+                    subjects.SUBMIT, body, timeout=_SUBMIT_SECONDS, message_id=message_id, headers=headers
+                )
+            except Unreachable as error:
+                maybe_landed = maybe_landed or not isinstance(error, NoResponders)
+                if loop.time() - began > (_SUBMIT_RETRY_SECONDS if maybe_landed else _SUBMIT_SECONDS):
+                    advice = (
+                        "the job may have been queued, see: sublet jobs"
+                        if maybe_landed
+                        else "nothing was queued"
+                    )
+                    raise Unreachable(f"{error}; {advice}") from None
+                await asyncio.sleep(0.1)

@@ -1,0 +1,95 @@
+"""A client's line to the cluster: finding it, dialling again when it drops, and asking it things."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from sublet import paths
+from sublet.bus.connection import Bus, Incoming, NoResponders
+from sublet.contracts import api, subjects
+from sublet.contracts.base import encode
+from sublet.errors import JobNotFound, SubletError, Unreachable
+
+_R = TypeVar("_R", bound=api.Reply)
+
+_REQUEST_SECONDS = 5.0
+# Long enough for a scheduler that died to be started again.
+_ABSENT_SCHEDULER_SECONDS = 1.0
+
+_decode_reply = msgspec.json.Decoder(api.Reply).decode
+
+
+class Line:
+    def __init__(self, url: str | None, state: str | os.PathLike[str] | None) -> None:
+        # What the caller names comes first. Of the variables, SUBLET_STATE wins if a cluster is there.
+        self.state = Path(paths.state_dir(state))
+        personal = state or (os.environ.get("SUBLET_STATE") and (self.state / paths.CONNECT_FILE).exists())
+        self.fleet_url = url or (None if personal else os.environ.get("NATS_URL"))
+        self._bus: Bus | None = None
+        self._dialling = asyncio.Lock()
+
+    async def bus(self) -> Bus:
+        async with self._dialling:
+            if self._bus is None or self._bus.closed.is_set():
+                url = self.fleet_url or self._personal_url()
+                try:
+                    self._bus = await Bus.connect(url, "client")
+                except Unreachable as error:
+                    advice = "check NATS_URL" if self.fleet_url else "start it with: sublet up"
+                    raise Unreachable(f"{error}; {advice}") from None
+            return self._bus
+
+    async def close(self) -> None:
+        if self._bus:
+            await self._bus.close()
+
+    async def ask(self, request: api.Request, expected: type[_R]) -> _R:
+        loop = asyncio.get_running_loop()
+        subject = f"{subjects.API}.{request.__struct_config__.tag}"
+        give_up_at = loop.time() + _ABSENT_SCHEDULER_SECONDS
+        while True:
+            try:
+                reply = _decode_reply(
+                    await (await self.bus()).request(subject, encode(request), _REQUEST_SECONDS)
+                )
+                break
+            except NoResponders as error:
+                if loop.time() > give_up_at:
+                    raise Unreachable(f"{error}; see: sublet status") from None
+                await asyncio.sleep(0.05)
+        if isinstance(reply, api.Failure):
+            raise {"not_found": JobNotFound, "unavailable": Unreachable}.get(reply.code, SubletError)(
+                reply.error
+            )
+        if not isinstance(reply, expected):
+            raise SubletError(f"the scheduler answered with {type(reply).__name__}; upgrade this client")
+        return reply
+
+    @asynccontextmanager
+    async def listening(self, handler: Callable[[Incoming], None], *to: str | None) -> AsyncIterator[Bus]:
+        bus = await self.bus()
+        endings = [await bus.subscribe(subject, handler) for subject in to if subject]
+        try:
+            yield bus
+        finally:
+            with suppress(Unreachable):
+                for unsubscribe in endings:
+                    await unsubscribe()
+
+    def _personal_url(self) -> str:
+        path = self.state / paths.CONNECT_FILE
+        try:
+            return str(json.loads(path.read_bytes())["nats_url"])
+        except FileNotFoundError:
+            raise Unreachable(
+                f"no cluster is running in {self.state}; start one with: sublet up --simulate 4 "
+                "(or set SUBLET_STATE to another, or NATS_URL to a fleet)"
+            ) from None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise SubletError(f"cannot read {path} ({error}); it belongs to whoever ran sublet up") from None

@@ -1,0 +1,66 @@
+"""From a caller's arguments and surroundings to the body of a submission."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+import msgspec
+
+from sublet.contracts.jobs import Submission
+from sublet.contracts.leases import Pin
+from sublet.errors import JobRejected
+from sublet.units import parse_duration, parse_size
+
+# So that `python` means on the node what it meant in the caller's shell.
+_CARRIED = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYENV_VERSION")
+
+Command = Sequence[str | os.PathLike[str]]
+
+
+class JobOptions(TypedDict, total=False):
+    """The flags of `sublet submit`. `time` is seconds or text like "2h"; `gpu_memory` is bytes or "16GiB"."""
+
+    name: str | None
+    gpus: int
+    gpu_memory: int | str | None
+    gpu_model: str | None
+    time: float | str | None
+    cwd: str | os.PathLike[str] | None
+    env: Mapping[str, str] | None
+    retries: int
+    requeue: bool
+    pin: Pin | None
+
+
+def build(command: Command, options: JobOptions) -> bytes:
+    if unknown := options.keys() - JobOptions.__annotations__.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; use {', '.join(JobOptions.__annotations__)}")
+    if isinstance(command, str):
+        raise JobRejected('give the command as a list of words, like ["python", "train.py"]')
+    if not command:
+        raise JobRejected("there is no command; give one after --, like: sublet run -- python train.py")
+    memory, time = options.get("gpu_memory"), options.get("time")
+    try:
+        fields = {
+            **{key: value for key, value in options.items() if key in Submission.__struct_fields__},
+            "command": [os.fspath(word) for word in command],
+            "cwd": os.path.abspath(os.path.expanduser(options.get("cwd") or ".")),
+            "env": {name: os.environ[name] for name in _CARRIED if name in os.environ}
+            | dict(options.get("env") or {}),
+            "gpu_memory_bytes": None if memory is None else parse_size(memory),
+            "ttl_seconds": None if time is None else parse_duration(time),
+        }
+        return msgspec.json.encode(msgspec.convert(fields, Submission))
+    except UnicodeEncodeError:
+        raise JobRejected(
+            "the command, folder or environment has bytes that are not UTF-8; rename them"
+        ) from None
+    except FileNotFoundError:
+        raise JobRejected("the current folder no longer exists; cd to another, or give --cwd") from None
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        raise JobRejected(_in_plain_words(str(error))) from None
+
+
+def _in_plain_words(problem: str) -> str:
+    what, _, field = problem.partition(" - at `$.")
+    return f"{field.rstrip('`')}: {what.replace('Expected', 'expected').replace('`', '')}" if field else what

@@ -1,0 +1,112 @@
+"""The client with blocking calls. It has a thread of its own, so it also works inside a notebook."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from sublet.client.aio import AsyncClient
+from sublet.errors import SubletError
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, _P], Coroutine[Any, Any, _T]],
+) -> Callable[Concatenate["Client", _P], _T]:
+    def call(self: "Client", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return self._run(method(self._client, *args, **kwargs))
+
+    _describe_as(call, method)
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[AsyncClient, _P], AsyncGenerator[_T, None]],
+) -> Callable[Concatenate["Client", _P], Iterator[_T]]:
+    def call(self: "Client", /, *args: _P.args, **kwargs: _P.kwargs) -> Iterator[_T]:
+        items = method(self._client, *args, **kwargs)
+
+        async def step() -> list[_T]:
+            async for item in items:
+                return [item]
+            return []
+
+        # If the caller stops early, the event loop closes the generator when it is collected.
+        while taken := self._run(step()):
+            yield taken[0]
+
+    _describe_as(call, method)
+    return call
+
+
+def _describe_as(wrapper: Callable[..., object], method: Callable[..., object]) -> None:
+    wrapper.__name__, wrapper.__doc__ = method.__name__, method.__doc__
+    vars(wrapper)["__wrapped__"] = method
+
+
+def _serve(client: AsyncClient, loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    async def until_stopped() -> None:
+        await stop.wait()
+        # Interrupted calls may be tidying up, as `run` does when it cancels its job.
+        if tidying := [task for task in asyncio.all_tasks() if task.cancelling()]:
+            await asyncio.wait(tidying, timeout=2)
+        await client.close()
+
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        runner.run(until_stopped())
+
+
+def _stop(loop: asyncio.AbstractEventLoop, stop: asyncio.Event, thread: threading.Thread) -> None:
+    if thread.is_alive():
+        loop.call_soon_threadsafe(stop.set)
+        if thread is not threading.current_thread():
+            thread.join()
+
+
+class Client:
+    """`AsyncClient`, with blocking calls. Threads may share one."""
+
+    def __init__(self, url: str | None = None, *, state: str | os.PathLike[str] | None = None) -> None:
+        self._client = AsyncClient(url, state=state)
+        self._loop = asyncio.new_event_loop()
+        stop = asyncio.Event()
+        self._thread = threading.Thread(target=_serve, args=(self._client, self._loop, stop), daemon=True)
+        self._thread.start()
+        self._finalize = weakref.finalize(self, _stop, self._loop, stop, self._thread)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._finalize()
+
+    def _run(self, work: Coroutine[Any, Any, _T]) -> _T:
+        if not self._thread.is_alive():
+            work.close()
+            raise SubletError("this client was closed, or made before a fork; make a new one")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    submit = _blocking(AsyncClient.submit)
+    run = _blocking(AsyncClient.run)
+    job = _blocking(AsyncClient.job)
+    jobs = _blocking(AsyncClient.jobs)
+    wait = _blocking(AsyncClient.wait)
+    watch = _iterating(AsyncClient.watch)
+    logs = _iterating(AsyncClient.logs)
+    cancel = _blocking(AsyncClient.cancel)
+    why = _blocking(AsyncClient.why)
+    gpus = _blocking(AsyncClient.gpus)
+    status = _blocking(AsyncClient.status)
+    claims = _blocking(AsyncClient.claims)
+    unclaim = _blocking(AsyncClient.unclaim)

@@ -1,0 +1,135 @@
+"""Following one job. Live messages make it quick, and asking again makes it right."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import suppress
+
+import msgspec
+
+from sublet.bus.connection import Incoming
+from sublet.client.line import Line
+from sublet.contracts import api, subjects
+from sublet.contracts.jobs import Attempt, Job, LogChunk
+from sublet.errors import Unreachable
+
+_ASK_AGAIN_SECONDS = 1.0
+_OUTAGE_SECONDS = 300.0
+_LIVE_BACKLOG = 256
+_MISSING = b"[sublet] some output is missing: it was dropped to make room, or its node restarted\n"
+
+
+class Watch:
+    """Yields the job whenever it changes and, if asked, its output, until it has finished."""
+
+    def __init__(self, line: Line, job_id: str, output: bool, only_attempt: int | None = None) -> None:
+        self._line = line
+        self._job_id = job_id
+        self._output = output
+        self._only_attempt = only_attempt
+        self._job: Job | None = None
+        # How far the output has been given: the attempt, the next chunk, and the place in the stream.
+        self._attempt = only_attempt or 1
+        self._index = 0
+        self._cursor = 0
+        self._mid_line = False
+        self._heard_at: float | None = None
+
+    async def so_far(self) -> AsyncGenerator[Job | LogChunk, None]:
+        async for news in self._take(await self._fetch()):
+            yield news
+
+    async def to_the_end(self) -> AsyncGenerator[Job | LogChunk, None]:
+        """An outage is waited out, except at the first request."""
+        loop = asyncio.get_running_loop()
+        if not self._job_id.isdigit():
+            self._job_id = (await self._fetch()).id
+        while True:
+            live: asyncio.Queue[Incoming] = asyncio.Queue(_LIVE_BACKLOG)
+
+            def hear(message: Incoming, live: asyncio.Queue[Incoming] = live) -> None:
+                with suppress(asyncio.QueueFull):
+                    live.put_nowait(message)
+
+            logs = f"{subjects.OUT}.log.{self._job_id}.*" if self._output else None
+            try:
+                async with self._line.listening(hear, f"{subjects.OUT}.job.{self._job_id}", logs) as bus:
+                    while not bus.closed.is_set():
+                        async for news in self._round(live):
+                            yield news
+                        if self._job and self._job.finished:
+                            return
+            except Unreachable as error:
+                if self._heard_at is None:
+                    raise
+                if loop.time() - self._heard_at > _OUTAGE_SECONDS:
+                    raise Unreachable(
+                        f"gave up following job {self._job_id}, which is not lost: {error}"
+                    ) from None
+                await asyncio.sleep(0.25)
+
+    async def _round(self, live: asyncio.Queue[Incoming]) -> AsyncIterator[Job | LogChunk]:
+        """Ask, then listen until it is time to ask again, or something has been missed."""
+        job = await self._fetch()
+        self._heard_at = asyncio.get_running_loop().time()
+        async for news in self._take(job):
+            yield news
+        while not job.finished:
+            try:
+                async with asyncio.timeout_at(self._heard_at + _ASK_AGAIN_SECONDS):
+                    message = await live.get()
+            except TimeoutError:
+                return
+            if message.subject.startswith(f"{subjects.OUT}.job."):
+                if (job := msgspec.json.decode(message.data, type=Job)).finished:
+                    async for news in self._take(job):
+                        yield news
+                elif job != self._job:
+                    return  # it may be older than the last answer, and it lacks the reason for waiting
+                continue
+            chunk = msgspec.json.decode(message.data, type=LogChunk)
+            if (chunk.attempt, chunk.index) == (self._attempt, self._index):
+                self._cursor = int(message.headers.get("Nats-Sequence", self._cursor))
+                yield self._give(chunk)
+            elif (chunk.attempt, chunk.index) > (self._attempt, self._index) and not self._only_attempt:
+                return
+
+    async def _fetch(self) -> Job:
+        return (await self._line.ask(api.GetJob(self._job_id), api.Jobs)).jobs[0]
+
+    async def _take(self, job: Job) -> AsyncIterator[Job | LogChunk]:
+        self._job_id = job.id
+        running = job.open_attempt is not None
+        if running and job != self._job:
+            self._job = job
+            yield job
+        for attempt in job.attempts if self._output else ():
+            if attempt.number >= self._attempt and self._only_attempt in (None, attempt.number):
+                async for chunk in self._read(attempt):
+                    yield chunk
+        if job != self._job:
+            self._job = job
+            yield job
+
+    async def _read(self, attempt: Attempt) -> AsyncIterator[LogChunk]:
+        self._attempt = attempt.number
+        more = attempt.started_at is not None or attempt.status != "running"
+        while more and self._index != attempt.output_chunks:
+            page = await self._line.ask(api.ReadLog(self._job_id, attempt.number, self._cursor), api.LogPage)
+            for chunk in page.chunks:
+                if chunk.index > self._index:
+                    yield self._give(LogChunk(attempt.number, chunk.index - 1, "sublet", _MISSING))
+                if chunk.index >= self._index:
+                    yield self._give(chunk)
+            self._cursor, more = page.cursor, page.more
+        if attempt.status != "running":
+            if attempt.output_chunks is not None and self._index < attempt.output_chunks:
+                yield self._give(LogChunk(attempt.number, attempt.output_chunks - 1, "sublet", _MISSING))
+            yield self._give(LogChunk(attempt.number, self._index, "sublet", attempt.last_line.encode()))
+            self._attempt, self._index, self._cursor = attempt.number + 1, 0, 0
+
+    def _give(self, chunk: LogChunk) -> LogChunk:
+        if chunk.stream == "sublet" and self._mid_line:
+            chunk = LogChunk(chunk.attempt, chunk.index, "sublet", b"\n" + chunk.data)
+        self._index = chunk.index + 1
+        self._mid_line = not chunk.data.endswith(b"\n")
+        return chunk

@@ -1,0 +1,116 @@
+"""Users' requests to the scheduler, sent to `api.<type>`. The reply is the type named, or a `Failure`."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sublet.contracts.base import Message
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.jobs import Job, JobState, LogChunk
+
+
+class Failure(Message, frozen=True):
+    code: Literal["not_found", "bad_request", "unavailable"]
+    error: str
+
+
+class GetJob(Message, frozen=True):
+    """Replies with `Jobs`. Here and below, the id `last` is the caller's newest job."""
+
+    job_id: str
+
+
+class ListJobs(Message, frozen=True):
+    """Replies with `Jobs`, newest first."""
+
+    states: tuple[JobState, ...] = ()
+    before: int | None = None
+    limit: Annotated[int, Meta(ge=1)] | None = None
+    only_mine: bool = False
+
+
+class CancelJobs(Message, frozen=True):
+    """Replies with `Cancelled`. If any id is unknown, nothing is cancelled."""
+
+    job_ids: tuple[str, ...]
+    reason: Annotated[str, Meta(max_length=200)] = ""
+
+
+class ExplainJob(Message, frozen=True):
+    """Replies with `Explanation`."""
+
+    job_id: str
+
+
+class ReadLog(Message, frozen=True):
+    """Replies with `LogPage`."""
+
+    job_id: str
+    attempt: int
+    cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+
+
+class ListGpus(Message, frozen=True):
+    """Replies with `Gpus`, in order of node."""
+
+    after_node: str = ""
+
+
+class GetStatus(Message, frozen=True):
+    """Replies with `Status`."""
+
+
+class Jobs(Message, frozen=True):
+    jobs: tuple[Job, ...]
+    more: bool = False
+
+
+class Cancelled(Message, frozen=True):
+    """The jobs that had not finished already."""
+
+    job_ids: tuple[str, ...]
+
+
+class GpuVerdict(Struct, frozen=True):
+    node: str
+    index: int
+    # Why this GPU cannot take the job now. Null if it can.
+    obstacle: str | None
+
+
+class Explanation(Message, frozen=True):
+    id: str
+    state: JobState
+    reason: str
+    jobs_ahead: int = 0
+    # The GPUs that come closest to taking the job.
+    gpus: tuple[GpuVerdict, ...] = ()
+
+
+class LogPage(Message, frozen=True):
+    chunks: tuple[LogChunk, ...]
+    cursor: int
+    more: bool
+
+
+class Gpus(Message, frozen=True):
+    gpus: tuple[Gpu, ...]
+    more: bool = False
+
+
+class Service(Struct, frozen=True, kw_only=True):
+    name: str
+    pid: int | None
+    running: bool
+    node: str | None = None
+    restarts: int | None = None
+    metrics_url: str | None = None
+    log: str | None = None
+
+
+class Status(Message, frozen=True):
+    services: tuple[Service, ...]
+
+
+Request = GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog | ListGpus | GetStatus
+Reply = Failure | Jobs | Cancelled | Explanation | LogPage | Gpus | Status

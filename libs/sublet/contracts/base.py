@@ -1,0 +1,32 @@
+"""What all messages share."""
+
+import re
+from typing import NamedTuple
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+# All that `msgspec.json` raises for bytes from outside.
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+encode = msgspec.json.encode
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+class Versioned(msgspec.Struct, frozen=True, kw_only=True):
+    v: int = FORMAT_VERSION
+
+
+class Message(Versioned, frozen=True, tag_field="type", tag=_snake_case):
+    """A message that shares its subject or socket with others, and so names its type."""
+
+
+class Now(NamedTuple):
+    """The time, handed to deciding code. Deadlines use `clock`. `wall` is only ever shown to people."""
+
+    clock: float
+    wall: float

@@ -1,0 +1,58 @@
+"""What a sensor tells the fleet."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sublet.contracts.base import Versioned
+
+GpuState = Literal["busy", "idle", "harvestable", "leased", "claimed", "quarantined", "unknown"]
+
+HEARTBEAT_SECONDS = 3.0
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    """One GPU. A value that could not be read is null, never zero."""
+
+    node: str
+    index: int
+    uuid: str
+    state: GpuState
+    reason: str
+    model: str | None = None
+    simulated: bool = False
+    utilization_pct: int | None = None
+    memory_total_bytes: int | None = None
+    memory_used_bytes: int | None = None
+    # What a guest would find free.
+    lendable_memory_bytes: int | None = None
+    # Time since the owner was last seen, and what is left of the idle window. Both keep running
+    # during a lease, and both are null while something other than a lease rules out lending.
+    idle_seconds: float | None = None
+    lendable_in_seconds: float | None = None
+    lease_id: str | None = None
+    job_id: str | None = None
+    minor_number: int | None = None
+    pci_bus_id: str | None = None
+
+
+class NodeReport(Versioned, frozen=True):
+    """A node's entry in the fleet bucket. Its sensor is the only writer."""
+
+    gpus: tuple[Gpu, ...]
+    sensor_start_id: str
+    sensor_pid: int
+    node_clock: float
+
+
+class GpuEvent(Versioned, frozen=True):
+    """A GPU became idle, finished its idle window, or stopped being idle. Leases are not events."""
+
+    gpu: Gpu
+    at: float
+
+
+class TrainingResumed(Versioned, frozen=True):
+    """An owner is at work on these GPUs: the node's indices, or UUIDs. With none named, on all of them."""
+
+    gpus: tuple[int | str, ...] = ()

@@ -1,0 +1,23 @@
+"""The scheduler's stored state."""
+
+from msgspec import Struct
+
+from sublet.contracts.base import Versioned
+from sublet.contracts.jobs import Job
+
+
+class Hardware(Struct, frozen=True):
+    """What a GPU is, whatever it is doing."""
+
+    model: str | None
+    memory_bytes: int | None
+
+
+class Batch(Versioned, frozen=True):
+    """One message of the journal. It holds whole records, and a later record replaces an earlier one."""
+
+    epoch: int
+    # Every submission up to this one has a job in the journal, or had one that history has dropped.
+    last_submission: int
+    jobs: tuple[Job, ...] = ()
+    hardware: dict[str, tuple[Hardware, ...]] = {}

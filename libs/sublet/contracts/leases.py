@@ -1,0 +1,134 @@
+"""The conversation between the scheduler and an executor. Any message may arrive twice, late or never."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sublet.contracts.base import Message
+
+LeaseStatus = Literal["running", "released", "expired", "preempted", "failed"]
+LeasePhase = Literal["starting", "running", "stopping", "returning"]
+OwnerSignal = Literal["claim", "training", "process"]
+Pin = Literal["uuid", "index"]
+EndReason = Literal[
+    "exited",  # the command ended by itself
+    "cancelled",
+    "could_not_start",
+    "wrong_gpu",  # the guest used a GPU outside its lease
+    "keeper_died",
+    "time_limit",  # the job's own
+    "lease_cap",  # the node's, where leases are not renewed
+    "not_renewed",
+    "owner_resumed",
+    "gpu_unreadable",
+    "executor_stalled",
+    "node_stopping",
+    "refused",  # the command never ran
+    "lost",  # nobody knows what the command did
+]
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """What to run in a lease."""
+
+    job_id: str
+    attempt: int
+    user: str
+    command: tuple[str, ...]
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    pin: Pin | None = None
+
+
+class Command(Message, frozen=True):
+    """An executor ignores a command from an older leader than the newest it has heard."""
+
+    epoch: int
+
+
+class Grant(Command, frozen=True, kw_only=True):
+    """A proposal. `start_id` and `node_clock` echo the executor's status, so it can judge the age itself."""
+
+    lease_id: str
+    gpus: tuple[str, ...]
+    launch: Launch
+    start_id: str
+    node_clock: float
+    duration_seconds: float
+    time_limit_seconds: float | None = None
+
+
+class Renew(Command, frozen=True):
+    """Let these leases run until `duration_seconds` after the echoed `node_clock`."""
+
+    lease_ids: tuple[str, ...]
+    start_id: str
+    node_clock: float
+    duration_seconds: float
+
+
+class Release(Command, frozen=True):
+    """Stop this lease, or never start it."""
+
+    lease_id: str
+    detail: str
+
+
+class Recorded(Command, frozen=True):
+    """This lease's outcome is in the journal: stop sending it."""
+
+    lease_id: str
+
+
+class Hello(Command, frozen=True):
+    """Send a status, and every outcome not yet recorded."""
+
+
+class HeldLease(Struct, frozen=True):
+    lease_id: str
+    gpus: tuple[str, ...]
+    phase: LeasePhase
+
+
+class ExecutorStatus(Message, frozen=True, kw_only=True):
+    """The executor's heartbeat. The scheduler answers with whatever the node has missed."""
+
+    start_id: str
+    pid: int
+    node_clock: float
+    lending: bool
+    renews: bool
+    max_lease_ttl_seconds: float
+    leases: tuple[HeldLease, ...] = ()
+
+
+class LeaseStarted(Message, frozen=True):
+    lease_id: str
+    at: float
+
+
+class LeaseEnded(Message, frozen=True, kw_only=True):
+    """A lease's one outcome, sent until it is recorded. Its GPUs may still be held."""
+
+    lease_id: str
+    status: LeaseStatus
+    reason: EndReason
+    detail: str
+    node_clock: float
+    ended_at: float
+    started_at: float | None = None
+    exit_code: int | None = None
+    owner_signal: OwnerSignal | None = None
+    output_chunks: int | None = None
+
+
+class LeaseReturned(Message, frozen=True):
+    """The guest is gone, and a later reading shows none of its memory."""
+
+    lease_id: str
+    # From the owner's signal, if there was one.
+    handback_seconds: float | None = None
+
+
+LeaseCommand = Grant | Renew | Release | Recorded | Hello
+LeaseEvent = ExecutorStatus | LeaseStarted | LeaseEnded | LeaseReturned

@@ -1,0 +1,114 @@
+"""Messages that stay on a node, one JSON object a line. Clocks here are the node's monotonic clock."""
+
+from msgspec import Struct
+
+from sublet.contracts.base import Message
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.leases import LeasePhase
+
+# A reading older than this says nothing: the GPU is unknown, and its guest is evicted.
+STALE_READING_SECONDS = 5.0
+
+
+class Reading(Message, frozen=True, kw_only=True):
+    """Sensor to executor: one look at one GPU."""
+
+    gpu: Gpu
+    gpu_count: int
+    # When the look began. Only a look that began after a guest was gone can vouch for its memory.
+    read_at: float
+    readable: bool
+    # What shows that an owner is on the GPU, if anything does.
+    owner: str | None = None
+    # The leases whose processes the driver lists, living or dead.
+    guests: tuple[str, ...] = ()
+    # Memory is in use that no listed process accounts for.
+    residue: bool = False
+
+
+class Guest(Struct, frozen=True, kw_only=True):
+    lease_id: str
+    job_id: str
+    gpus: tuple[str, ...]
+    phase: LeasePhase
+    stuck: bool = False
+    # Every descendant of the keeper belongs to the guest. `pid` is the command itself.
+    keeper_pid: int | None = None
+    pid: int | None = None
+
+
+class Holds(Message, frozen=True):
+    """Executor to sensor: all that holds a GPU. It is sent before a guest executes. Keys are UUIDs."""
+
+    guests: tuple[Guest, ...] = ()
+    claimed: dict[str, str] = {}
+    owner_seen_at: dict[str, float] = {}
+
+
+class DeviceView(Struct, frozen=True, kw_only=True):
+    """The GPUs that a caller names, and all that decides what those names mean."""
+
+    gpus: tuple[str, ...] | None = None
+    cuda_visible_devices: str | None = None
+    cuda_device_order: str | None = None
+    # The N of each /dev/nvidiaN that the caller may open.
+    minor_numbers: tuple[int, ...] = ()
+    # Differs from the node's when the caller has a /dev of its own, as in a container.
+    dev_filesystem: int | None = None
+    in_slurm: bool = False
+
+
+class TakeClaim(Message, frozen=True, kw_only=True):
+    """Owner to executor. The claim's lock file, named by `id`, holds the same line."""
+
+    id: str
+    pid: int
+    view: DeviceView = DeviceView()
+    # False if the lock file could not be made: the claim then lasts as long as the connection.
+    locked: bool = True
+    # If set, the claim also lasts as long as this process, even if it closes the lock.
+    start_ticks: int | None = None
+
+
+class ListClaims(Message, frozen=True):
+    """Replies with `Claims`."""
+
+
+class BreakClaim(Message, frozen=True):
+    """Replies with `Claims`, holding the one that was broken."""
+
+    id: str
+
+
+class ClaimWaiting(Message, frozen=True):
+    """Repeated while guests or their memory are still on the claimed GPUs."""
+
+    held: tuple[str, ...]
+
+
+class ClaimReady(Message, frozen=True):
+    """The claimed GPUs hold nothing of any guest."""
+
+    gpus: tuple[int, ...]
+    evicted: int = 0
+    note: str | None = None
+
+
+class Denied(Message, frozen=True):
+    error: str
+
+
+class Claim(Struct, frozen=True, kw_only=True):
+    id: str
+    user: str
+    pid: int
+    gpus: tuple[int, ...]
+    since: float
+
+
+class Claims(Message, frozen=True):
+    claims: tuple[Claim, ...]
+
+
+OwnerRequest = TakeClaim | ListClaims | BreakClaim
+OwnerReply = ClaimWaiting | ClaimReady | Denied | Claims

@@ -1,0 +1,51 @@
+"""Subjects, as the hub account sees them. Names of nodes and users enter a subject only through `token`."""
+
+import re
+
+# As a user sees them. The broker adds or strips the user's name, so nobody can choose another's.
+SUBMIT = "job.submit"
+API = "api"
+OUT = "out"
+
+FLEET_BUCKET = "fleet"
+TRAINING_STREAM = "TRAINING"
+HUB_API_PREFIX = "HUB"
+
+
+def token(name: str) -> str:
+    """A name as one subject token that is also a valid KV key and consumer name: `a.b` is `a=2Eb`."""
+    return re.sub(rb"[^A-Za-z0-9_-]", lambda found: b"=%02X" % found[0][0], name.encode()).decode()
+
+
+def name_in(subject: str, position: int) -> str:
+    """The name that `token` put at this position of a subject."""
+    text = subject.split(".")[position].encode()
+    return re.sub(rb"=([0-9A-F]{2})", lambda found: bytes([int(found[1], 16)]), text).decode(errors="replace")
+
+
+def lease_command(node: str) -> str:
+    return f"lease.command.{token(node)}"
+
+
+def lease_event(node: str) -> str:
+    return f"lease.event.{token(node)}"
+
+
+def training_resumed(node: str) -> str:
+    return f"training.resumed.{token(node)}"
+
+
+def gpu_event(kind: str, node: str) -> str:
+    return f"gpu.{kind}.{token(node)}"
+
+
+def fleet_key(node: str) -> str:
+    return f"$KV.{FLEET_BUCKET}.{token(node)}.gpus"
+
+
+def log(node: str, user: str, job_id: str, attempt: int) -> str:
+    return f"log.{token(node)}.{token(user)}.{job_id}.{attempt}"
+
+
+def job_event(user: str, job_id: str) -> str:
+    return f"{OUT}.{token(user)}.job.{job_id}"

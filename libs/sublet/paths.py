@@ -1,0 +1,55 @@
+"""Where Sublet keeps things. This is on the claim path, so it uses `os` alone."""
+
+import os
+
+FLEET_NODE_DIR = "/run/sublet"
+
+# In a state folder.
+CONNECT_FILE = "connect.json"
+SERVICES_FILE = "services.json"
+SUPERVISOR_LOCK = "supervisor.lock"
+NODE_DIR = "node"
+
+# In a node's folder.
+CLAIMS_DIR = "claims"
+GUESTS_LOCK = "guests.lock"
+OWNER_SOCKET = "owner.sock"
+SENSOR_SOCKET = "sensor.sock"
+SIMULATED_DIR = "simulated"
+
+
+def _xdg(variable: str, default: str) -> str:
+    return os.path.join(os.environ.get(variable) or os.path.expanduser(default), "sublet")
+
+
+def state_dir(given: str | os.PathLike[str] | None = None) -> str:
+    """The folder of a personal cluster."""
+    chosen = given or os.environ.get("SUBLET_STATE") or _xdg("XDG_STATE_HOME", "~/.local/state")
+    return os.path.abspath(os.path.expanduser(chosen))
+
+
+def cache_dir() -> str:
+    return _xdg("XDG_CACHE_HOME", "~/.cache")
+
+
+def node_dirs(state: str | os.PathLike[str] | None = None) -> list[str]:
+    """The nodes on this machine that an owner should talk to. Never empty.
+
+    A state folder that was named, and has a node, is the only answer. Otherwise both kinds count,
+    so that a personal cluster tried once does not hide the fleet's node from its user for ever.
+    """
+    personal = os.path.join(state_dir(state), NODE_DIR)
+    if (state or os.environ.get("SUBLET_STATE")) and os.path.isdir(personal):
+        return [personal]
+    return [path for path in (FLEET_NODE_DIR, personal) if os.path.isdir(path)] or [personal]
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
+    """Replace a file so that a reader, or a power cut, finds the old one or the new one."""
+    draft = f"{os.fspath(path)}.{os.getpid()}.tmp"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)

@@ -1,0 +1,176 @@
+"""Processes, as Linux shows them. Any of them may exit between two calls, so nothing here raises for that."""
+
+import os
+import signal
+
+_PID_LIMIT = 2**22
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+def read(path: str) -> bytes:
+    """A file under /proc, or nothing if it has gone or is not ours to read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        data = b""
+        while part := os.read(descriptor, 65536):
+            data += part
+        return data
+    except OSError:
+        return b""
+    finally:
+        os.close(descriptor)
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on. The name before them may hold anything."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def parent(pid: int) -> int | None:
+    fields = _stat(pid)
+    return int(fields[1]) if fields else None
+
+
+def start_ticks(pid: int) -> int | None:
+    """When a living process started. With the PID, this names one process for the whole boot."""
+    fields = _stat(pid)
+    return int(fields[19]) if fields and fields[0] not in (b"Z", b"X") else None
+
+
+def exists(pid: int) -> bool:
+    """True also for other users' processes where /proc hides them."""
+    if not 0 < pid <= _PID_LIMIT:
+        return False
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def program(pid: int) -> str:
+    """The executable's name. For another user's process only the name it gives itself can be read."""
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).removesuffix(" (deleted)")
+    except OSError:
+        return read(f"/proc/{pid}/comm").decode(errors="replace").strip()
+
+
+def ancestors(pid: int) -> list[int]:
+    """Parent first. When one exits during the walk, the walk starts again from the new parent."""
+    line: list[int] = []
+    for _ in range(5):
+        line, above = [], parent(pid)
+        while above:
+            line.append(above)
+            above = parent(above)
+        if above == 0 or not line:
+            break
+    return line
+
+
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def children(pid: int) -> list[int]:
+    if not _KERNEL_LISTS_CHILDREN:
+        return [other for other in all_pids() if parent(other) == pid]
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
+
+
+class Handle:
+    """One process, pinned by a pidfd where there is one, so that a reused PID is never signalled.
+
+    Open the handle first, then check that the process is the one meant, then signal.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._descriptor: int | None = None
+        try:
+            self._descriptor = os.pidfd_open(pid)
+        except (AttributeError, OSError):  # gone, a kernel before 5.3, or a Python built without pidfds
+            return
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def signal(self, number: int) -> None:
+        try:
+            if self._descriptor is None:
+                os.kill(self._pid, number)
+            else:
+                signal.pidfd_send_signal(self._descriptor, number)
+        except (ProcessLookupError, PermissionError):
+            return
+
+
+def signal_descendants(root: int, number: int, spare: frozenset[int] = frozenset()) -> None:
+    """Signal everything below `root`, parents first, except the trees of `spare`.
+
+    `root` must be a subreaper. A process forked during the walk can be missed: it ends up as a
+    child of `root`, so a caller that must get them all walks again until `root` has no children.
+    """
+    family = {root}
+    waiting = [pid for pid in children(root) if pid not in spare]
+    while waiting:
+        pid = waiting.pop()
+        with Handle(pid) as handle:
+            if pid not in family and parent(pid) in family:
+                family.add(pid)
+                waiting += children(pid)
+                handle.signal(number)
+
+
+def _prctl(option: int, value: int) -> None:
+    import ctypes  # a few milliseconds that a claim should not pay
+
+    if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value), 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), "prctl failed")
+
+
+def become_subreaper() -> None:
+    """Adopt every orphan among this process's descendants, so that none can leave the tree."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def stop_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def become(command: list[str]) -> int:
+    """Replace this process with a command. If that fails, say why and return a shell's exit code."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except (OSError, ValueError) as error:
+        code, text = exec_failure(command[0], error)
+        os.write(2, os.fsencode(f"sublet: {text}\n"))
+        return code
+
+
+def exec_failure(name: str, error: Exception) -> tuple[int, str]:
+    """A shell's exit code and a message for a command that could not be executed."""
+    if isinstance(error, FileNotFoundError):
+        if "/" in name and os.path.exists(name):
+            return 127, f"cannot run {name}: the interpreter on its #! line was not found"
+        hint = "; give each argument as a word of its own, or use sh -c" if " " in name else ""
+        return 127, f"command not found: {name}{hint}"
+    return 126, f"cannot run {name}: {getattr(error, 'strerror', None) or error}"

@@ -1,0 +1,106 @@
+"""What every service's process does around its own work.
+
+A supervisor starts it with a settled config as JSON on standard input. It answers with one line on
+standard output, `{"metrics_url": ...}` when it is ready or `{"error": ...}`, and logs to standard error.
+"""
+
+import asyncio
+import json
+import logging
+import signal
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple
+
+import uvloop
+
+from sublet.config import Config
+from sublet.contracts.base import Now
+from sublet.errors import SubletError
+from sublet.telemetry import logs, metrics
+from sublet.telemetry.tracing import Tracer
+
+log = logging.getLogger(__name__)
+
+# The exit code for a problem that a restart would not mend (EX_CONFIG).
+EXIT_FOR_GOOD = 78
+
+
+class Context(NamedTuple):
+    config: Config
+    tracer: Tracer
+    # Set on SIGTERM.
+    stopping: asyncio.Event
+    ready: Callable[[], None]
+
+
+def now() -> Now:
+    return Now(time.monotonic(), time.time())
+
+
+async def pause(wake: asyncio.Event, seconds: float) -> None:
+    """Sleep, but no longer than until `wake` is set. Clears it."""
+    timer = asyncio.get_running_loop().call_later(seconds, wake.set)
+    try:
+        await wake.wait()
+    finally:
+        timer.cancel()
+    wake.clear()
+
+
+async def first_of(*work: Coroutine[Any, Any, object]) -> None:
+    """Run these together until one returns or raises, then cancel the others."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def _tell_supervisor(**news: str) -> None:
+    print(json.dumps(news), flush=True)
+
+
+async def _crash_on_callback_error() -> None:
+    """State is suspect after a bug in a callback. A restart is safe, and carrying on is not."""
+    crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def handle(_: object, details: dict[str, Any]) -> None:
+        error = details.get("exception")
+        if error and "future" not in details and "protocol" not in details and not crashed.done():
+            crashed.set_exception(error)
+        else:
+            log.warning(details["message"], exc_info=error)
+
+    asyncio.get_running_loop().set_exception_handler(handle)
+    await crashed
+
+
+def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> None:
+    config = Config.model_validate_json(sys.stdin.buffer.read())
+    logs.start(name, config.log_level, config.log_format)
+    # Threads write logs and answer scrapes. None may hold the interpreter for the default 5 ms.
+    sys.setswitchinterval(0.001)
+
+    async def main() -> None:
+        stopping = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        url = metrics.serve(getattr(config.ports, name))
+        context = Context(config, Tracer(name), stopping, lambda: _tell_supervisor(metrics_url=url))
+        await first_of(_crash_on_callback_error(), serve(context))
+
+    try:
+        uvloop.run(main())
+    except SubletError as error:
+        log.error("cannot run", extra={"error": str(error)})
+        _tell_supervisor(error=str(error))
+        sys.exit(EXIT_FOR_GOOD)
+    except Exception:
+        log.exception("crashed")
+        sys.exit(1)

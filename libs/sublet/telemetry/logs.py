@@ -1,0 +1,56 @@
+"""Structured logs on standard error: `log.info("lease ended", extra={"lease_id": ...})`."""
+
+import atexit
+import json
+import logging
+import logging.handlers
+import queue
+from datetime import UTC, datetime
+
+_BACKLOG_RECORDS = 10_000
+_STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, service: str, as_json: bool) -> None:
+        super().__init__()
+        self._service = service
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        head = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "service": self._service,
+            "message": record.getMessage(),
+        }
+        fields = {key: value for key, value in vars(record).items() if key not in _STANDARD_FIELDS}
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        if self._as_json:
+            return json.dumps(head | fields, default=str)
+        pairs = (f"{key}={json.dumps(value, default=str)}" for key, value in fields.items())
+        return " ".join([*head.values(), *pairs])
+
+
+class _Handoff(logging.handlers.QueueHandler):
+    """Formats and writes in another thread, and drops records rather than wait for a stalled disk."""
+
+    def __init__(self, backlog: queue.SimpleQueue[logging.LogRecord]) -> None:
+        super().__init__(backlog)
+        self._backlog = backlog
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._backlog.qsize() < _BACKLOG_RECORDS:
+            self._backlog.put(record)
+
+
+def start(service: str, level: str, log_format: str) -> None:
+    writer = logging.StreamHandler()
+    writer.setFormatter(_Formatter(service, log_format == "json"))
+    backlog: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    listener = logging.handlers.QueueListener(backlog, writer)
+    listener.start()
+    atexit.register(listener.stop)
+    logging.basicConfig(level=level.upper(), handlers=[_Handoff(backlog)], force=True)
+    logging.captureWarnings(True)

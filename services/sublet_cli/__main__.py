@@ -1,0 +1,3 @@
+from sublet_cli.main import main
+
+main()

@@ -1,0 +1,74 @@
+"""The command table, and the one place where errors become messages."""
+
+import importlib
+import os
+import sys
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from sublet import __version__
+from sublet.errors import SubletError
+from sublet_cli import output
+
+_COMMANDS = {
+    "Run jobs": {"jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel"]},
+    "Own GPUs": {"owners": ["claim", "claims", "unclaim"]},
+    "Run a cluster": {"cluster": ["up", "status", "gpus", "node", "scheduler"]},
+    "Try it without a GPU": {"cluster": ["demo"], "owners": ["occupy"]},
+}
+_ARGUMENTS = {
+    **dict.fromkeys(["run", "submit", "claim"], "-- COMMAND..."),
+    **dict.fromkeys(["job", "logs", "why", "unclaim"], "ID"),
+    **dict.fromkeys(["wait", "cancel"], "IDS..."),
+    "occupy": "[-- COMMAND...]",
+}
+_HELP = """Lend idle GPUs to other people's jobs, and give each back the moment its owner wants it.
+
+Start with `sublet up --simulate 4`, then in another terminal `sublet run -- python my.py`.
+"""
+
+
+def build(wanted: str = "") -> App:
+    """With a command's name, only that command is loaded."""
+    app = App(
+        name="sublet",
+        help=_HELP,
+        version=__version__,
+        default_parameter=Parameter(negative=(), show_default=_unless_off),
+        result_action="return_int_as_exit_code_else_zero",
+    )
+    groups = {title: Group.create_ordered(title) for title in _COMMANDS}
+    every = [(title, module, name) for title, by in _COMMANDS.items() for module in by for name in by[module]]
+    for order, (title, module, name) in enumerate([row for row in every if row[2] == wanted] or every):
+        function = getattr(importlib.import_module(f"sublet_cli.commands.{module}"), name)
+        usage = f"Usage: sublet {name} [OPTIONS] {_ARGUMENTS.get(name, '')}"
+        app.command(function, group=groups[title], sort_key=order, usage=usage)
+    return app
+
+
+def _unless_off(default: object) -> str | None:
+    return None if default is None or default is False else str(default)
+
+
+def run(arguments: list[str]) -> int:
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    as_json = output.wants_json("--json" in own)
+    try:
+        code: int = build(*arguments[:1])(arguments, exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        error.verbose = False
+        command = " ".join(["sublet", *(error.command_chain or ())])
+        takes_command = "COMMAND" in _ARGUMENTS.get(command.split()[-1], "") and "--" not in arguments
+        advice = " Put -- before your own command." if takes_command else ""
+        output.fail(f"{str(error).strip()}{advice} See: {command} --help", as_json)
+        return 2
+    except SubletError as error:
+        output.fail(str(error), as_json)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `sublet logs 1 | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return code

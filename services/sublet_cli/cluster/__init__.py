@@ -1,0 +1,1 @@
+"""Running services: the broker, and a supervisor that keeps processes alive."""

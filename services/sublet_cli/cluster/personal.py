@@ -1,0 +1,199 @@
+"""`sublet up`: a broker and every service, for one user on one machine."""
+
+import asyncio
+import fcntl
+import getpass
+import json
+import os
+import secrets
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from sublet import config as configuration
+from sublet import paths
+from sublet.bus import accounts
+from sublet.client.aio import AsyncClient
+from sublet.config import Config, Nats
+from sublet.contracts.api import Status
+from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.gpus import Gpu
+from sublet.errors import SubletError, Unreachable
+from sublet.units import format_duration, plural
+from sublet_cli import output
+from sublet_cli.cluster import nats_server
+from sublet_cli.cluster.broker import Broker
+from sublet_cli.cluster.supervisor import Child, SubletService, Supervisor
+
+_SIMULATED_IDLE_WINDOW_SECONDS = 2
+_FIRST_READINGS_SECONDS = 5
+
+
+class Secrets(Versioned, frozen=True):
+    """Kept from one run to the next, so that a saved URL or token goes on working."""
+
+    hub: str
+    node: str
+    user: str
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may have no name for its UID
+        return str(os.getuid())
+
+
+def settle(
+    file: Path | None, state: Path | None, *, simulate: int | None, observe: bool, idle_window: str | None
+) -> Config:
+    """The settings of a personal cluster. Running `sublet up` is what switches lending on."""
+    if simulate is not None and simulate < 1:
+        raise SubletError("--simulate needs at least 1 GPU; leave it out to use the real ones")
+    defaults: dict[str, object] = {
+        "harvest.enabled": True,
+        "harvest.allow_exec": True,
+        "node.inherit_environment": True,
+    }
+    flags = {
+        "node.simulate": simulate,
+        "node.directory": os.path.join(paths.state_dir(state), paths.NODE_DIR),
+        "harvest.allow_exec": False if observe else None,
+        "harvest.idle_window": idle_window,
+        "scheduler.admins": [_user()],
+    }
+    if configuration.load(file, defaults=defaults, flags=flags).node.simulate:
+        defaults["harvest.idle_window"] = _SIMULATED_IDLE_WINDOW_SECONDS
+    config = configuration.load(file, defaults=defaults, flags=flags)
+    if not config.harvest.enabled:
+        raise SubletError("harvest.enabled is false, so there is nothing to run; set it, or leave it out")
+    return config
+
+
+def _take_state(state: Path) -> Secrets:
+    """Lock the folder for as long as this process lives."""
+    try:
+        state.mkdir(parents=True, exist_ok=True)
+        for private in ("broker", "logs"):
+            (state / private).mkdir(0o700, exist_ok=True)
+        lock = os.open(state / paths.SUPERVISOR_LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        _withdraw(state)
+        file = state / "secrets.json"
+        if not file.exists():
+            paths.write_atomically(file, encode(Secrets(*(secrets.token_hex(24) for _ in range(3)))))
+        stored = msgspec.json.decode(file.read_bytes(), type=Secrets)
+    except BlockingIOError:
+        raise SubletError(
+            f"a cluster is already running in {state}; use it, or give another --state"
+        ) from None
+    except OSError as error:
+        raise SubletError(f"cannot use {state}: {error.strerror}; give another --state") from None
+    except DECODE_ERRORS as error:
+        raise SubletError(
+            f"{file} is damaged ({error}); delete it to get new credentials, no job is lost"
+        ) from None
+    if stored.v > FORMAT_VERSION:
+        raise SubletError(f"{state} was written by a newer Sublet; upgrade this one, or give another --state")
+    return stored
+
+
+def _withdraw(state: Path) -> None:
+    for name in (paths.CONNECT_FILE, paths.SERVICES_FILE):
+        (state / name).unlink(missing_ok=True)
+
+
+async def _first_readings(url: str) -> list[Gpu]:
+    """The GPUs, once each has been read and could be given a job. One that hangs is not waited for."""
+    gpus: list[Gpu] = []
+    async with AsyncClient(url) as client:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_READINGS_SECONDS):
+                while not gpus or any(gpu.state == "unknown" and _passing(gpu.reason) for gpu in gpus):
+                    await asyncio.sleep(0.02)
+                    with suppress(Unreachable):
+                        gpus = await client.gpus()
+    return gpus
+
+
+def _passing(reason: str) -> bool:
+    return "executor" in reason or "first reading" in reason
+
+
+def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool) -> None:
+    count = plural(len(gpus), "simulated GPU" if config.node.simulate else "GPU")
+    window = format_duration(config.harvest.idle_window)
+    lending = config.harvest.allow_exec
+    does = (
+        f"Each is lent once it has been idle for {window}."
+        if lending
+        else "It only observes, and lends none."
+    )
+    lines = [f"Sublet is up on {config.node.name} with {count}. {does}"]
+    lines += [
+        f"  GPU {gpu.index} cannot be lent now: {gpu.reason}" for gpu in gpus if gpu.idle_seconds is None
+    ]
+    lines += ["", "In another terminal:"]
+    lines += [f"  export SUBLET_STATE={shlex.quote(str(state))}"] if told_state else []
+    lines += ["  sublet gpus"]
+    lines += ["  sublet run -- python my.py", "  sublet claim -- python train.py"] if lending else []
+    lines += ["", f"Logs are in {state / 'logs'}. Ctrl-C stops the cluster and keeps its queue."]
+    print("\n".join(map(output.inert, lines)), flush=True)
+
+
+async def run(config: Config, may_fetch: bool) -> None:
+    state = Path(config.node.directory).parent
+    user, node = _user(), config.node.name
+    program = nats_server.find(may_fetch, output.note)
+    stored = _take_state(state)
+    logins = {
+        "scheduler": accounts.Login(accounts.HUB, stored.hub),
+        "node": accounts.Login(accounts.node_account(node), stored.node),
+        "user": accounts.Login(accounts.user_account(user), stored.user),
+    }
+    told_state = bool(os.environ.get("SUBLET_STATE")) or str(state) != paths.state_dir()
+    os.environ["SUBLET_STATE"] = str(state)
+
+    def broker_config(port: int) -> bytes:
+        store, passwords = str(state / "broker"), dict(logins.values())
+        return accounts.render(
+            port=port, store_dir=store, passwords=passwords, nodes=[node], users=[user], admins=[user]
+        )
+
+    def list_services(children: Sequence[Child]) -> None:
+        listed = Status(tuple(child.describe(node) for child in children))
+        with suppress(OSError):  # a full disk must not stop a restart
+            paths.write_atomically(state / paths.SERVICES_FILE, encode(listed))
+
+    broker = Broker(program, state / "broker", config.ports.nats, broker_config, state / "logs/nats.log")
+    supervisor = Supervisor(list_services)
+
+    def service(name: str, login: str) -> SubletService:
+        url = logins[login].url("127.0.0.1", broker.port)
+        return SubletService(
+            name, config.model_copy(update={"nats": Nats(url=url)}), state / f"logs/{name}.log"
+        )
+
+    async def bring_up() -> None:
+        await supervisor.start(broker)
+        executor = service("executor", "node")
+        await supervisor.start(service("scheduler", "scheduler"), service("sensor", "node"), executor)
+        url = logins["user"].url("127.0.0.1", broker.port)
+        gpus = await _first_readings(url)
+        connect = {
+            "v": FORMAT_VERSION,
+            "nats_url": url,
+            "node_url": (executor.metrics_url or "").removesuffix("/metrics"),
+            "gateway_url": None,
+            "token": stored.user,
+        }
+        paths.write_atomically(state / paths.CONNECT_FILE, json.dumps(connect, indent=2).encode())
+        _greet(config, gpus, state, told_state)
+
+    try:
+        await supervisor.run(bring_up)
+    finally:
+        _withdraw(state)

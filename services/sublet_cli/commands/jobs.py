@@ -1,0 +1,292 @@
+"""Commands for people with jobs."""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from cyclopts import Parameter
+
+from sublet.client.aio import AsyncClient
+from sublet.client.submission import JobOptions
+from sublet.contracts.api import Cancelled
+from sublet.contracts.jobs import Job, JobState, LogChunk
+from sublet.contracts.leases import Pin
+from sublet.errors import SubletError, Unreachable
+from sublet_cli import output
+from sublet_cli.commands.arguments import CommandWords, duration
+from sublet_cli.output import JsonFlag
+
+_TABLE_ROWS = 50
+_MAX_RANGE = 100_000
+_CANCEL_PATIENCE_SECONDS = 15
+_PROGRESS_COLUMNS = 20
+
+JobId = Annotated[str, Parameter(help="A job's id, or `last`.")]
+JobIds = Annotated[
+    str, Parameter(help="Ids like `7` or `1,3,5-8`, or `last`, or `all` of yours that are unfinished.")
+]
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class JobFlags:
+    gpus: int = 1
+    "How many GPUs, all on one node."
+    gpu_memory: Annotated[str | None, Parameter(metavar="SIZE")] = None
+    "Free memory that each GPU must have, like 16GiB."
+    gpu_model: str | None = None
+    "Part of the model's name, like H100."
+    time: Annotated[str | None, Parameter(metavar="DURATION")] = None
+    "Stop an attempt after this long, like 90s, 2h or 1:30:00."
+    name: str | None = None
+    "A name to know the job by."
+    cwd: Path | None = None
+    "The working folder, if not this one."
+    env: Annotated[list[str] | None, Parameter(metavar="NAME[=VALUE]")] = None
+    "Set a variable, or pass on yours by its name alone. May be repeated."
+    retries: int = 0
+    "Run it again this many times if it fails. Evictions never count."
+    no_requeue: bool = False
+    "Fail rather than run again after an eviction."
+    pin: Pin | None = None
+    "How CUDA_VISIBLE_DEVICES names the GPUs. Some programs, such as older vLLM, need index."
+
+    def options(self) -> JobOptions:
+        env = {}
+        for entry in self.env or ():
+            name, given, value = entry.partition("=")
+            if not given and name not in os.environ:
+                raise SubletError(f"--env {name}: there is no such variable here; write --env {name}=VALUE")
+            env[name] = value if given else os.environ[name]
+        return JobOptions(
+            gpus=self.gpus,
+            gpu_memory=self.gpu_memory,
+            gpu_model=self.gpu_model,
+            time=self.time,
+            name=self.name,
+            cwd=self.cwd,
+            env=env,
+            retries=self.retries,
+            requeue=not self.no_requeue,
+            pin=self.pin,
+        )
+
+
+def parse_ids(words: tuple[str, ...]) -> list[str]:
+    ids = []
+    for word in (part.strip() for given in words for part in given.split(",")):
+        found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if word in ("last", "all"):
+            ids.append(word)
+        elif 0 < len(span) <= _MAX_RANGE:
+            ids += map(str, span)
+        else:
+            raise SubletError(
+                f"{word!r} is not a job's id or a range of them; write it like 7, 1,3,5-8, last or all"
+            )
+    if not ids:
+        raise SubletError("say which jobs: like 7, 1,3,5-8, last or all")
+    return list(dict.fromkeys(ids))
+
+
+def _write(chunk: LogChunk, as_json: bool, to_stderr: bool = False) -> None:
+    data = chunk.data
+    if as_json:
+        data = (
+            msgspec.json.encode({"attempt": chunk.attempt, "stream": chunk.stream, "text": chunk.text})
+            + b"\n"
+        )
+    stream = sys.stderr if to_stderr else sys.stdout
+    stream.buffer.write(data)
+    stream.flush()
+
+
+async def submit(*command: CommandWords, flags: JobFlags | None = None, json: JsonFlag = False) -> None:
+    """Queue a job, and print its id.
+
+    The job gets this folder, PATH, and the active virtualenv or conda environment. Example:
+    `sublet submit --gpus 2 --time 4h -- python train.py --lr 0.1`
+    """
+    async with AsyncClient() as client:
+        job_id = await client.submit(command, **(flags or JobFlags()).options())
+    if output.wants_json(json):
+        output.show({"id": job_id}, json)
+    else:
+        print(job_id)
+
+
+async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonFlag = False) -> int:
+    """Run a job, show its output, and exit with its code.
+
+    Ctrl-C cancels it. With --json the output goes to standard error, and the finished job is printed.
+    Example: `sublet run -- python train.py`
+    """
+    as_json = output.wants_json(json)
+    task = asyncio.current_task()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if task and signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    async with AsyncClient() as client:
+        job_id = await client.submit(command, check=False, **(flags or JobFlags()).options())
+        try:
+            finished = await _follow(client, job_id, as_json)
+        except (asyncio.CancelledError, BrokenPipeError):
+            try:
+                await client.cancel(job_id, reason="sublet run was interrupted")
+                output.note(f"cancelled job {job_id}")
+            except Unreachable as error:
+                output.note(f"job {job_id} may still run ({error}); later, run: sublet cancel {job_id}")
+            return 130
+        except Unreachable as error:
+            raise Unreachable(
+                f"{error}; job {job_id} is queued, follow it with: sublet logs -f {job_id}"
+            ) from None
+    if as_json:
+        output.show(finished, json)
+    elif finished.state != "succeeded" and (
+        not finished.attempts or finished.reason != finished.attempts[-1].detail
+    ):
+        output.note(f"job {job_id} {finished.state}: {finished.reason}")
+    return finished.exit_status
+
+
+async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
+    line = output.StatusLine()
+    try:
+        async with aclosing(client.watch(job_id)) as news:
+            async for item in news:
+                if isinstance(item, LogChunk):
+                    line.clear()
+                    if not (item.stream == "sublet" and item.data.endswith(b" ended: exited with code 0\n")):
+                        _write(item, as_json=False, to_stderr=as_json or item.stream != "stdout")
+                elif item.finished:
+                    return item
+                elif item.open_attempt:
+                    line.clear()
+                else:
+                    line.set(f"job {job_id} is waiting: {item.reason}")
+    finally:
+        line.clear()
+    raise AssertionError("a watch ends with the finished job")
+
+
+async def jobs(
+    *,
+    state: Annotated[
+        list[JobState] | None, Parameter(help="Only jobs in this state. May be repeated.")
+    ] = None,
+    limit: Annotated[
+        int | None, Parameter(help="The newest so many; 0 is all. Default: 50, or all as JSON.")
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """List jobs, each with the reason for its state."""
+    if limit is not None and limit < 0:
+        raise SubletError("--limit cannot be negative; 0 lists every job")
+    cut = _TABLE_ROWS if limit is None and not output.wants_json(json) else None
+    async with AsyncClient() as client:
+        found = await client.jobs(states=state or (), limit=cut + 1 if cut else limit or None)
+    output.show(found[-cut:] if cut else found, json)
+    if cut and len(found) > cut:
+        output.note(f"these are the newest {cut}; --limit 0 lists them all")
+
+
+async def job(id: JobId, /, *, json: JsonFlag = False) -> None:
+    """Show a job and its attempts."""
+    async with AsyncClient() as client:
+        output.show(await client.job(id), json)
+
+
+async def why(id: JobId, /, *, json: JsonFlag = False) -> None:
+    """Explain why a job is waiting, GPU by GPU."""
+    async with AsyncClient() as client:
+        output.show(await client.why(id), json)
+
+
+async def logs(
+    id: JobId,
+    /,
+    *,
+    follow: Annotated[bool, Parameter(alias="-f", help="Keep printing until the job has finished.")] = False,
+    attempt: Annotated[int | None, Parameter(help="Only this attempt, counted from 1.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Print a job's output. Each attempt's ends with a line that says why it ended.
+
+    With --json, each piece of output is one object on a line of its own.
+    """
+    async with AsyncClient() as client, aclosing(client.logs(id, attempt=attempt, follow=follow)) as chunks:
+        async for chunk in chunks:
+            _write(chunk, output.wants_json(json))
+
+
+async def wait(
+    *ids: JobIds,
+    timeout: Annotated[str | None, Parameter(metavar="DURATION", help="Give up after this long.")] = None,
+    json: JsonFlag = False,
+) -> int:
+    """Wait for jobs, and exit with the code of the first that did not succeed."""
+    wanted = parse_ids(ids)
+    single = len(wanted) == 1 and wanted != ["all"]
+    line = output.StatusLine()
+    finished: list[Job] = []
+    async with AsyncClient() as client:
+        found = [await client.job(job_id) for job_id in wanted if job_id != "all"]
+        if "all" in wanted:
+            found += await client.jobs(states=("queued", "running"), only_mine=True)
+        try:
+            async with asyncio.timeout(None if timeout is None else duration("--timeout", timeout)):
+                for known in found:
+                    finished.append(await _wait_for(client, known, line, _bar(len(finished), len(found))))
+        except TimeoutError:
+            raise SubletError(
+                f"job {found[len(finished)].id} has not finished after {timeout}; it goes on"
+            ) from None
+        finally:
+            line.clear()
+    output.show(finished[0] if single and output.wants_json(json) else finished, json)
+    return next((it.exit_status for it in finished if it.exit_status), 0)
+
+
+async def _wait_for(client: AsyncClient, known: Job, line: output.StatusLine, bar: str) -> Job:
+    if not known.finished:
+        async with aclosing(client.watch(known.id, output=False)) as news:
+            async for item in news:
+                if isinstance(item, Job):
+                    known = item
+                    if sys.stderr.isatty():
+                        line.set(f"{bar}job {item.id} is {item.state}: {item.reason}")
+    return known
+
+
+def _bar(done: int, total: int) -> str:
+    filled = _PROGRESS_COLUMNS * done // total
+    return f"[{'#' * filled:.<{_PROGRESS_COLUMNS}}] {done}/{total}  " if total > 1 else ""
+
+
+async def cancel(
+    *ids: JobIds,
+    reason: Annotated[str, Parameter(show_default=False, help="Recorded with each job.")] = "",
+    json: JsonFlag = False,
+) -> None:
+    """Cancel jobs. One that runs gets SIGTERM, then SIGKILL after the node's grace."""
+    async with AsyncClient() as client:
+        cancelled = await client.cancel(*parse_ids(ids), reason=reason)
+        output.show(Cancelled(tuple(cancelled)), json)
+        sys.stdout.flush()
+        with suppress(Unreachable):
+            unfinished = await client.jobs(states=("queued", "running")) if cancelled else []
+            try:
+                async with asyncio.timeout(_CANCEL_PATIENCE_SECONDS):
+                    for job_id in {it.id for it in unfinished}.intersection(cancelled):
+                        await client.wait(job_id)
+            except TimeoutError:
+                output.note("some are still stopping; see: sublet jobs")

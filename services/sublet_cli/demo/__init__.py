@@ -1,0 +1,1 @@
+"""`sublet demo`: the whole loop on simulated GPUs, told as it happens."""

@@ -1,0 +1,191 @@
+"""Each kind of data, as text for a person."""
+
+import shlex
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sublet.contracts.api import Cancelled, Explanation, Status
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.jobs import Attempt, Job
+from sublet.contracts.node import Claim
+from sublet.units import format_duration, format_size, plural
+from sublet_cli.output import inert
+
+COLOURS = {
+    "harvestable": "green",
+    "succeeded": "green",
+    "released": "green",
+    "leased": "cyan",
+    "running": "cyan",
+    "idle": "yellow",
+    "queued": "yellow",
+    "preempted": "yellow",
+    "busy": "magenta",
+    "claimed": "magenta",
+    "cancelled": "dim",
+}
+_COMMAND_COLUMNS = 32
+
+
+def state(word: str) -> Text:
+    return Text(word, COLOURS.get(word, "red"))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Only the last column wraps. Cells are text, never markup."""
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    cells = [
+        [cell if isinstance(cell, Text) else Text("-" if cell is None else inert(str(cell))) for cell in row]
+        for row in rows
+    ]
+    for heading in headings[:-1]:
+        grid.add_column(heading, no_wrap=True)
+    grid.add_column(headings[-1], overflow="fold")
+    for row in cells:
+        grid.add_row(*row)
+    return grid
+
+
+def show(data: object) -> None:
+    for part in _parts(data):
+        console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+        with console.capture() as captured:
+            console.print(Text(inert(part)) if isinstance(part, str) else part)
+        print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
+
+
+def _parts(data: Any) -> list[Table | str]:
+    match data:
+        case Job():
+            return _job(data)
+        case Explanation():
+            return _explanation(data)
+        case Status():
+            return [_services(data)]
+        case Cancelled(job_ids=ids):
+            shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
+            return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
+        case Claim():
+            return [f"broke claim {data.id} of {data.user} (PID {data.pid})"]
+        case [Job(), *_]:
+            return [table(["ID", "STATE", "TRIES", "TIME", "NAME", "REASON"], map(_job_row, data))]
+        case [Gpu(), *_]:
+            return _gpus(list(data))
+        case [Claim(), *_]:
+            rows = ([it.id, it.user, it.pid, _ago(it.since), _numbers(it.gpus)] for it in data)
+            return [table(["ID", "USER", "PID", "HELD FOR", "GPUS"], rows)]
+    return ["none"]
+
+
+def _numbers(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def _ago(moment: float) -> str:
+    return format_duration(time.time() - moment)
+
+
+def _clock(moment: float | None) -> str | None:
+    return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def _ran_for(attempt: Attempt) -> str | None:
+    return (
+        format_duration((attempt.ended_at or time.time()) - attempt.started_at)
+        if attempt.started_at
+        else None
+    )
+
+
+def _job_row(job: Job) -> list[object]:
+    name = Text(
+        inert(
+            job.name
+            or " ".join([job.command[0].rpartition("/")[2], *job.command[1:]] if job.command else "-")
+        )
+    )
+    name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
+    last = job.attempts[-1] if job.attempts else None
+    return [
+        job.id,
+        state(job.state),
+        last.number if last else 0,
+        _ran_for(last) if last else None,
+        name,
+        job.reason,
+    ]
+
+
+def _job(job: Job) -> list[Table | str]:
+    needs = [
+        plural(job.gpus, "GPU"),
+        job.gpu_model,
+        job.gpu_memory_bytes and f"{format_size(job.gpu_memory_bytes)} free",
+    ]
+    facts = {
+        "state": state(job.state),
+        "reason": job.reason,
+        "exit code": job.exit_code,
+        "name": job.name,
+        "user": job.user,
+        "owner label": job.owner,
+        "command": shlex.join(job.command) or None,
+        "folder": job.cwd,
+        "variables": ", ".join(job.env) or None,
+        "needs": ", ".join(str(need) for need in needs if need) if job.command else None,
+        "time limit": format_duration(job.ttl_seconds) if job.ttl_seconds else None,
+        "retries": f"{job.retries_used} of {job.retries} used" if job.retries else None,
+        "submitted": _clock(job.submitted_at),
+        "ended": _clock(job.ended_at),
+        "trace": job.traceparent.split("-")[1],
+    }
+    parts: list[Table | str] = [
+        table(["JOB", job.id], (fact for fact in facts.items() if fact[1] is not None))
+    ]
+    if job.attempts:
+        parts += ["", table(["TRY", "STATUS", "TIME", "WHERE", "END"], map(_attempt_row, job.attempts))]
+    return parts
+
+
+def _attempt_row(attempt: Attempt) -> list[object]:
+    back = f"; handed back in {format_duration(attempt.handback_seconds)}" if attempt.handback_seconds else ""
+    return [
+        attempt.number,
+        state(attempt.status),
+        _ran_for(attempt),
+        attempt.place,
+        attempt.detail + back or None,
+    ]
+
+
+def _explanation(why: Explanation) -> list[Table | str]:
+    parts: list[Table | str] = [f"job {why.id} is {why.state}: {why.reason}"]
+    if why.gpus:
+        rows = ([it.node, it.index, it.obstacle or "is free"] for it in why.gpus)
+        parts += ["", table(["NODE", "GPU", "FOR THIS JOB, IT"], rows)]
+    return parts
+
+
+def _gpus(gpus: list[Gpu]) -> list[Table | str]:
+    def row(gpu: Gpu) -> list[object]:
+        used, total = gpu.memory_used_bytes, gpu.memory_total_bytes
+        memory = None if used is None or total is None else f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB"
+        use = None if gpu.utilization_pct is None else f"{gpu.utilization_pct}%"
+        model = gpu.model and gpu.model.removeprefix("NVIDIA ")
+        return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason]
+
+    return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(row, gpus))]
+
+
+def _services(status: Status) -> Table:
+    rows = (
+        [it.name, it.node, it.pid, state("running" if it.running else "down"), it.restarts, it.metrics_url]
+        for it in status.services
+    )
+    return table(["SERVICE", "NODE", "PID", "STATE", "RESTARTS", "METRICS"], rows)

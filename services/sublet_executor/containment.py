@@ -1,0 +1,249 @@
+"""The executor's end of its keepers. Each lease has a keeper to itself, and a cgroup where there are any."""
+
+import asyncio
+import itertools
+import logging
+import marshal
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import sublet
+from sublet import procs
+from sublet.link import Link
+from sublet_executor import cgroups, keeper, lease
+from sublet_executor.lease import Cause, Stop
+
+log = logging.getLogger(__name__)
+
+_IDLE_KEEPER_SECONDS = 60
+_ALIVE_SECONDS = 0.5
+# A keeper that has not finished a kill by then may be stopped or starved, so the executor lends a hand.
+_HELP_AFTER_SECONDS = 0.1
+
+# Isolated and without site-packages, a keeper starts in milliseconds and stays a few MiB.
+_PACKAGE_ROOTS = sorted({str(Path(file).parent.parent) for file in (sublet.__file__, __file__)})
+_KEEPER_PROGRAM = (
+    f"import sys; sys.path += {_PACKAGE_ROOTS!r}; from sublet_executor.keeper import main; main()"
+)
+
+OnEvent = Callable[[lease.Event], None]
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+class Cell:
+    """One keeper, and the guest that it has now."""
+
+    def __init__(self, node_dir: str, cgroup: Path | None, on_death: Callable[["Cell"], None]) -> None:
+        self.guest_pid: int | None = None
+        self.idle_since = 0.0
+        self.cgroup = cgroup
+        self._on_event: OnEvent | None = None
+        self._gate: Link | None = None
+        self._executing = False
+        self._killed_at: float | None = None
+        self._kill_switch: int | None = None
+        if cgroup:
+            cgroup.mkdir(parents=True, exist_ok=True)
+            self._kill_switch = os.open(cgroup / "cgroup.kill", os.O_WRONLY)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.pid = os.posix_spawn(
+                sys.executable,
+                [sys.executable, "-I", "-S", "-c", _KEEPER_PROGRAM, node_dir, str(cgroup or "")],
+                {
+                    name: value
+                    for name, value in os.environ.items()
+                    if name.startswith(("LC_", "LANG", "LD_"))
+                },
+                file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
+            )
+        self._link = Link(ours, self._on_keeper_line, lambda: on_death(self))
+
+    @property
+    def alive(self) -> bool:
+        return not self._link.closed
+
+    @property
+    def occupied(self) -> bool:
+        return self._on_event is not None
+
+    def contain(self, stdout: int, stderr: int, on_event: OnEvent) -> None:
+        """Have a process made and contained. It waits for `execute`."""
+        ours, theirs = socket.socketpair()
+        self._gate = Link(ours, self._on_gate_line, self._on_gate_closed)
+        self._on_event, self._executing, self._killed_at, self.guest_pid = on_event, False, None, None
+        with theirs, suppress(OSError):  # a dead keeper is noticed when its socket closes
+            socket.send_fds(self._link.sock, [keeper.FORK], [theirs.fileno(), stdout, stderr])
+
+    def execute(self, command: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
+        if self._gate:
+            self._executing = True
+            self._gate.send(marshal.dumps((list(command), cwd, dict(env))).hex().encode())
+
+    def terminate(self) -> None:
+        self.order(keeper.TERMINATE)
+
+    def kill(self) -> None:
+        if self.occupied:
+            self._kill_cgroup()
+            self.order(keeper.KILL)
+            self._killed_at = time.monotonic()
+
+    def order(self, order: bytes) -> None:
+        if self.alive:
+            with suppress(OSError):
+                self._link.sock.send(order, socket.MSG_NOSIGNAL)
+
+    def help_if_slow(self, now: float) -> None:
+        if self.alive and self._killed_at is not None and now - self._killed_at > _HELP_AFTER_SECONDS:
+            procs.signal_descendants(self.pid, signal.SIGKILL)
+            os.kill(self.pid, signal.SIGCONT)
+
+    def keeper_died(self) -> None:
+        self._kill_cgroup()
+        self._emit(Stop(Cause("failed", "keeper_died", "the Sublet process that watched over it was killed")))
+
+    def gone(self) -> None:
+        if self._gate:
+            self._gate.close()
+        on_event, self._on_event, self._gate, self._killed_at = self._on_event, None, None, None
+        if on_event:
+            on_event(lease.Gone())
+
+    def close(self) -> None:
+        """The keeper kills any guest that it has, and exits."""
+        self._link.close()
+        if self._kill_switch is not None:
+            os.close(self._kill_switch)
+            self._kill_switch = None
+
+    def _kill_cgroup(self) -> None:
+        if self._kill_switch is not None:
+            with suppress(OSError):
+                os.write(self._kill_switch, b"1")
+
+    def _emit(self, event: lease.Event) -> None:
+        if self._on_event:
+            self._on_event(event)
+
+    def _on_gate_line(self, line: bytes) -> None:
+        if line.isdigit():
+            self.guest_pid = int(line)
+            self._emit(lease.Contained())
+        else:
+            _, code, text = line.decode(errors="replace").split(" ", 2)
+            self._executing = False
+            self._emit(Stop(Cause("failed", "could_not_start", text, int(code))))
+
+    def _on_gate_closed(self) -> None:
+        if self._executing:
+            self._emit(lease.Executed())
+
+    def _on_keeper_line(self, line: bytes) -> None:
+        if self._gate:  # what came through the gate happened first
+            self._gate.catch_up()
+        word, _, code = line.partition(b" ")
+        if word == keeper.EXITED:
+            self._emit(lease.Exited(int(code), _signal_name(-int(code)) if int(code) < 0 else ""))
+        elif word == keeper.STALLED:
+            self._emit(Stop(Cause("preempted", "executor_stalled", "the node's executor stopped answering")))
+        else:
+            self.gone()
+
+
+class Cells:
+    """The keepers. One is started when needed, used again, and let go when it has been idle a while."""
+
+    def __init__(self, node_dir: str, cgroup: Path | None) -> None:
+        # If a keeper is killed, its guest's processes come here rather than to init.
+        procs.become_subreaper()
+        self._node_dir = node_dir
+        self._cgroup = cgroup
+        self._numbers = itertools.count()
+        self._all: list[Cell] = []
+        self._idle: list[Cell] = []
+        self._bereaved: list[Cell] = []
+        self._let_go: set[int] = set()
+        self._alive_sent_at = 0.0
+
+    def take(self) -> Cell:
+        if self._idle:
+            return self._idle.pop()
+        cgroup = self._cgroup / f"guest-{next(self._numbers)}" if self._cgroup else None
+        self._all.append(Cell(self._node_dir, cgroup, self._on_death))
+        return self._all[-1]
+
+    def give_back(self, cell: Cell) -> None:
+        if cell.alive:
+            cell.idle_since = time.monotonic()
+            self._idle.append(cell)
+
+    def is_guest(self, pid: int) -> bool:
+        return any(cell.occupied for cell in self._all) and os.getpid() in procs.ancestors(pid)
+
+    def tick(self, now: float) -> None:
+        alive_due = now - self._alive_sent_at >= _ALIVE_SECONDS
+        if alive_due:
+            self._alive_sent_at = now
+        for cell in self._all:
+            if cell.occupied:
+                cell.help_if_slow(now)
+                if alive_due:
+                    cell.order(keeper.ALIVE)
+        while self._idle and now - self._idle[0].idle_since > _IDLE_KEEPER_SECONDS:
+            self._drop(self._idle[0])
+        if self._bereaved or self._let_go:
+            self._bury()
+
+    async def close(self) -> None:
+        for cell in list(self._all):
+            self._drop(cell)
+        for _ in range(100):
+            self._bury()
+            if not self._let_go:
+                break
+            await asyncio.sleep(0.01)
+        if self._cgroup:
+            cgroups.remove(self._cgroup)
+
+    def _drop(self, cell: Cell) -> None:
+        cell.close()
+        self._all.remove(cell)
+        self._let_go.add(cell.pid)
+        if cell in self._idle:
+            self._idle.remove(cell)
+
+    def _on_death(self, cell: Cell) -> None:
+        log.warning("a keeper died", extra={"keeper_pid": cell.pid})
+        self._bereaved.append(cell)
+        cell.keeper_died()
+        self._drop(cell)
+        self._bury()
+
+    def _bury(self) -> None:
+        """Reap keepers that have gone, and kill and reap any guest that a dead keeper left here."""
+        keepers = frozenset(cell.pid for cell in self._all)
+        if self._bereaved:
+            procs.signal_descendants(os.getpid(), signal.SIGKILL, spare=keepers)
+        for pid in set(procs.children(os.getpid())) - keepers:
+            with suppress(ChildProcessError):
+                if os.waitpid(pid, os.WNOHANG)[0]:
+                    self._let_go.discard(pid)
+        if set(procs.children(os.getpid())) <= keepers:
+            while self._bereaved:
+                cell = self._bereaved.pop()
+                if cell.cgroup:
+                    cgroups.remove(cell.cgroup)
+                cell.gone()

@@ -1,0 +1,174 @@
+"""The keeper: a small process that is the parent of one guest at a time, and outlives the executor.
+
+It is a subreaper, so no descendant can leave its tree, whatever it does with `setsid` or forks. The
+guest is gone exactly when the keeper has no children. If the executor dies or goes silent, the keeper
+kills the guest on its own.
+
+The executor sends one byte a message. FORK carries three descriptors: the gate, and the guest's output
+and errors. The child contains itself, writes its PID to the gate, and waits there for what to execute.
+The gate then closes, or carries back why the command could not run.
+"""
+
+import contextlib
+import fcntl
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import time
+
+from sublet import paths, procs
+
+FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
+# Lines that the keeper sends. EXITED is followed by the code.
+EXITED, STALLED, GONE = b"exited", b"stalled", b"gone"
+
+SILENCE_SECONDS = 5.0
+_SWEEP_SECONDS = 0.01
+_SLOWEST_SWEEP_SECONDS = 1.0
+
+
+def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
+    """In the forked child. Returns only if the command did not execute."""
+    step = "contain the guest"
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+            signal.signal(number, signal.SIG_DFL)
+        os.setsid()
+        if cgroup:
+            with open(f"{cgroup}/cgroup.procs", "wb", buffering=0) as members:
+                members.write(b"0")
+        for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (stderr, 2)):
+            os.dup2(source, target)
+        os.write(gate, b"%d\n" % os.getpid())
+        with open(gate, "rb", closefd=False) as reader:
+            line = reader.readline()
+        if not line.endswith(b"\n"):  # the executor thought better of it
+            return
+        command, cwd, env = marshal.loads(bytes.fromhex(line.decode()))
+        step = f"enter the working folder {cwd}"
+        os.chdir(cwd)
+        step = ""
+        os.execvpe(command[0], command, env)
+    except (OSError, ValueError) as error:
+        if step:
+            code, text = 126, f"cannot {step}: {getattr(error, 'strerror', error)}"
+        else:
+            code, text = procs.exec_failure(command[0], error)
+        os.write(gate, b"failed %d %s\n" % (code, os.fsencode(text).replace(b"\n", b" ")))
+
+
+class Keeper:
+    def __init__(self, executor: socket.socket, node_dir: str, cgroup: str) -> None:
+        self._executor = executor
+        self._cgroup = cgroup
+        self._lock = os.open(os.path.join(node_dir, paths.GUESTS_LOCK), os.O_WRONLY)
+        self._main_pid: int | None = None
+        self._in_grace = False
+        self._sweep_seconds: float | None = None
+        self._heard_at = 0.0
+        self._orphaned = False
+
+    def run(self) -> None:
+        woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while self._main_pid is not None or not self._orphaned:
+            watched = [woken] if self._orphaned else [woken, self._executor.fileno()]
+            timeout = None if self._main_pid is None else self._sweep_seconds or 1.0
+            ready, _, _ = select.select(watched, [], [], timeout)
+            if woken in ready:
+                os.read(woken, 4096)
+            if self._executor.fileno() in ready:
+                self._listen()
+            if self._main_pid is not None:
+                self._tend()
+        if self._cgroup:
+            with contextlib.suppress(OSError):
+                os.rmdir(self._cgroup)
+
+    def _listen(self) -> None:
+        try:
+            orders, descriptors, _, _ = socket.recv_fds(self._executor, 256, 3)
+        except OSError:
+            orders, descriptors = b"", []
+        self._heard_at = time.monotonic()
+        self._orphaned = not orders
+        for index in range(len(orders)):
+            order = orders[index : index + 1]
+            if order == FORK:
+                self._fork(descriptors)
+            elif order == TERMINATE and self._main_pid is not None:
+                self._in_grace = True
+                procs.signal_descendants(os.getpid(), signal.SIGTERM)
+                procs.signal_descendants(os.getpid(), signal.SIGCONT)
+            elif order == KILL and self._main_pid is not None:
+                self._sweep_seconds = _SWEEP_SECONDS
+
+    def _fork(self, descriptors: list[int]) -> None:
+        gate, stdout, stderr = descriptors
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._mark(fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._in_grace, self._sweep_seconds = False, None
+        self._main_pid = os.fork()
+        if self._main_pid == 0:
+            try:
+                self._executor.close()
+                _become_guest(gate, stdout, stderr, self._cgroup)
+            finally:
+                os._exit(126)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _tend(self) -> None:
+        """Reap, and kill what is left if the guest's time is up."""
+        news = []
+        doomed = self._orphaned
+        if self._sweep_seconds is None and time.monotonic() - self._heard_at > SILENCE_SECONDS:
+            news.append(STALLED)
+            doomed = True
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                if reaped[0] == self._main_pid:
+                    news.append(b"%s %d" % (EXITED, os.waitstatus_to_exitcode(reaped[1])))
+                    # A wrapper may die of SIGTERM while the program under it is still saving its work.
+                    doomed = doomed or not self._in_grace
+        except ChildProcessError:
+            self._main_pid = None
+            self._mark(fcntl.LOCK_UN)
+            news.append(GONE)
+        else:
+            if doomed or self._sweep_seconds:
+                self._sweep()
+        if news:
+            with contextlib.suppress(OSError):
+                self._executor.send(b"\n".join(news) + b"\n", socket.MSG_NOSIGNAL)
+
+    def _sweep(self) -> None:
+        if self._cgroup:
+            with (
+                contextlib.suppress(OSError),
+                open(f"{self._cgroup}/cgroup.kill", "wb", buffering=0) as switch,
+            ):
+                switch.write(b"1")
+        procs.signal_descendants(os.getpid(), signal.SIGKILL)
+        self._sweep_seconds = min((self._sweep_seconds or _SWEEP_SECONDS) * 1.2, _SLOWEST_SWEEP_SECONDS)
+
+    def _mark(self, operation: int) -> None:
+        """Show a claim that finds no executor whether a guest is still here."""
+        with contextlib.suppress(OSError):
+            fcntl.lockf(self._lock, operation, 1, os.getpid())
+
+
+def main() -> None:
+    """Arguments: the node's folder, and a cgroup or nothing. Standard input is the executor's socket."""
+    procs.become_subreaper()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    executor = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    Keeper(executor, sys.argv[1], sys.argv[2]).run()

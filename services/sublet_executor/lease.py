@@ -1,0 +1,280 @@
+"""One lease's life, as a pure function.
+
+    Starting -> Running -> Stopping -> Returning -> returned
+
+A lease only moves right, and may skip a phase. Stopping lasts until every process of the guest is
+gone; the outcome is reported then, so that the job can move on. Returning lasts until a later reading
+shows none of the guest's memory; only then are the GPUs free. The first cause to stop a lease is its
+outcome. An event that does not fit the phase is late or repeated, and changes nothing.
+"""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sublet.contracts.base import Now
+from sublet.contracts.leases import (
+    EndReason,
+    Grant,
+    LeaseEnded,
+    LeaseEvent,
+    LeasePhase,
+    LeaseReturned,
+    LeaseStarted,
+    LeaseStatus,
+    OwnerSignal,
+)
+from sublet.units import format_duration
+
+_MAX_DETAIL_CHARACTERS = 400
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    lending: bool
+    idle_window_seconds: float
+    max_lease_ttl_seconds: float
+    renew: bool
+    evict_grace_seconds: float
+    stop_grace_seconds: float
+    stuck_after_seconds: float
+
+
+class Cause(Struct, frozen=True):
+    status: LeaseStatus
+    reason: EndReason
+    detail: str
+    exit_code: int | None = None
+    owner_signal: OwnerSignal | None = None
+
+
+# Phases.
+
+
+class Starting(Struct, frozen=True):
+    """The guest's first process is being contained. It has not executed."""
+
+
+class Running(Struct, frozen=True): ...
+
+
+class Stopping(Struct, frozen=True):
+    cause: Cause
+    # SIGKILL is due then, or was sent then.
+    kill_at: float
+    killed: bool
+    # The outcome went out already, because the guest would not die.
+    reported: bool = False
+
+
+class Returning(Struct, frozen=True):
+    gone_at: float
+
+
+class Lease(Struct, frozen=True, kw_only=True):
+    grant: Grant
+    # The granted GPUs, and any that the guest strayed onto, less those seen clean since it went.
+    held: frozenset[str]
+    expires_at: float
+    limit_at: float | None
+    phase: Starting | Running | Stopping | Returning = Starting()
+    executed: bool = False
+    started_at: float | None = None
+    # When an owner first asked for one of its GPUs, and how.
+    wanted: tuple[float, OwnerSignal] | None = None
+    stuck: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.grant.lease_id
+
+    @property
+    def phase_name(self) -> LeasePhase:
+        return _PHASE_NAMES[type(self.phase)]
+
+
+_PHASE_NAMES: dict[type, LeasePhase] = {
+    Starting: "starting",
+    Running: "running",
+    Stopping: "stopping",
+    Returning: "returning",
+}
+
+
+# Events.
+
+
+class Contained(Struct, frozen=True):
+    """The first process is in its containment, and waits for leave to execute."""
+
+
+class Executed(Struct, frozen=True): ...
+
+
+class Exited(Struct, frozen=True):
+    """The command's own process ended. A negative code is a signal."""
+
+    code: int
+    signal_name: str = ""
+
+
+class Stop(Struct, frozen=True):
+    cause: Cause
+    grace_seconds: float = 0
+
+
+class Gone(Struct, frozen=True):
+    """No process of the guest is left."""
+
+
+class SeenClean(Struct, frozen=True):
+    uuid: str
+    read_at: float
+
+
+class Renewed(Struct, frozen=True):
+    until: float
+
+
+class Tick(Struct, frozen=True): ...
+
+
+Event = Contained | Executed | Exited | Stop | Gone | SeenClean | Renewed | Tick
+
+
+# Effects. Those that are messages go to the scheduler.
+
+
+class Contain(Struct, frozen=True):
+    grant: Grant
+
+
+class Execute(Struct, frozen=True):
+    grant: Grant
+
+
+class Terminate(Struct, frozen=True):
+    lease_id: str
+
+
+class Kill(Struct, frozen=True):
+    lease_id: str
+
+
+class HandedBack(Struct, frozen=True):
+    """An owner got this lease's GPUs back."""
+
+    signal: OwnerSignal
+    seconds: float
+
+
+Effect = Contain | Execute | Terminate | Kill | HandedBack | LeaseEvent
+
+
+def begin(grant: Grant, rules: Rules, now: Now) -> tuple[Lease, list[Effect]]:
+    limit = grant.time_limit_seconds
+    lease = Lease(
+        grant=grant,
+        held=frozenset(grant.gpus),
+        expires_at=now.clock + min(grant.duration_seconds, rules.max_lease_ttl_seconds),
+        limit_at=None if limit is None else now.clock + limit,
+    )
+    return lease, [Contain(grant)]
+
+
+def step(lease: Lease, event: Event, rules: Rules, now: Now) -> tuple[Lease | None, list[Effect]]:
+    """The lease after this event, or None once its GPUs are returned, and what to do about it."""
+    match lease.phase, event:
+        case Starting(), Contained():
+            return replace(lease, phase=Running(), executed=True), [Execute(lease.grant)]
+        case Running() | Stopping(), Executed() if lease.executed and lease.started_at is None:
+            return replace(lease, started_at=now.wall), [LeaseStarted(lease.id, now.wall)]
+        case Starting() | Running(), Exited():
+            # The keeper kills whatever the command left behind, unasked.
+            return replace(lease, phase=Stopping(_exit_cause(lease, event), now.clock, killed=True)), []
+        case _, Stop(cause, grace):
+            return _stop(lease, cause, grace, now)
+        case Starting() | Running(), Renewed(until) if rules.renew:
+            until = min(until, now.clock + rules.max_lease_ttl_seconds)
+            return replace(lease, expires_at=max(lease.expires_at, until)), []
+        case Starting() | Running(), Tick() if expiry := _expiry(lease, rules, now):
+            return _stop(lease, expiry, rules.stop_grace_seconds, now)
+        case Stopping(killed=False) as phase, Tick() if now.clock >= phase.kill_at:
+            return replace(lease, phase=replace(phase, kill_at=now.clock, killed=True)), [Kill(lease.id)]
+        case Stopping(killed=True, reported=False) as phase, Tick() if (
+            now.clock >= phase.kill_at + rules.stuck_after_seconds
+        ):
+            lease = replace(lease, phase=replace(phase, reported=True), stuck=True)
+            return lease, [_outcome(lease, phase.cause, now)]
+        case Stopping() as phase, Gone():
+            effects: list[Effect] = [] if phase.reported else [_outcome(lease, phase.cause, now)]
+            if not lease.executed:
+                return None, effects + _returned(lease, now)
+            return replace(lease, phase=Returning(now.clock)), effects
+        case Returning(gone_at), SeenClean(uuid, read_at) if read_at > gone_at:
+            held = lease.held - {uuid}
+            return (replace(lease, held=held), []) if held else (None, _returned(lease, now))
+        case Returning(gone_at), Tick() if now.clock >= gone_at + rules.stuck_after_seconds:
+            return replace(lease, stuck=True), []
+    return lease, []
+
+
+def never_ran(lease_id: str, cause: Cause, now: Now) -> LeaseEnded:
+    return LeaseEnded(
+        lease_id=lease_id,
+        status=cause.status,
+        reason=cause.reason,
+        detail=cause.detail[:_MAX_DETAIL_CHARACTERS],
+        node_clock=now.clock,
+        ended_at=now.wall,
+        exit_code=cause.exit_code,
+        owner_signal=cause.owner_signal,
+    )
+
+
+def _outcome(lease: Lease, cause: Cause, now: Now) -> LeaseEnded:
+    if cause.status == "preempted" and not lease.executed:
+        cause = Cause("failed", "refused", cause.detail)
+    return replace(never_ran(lease.id, cause, now), started_at=lease.started_at)
+
+
+def _stop(lease: Lease, cause: Cause, grace_seconds: float, now: Now) -> tuple[Lease, list[Effect]]:
+    if cause.owner_signal and lease.wanted is None:
+        lease = replace(lease, wanted=(now.clock, cause.owner_signal))
+    kill_at = now.clock + grace_seconds
+    match lease.phase:
+        case Running() if grace_seconds:
+            return replace(lease, phase=Stopping(cause, kill_at, killed=False)), [Terminate(lease.id)]
+        case Starting() | Running():
+            return replace(lease, phase=Stopping(cause, now.clock, killed=True)), [Kill(lease.id)]
+        case Stopping(killed=False) as phase if kill_at < phase.kill_at:
+            phase = replace(phase, kill_at=kill_at, killed=not grace_seconds)
+            return replace(lease, phase=phase), [Kill(lease.id)] if phase.killed else []
+    return lease, []
+
+
+def _returned(lease: Lease, now: Now) -> list[Effect]:
+    if lease.wanted is None:
+        return [LeaseReturned(lease.id)]
+    since, signal = lease.wanted
+    return [LeaseReturned(lease.id, now.clock - since), HandedBack(signal, now.clock - since)]
+
+
+def _exit_cause(lease: Lease, exited: Exited) -> Cause:
+    if not lease.executed:
+        return Cause("failed", "could_not_start", "its first process died before the command could run", 126)
+    if exited.code < 0:
+        return Cause("failed", "exited", f"killed by {exited.signal_name}", 128 - exited.code)
+    return Cause(
+        "failed" if exited.code else "released", "exited", f"exited with code {exited.code}", exited.code
+    )
+
+
+def _expiry(lease: Lease, rules: Rules, now: Now) -> Cause | None:
+    if lease.limit_at is not None and lease.limit_at <= min(now.clock, lease.expires_at):
+        limit = format_duration(lease.grant.time_limit_seconds or 0)
+        return Cause("expired", "time_limit", f"reached its time limit of {limit}")
+    if now.clock < lease.expires_at:
+        return None
+    ttl = format_duration(rules.max_lease_ttl_seconds)
+    if rules.renew:
+        return Cause("expired", "not_renewed", f"the node heard nothing from the scheduler for {ttl}")
+    return Cause("expired", "lease_cap", f"reached this node's limit of {ttl} a lease")

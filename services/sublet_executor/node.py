@@ -1,0 +1,285 @@
+"""Everything an executor decides: which grants to take, whom to evict, and when a claim is met.
+
+Each public method takes one event and the time, and returns what to do about it.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sublet.contracts.base import Now
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.leases import (
+    ExecutorStatus,
+    Grant,
+    HeldLease,
+    LeaseCommand,
+    OwnerSignal,
+    Recorded,
+    Release,
+    Renew,
+)
+from sublet.contracts.node import STALE_READING_SECONDS, DeviceView, Reading
+from sublet_executor import devices, lease
+from sublet_executor.lease import Cause, Effect, Lease, Rules, Stop
+
+MAX_GRANT_AGE_SECONDS = 30.0
+# A new executor waits this long for the sensor before it tells a claim that the GPUs are empty.
+FIRST_READING_SECONDS = 2.0
+# An event this young always evicts, however short the idle window.
+_FRESH_EVENT_SECONDS = 2.0
+
+
+class Hold(Struct, kw_only=True):
+    """A claim, as the node knows it."""
+
+    who: str
+    view: DeviceView
+    selection: devices.Selection
+    evicted: int = 0
+
+
+class Node:
+    def __init__(self, rules: Rules, start_id: str, dev_filesystem: int, now: Now) -> None:
+        self.leases: dict[str, Lease] = {}
+        self.claims: dict[str, Hold] = {}
+        self.owner_seen_at: dict[str, float] = {}
+        self.epoch = 0
+        self.gpu_count = 0
+        self._rules = rules
+        self._start_id = start_id
+        self._dev_filesystem = dev_filesystem
+        self._began = now.clock
+        self._readings: dict[str, Reading] = {}
+        self._sensor_present = False
+        self._closing = False
+        # Every lease id that has had its answer, and when it may be forgotten: once its outcome is
+        # recorded, and any copy of its grant would be refused as stale.
+        self._answered: dict[str, float | None] = {}
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [reading.gpu for reading in self._readings.values()]
+
+    def indices(self, uuids: Iterable[str]) -> tuple[int, ...]:
+        return tuple(sorted(self._readings[uuid].gpu.index for uuid in uuids if uuid in self._readings))
+
+    def status(self, pid: int, now: Now) -> ExecutorStatus:
+        return ExecutorStatus(
+            start_id=self._start_id,
+            pid=pid,
+            node_clock=now.clock,
+            lending=self._rules.lending and not self._closing,
+            renews=self._rules.renew,
+            max_lease_ttl_seconds=self._rules.max_lease_ttl_seconds,
+            leases=tuple(
+                HeldLease(it.id, tuple(sorted(it.held)), it.phase_name) for it in self.leases.values()
+            ),
+        )
+
+    # The scheduler.
+
+    def remember(self, lease_ids: Iterable[str]) -> None:
+        """Leases whose outcomes an earlier executor left to be delivered."""
+        self._answered.update(dict.fromkeys(lease_ids))
+
+    def command(self, command: LeaseCommand, now: Now) -> list[Effect]:
+        if command.epoch < self.epoch:
+            return []
+        self.epoch = command.epoch
+        match command:
+            case Grant(lease_id=lease_id) if lease_id not in self._answered:
+                self._answered[lease_id] = None
+                if refusal := self._refusal(command, now):
+                    return [lease.never_ran(lease_id, refusal, now)]
+                self.leases[lease_id], effects = lease.begin(command, self._rules, now)
+                return effects
+            case Renew(start_id=self._start_id):
+                renewed = lease.Renewed(command.node_clock + command.duration_seconds)
+                return [effect for it in command.lease_ids for effect in self.step(it, renewed, now)]
+            case Release(lease_id=lease_id):
+                cause = Cause("released", "cancelled", command.detail)
+                if lease_id not in self._answered:
+                    self._answered[lease_id] = None
+                    return [lease.never_ran(lease_id, cause, now)]
+                return self.step(lease_id, Stop(cause, self._rules.stop_grace_seconds), now)
+            case Recorded(lease_id=lease_id):
+                self._answered[lease_id] = now.clock + MAX_GRANT_AGE_SECONDS
+        return []
+
+    def _refusal(self, grant: Grant, now: Now) -> Cause | None:
+        if grant.start_id != self._start_id:  # the executor before this one may have run it
+            return Cause("failed", "lost", "the node's executor restarted")
+        problem = None
+        if not self._rules.lending or self._closing:
+            problem = "the node is not lending"
+        elif not 0 <= now.clock - grant.node_clock <= MAX_GRANT_AGE_SECONDS:
+            problem = "the grant arrived too late"
+        elif not grant.gpus or len(set(grant.gpus)) != len(grant.gpus):
+            problem = "the grant must name each of its GPUs once"
+        for uuid in grant.gpus:
+            problem = problem or self._unavailable(uuid, now)
+        return Cause("failed", "refused", problem) if problem else None
+
+    def _unavailable(self, uuid: str, now: Now) -> str | None:
+        reading = self._fresh(uuid, now)
+        if reading is None:
+            return f"there is no fresh reading of {uuid}"
+        gpu = reading.gpu
+        if any(uuid in other.held for other in self.leases.values()) or reading.guests:
+            return f"GPU {gpu.index} has a guest"
+        if any(uuid in hold.selection.uuids for hold in self.claims.values()):
+            return f"GPU {gpu.index} is claimed"
+        if gpu.lendable_in_seconds != 0:
+            return f"GPU {gpu.index}: {gpu.reason}"
+        if (
+            uuid in self.owner_seen_at
+            and now.clock - self.owner_seen_at[uuid] < self._rules.idle_window_seconds
+        ):
+            return f"the owner of GPU {gpu.index} was just there"
+        return None
+
+    # The guests.
+
+    def step(self, lease_id: str, event: lease.Event, now: Now) -> list[Effect]:
+        if lease_id not in self.leases:
+            return []
+        after, effects = lease.step(self.leases[lease_id], event, self._rules, now)
+        if after is None:
+            del self.leases[lease_id]
+        else:
+            self.leases[lease_id] = after
+        return effects
+
+    def tick(self, now: Now) -> list[Effect]:
+        effects = []
+        for it in list(self.leases.values()):
+            if not all(self._fresh(uuid, now) for uuid in it.grant.gpus):
+                effects += self.step(it.id, _blind("its readings stopped"), now)
+            effects += self.step(it.id, lease.Tick(), now)
+        self._answered = {
+            lease_id: until
+            for lease_id, until in self._answered.items()
+            if until is None or until >= now.clock or lease_id in self.leases
+        }
+        return effects
+
+    def close(self, now: Now) -> list[Effect]:
+        """Take no more grants, and stop every guest."""
+        self._closing = True
+        cause = Cause("preempted", "node_stopping", "Sublet was stopped on the node")
+        stop = Stop(cause, self._rules.stop_grace_seconds)
+        return [effect for it in list(self.leases) for effect in self.step(it, stop, now)]
+
+    # The sensor.
+
+    def reading(self, reading: Reading, now: Now) -> list[Effect]:
+        uuid, index = reading.gpu.uuid, reading.gpu.index
+        known = self._readings.get(uuid)
+        if known and reading.read_at < known.read_at:
+            return []
+        self._sensor_present = True
+        self._readings[uuid] = reading
+        effects = []
+        if known is None or self.gpu_count != reading.gpu_count:
+            effects += self._gpus_changed(reading, now)
+        if reading.owner:
+            effects += self._evict(
+                {uuid}, "process", f"the owner returned to GPU {index}: {reading.owner}", now
+            )
+        for it in list(self.leases.values()):
+            if it.id in reading.guests and uuid not in it.grant.gpus:
+                self.leases[it.id] = replace(it, held=it.held | {uuid})
+                detail = f"it used GPU {index}, which is not in its lease; keep to CUDA_VISIBLE_DEVICES"
+                effects += self.step(it.id, Stop(Cause("failed", "wrong_gpu", detail)), now)
+            elif uuid in it.held and not reading.readable:
+                effects += self.step(it.id, _blind(reading.gpu.reason), now)
+            elif uuid in it.held and it.id not in reading.guests and not reading.residue:
+                effects += self.step(it.id, lease.SeenClean(uuid, reading.read_at), now)
+        return effects
+
+    def sensor_lost(self, now: Now) -> list[Effect]:
+        self._sensor_present = False
+        return self.tick(now)
+
+    def _fresh(self, uuid: str, now: Now) -> Reading | None:
+        reading = self._readings.get(uuid) if self._sensor_present else None
+        return reading if reading and now.clock - reading.read_at <= STALE_READING_SECONDS else None
+
+    def _gpus_changed(self, reading: Reading, now: Now) -> list[Effect]:
+        self.gpu_count = reading.gpu_count
+        self._readings = {
+            uuid: other
+            for uuid, other in self._readings.items()
+            if other is reading or (other.gpu.index != reading.gpu.index and other.gpu.index < self.gpu_count)
+        }
+        return [effect for hold in self.claims.values() for effect in self._enforce(hold, now)]
+
+    # The owners.
+
+    def claim(self, claim_id: str, who: str, view: DeviceView, now: Now) -> list[Effect]:
+        if claim_id in self.claims:
+            return []
+        hold = self.claims[claim_id] = Hold(who=who, view=view, selection=devices.Selection(frozenset()))
+        return self._enforce(hold, now)
+
+    def claim_ended(self, claim_id: str, now: Now) -> None:
+        if hold := self.claims.pop(claim_id, None):
+            self.owner_seen_at.update(dict.fromkeys(hold.selection.uuids, now.clock))
+
+    def is_met(self, claim_id: str, now: Now) -> bool:
+        """Whether the owner may go ahead."""
+        uuids = self.claims[claim_id].selection.uuids
+        return all(it.held.isdisjoint(uuids) for it in self.leases.values()) and not self.still_held(
+            claim_id, now
+        )
+
+    def still_held(self, claim_id: str, now: Now) -> list[str]:
+        """What stands between a claim and its GPUs, in words."""
+        starting = now.clock - self._began < FIRST_READING_SECONDS
+        if starting and (not self._readings or len(self._readings) < self.gpu_count):
+            return ["the node has only just started"]
+        held = []
+        for uuid in self.claims[claim_id].selection.uuids:
+            reading = self._fresh(uuid, now)
+            holders = [it for it in self.leases.values() if uuid in it.held]
+            name = f"GPU {self._readings[uuid].gpu.index}"
+            for it in holders:
+                job = f"job {it.grant.launch.job_id}"
+                if it.phase_name != "returning":
+                    held.append(f"{name} still has processes of {job}")
+                elif reading and reading.readable:
+                    held.append(f"{name} still has memory of {job}")
+                else:
+                    held.append(f"{name} cannot be read, so it may still have memory of {job}")
+            if reading and reading.guests and not holders:
+                held.append(f"{name} still has memory of an earlier guest")
+        return sorted(held)
+
+    def training(self, names: Sequence[int | str], age_seconds: float, now: Now) -> list[Effect]:
+        if age_seconds > max(self._rules.idle_window_seconds, _FRESH_EVENT_SECONDS):
+            return []
+        uuids, at = devices.named_in_event(names, self.gpus), now.clock - age_seconds
+        for uuid in uuids:
+            self.owner_seen_at[uuid] = max(at, self.owner_seen_at.get(uuid, at))
+        return self._evict(uuids, "training", "the owner returned: training resumed", now)
+
+    def _enforce(self, hold: Hold, now: Now) -> list[Effect]:
+        hold.selection = devices.seen_by(hold.view, self.gpus, self.gpu_count, self._dev_filesystem)
+        uuids = hold.selection.uuids
+        hold.evicted += sum(
+            it.phase_name in ("starting", "running") and not it.held.isdisjoint(uuids)
+            for it in self.leases.values()
+        )
+        return self._evict(uuids, "claim", f"the owner returned: claimed by {hold.who}", now)
+
+    def _evict(self, uuids: Iterable[str], signal: OwnerSignal, detail: str, now: Now) -> list[Effect]:
+        cause = Cause("preempted", "owner_resumed", detail, owner_signal=signal)
+        stop = Stop(cause, self._rules.evict_grace_seconds)
+        hit = [it.id for it in self.leases.values() if not it.held.isdisjoint(uuids)]
+        return [effect for lease_id in hit for effect in self.step(lease_id, stop, now)]
+
+
+def _blind(why: str) -> Stop:
+    return Stop(Cause("preempted", "gpu_unreadable", f"the node could no longer see the GPU: {why}"))

@@ -1,0 +1,120 @@
+"""A guest's output: read from its pipes at a bounded pace, and held until the broker has stored it.
+
+Past the size cap only the end is kept, since that is where a traceback is. A guest that writes faster
+than the pace blocks on its own pipe, so a flood costs the executor almost nothing.
+"""
+
+import asyncio
+import fcntl
+import os
+from collections import deque
+from collections.abc import Callable
+
+from sublet.contracts.jobs import LogChunk, OutputStream
+from sublet.units import format_size
+
+_READ_BYTES = 2**16
+_PAUSE_SECONDS = 0.005
+_CHUNK_BYTES = 2**16
+_TAIL_BYTES = 2**16
+# What a chunk costs besides its data. Counting it keeps a trickle of bytes within the cap too.
+_CHUNK_OVERHEAD_BYTES = 128
+
+
+class Output:
+    def __init__(self, attempt: int, cap_bytes: int, on_data: Callable[[], None]) -> None:
+        self.finished = False
+        self._attempt = attempt
+        self._on_data = on_data
+        self._loop = asyncio.get_running_loop()
+        self._tail_bytes = min(_TAIL_BYTES, cap_bytes // 4)
+        self._cap_bytes = cap_bytes
+        self._room = cap_bytes - self._tail_bytes
+        self._queued: deque[tuple[OutputStream, bytearray]] = deque()
+        self._sending: LogChunk | None = None
+        self._sent = 0
+        self._tail: dict[OutputStream, bytes] = {}
+        self._over_bytes = 0
+        self._pipes: dict[int, OutputStream] = {}
+
+    def open_pipe(self, stream: OutputStream) -> int:
+        """Returns the end for the guest, which the caller closes."""
+        ours, theirs = os.pipe()
+        os.set_blocking(ours, False)
+        self._pipes[ours] = stream
+        self._listen(ours)
+        return theirs
+
+    def finish(self) -> int:
+        """Take what is left in the pipes, and count the chunks. Nothing more will be added."""
+        for pipe in list(self._pipes):
+            self._read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
+            self._close(pipe)
+        if dropped := self._over_bytes - sum(map(len, self._tail.values())):
+            self._note(f"{format_size(dropped)} of output was dropped here")
+        self._queued.extend((stream, bytearray(data)) for stream, data in self._tail.items())
+        self._tail = {}
+        self.finished = True
+        self._on_data()
+        return self._sent + (self._sending is not None) + len(self._queued)
+
+    def next_chunk(self) -> LogChunk | None:
+        """The same chunk each time, until `stored` is called."""
+        if self._sending is None and self._queued:
+            stream, data = self._queued.popleft()
+            self._sending = LogChunk(self._attempt, self._sent, stream, bytes(data))
+        return self._sending
+
+    def stored(self) -> None:
+        self._sending = None
+        self._sent += 1
+
+    def _listen(self, pipe: int) -> None:
+        if not self.finished and pipe in self._pipes:
+            self._loop.add_reader(pipe, self._on_readable, pipe)
+
+    def _on_readable(self, pipe: int) -> None:
+        if self._read(pipe, _READ_BYTES):
+            self._loop.remove_reader(pipe)
+            self._loop.call_later(_PAUSE_SECONDS, self._listen, pipe)
+        else:
+            self._close(pipe)
+
+    def _read(self, pipe: int, size: int) -> bool:
+        """False at the end of the pipe."""
+        try:
+            data = os.read(pipe, size)
+        except BlockingIOError:
+            return True
+        for start in range(0, len(data), _CHUNK_BYTES):
+            self._add(self._pipes[pipe], data[start : start + _CHUNK_BYTES])
+        return bool(data)
+
+    def _close(self, pipe: int) -> None:
+        self._loop.remove_reader(pipe)
+        os.close(pipe)
+        del self._pipes[pipe]
+
+    def _add(self, stream: OutputStream, data: bytes) -> None:
+        if self._room > 0:
+            kept, data = data[: self._room], data[self._room :]
+            self._room -= len(kept)
+            if self._queued and self._queued[-1][0] == stream and len(self._queued[-1][1]) < _CHUNK_BYTES:
+                self._queued[-1][1].extend(kept)
+            else:
+                self._queued.append((stream, bytearray(kept)))
+                self._room -= _CHUNK_OVERHEAD_BYTES
+            self._on_data()
+        if data:
+            if not self._over_bytes:
+                cap = format_size(self._cap_bytes)
+                self._note(
+                    f"output has reached the cap of {cap}; its last lines follow when the attempt ends"
+                )
+            self._over_bytes += len(data)
+            # Each stream keeps its own end, so that a flood on one does not push out the other's.
+            self._tail[stream] = (self._tail.get(stream, b"") + data)[-(self._tail_bytes // 2) :]
+
+    def _note(self, text: str) -> None:
+        self._queued.append(("sublet", bytearray(f"[sublet] {text}\n".encode())))
+        self._on_data()

@@ -1,0 +1,264 @@
+"""The executor's shell: events go into `Node`, and its effects are carried out, kills first."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from sublet import paths, sockets
+from sublet.bus.session import stay_connected
+from sublet.contracts.base import encode
+from sublet.contracts.gpus import HEARTBEAT_SECONDS
+from sublet.contracts.leases import Grant, LeaseCommand, LeaseEnded, LeaseReturned, LeaseStarted
+from sublet.contracts.node import Guest, Holds, Reading
+from sublet.link import Link
+from sublet.service import Context, first_of, now, pause
+from sublet.telemetry import tracing
+from sublet_executor import home, lease
+from sublet_executor.containment import Cell, Cells
+from sublet_executor.environment import Environment
+from sublet_executor.lease import Cause, Effect, Rules
+from sublet_executor.node import Node
+from sublet_executor.outbox import Outbox
+from sublet_executor.output import Output
+from sublet_executor.owners import Owners
+from sublet_executor.telemetry import Telemetry
+from sublet_executor.uplink import Handlers, Uplink
+
+_BUSY_TICK_SECONDS = 0.1
+_IDLE_TICK_SECONDS = 1.0
+# Reporting waits this long for a hand-back to finish, so that it does not compete with one for a core.
+_PAPERWORK_DELAY_SECONDS = 0.01
+_LAST_WORDS_SECONDS = 2.0
+
+_decode_reading = msgspec.json.Decoder(Reading).decode
+
+
+class Executor:
+    def __init__(self, context: Context) -> None:
+        config, harvest = context.config, context.config.harvest
+        folder = config.node.directory
+        rules = Rules(
+            lending=harvest.allow_exec,
+            idle_window_seconds=harvest.idle_window,
+            max_lease_ttl_seconds=harvest.max_lease_ttl,
+            renew=harvest.renew,
+            evict_grace_seconds=harvest.evict_grace,
+            stop_grace_seconds=harvest.stop_grace,
+            stuck_after_seconds=harvest.stuck_after,
+        )
+        self._harvest = harvest
+        self._loop = asyncio.get_running_loop()
+        self._environment = Environment(config)
+        self._cells = Cells(folder, home.move_in(config))
+        self._node = Node(rules, os.urandom(8).hex(), os.stat("/dev").st_dev, now())
+        self._telemetry = Telemetry(config.node.name, self._node, context.tracer)
+        self.outbox = Outbox(folder)
+        self._node.remember(self.outbox.outcomes)
+        self._gpus_known = asyncio.Event()
+        handlers = Handlers(
+            lambda: self._node.status(os.getpid(), now()),
+            self._on_command,
+            self._on_training,
+            self._gpus_known,
+        )
+        heartbeat = min(HEARTBEAT_SECONDS, harvest.max_lease_ttl / 4)
+        self.uplink = Uplink(config.node.name, self.outbox, handlers, heartbeat, rules.lending)
+
+        self._cell_of: dict[str, Cell] = {}
+        self._output_of: dict[str, Output] = {}
+        self._paperwork: deque[tuple[Effect, float]] = deque()
+        self._paperwork_timer: asyncio.TimerHandle | None = None
+        self._settling = False
+        self._got_busy = asyncio.Event()
+        self._sensor: Link | None = None
+        self._told_sensor: Holds | None = None
+        self._sensor_listener = sockets.listen(folder, paths.SENSOR_SOCKET, 0o600)
+        self._loop.add_reader(self._sensor_listener.fileno(), self._accept_sensor)
+        # Listen first, then look: a claim that could not connect has its lock already.
+        self._owners = Owners(folder, self._node, harvest.owners, self._cells.is_guest, self._apply)
+        self._owners.find_new_claims()
+
+    async def keep_time(self) -> None:
+        while True:
+            busy = self._node.leases or self._node.claims
+            self._got_busy.clear()
+            if busy:
+                await asyncio.sleep(_BUSY_TICK_SECONDS)
+            else:
+                await pause(self._got_busy, _IDLE_TICK_SECONDS)
+            if self._sensor:  # if this process was stalled, the readings that it missed are waiting
+                self._sensor.catch_up()
+            self._apply(self._node.tick(now()))
+            self._cells.tick(time.monotonic())
+            self._owners.tick()
+
+    async def wind_down(self, stopping: asyncio.Event) -> None:
+        """On SIGTERM, stop the guests and hand in their outcomes."""
+        await stopping.wait()
+        self._apply(self._node.close(now()))
+        self.uplink.status_soon()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._harvest.stop_grace + _LAST_WORDS_SECONDS):
+                while any(cell.occupied for cell in self._cell_of.values()):
+                    await asyncio.sleep(0.01)
+            async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                while (
+                    self._node.leases or self._paperwork or (self.outbox.outcomes and self.uplink.connected)
+                ):
+                    await asyncio.sleep(0.01)
+
+    async def close(self) -> None:
+        self._owners.close()
+        self._do_paperwork()
+        await self._cells.close()
+        await self.outbox.save()
+
+    # Events in.
+
+    def _on_command(self, command: LeaseCommand, traceparent: str | None) -> None:
+        effects = self._node.command(command, now())
+        if isinstance(command, Grant) and command.lease_id in self._node.leases:
+            self._telemetry.traceparents.setdefault(command.lease_id, traceparent or tracing.new_trace())
+        self._apply(effects)
+
+    def _on_training(self, gpus: tuple[int | str, ...], age_seconds: float) -> None:
+        self._apply(self._node.training(gpus, age_seconds, now()))
+
+    def _on_guest(self, lease_id: str, event: lease.Event) -> None:
+        if isinstance(event, lease.Contained):
+            self._owners.find_new_claims()
+        self._apply(self._node.step(lease_id, event, now()))
+
+    def _accept_sensor(self) -> None:
+        with suppress(BlockingIOError):
+            sock, _ = self._sensor_listener.accept()
+            if self._sensor:
+                self._sensor.close()
+            self._sensor, self._told_sensor = Link(sock, self._on_reading, self._on_sensor_lost), None
+            self._tell_sensor()
+
+    def _on_reading(self, line: bytes) -> None:
+        effects = self._node.reading(_decode_reading(line), now())
+        if not self._gpus_known.is_set() and len(self._node.gpus) == self._node.gpu_count:
+            self._gpus_known.set()
+        self._apply(effects)
+
+    def _on_sensor_lost(self) -> None:
+        self._sensor = None
+        self._apply(self._node.sensor_lost(now()))
+
+    # Effects out.
+
+    def _apply(self, effects: list[Effect]) -> None:
+        """Act on processes now. Answers follow in this turn of the loop, and reports after them."""
+        at = time.time()
+        self._paperwork.extend((effect, at) for effect in effects)
+        for effect in effects:
+            match effect:
+                case lease.Kill(lease_id) if lease_id in self._cell_of:
+                    self._cell_of[lease_id].kill()
+                case lease.Terminate(lease_id):
+                    self._cell_of[lease_id].terminate()
+                case lease.Contain(grant):
+                    self._contain(grant)
+                case lease.Execute(grant):
+                    self._execute(grant)
+                case LeaseReturned(lease_id=lease_id) if lease_id in self._cell_of:
+                    self._cells.give_back(self._cell_of.pop(lease_id))
+        if not self._settling:
+            self._settling = True
+            self._loop.call_soon(self._settle)
+
+    def _contain(self, grant: Grant) -> None:
+        lease_id = grant.lease_id
+        output = self._output_of[lease_id] = self.uplink.open_output(grant, self._harvest.max_log_size)
+        pipes = []
+        try:
+            pipes.append(output.open_pipe("stdout"))
+            pipes.append(output.open_pipe("stderr"))
+            cell = self._cell_of[lease_id] = self._cells.take()
+            cell.contain(pipes[0], pipes[1], partial(self._on_guest, lease_id))
+        except OSError as error:  # out of processes or descriptors: the node's trouble, not the job's
+            self._on_guest(
+                lease_id, lease.Stop(Cause("failed", "refused", f"the node cannot start it: {error}"))
+            )
+            self._on_guest(lease_id, lease.Gone())
+        finally:
+            for pipe in pipes:
+                os.close(pipe)
+
+    def _execute(self, grant: Grant) -> None:
+        self._tell_sensor()
+        traceparent = self._telemetry.traceparents[grant.lease_id]
+        variables = self._environment.variables(grant, self._node.gpus, self._node.gpu_count, traceparent)
+        self._cell_of[grant.lease_id].execute(grant.launch.command, self._environment.cwd(grant), variables)
+
+    def _settle(self) -> None:
+        self._settling = False
+        self._owners.answer()
+        leases = self._node.leases.values()
+        if leases or self._node.claims:
+            self._got_busy.set()
+        self._tell_sensor()
+        if not any(it.wanted for it in leases):
+            self._do_paperwork()
+        elif self._paperwork and self._paperwork_timer is None:
+            self._paperwork_timer = self._loop.call_later(_PAPERWORK_DELAY_SECONDS, self._do_paperwork)
+
+    def _do_paperwork(self) -> None:
+        if self._paperwork_timer:
+            self._paperwork_timer.cancel()
+            self._paperwork_timer = None
+        while self._paperwork:
+            effect, at = self._paperwork.popleft()
+            if isinstance(effect, LeaseEnded) and (output := self._output_of.pop(effect.lease_id, None)):
+                effect = replace(effect, output_chunks=output.finish())
+            if isinstance(effect, LeaseStarted | LeaseEnded | LeaseReturned):
+                self.uplink.send(effect)
+            self._telemetry.note(effect, at)
+
+    def _tell_sensor(self) -> None:
+        node = self._node
+        holds = Holds(
+            guests=tuple(map(self._describe, node.leases.values())),
+            claimed={
+                uuid: f"claimed by {it.who}" for it in node.claims.values() for uuid in it.selection.uuids
+            },
+            owner_seen_at=dict(node.owner_seen_at),
+        )
+        if self._sensor and holds != self._told_sensor:
+            self._sensor.send(encode(holds))
+            self._told_sensor = holds
+
+    def _describe(self, it: lease.Lease) -> Guest:
+        cell = self._cell_of.get(it.id)
+        return Guest(
+            lease_id=it.id,
+            job_id=it.grant.launch.job_id,
+            gpus=tuple(it.held),
+            phase=it.phase_name,
+            stuck=it.stuck,
+            keeper_pid=cell.pid if cell else None,
+            pid=cell.guest_pid if cell else None,
+        )
+
+
+async def serve(context: Context) -> None:
+    config = context.config
+    executor = Executor(context)
+    context.ready()
+    try:
+        await first_of(
+            executor.keep_time(),
+            executor.outbox.keep_saved(),
+            stay_connected(config.nats.url or "", f"executor {config.node.name}", executor.uplink.session),
+            executor.wind_down(context.stopping),
+        )
+    finally:
+        await executor.close()

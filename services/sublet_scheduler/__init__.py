@@ -1,0 +1,1 @@
+"""Watches the fleet, owns the job queue, and places jobs."""

@@ -1,0 +1,4 @@
+from sublet import service
+from sublet_scheduler.service import serve
+
+service.run("scheduler", serve)

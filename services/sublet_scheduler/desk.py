@@ -1,0 +1,127 @@
+"""The scheduler's desk for users' requests. The broker puts the caller's name in the subject."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+
+import msgspec
+
+from sublet.bus.connection import Bus, Incoming, Refused
+from sublet.bus.streams import LOGS, SUBMISSIONS, Streams
+from sublet.contracts import api, subjects
+from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.jobs import Job, LogChunk
+from sublet.errors import JobNotFound, Unreachable
+from sublet.service import now
+from sublet_scheduler.queries import PAGE_BYTES, Queries
+from sublet_scheduler.state import State
+
+log = logging.getLogger(__name__)
+
+_CATCH_UP_SECONDS = 3.0
+
+_decode = msgspec.json.Decoder(api.Request).decode
+
+
+class Desk:
+    def __init__(
+        self,
+        bus: Bus,
+        streams: Streams,
+        state: State,
+        admins: Sequence[str],
+        committed: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._bus = bus
+        self._streams = streams
+        self._state = state
+        self._admins = admins
+        self._committed = committed
+
+    async def serve(self) -> None:
+        tasks: set[asyncio.Task[None]] = set()
+
+        def on_request(message: Incoming) -> None:
+            if message.reply:
+                task = asyncio.create_task(self._reply(message))
+                tasks.add(task)
+                task.add_done_callback(tasks.discard)
+
+        await self._bus.subscribe(f"{subjects.API}.*.*", on_request)
+        try:
+            await asyncio.Future()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _reply(self, message: Incoming) -> None:
+        reply: api.Reply
+        try:
+            request = _decode(message.data)
+        except DECODE_ERRORS as error:
+            reply = api.Failure("bad_request", f"the request is not valid: {str(error)[:300]}")
+        else:
+            try:
+                reply = await self._answer(subjects.name_in(message.subject, 1), request)
+            except JobNotFound as error:
+                reply = api.Failure("not_found", str(error))
+            except (Unreachable, Refused, TimeoutError) as error:
+                reply = api.Failure(
+                    "unavailable", f"the scheduler cannot answer just now ({error}); try again"
+                )
+        with suppress(Unreachable, Refused):
+            await self._bus.publish(message.reply, encode(reply))
+
+    async def _answer(self, user: str, request: api.Request) -> api.Reply:
+        await self._catch_up(request)
+        queries = Queries(self._state, user, user in self._admins, now())
+        reply: api.Reply
+        match request:
+            case api.ListGpus():
+                return queries.gpus(request)
+            case api.GetStatus():
+                broker = api.Service(name="nats", pid=None, running=True)
+                scheduler = api.Service(name="scheduler", pid=os.getpid(), running=True)
+                return api.Status((broker, scheduler, *queries.node_services()))
+            case api.ReadLog():
+                return await self._read_log(queries.find(request.job_id), request)
+            case api.GetJob():
+                reply = queries.job(request)
+            case api.ListJobs():
+                reply = queries.jobs(request)
+            case api.ExplainJob():
+                reply = queries.explain(request)
+            case api.CancelJobs():
+                reply = queries.cancel(request)
+        # Nobody is told what a crash could still take back.
+        await self._committed()
+        return reply
+
+    async def _catch_up(self, request: api.Request) -> None:
+        """A job exists once the broker has acknowledged it, which can be before it has arrived here."""
+        if isinstance(request, api.ListGpus | api.GetStatus):
+            return
+        if isinstance(request, api.ListJobs | api.CancelJobs) or request.job_id not in self._state.jobs:
+            acknowledged = await self._streams.last_sequence(SUBMISSIONS)
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                while self._state.last_submission < acknowledged:
+                    await asyncio.sleep(0.001)
+
+    async def _read_log(self, job: Job, request: api.ReadLog) -> api.LogPage:
+        attempt = next((it for it in job.attempts if it.number == request.attempt), None)
+        if attempt is None:
+            return api.LogPage((), request.cursor, more=False)
+        subject = subjects.log(attempt.node, job.user, job.id, attempt.number)
+        chunks: list[LogChunk] = []
+        cursor, size = request.cursor, 0
+        async with aclosing(self._streams.read(LOGS, subject, after=cursor)) as messages:
+            async for message in messages:
+                size += len(message.data)
+                if chunks and size > PAGE_BYTES:
+                    return api.LogPage(tuple(chunks), cursor, more=True)
+                cursor = message.sequence
+                with suppress(*DECODE_ERRORS):
+                    chunks.append(msgspec.json.decode(message.data, type=LogChunk))
+        return api.LogPage(tuple(chunks), cursor, more=False)

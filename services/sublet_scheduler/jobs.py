@@ -1,0 +1,142 @@
+"""One job's life, as pure functions.
+
+    queued <-> running -> succeeded | failed | cancelled | expired          (or rejected, at once)
+
+A job has at most one open attempt. It stays queued until a node reports that the command runs, and an
+attempt that the node refused leaves no trace. Only the job's own failures use up its retries.
+"""
+
+import difflib
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from sublet.contracts.base import DECODE_ERRORS
+from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Attempt, Job, JobState, Submission
+from sublet.contracts.leases import LeaseEnded
+from sublet.units import format_size
+
+# An attempt that is evicted this soon achieved little. From the third in a row, the job waits.
+QUICK_EVICTION_SECONDS = 10.0
+_FREE_QUICK_EVICTIONS = 2
+_MAX_BACKOFF_SECONDS = 60.0
+KEPT_ATTEMPTS = 100
+
+_FIELDS = [field.name for field in msgspec.structs.fields(Submission)]
+_EXAMPLE = '{"command": ["python", "x.py"]}'
+
+
+def admit(job_id: str, user: str, body: bytes, traceparent: str, at: float) -> Job:
+    """The job that a submission becomes: queued, or rejected with the cause."""
+    job = Job(id=job_id, user=user, state="queued", submitted_at=at, traceparent=traceparent)
+    if len(body) > MAX_SUBMISSION_BYTES:
+        sizes = f"{len(body)} bytes, over the limit of {format_size(MAX_SUBMISSION_BYTES)}"
+        return reject(job, f"the submission is {sizes}; put large arguments in a file", at)
+    try:
+        asked = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Submission)
+    except msgspec.ValidationError as error:
+        return reject(job, f"the submission is not valid: {_with_advice(str(error)[:300])}", at)
+    except DECODE_ERRORS as error:
+        return reject(
+            job, f"the submission is not JSON ({str(error)[:200]}); send an object like {_EXAMPLE}", at
+        )
+    return replace(job, **asdict(asked) | {"v": job.v, "ttl_seconds": asked.ttl_seconds or None})
+
+
+def _with_advice(problem: str) -> str:
+    if "unknown field" in problem:
+        close = difflib.get_close_matches(problem.partition("`")[2].rstrip("`"), _FIELDS, n=1, cutoff=0.4)
+        return f"{problem}; " + (f"did you mean `{close[0]}`?" if close else f"use {', '.join(_FIELDS)}")
+    if "command" in problem or "`object`" in problem:
+        return f"{problem}; send an object like {_EXAMPLE}"
+    return problem
+
+
+def reject(job: Job, reason: str, at: float) -> Job:
+    return _finish(job, "rejected", reason, at)
+
+
+def next_attempt_number(job: Job) -> int:
+    return job.attempts[-1].number + 1 if job.attempts else 1
+
+
+def granted(job: Job, attempt: Attempt) -> Job:
+    attempts = (*job.attempts[1 - KEPT_ATTEMPTS :], attempt)
+    return replace(job, attempts=attempts, reason=f"starting on {attempt.place}")
+
+
+def started(job: Job, at: float) -> Job:
+    attempt = job.open_attempt
+    if attempt is None or attempt.started_at is not None:
+        return job
+    return replace(
+        job,
+        state="running",
+        reason=job.reason if job.cancel_reason else f"on {attempt.place}",
+        attempts=(*job.attempts[:-1], replace(attempt, started_at=at)),
+    )
+
+
+def cancel(job: Job, reason: str, at: float) -> Job:
+    """A job with an open attempt is cancelled when that attempt has ended."""
+    if job.finished or job.cancel_reason:
+        return job
+    job = replace(job, cancel_reason=reason)
+    return (
+        replace(job, reason=f"stopping: {reason}")
+        if job.open_attempt
+        else _finish(job, "cancelled", reason, at)
+    )
+
+
+def ended(job: Job, outcome: LeaseEnded) -> Job:
+    """The job after its open attempt's outcome."""
+    attempt, at, detail = job.attempts[-1], outcome.ended_at, outcome.detail
+    attempt = replace(
+        attempt,
+        status="lost" if outcome.reason == "lost" else outcome.status,
+        reason=outcome.reason,
+        detail=detail,
+        exit_code=outcome.exit_code,
+        started_at=outcome.started_at or attempt.started_at,
+        ended_at=at,
+        owner_signal=outcome.owner_signal,
+        output_chunks=outcome.output_chunks,
+    )
+    never_ran = outcome.reason == "refused" or (outcome.reason == "cancelled" and attempt.started_at is None)
+    job = replace(job, attempts=job.attempts[:-1] + (() if never_ran else (attempt,)))
+    if job.cancel_reason:
+        return _finish(job, "cancelled", job.cancel_reason, at)
+    match outcome.reason:
+        case "refused":
+            return replace(job, state="queued", reason="")
+        case "exited" if outcome.exit_code == 0:
+            return replace(_finish(job, "succeeded", detail, at), exit_code=0)
+        case "time_limit" | "lease_cap":
+            return _finish(job, "expired", detail, at)
+        case "exited" | "could_not_start" | "wrong_gpu" | "keeper_died":
+            if job.retries_used < job.retries:
+                return replace(
+                    job, state="queued", reason="", retries_used=job.retries_used + 1, quick_evictions=0
+                )
+            return replace(_finish(job, "failed", detail, at), exit_code=outcome.exit_code)
+    if not job.requeue:
+        return _finish(job, "failed", f"{detail}; it was submitted with --no-requeue", at)
+    quick = outcome.status == "preempted" and at - (attempt.started_at or at) < QUICK_EVICTION_SECONDS
+    return replace(job, state="queued", reason="", quick_evictions=job.quick_evictions + 1 if quick else 0)
+
+
+def handed_back(job: Job, lease_id: str, seconds: float) -> Job:
+    attempts = (
+        replace(it, handback_seconds=seconds) if it.lease_id == lease_id else it for it in job.attempts
+    )
+    return replace(job, attempts=tuple(attempts))
+
+
+def backoff_seconds(job: Job) -> float:
+    over = job.quick_evictions - _FREE_QUICK_EVICTIONS
+    return min(2.0 ** min(over - 1, 10), _MAX_BACKOFF_SECONDS) if over > 0 else 0.0
+
+
+def _finish(job: Job, state: JobState, reason: str, at: float) -> Job:
+    return replace(job, state=state, reason=reason, ended_at=at)

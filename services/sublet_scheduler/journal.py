@@ -1,0 +1,124 @@
+"""The journal: a stream of whole job records, with one writer.
+
+Each message is stored only if it follows the last one that this writer knows of, which also shuts out
+a scheduler that has been replaced. A snapshot is no special thing: every record is written again, a
+few at a time between ordinary batches, and then all that came before the first of them is dropped.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import aclosing
+from typing import NamedTuple
+
+import msgspec
+
+from sublet.bus.connection import Bus
+from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
+from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.jobs import Job
+from sublet.contracts.journal import Batch, Hardware
+from sublet.errors import SubletError
+
+_MESSAGE_BYTES = 2**19
+_NODES_PER_MESSAGE = 100
+_SNAPSHOT_STEP_JOBS = 500
+# A snapshot is due when the journal holds this many records, and three for each live one.
+_MIN_RECORDS_BEFORE_SNAPSHOT = 10_000
+
+_decode = msgspec.json.Decoder(Batch).decode
+
+
+class Replayed(NamedTuple):
+    epoch: int
+    last_submission: int
+    jobs: dict[str, Job]
+    hardware: dict[str, tuple[Hardware, ...]]
+
+
+def decode_batch(data: bytes, sequence: int) -> Batch:
+    try:
+        if (version := msgspec.json.decode(data, type=Versioned).v) > FORMAT_VERSION:
+            raise SubletError(f"the journal has format {version}, from a newer Sublet; upgrade this one")
+        return _decode(data)
+    except DECODE_ERRORS as error:
+        raise SubletError(
+            f"journal record {sequence} is damaged ({error}); restore the broker's folder from a copy"
+        ) from None
+
+
+def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
+    start = size = 0
+    for index, job in enumerate(jobs):
+        size += len(encode(job))
+        if size >= _MESSAGE_BYTES:
+            yield tuple(jobs[start : index + 1])
+            start, size = index + 1, 0
+    if start < len(jobs):
+        yield tuple(jobs[start:])
+
+
+class Journal:
+    def __init__(self, bus: Bus, streams: Streams) -> None:
+        self._bus = bus
+        self._streams = streams
+        self._epoch = 0
+        self._sequence = 0
+        self._last_submission = 0
+        self._records = 0
+        self._snapshot_from: int | None = None
+        self._snapshot_jobs: list[str] = []
+
+    @property
+    def in_snapshot(self) -> bool:
+        return self._snapshot_from is not None
+
+    async def take_over(self, unix_time: float) -> Replayed:
+        """Read all that is stored, and become the writer, under a new epoch."""
+        jobs: dict[str, Job] = {}
+        hardware: dict[str, tuple[Hardware, ...]] = {}
+        async with aclosing(self._streams.read(JOURNAL, JOURNAL_SUBJECT)) as messages:
+            async for message in messages:
+                batch = decode_batch(message.data, message.sequence)
+                jobs.update((job.id, job) for job in batch.jobs)
+                hardware.update(batch.hardware)
+                self._epoch, self._last_submission = batch.epoch, batch.last_submission
+                self._sequence = message.sequence
+                self._records += 1 + len(batch.jobs)
+        # With the time in it, an epoch also outranks those of a journal that was wiped.
+        self._epoch = max(self._epoch + 1, int(unix_time))
+        await self._append((), {})
+        return Replayed(self._epoch, self._last_submission, jobs, hardware)
+
+    async def write(self, jobs: Sequence[Job], hardware: Mapping[str, tuple[Hardware, ...]]) -> None:
+        """New jobs must come in order of id, so that any prefix of the messages is a consistent state."""
+        names = list(hardware)
+        for start in range(0, len(names), _NODES_PER_MESSAGE):
+            await self._append(
+                (), {name: hardware[name] for name in names[start : start + _NODES_PER_MESSAGE]}
+            )
+        for part in _in_messages(jobs):
+            self._last_submission = max(self._last_submission, *(int(job.id) for job in part))
+            await self._append(part, {})
+
+    def snapshot_step(self, jobs: Mapping[str, Job]) -> list[Job]:
+        """The records to write again after this batch, if a snapshot is due or under way."""
+        if not self.in_snapshot and self._records > max(_MIN_RECORDS_BEFORE_SNAPSHOT, 3 * len(jobs)):
+            self._snapshot_from, self._snapshot_jobs, self._records = self._sequence + 1, list(jobs), 0
+        step = self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
+        del self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
+        return [jobs[job_id] for job_id in step if job_id in jobs]
+
+    async def finish_snapshot(self, hardware: Mapping[str, tuple[Hardware, ...]]) -> None:
+        """Once every record has been written again, drop what they replace."""
+        if self._snapshot_from is not None and not self._snapshot_jobs:
+            await self.write((), hardware)
+            await self._append((), {})
+            await self._streams.drop_before(JOURNAL, self._snapshot_from)
+            await self._streams.drop_before(SUBMISSIONS, self._last_submission + 1)
+            self._snapshot_from = None
+
+    async def _append(self, jobs: tuple[Job, ...], hardware: dict[str, tuple[Hardware, ...]]) -> None:
+        batch = Batch(self._epoch, self._last_submission, jobs, hardware)
+        self._sequence = await self._bus.store(
+            JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=10
+        )
+        self._records += 1 + len(jobs)

@@ -1,0 +1,123 @@
+"""Answers to users' requests, from the scheduler's state. A user sees their own jobs, an admin all."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from msgspec.structs import replace
+
+from sublet.contracts import api
+from sublet.contracts.base import Now, encode
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.jobs import Job
+from sublet.errors import JobNotFound
+from sublet.units import format_duration, plural
+from sublet_scheduler import placement
+from sublet_scheduler.fleet import QUIET_SECONDS
+from sublet_scheduler.placement import Needs
+from sublet_scheduler.state import State
+
+PAGE_BYTES = 2**19
+_PAGE_GPUS = 500
+_EXPLAINED_GPUS = 32
+
+
+def without_secrets(job: Job) -> Job:
+    return replace(job, env=dict.fromkeys(job.env, "***")) if job.env else job
+
+
+class Queries:
+    """One request's view of the state."""
+
+    def __init__(self, state: State, user: str, admin: bool, now: Now) -> None:
+        self._state = state
+        self._user = user
+        self._admin = admin
+        self._now = now
+        self._summaries: dict[Needs, str] = {}
+
+    def find(self, job_id: str) -> Job:
+        job = (
+            next(self._newest_first(only_mine=True), None)
+            if job_id == "last"
+            else self._state.jobs.get(job_id)
+        )
+        if job and (self._admin or job.user == self._user):
+            return job
+        if job_id == "last":
+            raise JobNotFound("you have submitted no jobs; try: sublet run -- nvidia-smi")
+        raise JobNotFound(f"there is no job {job_id[:40]!r}; see: sublet jobs")
+
+    def job(self, request: api.GetJob) -> api.Jobs:
+        return api.Jobs((self._shown(self.find(request.job_id)),))
+
+    def jobs(self, request: api.ListJobs) -> api.Jobs:
+        wanted = (
+            job
+            for job in self._newest_first(request.only_mine or not self._admin)
+            if (request.before is None or int(job.id) < request.before)
+            and (not request.states or job.state in request.states)
+        )
+        page, size = [], 0
+        for job in islice(wanted, min(request.limit or PAGE_BYTES, PAGE_BYTES)):
+            page.append(self._shown(job))
+            size += len(encode(page[-1]))
+            if size >= PAGE_BYTES:
+                break
+        return api.Jobs(tuple(page), more=next(wanted, None) is not None)
+
+    def cancel(self, request: api.CancelJobs) -> api.Cancelled:
+        found = {job.id: job for job in map(self.find, request.job_ids)}
+        unfinished = tuple(job_id for job_id, job in found.items() if not job.finished)
+        reason = f"cancelled by {self._user}" + (f": {request.reason}" if request.reason else "")
+        for job_id in unfinished:
+            if job_id in self._state.jobs:
+                self._state.cancel(job_id, reason, self._now)
+        return api.Cancelled(unfinished)
+
+    def explain(self, request: api.ExplainJob) -> api.Explanation:
+        job = self._shown(self.find(request.job_id))
+        if job.finished or job.open_attempt:
+            return api.Explanation(job.id, job.state, job.reason)
+        nearest = placement.verdicts(Needs.of(job), self._state.nodes.values(), self._now.clock)[
+            :_EXPLAINED_GPUS
+        ]
+        ahead = self._state.waiting.ahead_of(int(job.id))
+        return api.Explanation(job.id, job.state, job.reason, ahead, tuple(it.public() for it in nearest))
+
+    def gpus(self, request: api.ListGpus) -> api.Gpus:
+        page: list[Gpu] = []
+        for name in sorted(name for name in self._state.nodes if name > request.after_node):
+            if len(page) >= _PAGE_GPUS:
+                return api.Gpus(tuple(page), more=True)
+            page += self._state.nodes[name].shown(self._now.clock)
+        return api.Gpus(tuple(page))
+
+    def node_services(self) -> Iterable[api.Service]:
+        for name, node in sorted(self._state.nodes.items()):
+            for service, pid, heard_at in (
+                ("sensor", node.report.sensor_pid if node.report else None, node.report_heard_at),
+                ("executor", node.status.pid if node.status else None, node.status_heard_at),
+            ):
+                running = pid is not None and self._now.clock - heard_at <= QUIET_SECONDS
+                yield api.Service(name=service, pid=pid, running=running, node=name)
+
+    def _newest_first(self, only_mine: bool) -> Iterator[Job]:
+        return (job for job in reversed(self._state.jobs.values()) if not only_mine or job.user == self._user)
+
+    def _shown(self, job: Job) -> Job:
+        if not (job.finished or job.open_attempt):
+            job = replace(job, reason=self._why_waiting(job))
+        return without_secrets(job)
+
+    def _why_waiting(self, job: Job) -> str:
+        if resting := self._state.waiting.resting.get(int(job.id)):
+            left = format_duration(max(resting[0] - self._now.clock, 0.1))
+            return (
+                f"evicted soon after starting, {job.quick_evictions} times in a row; it tries again in {left}"
+            )
+        needs = Needs.of(job)
+        if needs not in self._summaries:
+            ranked = placement.verdicts(needs, self._state.nodes.values(), self._now.clock)
+            self._summaries[needs] = placement.summary(needs, ranked)
+        ahead = self._state.waiting.ahead_of(int(job.id))
+        return self._summaries[needs] + (f" ({plural(ahead, 'job')} ahead)" if ahead else "")

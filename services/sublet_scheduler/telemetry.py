@@ -1,0 +1,91 @@
+"""What the scheduler tells its watchers about each job: logs, metrics and spans."""
+
+import logging
+from collections.abc import Iterable
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from sublet.contracts.jobs import Attempt, Job
+from sublet.telemetry import tracing
+from sublet.telemetry.metrics import SECONDS_BUCKETS
+from sublet_scheduler.state import Change
+
+log = logging.getLogger(__name__)
+
+_JOBS = Gauge("sublet_jobs", "Jobs that are not finished", ["state"])
+_FINISHED = Counter("sublet_jobs_finished", "Jobs that reached their outcome", ["state"])
+_ATTEMPTS = Counter("sublet_attempts_ended", "Attempts that ended", ["status"])
+_WAIT = Histogram(
+    "sublet_queue_wait_seconds",
+    "From entering the queue to a grant",
+    buckets=(*SECONDS_BUCKETS, 300, 1800, 7200),
+)
+JOURNAL_WRITE = Histogram(
+    "sublet_journal_write_seconds", "To store one batch of decisions", buckets=SECONDS_BUCKETS
+)
+
+
+def lease_span(job: Job, lease_id: str) -> str:
+    return tracing.child(job.traceparent, lease_id)
+
+
+class Telemetry:
+    def __init__(self, tracer: tracing.Tracer, jobs: Iterable[Job]) -> None:
+        self._tracer = tracer
+        # Jobs whose submitter sent no trace, so that the first span is the scheduler's to record.
+        self.untraced: set[str] = set()
+        for state in ("queued", "running"):
+            _JOBS.labels(state).set(0)
+        for job in jobs:
+            if not job.finished:
+                _JOBS.labels(job.state).inc()
+
+    def note(self, change: Change, at: float) -> None:
+        before, job = change
+        if before is None and job.id in self.untraced:
+            self.untraced.remove(job.id)
+            self._tracer.record("submit", job.traceparent, None, job.submitted_at, at, _about(job))
+        was_open, is_open = before.open_attempt if before else None, job.open_attempt
+        if before and not before.finished and not was_open and (is_open or job.finished):
+            self._queued(before, is_open.granted_at if is_open else at)
+        if was_open and not is_open and job.attempts and job.attempts[-1].lease_id == was_open.lease_id:
+            self._lease(job, job.attempts[-1])
+        if before is None or before.state != job.state:
+            if before:
+                _JOBS.labels(before.state).dec()
+            (_FINISHED if job.finished else _JOBS).labels(job.state).inc()
+            fields = {"state": job.state, "reason": job.reason, "trace_id": job.traceparent.split("-")[1]}
+            log.log(
+                logging.INFO if job.finished else logging.DEBUG,
+                f"job {job.state}",
+                extra=_about(job) | fields,
+            )
+
+    def _queued(self, job: Job, until: float) -> None:
+        since = (job.attempts[-1].ended_at if job.attempts else None) or job.submitted_at
+        _WAIT.observe(max(0.0, until - since))
+        if self._tracer.enabled:
+            span = tracing.child(job.traceparent, f"queued until {until}")
+            self._tracer.record("queued", span, job.traceparent, since, until, _about(job))
+
+    def _lease(self, job: Job, attempt: Attempt) -> None:
+        _ATTEMPTS.labels(attempt.status).inc()
+        if self._tracer.enabled:
+            attributes: tracing.Attributes = {
+                **_about(job),
+                "attempt": attempt.number,
+                "lease_id": attempt.lease_id,
+                "node": attempt.node,
+                "gpus": ",".join(attempt.gpu_uuids),
+                "simulated": attempt.simulated,
+                "status": attempt.status,
+                "reason": attempt.reason,
+                "exit_code": attempt.exit_code,
+            }
+            error = attempt.detail if attempt.status in ("failed", "lost") else None
+            span, end = lease_span(job, attempt.lease_id), attempt.ended_at or attempt.granted_at
+            self._tracer.record("lease", span, job.traceparent, attempt.granted_at, end, attributes, error)
+
+
+def _about(job: Job) -> dict[str, str]:
+    return {"job_id": job.id, "user": job.user}

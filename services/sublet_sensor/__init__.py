@@ -1,0 +1,1 @@
+"""Reads the driver, keeps each GPU's idle clock, and tells the executor and the fleet."""

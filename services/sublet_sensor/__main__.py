@@ -1,0 +1,4 @@
+from sublet import service
+from sublet_sensor.service import serve
+
+service.run("sensor", serve)

@@ -1,0 +1,296 @@
+"""Whose a GPU is, and for how long it has been idle.
+
+The idle clock counts time since the owner was last seen. What a guest does never resets it, nor does
+what a guest leaves behind for a moment: its PID in the driver's list, its memory, its utilization.
+Anything else that cannot be explained is the owner, and a failed or missing reading resets it too.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from sublet.contracts.gpus import Gpu, GpuState
+from sublet.contracts.node import STALE_READING_SECONDS, Guest, Holds, Reading
+from sublet.units import format_duration, format_size
+from sublet_sensor.samples import Identity, Process, Sample
+
+# Utilization covers the driver's last sample period, which is up to a second.
+LINGER_SECONDS = 2.0
+# A guest's short-lived child can be dead before it is first seen, and its memory can outlast its
+# entry in the list. For this long such traces on a leased GPU are taken to be the guest's.
+BENEFIT_OF_DOUBT_SECONDS = 2.0
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    idle_utilization_pct: float
+    idle_window_seconds: float
+    unexplained_memory_bytes: int
+    display_programs: tuple[str, ...]
+    display_memory_bytes: int
+    lend_exclusive: bool = False
+    lend_in_pid_namespace: bool = False
+
+
+class _Known(NamedTuple):
+    lease_id: str
+    start_ticks: int | None
+    # Set for a PID that was already dead when first listed.
+    doubted_since: float | None = None
+
+
+class _Finding(Struct, frozen=True, kw_only=True):
+    """What the latest sample showed. At most one of the three reasons is set."""
+
+    unknown: str | None = None
+    owner: str | None = None
+    unfit: str | None = None
+    guests: tuple[str, ...] = ()
+    residue: bool = False
+
+
+class IdleClock:
+    """One GPU. Feed it `hold` and `observe`, and read `gpu` or `reading`."""
+
+    def __init__(self, node: str, index: int, rules: Rules, now: float) -> None:
+        self.identity = Identity(uuid=f"unknown-{index}")
+        self._node = node
+        self._index = index
+        self._rules = rules
+        self._holds: Holds | None = None
+        self._sample: Sample | None = None
+        self._finding = _Finding(unknown="waiting for the first reading")
+        self._read_at: float | None = None
+        self._idle_since = now
+        self._known: dict[int, _Known] = {}
+        self._last_guest_at: float | None = None
+        self._residue_since: float | None = None
+        self._lendable_memory: int | None = None
+
+    @property
+    def guest(self) -> Guest | None:
+        guests = self._holds.guests if self._holds else ()
+        return next((guest for guest in guests if self.identity.uuid in guest.gpus), None)
+
+    @property
+    def in_owners_use(self) -> bool:
+        return self._finding.owner is not None
+
+    def hold(self, holds: Holds | None, now: float) -> None:
+        """None means that the executor has gone."""
+        if self.guest:
+            self._last_guest_at = now
+        if self._claim():
+            self._idle_since = now
+        self._holds = holds
+
+    def observe(self, sample: Sample | str, read_at: float) -> None:
+        """Take a sample, or the reason why there is none."""
+        before = self._finding
+        gap = self._read_at is None or read_at - self._read_at > STALE_READING_SECONDS
+        self._read_at = read_at
+        if isinstance(sample, str):
+            self._sample, self._finding = None, _Finding(unknown=sample)
+        else:
+            self._sample, self._finding = sample, self._judge(sample, read_at)
+            if not (self.guest or self._finding.guests):
+                self._lendable_memory = sample.memory_free_bytes
+        # The owner may have been there until just before this reading.
+        if gap or any(f.unknown or f.owner or f.unfit for f in (before, self._finding)):
+            self._idle_since = max(self._idle_since, read_at)
+
+    def gpu(self, now: float) -> Gpu:
+        stale = self._read_at is not None and now - self._read_at > STALE_READING_SECONDS
+        sample = None if stale else self._sample
+        guest = self.guest
+        idle_seconds = wait = None
+        if obstacle := self._obstacle(stale):
+            state, reason = obstacle
+        else:
+            seen = self._holds.owner_seen_at.get(self.identity.uuid, self._idle_since) if self._holds else now
+            idle_seconds = max(0.0, now - max(self._idle_since, seen))
+            wait = max(0.0, self._rules.idle_window_seconds - idle_seconds)
+            state, reason = _free_state(guest, wait)
+        return Gpu(
+            node=self._node,
+            index=self._index,
+            uuid=self.identity.uuid,
+            state=state,
+            reason=reason,
+            model=self.identity.model,
+            simulated=self.identity.simulated,
+            utilization_pct=sample.utilization_pct if sample else None,
+            memory_total_bytes=sample.memory_total_bytes if sample else None,
+            memory_used_bytes=sample.memory_used_bytes if sample else None,
+            lendable_memory_bytes=self._lendable_memory if sample else None,
+            idle_seconds=idle_seconds,
+            lendable_in_seconds=wait,
+            lease_id=guest.lease_id if guest else None,
+            job_id=guest.job_id if guest else None,
+            minor_number=self.identity.minor_number,
+            pci_bus_id=self.identity.pci_bus_id,
+        )
+
+    def reading(self, gpu_count: int, now: float) -> Reading | None:
+        if self._read_at is None:
+            return None
+        return Reading(
+            gpu=self.gpu(now),
+            gpu_count=gpu_count,
+            read_at=self._read_at,
+            readable=self._finding.unknown is None,
+            owner=self._finding.owner or self._finding.unfit,
+            guests=self._finding.guests,
+            residue=self._finding.residue,
+        )
+
+    def _claim(self) -> str | None:
+        return self._holds.claimed.get(self.identity.uuid) if self._holds else None
+
+    def _obstacle(self, stale: bool) -> tuple[GpuState, str] | None:
+        finding, guest = self._finding, self.guest
+        if stale:
+            return "unknown", "the driver has stopped answering"
+        if finding.unknown:
+            return "unknown", finding.unknown
+        if guest and guest.stuck:
+            what = "will not die" if guest.phase == "stopping" else "is gone, but its memory is not back"
+            return "quarantined", f"stuck: the guest of job {guest.job_id} {what}"
+        if claim := self._claim():
+            return "claimed", claim
+        if reason := finding.owner or finding.unfit:
+            return "busy", reason
+        if finding.guests and not guest:
+            return "busy", "a guest's memory is still on it"
+        if self._holds is None:
+            return "unknown", "the node's executor is not running"
+        return None
+
+    def _judge(self, sample: Sample, now: float) -> _Finding:
+        rules, guest = self._rules, self.guest
+        if blind := _blind_spot(sample, rules):
+            return _Finding(unknown=blind)
+        processes = sample.processes or ()
+        self._known = {p.pid: known for p in processes if (known := self._attribute(p, now))}
+        guests = tuple(sorted({known.lease_id for known in self._known.values()}))
+        owners = [p for p in processes if not self._is_guest(p, now) and not _is_display(p, rules)]
+        if guest or guests:
+            self._last_guest_at = now
+
+        # Managed memory is not counted per process, so any guest or owner may account for the excess.
+        excess = (sample.memory_used_bytes or 0) - sum(p.memory_bytes or 0 for p in processes)
+        residue = excess > rules.unexplained_memory_bytes and not (guests or owners)
+        if not residue:
+            self._residue_since = None
+        elif self._residue_since is None:
+            self._residue_since = now
+
+        if unfit := _unfit(sample, rules):
+            return _Finding(unfit=unfit, guests=guests, residue=residue)
+        owner: str | None
+        if owners:
+            owner, self._last_guest_at = _describe(owners), None
+        elif residue and not self._maybe_guests(self._residue_since, now):
+            owner = f"{format_size(excess)} is in use by no listed process"
+        else:
+            owner = None if guest or guests else self._utilization(sample, now)
+        return _Finding(owner=owner, guests=guests, residue=residue)
+
+    def _attribute(self, process: Process, now: float) -> _Known | None:
+        """A guest's PID is remembered for as long as the driver lists it, unless it has been reused."""
+        known = self._known.get(process.pid)
+        if known and (process.start_ticks == known.start_ticks or process.start_ticks is None):
+            return known
+        for guest in self._holds.guests if self._holds else ():
+            if guest.keeper_pid in process.ancestors or (process.pid == guest.pid and not process.exists):
+                return _Known(guest.lease_id, process.start_ticks)
+        if self.guest and not process.exists:
+            return _Known(self.guest.lease_id, None, doubted_since=now)
+        return None
+
+    def _is_guest(self, process: Process, now: float) -> bool:
+        known = self._known.get(process.pid)
+        return known is not None and (
+            known.doubted_since is None or self._maybe_guests(known.doubted_since, now)
+        )
+
+    def _maybe_guests(self, since: float | None, now: float) -> bool:
+        """Whether a trace that names nobody can still be put down to this GPU's guest."""
+        guest = self.guest
+        if guest is None or since is None:
+            return False
+        return guest.phase in ("stopping", "returning") or now - since <= BENEFIT_OF_DOUBT_SECONDS
+
+    def _utilization(self, sample: Sample, now: float) -> str | None:
+        """Utilization above the threshold is the owner's, unless a guest left it behind."""
+        recent = self._last_guest_at is not None and now - self._last_guest_at <= LINGER_SECONDS
+        if (sample.utilization_pct or 0) <= self._rules.idle_utilization_pct:
+            if not recent:
+                self._last_guest_at = None
+            return None
+        # Killing a process mid-kernel can leave an empty GPU reading 100% until its next use.
+        if recent or (self._last_guest_at is not None and not sample.processes):
+            return None
+        self._last_guest_at = None
+        if sample.processes:
+            return f"utilization is {sample.utilization_pct}%"
+        return (
+            f"utilization reads {sample.utilization_pct}% with no process and no memory; "
+            "if it stays so, running any CUDA program to its end resets the counter"
+        )
+
+
+def _free_state(guest: Guest | None, wait: float) -> tuple[GpuState, str]:
+    if guest:
+        leaving = guest.phase in ("stopping", "returning")
+        return "leased", f"job {guest.job_id} is leaving" if leaving else f"lent to job {guest.job_id}"
+    if wait:
+        return "idle", f"can be lent in {format_duration(wait)}"
+    return "harvestable", "ready to lend"
+
+
+def _blind_spot(sample: Sample, rules: Rules) -> str | None:
+    if sample.mig:
+        return "MIG is on, which hides utilization and processes"
+    if sample.private_pids and not rules.lend_in_pid_namespace:
+        return (
+            "Sublet is in a private PID namespace and would not see the owner's processes; "
+            "use the host's (docker run --pid=host)"
+        )
+    for name, value in (
+        ("its processes", sample.processes),
+        ("utilization", sample.utilization_pct),
+        ("memory in use", sample.memory_used_bytes),
+    ):
+        if value is None:
+            return f"the driver does not report {name}"
+    return None
+
+
+def _unfit(sample: Sample, rules: Rules) -> str | None:
+    # /proc cuts the name of another user's process to 15 characters.
+    if any(p.kind == "mps" or p.program.startswith("nvidia-cuda-mps") for p in sample.processes or ()):
+        return "MPS is running, and killing one of its clients can damage the others"
+    if sample.compute_mode == "prohibited":
+        return "its compute mode is PROHIBITED"
+    if sample.compute_mode == "exclusive" and not rules.lend_exclusive:
+        return (
+            "it is in exclusive compute mode, so a guest would lock its owner out; "
+            "if owners always claim first, set harvest.lend_exclusive"
+        )
+    return None
+
+
+def _is_display(process: Process, rules: Rules) -> bool:
+    return (
+        process.kind == "graphics"
+        and process.program in rules.display_programs
+        and process.memory_bytes is not None
+        and process.memory_bytes <= rules.display_memory_bytes
+    )
+
+
+def _describe(owners: list[Process]) -> str:
+    first = owners[0]
+    name = (first.program or "unknown program") if first.exists else "exited, but its memory is held"
+    others = f" and {len(owners) - 1} more" if len(owners) > 1 else ""
+    return f"in use by PID {first.pid} ({name}){others}"

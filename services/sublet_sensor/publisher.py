@@ -1,0 +1,58 @@
+"""The sensor on the bus: the node's key in the fleet bucket, and idle and busy events."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Callable
+
+from sublet.bus.connection import Bus, NoResponders
+from sublet.contracts import subjects
+from sublet.contracts.base import encode
+from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, GpuEvent, NodeReport
+from sublet.service import first_of, now, pause
+
+_MIN_SECONDS_BETWEEN_REPORTS = 0.05
+_EVENTS_KEPT_OFFLINE = 1000
+_RETRY_SECONDS = 0.1
+
+
+class Publisher:
+    def __init__(self, node: str, gpus: Callable[[], tuple[Gpu, ...]]) -> None:
+        self._node = node
+        self._gpus = gpus
+        self._start_id = os.urandom(8).hex()
+        self._changed = asyncio.Event()
+        self._events: deque[tuple[str, str, GpuEvent]] = deque(maxlen=_EVENTS_KEPT_OFFLINE)
+        self._new_event = asyncio.Event()
+
+    def report_soon(self) -> None:
+        self._changed.set()
+
+    def announce(self, kind: str, gpu: Gpu) -> None:
+        subject = subjects.gpu_event(kind, self._node)
+        self._events.append((subject, os.urandom(12).hex(), GpuEvent(gpu, now().wall)))
+        self._new_event.set()
+
+    async def session(self, bus: Bus) -> None:
+        while True:
+            try:
+                await first_of(self._report(bus), self._send_events(bus))
+            except NoResponders:  # the scheduler makes the streams, and has not yet
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _report(self, bus: Bus) -> None:
+        while True:
+            report = NodeReport(self._gpus(), self._start_id, os.getpid(), now().clock)
+            await bus.store(subjects.fleet_key(self._node), encode(report), timeout=2)
+            await asyncio.sleep(_MIN_SECONDS_BETWEEN_REPORTS)
+            await pause(self._changed, HEARTBEAT_SECONDS)
+
+    async def _send_events(self, bus: Bus) -> None:
+        while True:
+            while self._events:
+                subject, message_id, event = oldest = self._events[0]
+                await bus.store(subject, encode(event), message_id=message_id)
+                if self._events[0] is oldest:
+                    self._events.popleft()
+            await self._new_event.wait()
+            self._new_event.clear()

@@ -1,0 +1,67 @@
+import os
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from sublet import SubletError
+from sublet_cli.cluster import nats_server as server
+from tests.support import stand_in
+from tests.support.cluster import Cluster, clean_environment
+from tests.support.needs import need_program
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def nats_server(request):
+    """One that is installed or cached already, or else one fetched into pytest's own cache."""
+    try:
+        return server.find(may_fetch=False, say=print)
+    except SubletError:
+        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(request.config.cache.mkdir("nats"))):
+            return server.find(may_fetch=True, say=print)
+
+
+@pytest.fixture(autouse=True)
+def _apart_from_the_machine(tmp_path):
+    """No test can reach a cluster or a node that it did not start."""
+    (tmp_path / "nowhere/node").mkdir(parents=True)
+    env = clean_environment() | {"SUBLET_STATE": str(tmp_path / "nowhere"), "no_proxy": "127.0.0.1"}
+    with mock.patch.dict(os.environ, env, clear=True):
+        yield
+
+
+@pytest.fixture
+def up(tmp_path, nats_server):
+    """Starts a cluster, which is stopped after the test. Its logs are shown if the test fails."""
+    clusters = []
+
+    def start(*flags, **options):
+        folder = tmp_path / f"cluster{len(clusters)}"
+        folder.mkdir()
+        folder.chmod(0o777)
+        clusters.append(Cluster(folder, nats_server, *flags, **options))
+        return clusters[-1].start()
+
+    yield start
+    for cluster in clusters:
+        cluster.close()
+        print(cluster.logs())
+    for cluster in clusters:
+        assert not any("Traceback" in log.read_text() for log in cluster.folder.glob("**/*.log"))
+
+
+@pytest.fixture(scope="session")
+def _nvml_library(tmp_path_factory):
+    need_program("cc", "gcc libc6-dev")
+    return stand_in.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(tmp_path, _nvml_library):
+    """Makes a stand-in NVIDIA driver with so many GPUs."""
+    return lambda count: stand_in.StandIn(tmp_path / "driver", _nvml_library, count)

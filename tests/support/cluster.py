@@ -1,0 +1,223 @@
+"""A real `sublet up` in a scratch folder, and ways to look at it and to hurt it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import sublet
+from sublet import procs
+
+SUBLET = str(Path(sys.executable).with_name("sublet"))
+GUESTS = Path(__file__).with_name("guests.py")
+NOBODY = 65534
+# Python may be installed under root's home, so an ordinary user keeps the one right to read any file.
+AS_NOBODY = [
+    "setpriv",
+    *(f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
+    *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+]
+
+
+def until(condition, what=None, seconds=45):
+    """The condition's first true value. The limit only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if value := condition():
+                return value
+        except sublet.Unreachable:
+            pass
+        assert time.monotonic() < deadline, f"still waiting for {what or 'the condition'}"
+        time.sleep(0.01)
+
+
+def alive(pid):
+    return procs.start_ticks(pid) is not None
+
+
+def guest(name, *arguments):
+    """The command for one of the programs in guests.py."""
+    return [sys.executable, str(GUESTS), name, *map(str, arguments)]
+
+
+def clean_environment():
+    prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    return env | {f"SUBLET_PORTS_{name}": "0" for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER")}
+
+
+class Cluster:
+    def __init__(self, folder, nats_server, *flags, gpus=2, window="0.2s", env=None, prefix=(), **harvest):
+        self.folder = folder
+        self.state = folder / "state"
+        self.env = clean_environment() | {
+            "SUBLET_STATE": str(self.state),
+            "SUBLET_NATS_SERVER": str(nats_server),
+        }
+        self.env |= {f"SUBLET_HARVEST_{key.upper()}": str(value) for key, value in harvest.items()} | (
+            env or {}
+        )
+        self._command = [*prefix, SUBLET, "up", *flags]
+        self._command += ["--simulate", str(gpus)] if gpus else []
+        self._command += ["--idle-window", window] if window else []
+        self._started = []
+        self.client = sublet.Client(state=self.state)
+        self.process = None
+
+    def start(self):
+        with open(self.folder / "up.log", "ab") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                env=self.env,
+                cwd=self.folder,
+                stdout=log,
+                stderr=log,
+                preexec_fn=procs.stop_with_parent,
+            )
+        until(lambda: (self.state / "connect.json").exists() or self.process.poll() is not None, "sublet up")
+        assert self.process.poll() is None, (self.folder / "up.log").read_text()
+        self.connect = json.loads((self.state / "connect.json").read_text())
+        return self
+
+    def stop(self):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(signal.SIGCONT)
+            self.process.terminate()
+            assert self.process.wait(40) == 0
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.communicate()
+        self.client.close()
+        self.stop()
+
+    def logs(self):
+        files = [self.folder / "up.log", *sorted(self.state.glob("logs/*.log"))]
+        return "".join(
+            f"--- {file.name}\n{file.read_text()[-6000:]}" for file in files if file.name != "nats.log"
+        )
+
+    # Commands.
+
+    def sublet(self, *arguments, env=None, prefix=()):
+        command = [*prefix, SUBLET, *map(str, arguments)]
+        return subprocess.run(
+            command, env=self.env | (env or {}), cwd=self.folder, capture_output=True, text=True, timeout=90
+        )
+
+    def json(self, *arguments):
+        return json.loads(self.sublet(*arguments, "--json").stdout)
+
+    def spawn(self, *command, env=None):
+        """A process that lasts until its standard input is closed, or the test ends."""
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        self._started.append(
+            subprocess.Popen(command, env=self.env | (env or {}), cwd=self.folder, text=True, **pipes)
+        )
+        return self._started[-1]
+
+    def claim(self, gpus=None, **options):
+        return sublet.claim(gpus, state=self.state, **{"strict": True} | options)
+
+    def publish(self, subject, body):
+        """What `nats pub` does, with nothing of Sublet's in between."""
+        url = urlsplit(self.connect["nats_url"])
+        login = json.dumps({"user": unquote(url.username), "pass": url.password, "verbose": False})
+        with socket.create_connection((url.hostname, url.port)) as sock, sock.makefile("rb") as replies:
+            replies.readline()
+            sock.sendall(
+                f"CONNECT {login}\r\nPUB {subject} {len(body)}\r\n".encode() + body + b"\r\nPING\r\n"
+            )
+            assert replies.readline() == b"PONG\r\n"
+
+    def url_of(self, account):
+        """The URL with which the hub or the node logs in."""
+        config = json.loads((self.state / "broker/nats.conf").read_text())
+        login = next(it["users"][0] for name, it in config["accounts"].items() if name.startswith(account))
+        return (
+            f"nats://{login['user']}:{login['password']}@127.0.0.1:{urlsplit(self.connect['nats_url']).port}"
+        )
+
+    # Looking.
+
+    @property
+    def node(self):
+        return self.client.gpus()[0].node
+
+    def service(self, name):
+        return next(it for it in self.client.status().services if it.name == name)
+
+    def metrics(self, name):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(self.service(name).metrics_url) as response:
+            lines = response.read().decode().splitlines()
+        return {
+            line.rpartition(" ")[0]: float(line.split()[-1]) for line in lines if not line.startswith("#")
+        }
+
+    def until_gpu(self, index, state, reason=""):
+        def look():
+            return next(
+                (
+                    g
+                    for g in self.client.gpus()
+                    if (g.index, g.state) == (index, state) and reason in g.reason
+                ),
+                None,
+            )
+
+        return until(look, f"GPU {index} to be {state} ({reason})")
+
+    def until_all_harvestable(self):
+        until(
+            lambda: {gpu.state for gpu in self.client.gpus()} == {"harvestable"},
+            "every GPU to be harvestable",
+        )
+
+    def until_job(self, job_id, condition):
+        return until(lambda: condition(job := self.client.job(job_id)) and job, f"job {job_id}")
+
+    def until_ended(self, job_id, attempt=1):
+        job = self.until_job(
+            job_id, lambda job: len(job.attempts) >= attempt and job.attempts[attempt - 1].ended_at
+        )
+        return job.attempts[attempt - 1]
+
+    def output(self, job_id, **options):
+        return b"".join(chunk.data for chunk in self.client.logs(job_id, **options)).decode()
+
+    def start_guest(self, name, *arguments, **options):
+        """Submit one of guests.py. Returns the job, and the PIDs that it printed once it was settled."""
+        job_id = self.client.submit(guest(name, *arguments), **options)
+        line = until(lambda: [it for it in self.output(job_id).splitlines() if it.startswith("pids ")], name)[
+            0
+        ]
+        return self.client.job(job_id), [int(pid) for pid in line.split()[1:]]
+
+    # Hurting.
+
+    def signal(self, name, number):
+        pid = until(lambda: (it := self.service(name)).running and it.pid, f"{name} to run")
+        os.kill(pid, number)
+        if number == signal.SIGKILL:
+            until(lambda: not alive(pid))
+        return pid
+
+    def keep_down(self, *names):
+        """Kill services while the supervisor is frozen. `let_recover` thaws it."""
+        pids = [self.service(name).pid for name in names]
+        self.process.send_signal(signal.SIGSTOP)
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        until(lambda: not any(map(alive, pids)))
+
+    def let_recover(self):
+        self.process.send_signal(signal.SIGCONT)

@@ -1,0 +1,128 @@
+"""Programs that tests run as guests and as owners. Each prints `pids ...` once it is settled."""
+
+import fcntl
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from sublet import simulated
+
+
+def use_gpu(gpus=None, mib=1024):
+    """On the stand-in driver if there is one, else on a simulated GPU."""
+    if root := os.environ.get("STAND_IN_NVML"):
+        for gpu in gpus or os.environ["CUDA_VISIBLE_DEVICES"].split(","):
+            folder = next(
+                it for it in Path(root).glob("gpu*") if gpu in (it.name[3:], (it / "uuid").read_text())
+            )
+            descriptor = os.open(folder / f"compute/{os.getpid()}_{mib}", os.O_CREAT | os.O_WRONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+    else:
+        simulated.occupy(gpus, memory_bytes=mib * 2**20)
+
+
+def settled(*pids):
+    print("pids", os.getpid(), *pids, flush=True)
+
+
+def stay():
+    time.sleep(170)  # not for ever, should a broken Sublet leave it behind
+    os._exit(0)
+
+
+def escape():
+    """Leave a grandchild that has its own session, no parent, no environment, and no ear for SIGTERM."""
+    reader, writer = os.pipe()
+    if (middle := os.fork()) == 0:
+        os.setsid()
+        if os.fork() == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            for descriptor in map(int, os.listdir("/proc/self/fd")):
+                if descriptor > 2 and descriptor != writer and os.path.exists(f"/proc/self/fd/{descriptor}"):
+                    os.set_inheritable(descriptor, True)
+            os.write(writer, str(os.getpid()).encode())
+            os.execve("/bin/sleep", ["sleep", "170"], {})
+        os._exit(0)
+    os.waitpid(middle, 0)
+    return int(os.read(reader, 20))
+
+
+def plain(*gpus):
+    use_gpu(gpus or None)
+    settled()
+    stay()
+
+
+def stubborn():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    use_gpu()
+    settled(escape())
+    stay()
+
+
+def leaves_a_child():
+    use_gpu()
+    settled(escape())
+
+
+def forks_without_end():
+    """Each process makes another and exits, so there is never a fixed set to kill."""
+    use_gpu()
+    settled()
+    if os.fork() == 0:
+        for _ in range(100_000):
+            if os.fork():
+                os._exit(0)
+            os.setsid()
+            time.sleep(0.001)
+    stay()
+
+
+def first_attempt_stays():
+    use_gpu()
+    print("attempt", os.environ["SUBLET_ATTEMPT"])
+    if os.environ["SUBLET_ATTEMPT"] == "1":
+        settled()
+        stay()
+
+
+def saves_on_sigterm():
+    def save(*_):
+        time.sleep(0.3)
+        print("saved")
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, save)
+    plain()
+
+
+def floods():
+    use_gpu()
+    settled()
+    while True:
+        os.write(1, b"x" * 65535 + b"\n")
+
+
+def waits_for(path):
+    settled()
+    while not os.path.exists(path):
+        time.sleep(0.01)
+    print("done")
+
+
+def brief(seconds):
+    use_gpu()
+    time.sleep(float(seconds))
+
+
+def dies_leaving_its_memory(gpu):
+    """An owner whose forked worker keeps the GPU under the dead parent's PID."""
+    use_gpu([gpu])
+    if os.fork() == 0:
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,32 @@
+"""What a test needs of the machine. Lacking it, the test skips and says how to get it; in CI it fails."""
+
+import os
+import shutil
+
+import pytest
+
+from sublet_executor import cgroups
+
+
+def need(present, advice):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
+
+
+def need_program(name, package):
+    need(shutil.which(name), f"needs {name}; on Debian or Ubuntu: sudo apt install {package}")
+
+
+def need_root():
+    need(os.geteuid() == 0, "needs root, to act as two users: sudo make test")
+
+
+def cgroups_work():
+    folder = cgroups.create(f"probe-{os.getpid()}")
+    if folder:
+        cgroups.remove(folder)
+    return folder is not None
+
+
+def need_cgroups():
+    need(cgroups_work(), "needs a delegated cgroup v2: systemd-run --user --scope -p Delegate=yes make test")

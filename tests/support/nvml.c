@@ -1,0 +1,119 @@
+/* A stand-in for libnvidia-ml.so.1, for driving the real pynvml with no GPU.
+ *
+ * GPU N is the folder $STAND_IN_NVML/gpuN, and each of its values is a small file, read on every call.
+ * A file may instead hold "error CODE" or "hang"; a missing one is "not supported". A file named
+ * "every_call" does the same to all calls. A process is a file PID_MIB in compute/, graphics/ or mps/:
+ * it is listed while somebody holds flock on it, and afterwards too while "slow_release" exists.
+ */
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, MAX_PROCESSES = 64, TEXT = 96, PATH = 1024 };
+typedef unsigned long long u64;
+typedef struct { unsigned pid; u64 memory; unsigned instance[2]; } Process;
+typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
+typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
+
+/* A handle is the GPU's index plus one. Handle 0 is the driver itself. */
+static char *path_of(char *path, long gpu, const char *name) {
+    const char *root = getenv("STAND_IN_NVML");
+    if (gpu) snprintf(path, PATH, "%s/gpu%ld/%s", root, gpu - 1, name);
+    else snprintf(path, PATH, "%s/%s", root, name);
+    return path;
+}
+
+static int read_file(long gpu, const char *name, char *text) {
+    char path[PATH];
+    for (;; usleep(10000)) {
+        FILE *file = fopen(path_of(path, gpu, name), "r");
+        if (!file) return NOT_SUPPORTED;
+        text[fread(text, 1, TEXT - 1, file)] = 0;
+        fclose(file);
+        if (strcmp(text, "hang")) return strncmp(text, "error ", 6) ? OK : atoi(text + 6);
+    }
+}
+
+static int value(long gpu, const char *name, char *text) {
+    int code = read_file(gpu, "every_call", text);
+    return code == OK || code == NOT_SUPPORTED ? read_file(gpu, name, text) : code;
+}
+
+static int number(long gpu, const char *name, unsigned *result) {
+    char text[TEXT];
+    int code = value(gpu, name, text);
+    if (code == OK) *result = strtoul(text, NULL, 10);
+    return code;
+}
+
+static unsigned scan(long gpu, const char *kind, Process *found) {
+    char path[PATH];
+    unsigned count = 0, pid, mib;
+    int slow = access(path_of(path, gpu, "slow_release"), F_OK) == 0;
+    DIR *folder = opendir(path_of(path, gpu, kind));
+    for (struct dirent *entry; folder && count < MAX_PROCESSES && (entry = readdir(folder));) {
+        if (sscanf(entry->d_name, "%u_%u", &pid, &mib) != 2) continue;
+        int file = openat(dirfd(folder), entry->d_name, O_RDONLY);
+        if (file < 0) continue;
+        if (flock(file, LOCK_SH | LOCK_NB) != 0 || slow) found[count++] = (Process){pid, (u64)mib << 20, {0}};
+        close(file);
+    }
+    if (folder) closedir(folder);
+    return count;
+}
+
+static int list(long gpu, const char *kind, unsigned *room, Process *result) {
+    char text[TEXT];
+    Process found[MAX_PROCESSES];
+    int code = value(gpu, "lists", text);
+    if (code != OK) return code;
+    unsigned count = scan(gpu, kind, found), fits = count <= *room;
+    *room = count;
+    if (fits && count) memcpy(result, found, count * sizeof *found);
+    return fits ? OK : INSUFFICIENT_SIZE;
+}
+
+int nvmlInitWithFlags(unsigned flags) { return number(0, "init", &flags); }
+int nvmlShutdown(void) { return OK; }
+int nvmlDeviceGetCount_v2(unsigned *count) { return number(0, "count", count); }
+int nvmlDeviceGetUUID(long gpu, char *text, unsigned size) { return value(gpu, "uuid", text); }
+int nvmlDeviceGetName(long gpu, char *text, unsigned size) { return value(gpu, "name", text); }
+int nvmlDeviceGetMinorNumber(long gpu, unsigned *minor) { return number(gpu, "minor", minor); }
+int nvmlDeviceGetComputeMode(long gpu, unsigned *mode) { return number(gpu, "compute_mode", mode); }
+int nvmlDeviceGetMigMode(long gpu, unsigned *now, unsigned *next) { return number(gpu, "mig", now); }
+int nvmlDeviceGetUtilizationRates(long gpu, unsigned *rates) { return number(gpu, "utilization", rates); }
+int nvmlDeviceGetComputeRunningProcesses_v3(long gpu, unsigned *n, Process *p) { return list(gpu, "compute", n, p); }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(long gpu, unsigned *n, Process *p) { return list(gpu, "graphics", n, p); }
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(long gpu, unsigned *n, Process *p) { return list(gpu, "mps", n, p); }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
+    char text[TEXT];
+    *handle = index + 1;
+    return value(*handle, "uuid", text);
+}
+
+int nvmlDeviceGetPciInfo_v3(long gpu, Pci *pci) {
+    char text[TEXT];
+    int code = value(gpu, "pci", text);
+    if (code == OK) snprintf(pci->bus_id, sizeof pci->bus_id, "%.31s", text);
+    return code;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(long gpu, Memory *memory) {
+    static const char *kinds[] = {"compute", "graphics", "mps"};
+    Process found[MAX_PROCESSES];
+    unsigned unlisted_mib;
+    int code = number(gpu, "unlisted_mib", &unlisted_mib);
+    if (code != OK) return code;
+    memory->used = (u64)unlisted_mib << 20;
+    for (int kind = 0; kind < 3; kind++)
+        for (unsigned left = scan(gpu, kinds[kind], found); left--;) memory->used += found[left].memory;
+    memory->total = 80ULL << 30;
+    memory->reserved = 500ULL << 20;
+    memory->free = memory->total - memory->reserved - memory->used;
+    return OK;
+}

@@ -1,0 +1,50 @@
+"""The controls of the stand-in NVML library in nvml.c."""
+
+import fcntl
+import subprocess
+from pathlib import Path
+
+GPU_IS_LOST, NOT_SUPPORTED = "error 15", "error 3"
+
+
+def build(folder):
+    source, library = Path(__file__).with_name("nvml.c"), folder / "libnvidia-ml.so.1"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o", library, source], check=True
+    )
+    return folder
+
+
+class StandIn:
+    def __init__(self, root, library_folder, count):
+        self.root = root
+        self.env = {"STAND_IN_NVML": str(root), "LD_LIBRARY_PATH": str(library_folder)}
+        self._held = []
+        for index in range(count):
+            for kind in ("compute", "graphics", "mps"):
+                (root / f"gpu{index}" / kind).mkdir(parents=True)
+            self.set(
+                index, uuid=self.uuid(index), name="NVIDIA H100 80GB HBM3", pci=f"00000000:1{index}:00.0"
+            )
+            self.set(index, minor=index, compute_mode=0, utilization=0, unlisted_mib=3, lists="yes")
+        self.set(None, init=0, count=count)
+
+    @staticmethod
+    def uuid(index):
+        return f"GPU-{index:x}0000000-aaaa-bbbb-cccc-dddddddddddd"
+
+    def set(self, index, **values):
+        """None removes a value."""
+        folder = self.root if index is None else self.root / f"gpu{index}"
+        for name, value in values.items():
+            if value is None:
+                (folder / name).unlink()
+            else:
+                (folder / "draft").write_text(str(value))
+                (folder / "draft").replace(folder / name)
+
+    def list_process(self, index, pid, mib, kind="compute"):
+        """Have the driver list this PID, until the returned file is closed."""
+        self._held.append((self.root / f"gpu{index}/{kind}/{pid}_{mib}").open("w"))
+        fcntl.flock(self._held[-1], fcntl.LOCK_EX)
+        return self._held[-1]

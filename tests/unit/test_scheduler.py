@@ -1,0 +1,285 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sublet import JobNotFound
+from sublet.contracts import api
+from sublet.contracts.base import encode
+from sublet.contracts.leases import Grant, HeldLease, LeaseReturned, LeaseStarted, Recorded, Release, Renew
+from sublet_scheduler import jobs
+from sublet_scheduler.queries import Queries
+from sublet_scheduler.state import State
+from tests.support.samples import GIB, TRACE, at, body, gpu, outcome, report, status
+
+
+class Desk:
+    """A scheduler that hears every message twice."""
+
+    def __init__(self, history=100, **nodes):
+        self.clock = 0
+        self.nodes = nodes or {"n1": [gpu(0)]}
+        self.state = State(1, 60, history, at(0))
+        self.beat()
+
+    def beat(self, **changes):
+        for name, gpus in self.nodes.items():
+            self.state.report(name, report(gpus, self.clock), at(self.clock))
+            self.state.lease_event(name, status(self.clock, **changes), at(self.clock))
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.clock += 1
+            self.state.tick(at(self.clock))
+
+    def submit(self, user="alice", **fields):
+        sequence = self.state.last_submission + 1
+        for _ in range(2):
+            self.state.submit(sequence, user, body(**fields), TRACE, 0, at(self.clock))
+        return str(sequence)
+
+    def hear(self, *events, node="n1"):
+        for event in events * 2:
+            self.state.lease_event(node, event, at(self.clock))
+
+    def commands(self, kind):
+        return [
+            command for _, command in self.state.take(at(self.clock)).commands if isinstance(command, kind)
+        ]
+
+    def placed(self):
+        return [(it.launch.job_id, *it.gpus) for it in self.commands(Grant)]
+
+    def lease(self, job_id="1"):
+        return self.state.jobs[job_id].attempts[-1].lease_id
+
+    def end(self, job_id="1", *how, **details):
+        lease_id = self.lease(job_id)
+        self.hear(outcome(lease_id, *how, clock=self.clock, **details), LeaseReturned(lease_id))
+        self.wait(1)
+        self.beat()
+        return self.state.jobs[job_id]
+
+    def ask(self, user="alice", admin=False):
+        return Queries(self.state, user, admin, at(self.clock))
+
+    def why(self, job_id="1"):
+        return self.ask().explain(api.ExplainJob(job_id)).reason
+
+
+def test_jobs_go_in_order_to_the_gpus_idle_longest():
+    desk = Desk(n1=[gpu(0, idle_seconds=10), gpu(1, idle_seconds=30)], n2=[gpu(2, idle_seconds=20)])
+    for _ in range(4):
+        desk.submit()
+    assert desk.placed() == [("1", "GPU-1"), ("2", "GPU-2"), ("3", "GPU-0")]
+    assert desk.why("4") == "every GPU that can be lent has a job"
+
+
+def test_a_job_gets_only_gpus_that_fit_all_on_one_node():
+    desk = Desk(
+        n1=[
+            gpu(0, model="NVIDIA A100-SXM4", idle_seconds=900),
+            gpu(1, lendable_memory_bytes=GIB, idle_seconds=800),
+        ],
+        n2=[gpu(2, model="NVIDIA A10"), gpu(3), gpu(4)],
+    )
+    desk.submit(gpu_model="a10")
+    desk.submit(gpus=2, gpu_memory_bytes=2 * GIB)
+    assert desk.placed() == [("1", "GPU-2"), ("2", "GPU-3", "GPU-4")]
+
+
+def test_a_job_that_cannot_start_yet_does_not_block_one_that_can():
+    desk = Desk(n1=[gpu(0), gpu(1, state="idle", lendable_in_seconds=192)])
+    desk.wait(2)
+    desk.submit(gpus=2)
+    assert desk.why() == "needs 2 GPUs on one node; GPU 1 can be lent in 3m10s"
+    desk.submit()
+    assert desk.placed() == [("2", "GPU-0")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"gpus": 2}, "it asks for 2 GPUs on one node, and no node has more GPUs than 1"),
+        ({"gpu_memory_bytes": 81 * GIB}, "it asks for 81 GiB on a GPU, and the largest has 80 GiB"),
+        ({"gpu_model": "B200"}, "no GPU's model matches 'B200'; the fleet has: NVIDIA H100"),
+    ],
+)
+def test_an_impossible_job_is_rejected_at_once(fields, reason):
+    desk = Desk()
+    job = desk.state.jobs[desk.submit(**fields)]
+    assert (job.state, job.reason) == ("rejected", reason)
+
+
+def test_a_job_for_a_node_that_is_down_waits_for_it():
+    before = Desk(big=[gpu(0), gpu(1)]).state.take(at(0))
+    desk = Desk()
+    desk.state.restore([], before.hardware, 0, at(0))
+    assert desk.why(desk.submit(gpus=2)) == "no node that is reporting has 2 GPUs"
+
+
+def test_a_node_that_does_not_renew_gets_no_job_declared_longer():
+    desk = Desk()
+    desk.beat(renews=False)
+    desk.submit(ttl_seconds=1801)
+    assert (desk.placed(), desk.why()) == ([], "GPU 0 is lent for 30m at most")
+
+
+def test_a_gpu_is_lent_again_only_when_its_memory_is_back():
+    desk = Desk()
+    desk.submit(), desk.submit(), desk.placed()
+    desk.hear(outcome(desk.lease()))
+    assert desk.placed() == []
+    desk.hear(LeaseReturned(desk.lease()))
+    assert desk.placed() == [("2", "GPU-0")]
+
+
+def test_a_preempted_job_keeps_its_place_and_its_retries():
+    desk = Desk()
+    desk.submit(), desk.submit(), desk.placed()
+    job = desk.end("1", "preempted", "owner_resumed")
+    assert (job.state, job.retries_used, desk.placed()) == ("queued", 0, [("1", "GPU-0")])
+    assert [attempt.number for attempt in desk.state.jobs["1"].attempts] == [1, 2]
+
+
+def test_repeated_immediate_evictions_back_a_job_off():
+    desk, waits = Desk(), []
+    desk.submit(), desk.placed()
+    for _ in range(6):
+        began = desk.clock
+        desk.end("1", "preempted", "owner_resumed", ran=1)
+        while not desk.placed():
+            assert "times in a row" in desk.why()
+            desk.wait(1)
+        waits.append(desk.clock - began)
+    assert waits == [1, 1, 1, 2, 4, 8]
+    assert desk.end("1", "preempted", "owner_resumed", ran=60).quick_evictions == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "how", "state", "attempts"),
+    [
+        ({}, ("failed", "exited", 3), "failed", 1),
+        ({"retries": 1}, ("failed", "exited", 3), "queued", 1),
+        ({"retries": 1}, ("expired", "time_limit", None), "expired", 1),
+        ({}, ("expired", "not_renewed", None), "queued", 1),
+        ({}, ("failed", "lost", None), "queued", 1),
+        ({"requeue": False}, ("failed", "lost", None), "failed", 1),
+        ({"requeue": False}, ("preempted", "owner_resumed", None), "failed", 1),
+        ({"requeue": False}, ("failed", "refused", None), "queued", 0),
+    ],
+)
+def test_what_each_outcome_does_to_its_job(fields, how, state, attempts):
+    desk = Desk()
+    desk.submit(**fields), desk.placed()
+    job = desk.end("1", *how)
+    assert (job.state, len(job.attempts)) == (state, attempts)
+
+
+def test_a_status_is_answered_with_whatever_the_node_missed():
+    desk = Desk()
+    desk.submit()
+    sent = desk.commands(Grant)
+    desk.beat()
+    assert desk.commands(Grant) == sent
+    desk.beat(
+        leases=(HeldLease(desk.lease(), ("GPU-0",), "running"), HeldLease("old", ("GPU-9",), "running"))
+    )
+    assert desk.commands(object) == [
+        Renew(1, (desk.lease(),), "boot", 0, 1800),
+        Release(1, "old", "its job has moved on"),
+    ]
+    assert desk.state.jobs["1"].state == "running"
+
+
+def test_a_silent_nodes_attempt_is_lost_and_the_first_outcome_stands():
+    desk = Desk()
+    desk.submit(), desk.placed()
+    desk.wait(60)
+    assert desk.state.jobs["1"].open_attempt
+    desk.wait(1)
+    desk.hear(outcome(desk.lease()))
+    assert (desk.state.jobs["1"].state, desk.state.jobs["1"].attempts[0].status) == ("queued", "lost")
+    assert desk.commands(object) == [Recorded(1, desk.lease())] * 2
+    assert [gpu.state for gpu in desk.ask().gpus(api.ListGpus()).gpus] == ["unknown"]
+
+
+def test_a_scheduler_that_was_itself_frozen_blames_no_node():
+    desk = Desk()
+    desk.submit(), desk.placed()
+    desk.clock = 500
+    desk.wait(5)
+    assert desk.state.jobs["1"].open_attempt
+
+
+def test_a_node_cannot_end_another_nodes_lease():
+    desk = Desk()
+    desk.submit(), desk.placed()
+    desk.hear(outcome(desk.lease()), node="n2")
+    assert desk.state.jobs["1"].open_attempt
+
+
+def test_cancelling_in_each_state():
+    desk = Desk()
+    desk.submit(), desk.submit(), desk.placed()
+    desk.hear(LeaseStarted(desk.lease(), 1))
+    assert desk.ask().cancel(api.CancelJobs(("1", "2"), "typo")).job_ids == ("1", "2")
+    assert desk.commands(object) == [Release(1, desk.lease(), "cancelled by alice: typo")]
+    assert [job.state for job in desk.state.jobs.values()] == ["running", "cancelled"]
+    assert desk.end("1", "preempted", "owner_resumed").state == "cancelled"
+    assert desk.ask().cancel(api.CancelJobs(("1", "2"))).job_ids == ()
+
+
+def test_a_user_sees_only_their_own_jobs_and_nobody_sees_variables():
+    desk = Desk()
+    desk.submit(env={"KEY": "secret"}, owner="bob"), desk.submit(user="bob")
+    assert [(job.id, job.env) for job in desk.ask().jobs(api.ListJobs()).jobs] == [("1", {"KEY": "***"})]
+    assert [job.id for job in desk.ask(admin=True).jobs(api.ListJobs()).jobs] == ["2", "1"]
+    with pytest.raises(JobNotFound):
+        desk.ask().cancel(api.CancelJobs(("1", "2")))
+    assert not desk.state.jobs["1"].finished
+
+
+def test_history_drops_the_oldest_finished_jobs_only():
+    desk = Desk(history=2)
+    for gpus in (1, 9, 9, 9):
+        desk.submit(gpus=gpus)
+    assert list(desk.state.jobs) == ["1", "3", "4"]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "not JSON"),
+        (b'{"command": ["\xff"]}', "not JSON"),
+        (b'["python"]', "send an object like"),
+        (body(command="python x.py"), "Expected `array`, got `str` - at `$.command`"),
+        (body(command=[]), "`$.command`"),
+        (body(command=[""]), "must name a program"),
+        (body(command=["a\0"]), "NUL"),
+        (body(ttl=5), "unknown field `ttl`; did you mean `ttl_seconds`?"),
+        (body(user="root"), "unknown field `user`"),
+        (body(ttl_seconds=-1), "`$.ttl_seconds`"),
+        (body(cwd="here"), "absolute"),
+        (body(env={"CUDA_VISIBLE_DEVICES": "0"}), "set by Sublet"),
+        (body(v=2), "`$.v`"),
+        pytest.param(body(name="x" * 200_000), "over the limit of 128 KiB", id="oversized"),
+    ],
+)
+def test_a_bad_submission_becomes_a_rejected_job_that_names_the_cause(data, cause):
+    job = jobs.admit("1", "alice", data, TRACE, 0)
+    assert job.state == "rejected"
+    assert cause in job.reason
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=5
+)
+
+
+@given(
+    st.binary() | st.dictionaries(st.sampled_from(jobs._FIELDS) | st.text(), JSON).map(lambda it: body(**it))
+)
+def test_any_submission_becomes_a_job_that_can_be_stored(data):
+    job = jobs.admit("1", "alice", data, TRACE, 0)
+    assert job.state == "queued" or (job.state == "rejected" and job.reason)
+    assert len(encode(job)) < len(data) + 2000

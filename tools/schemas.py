@@ -1,0 +1,101 @@
+"""Write schemas/ from the message types: `make schemas`. A test fails while the folder is stale."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sublet.contracts import api, gpus, jobs, journal, leases, node
+from sublet.contracts.base import FORMAT_VERSION
+
+FOLDER = Path(__file__).parent.parent / "schemas"
+
+
+class Channel(NamedTuple):
+    address: str
+    message: str
+    description: str
+    reply: str | None = None
+
+
+MESSAGES: dict[str, Any] = {
+    "submission": jobs.Submission,
+    "job": jobs.Job,
+    "log_chunk": jobs.LogChunk,
+    "api_request": api.Request,
+    "api_reply": api.Reply,
+    "lease_command": leases.LeaseCommand,
+    "lease_event": leases.LeaseEvent,
+    "node_report": gpus.NodeReport,
+    "gpu_event": gpus.GpuEvent,
+    "training_resumed": gpus.TrainingResumed,
+    "journal_batch": journal.Batch,
+    "sensor_link": node.Reading | node.Holds,
+    "owner_request": node.OwnerRequest,
+    "owner_reply": node.OwnerReply,
+}
+
+CHANNELS = {
+    "submit": Channel(
+        "job.submit", "submission", "User to scheduler. The stream's sequence is the job's id."
+    ),
+    "api": Channel("api.{type}", "api_request", "User to scheduler, as a request.", reply="api_reply"),
+    "jobEvents": Channel("out.job.{job}", "job", "Scheduler to the job's user, on each change."),
+    "liveOutput": Channel("out.log.{job}.{attempt}", "log_chunk", "Broker to the job's user."),
+    "storedOutput": Channel("log.{node}.{user}.{job}.{attempt}", "log_chunk", "Executor to the log stream."),
+    "leaseCommands": Channel("lease.command.{node}", "lease_command", "Scheduler to executor."),
+    "leaseEvents": Channel("lease.event.{node}", "lease_event", "Executor to scheduler."),
+    "fleet": Channel("$KV.fleet.{node}.gpus", "node_report", "Sensor to the fleet bucket."),
+    "gpuIdle": Channel("gpu.idle.{node}", "gpu_event", "Sensor: a GPU's idle window began, or ended."),
+    "gpuBusy": Channel("gpu.busy.{node}", "gpu_event", "Sensor: a GPU cannot be lent."),
+    "training": Channel("training.resumed.{node}", "training_resumed", "Owner to executor."),
+    "journal": Channel("journal", "journal_batch", "Scheduler to its journal."),
+}
+
+
+def _channel(channel: Channel) -> dict[str, Any]:
+    names = [part[1:-1] for part in channel.address.split(".") if part.startswith("{")]
+    messages = [name for name in (channel.message, channel.reply) if name]
+    return {
+        "address": channel.address,
+        "description": channel.description,
+        "parameters": {name: {} for name in names},
+        "messages": {name: {"$ref": f"#/components/messages/{name}"} for name in messages},
+    }
+
+
+def generate() -> dict[str, str]:
+    """The text of each file, by name."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    files = {f"{name}.json": dialect | msgspec.json.schema(kind) for name, kind in MESSAGES.items()}
+    on_the_bus = sorted({name for it in CHANNELS.values() for name in (it.message, it.reply) if name})
+    payloads, components = msgspec.json.schema_components(
+        [MESSAGES[name] for name in on_the_bus], ref_template="#/components/schemas/{name}"
+    )
+    files["asyncapi.json"] = {
+        "asyncapi": "3.0.0",
+        "info": {"title": "Sublet", "version": str(FORMAT_VERSION)},
+        "defaultContentType": "application/json",
+        "channels": {name: _channel(channel) for name, channel in CHANNELS.items()},
+        "components": {
+            "messages": {
+                name: {"payload": _plain(it)} for name, it in zip(on_the_bus, payloads, strict=True)
+            },
+            "schemas": components,
+        },
+    }
+    return {name: json.dumps(content, indent=2) + "\n" for name, content in files.items()}
+
+
+def _plain(schema: dict[str, Any]) -> dict[str, Any]:
+    """AsyncAPI's `discriminator` is a name, where OpenAPI's is an object."""
+    return schema | {"discriminator": "type"} if "discriminator" in schema else schema
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for old in FOLDER.glob("*.json"):
+        old.unlink()
+    for file_name, text in generate().items():
+        (FOLDER / file_name).write_text(text)
