@@ -41,6 +41,9 @@ class Screen:
             ]
             for job in jobs
         )
-        parts: list[RenderableType] = [Text(), table(["SIMULATED GPU", "MEMORY", "STATE", "REASON"], gpu_rows)]
+        parts: list[RenderableType] = [
+            Text(),
+            table(["SIMULATED GPU", "MEMORY", "STATE", "REASON"], gpu_rows),
+        ]
         parts += [Text(), table(["JOB", "NAME", "STATE", "GPU", "OUTPUT"], job_rows)] if jobs else []
         self.live.update(Group(*parts), refresh=True)

@@ -1,0 +1,176 @@
+"""The real nvidia-ml-py, over a stand-in for the driver's library."""
+
+import os
+import shutil
+import subprocess
+import threading
+
+import pytest
+
+from tests.support.cluster import SUBLET, alive, guest, until
+from tests.support.needs import need, need_program
+from tests.support.stand_in import GPU_IS_LOST, NOT_SUPPORTED
+
+ECHO_DEVICES = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER"]
+
+
+@pytest.fixture
+def start(up):
+    # The tests may themselves be running in a container.
+    return lambda nvml, **options: up(gpus=None, env=nvml.env, lend_in_pid_namespace=True, **options)
+
+
+def test_gpus_are_read_from_the_driver_and_pinned_by_uuid_or_by_pci_index(driver, start):
+    """vllm-project/vllm#13815"""
+    nvml = driver(3)
+    nvml.set(0, pci="00000000:90:00.0", minor=1)
+    nvml.set(1, minor=2, utilization=50)
+    nvml.set(2, minor=0, utilization=50)
+    cluster = start(nvml)
+    gpu = cluster.until_gpu(0, "harvestable")
+    assert (gpu.uuid, gpu.model, gpu.simulated, gpu.minor_number) == (
+        nvml.uuid(0),
+        "NVIDIA H100 80GB HBM3",
+        False,
+        1,
+    )
+    assert (gpu.memory_total_bytes, gpu.memory_used_bytes) == (80 * 2**30, 3 * 2**20)
+    assert cluster.sublet("run", "--", *ECHO_DEVICES).stdout == f"{nvml.uuid(0)} PCI_BUS_ID\n"
+    assert cluster.sublet("run", "--pin", "index", "--", *ECHO_DEVICES).stdout == "2 PCI_BUS_ID\n"
+
+
+def test_each_reason_for_not_lending_is_shown(driver, start):
+    cases = [
+        ({"mig": 1, "utilization": NOT_SUPPORTED, "lists": "error 4"}, "unknown", "MIG is on"),
+        ({"compute_mode": 3}, "busy", "exclusive compute mode"),
+        ({"compute_mode": 2}, "busy", "PROHIBITED"),
+        ({"unlisted_mib": 9216}, "busy", "9 GiB is in use by no listed process"),
+        ({"utilization": NOT_SUPPORTED}, "unknown", "does not report utilization"),
+        ({"unlisted_mib": NOT_SUPPORTED}, "unknown", "does not report memory"),
+        ({"lists": "error 999"}, "unknown", "the driver says: Unknown Error"),
+        ({"every_call": GPU_IS_LOST}, "unknown", "GPU is lost"),
+        ({}, "busy", "MPS is running"),
+        ({"mig": 0}, "harvestable", ""),
+    ]
+    nvml = driver(len(cases))
+    for index, (values, _, _) in enumerate(cases):
+        nvml.set(index, **values)
+    nvml.list_process(8, os.getpid(), 30, "mps")
+    cluster = start(nvml)
+    for index, (_, state, reason) in enumerate(cases):
+        cluster.until_gpu(index, state, reason)
+    assert cluster.client.gpus()[4].utilization_pct is None
+    assert cluster.client.run(["true"]).attempts[0].gpus == (9,)
+    nvml.set(7, every_call=None)
+    assert cluster.until_gpu(7, "harvestable").uuid == nvml.uuid(7)
+
+
+def test_a_private_pid_namespace_is_recognized(driver, up):
+    """Project-HAMi/HAMi-core#112"""
+    need_program("unshare", "util-linux")
+    unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child=SIGTERM", "--mount-proc"]
+    need(subprocess.run([*unshare, "true"]).returncode == 0, "needs user namespaces")
+    cluster = up(gpus=None, env=driver(1).env, prefix=unshare)
+    cluster.until_gpu(0, "unknown", "private PID namespace")
+    cluster.process.kill()
+    cluster.process.wait()
+    until(lambda: not (cluster.state / "connect.json").exists())
+
+
+def test_a_display_server_is_tolerated_and_never_signalled(driver, start):
+    """Tencent/PocketFlow#34"""
+    nvml = driver(1)
+    cluster = start(nvml)
+    display = cluster.spawn(shutil.copy("/bin/cat", cluster.folder / "Xorg"))
+    nvml.list_process(0, display.pid, 40, "graphics")
+    until(lambda: cluster.client.gpus()[0].memory_used_bytes == 43 * 2**20)
+    _, (pid,) = cluster.start_guest("plain")
+    with cluster.claim():
+        assert (alive(pid), alive(display.pid)) == (False, True)
+
+
+def test_a_dead_owner_whose_worker_holds_the_memory_is_not_idle(driver, start):
+    """GaTech-RL2/EgoVerse#682"""
+    cluster = start(driver(1))
+    owner = cluster.spawn(*guest("dies_leaving_its_memory", 0))
+    owner.wait()
+    cluster.until_gpu(0, "busy", f"PID {owner.pid} (exited, but its memory is held)")
+    print(file=owner.stdin, flush=True)
+    owner.communicate()
+    cluster.until_gpu(0, "harvestable")
+
+
+def test_nonsense_pids_from_a_mismatched_driver_count_as_an_owner(driver, start):
+    """XuehaiPan/nvitop#75"""
+    nvml = driver(1)
+    for pid in (0, 2**32 - 1):
+        nvml.list_process(0, pid, 100)
+    assert "and 1 more" in start(nvml).until_gpu(0, "busy").reason
+
+
+def test_a_claim_returns_only_when_the_driver_has_freed_the_memory(driver, start):
+    """sgl-project/sglang#39545"""
+    nvml = driver(1)
+    cluster = start(nvml)
+    job, (pid,) = cluster.start_guest("plain")
+    nvml.set(0, slow_release=1)
+    claim = cluster.claim()
+    owner = threading.Thread(target=claim.acquire)
+    owner.start()
+    assert (cluster.until_ended(job.id).status, alive(pid)) == ("preempted", False)
+    impatient = cluster.sublet("claim", "--timeout", "0.5", "--", "true")
+    assert f"GPU 0 still has memory of job {job.id}" in impatient.stderr
+    assert owner.is_alive()
+    nvml.set(0, slow_release=None)
+    owner.join()
+    claim.release()
+    assert claim.confirmed
+
+
+def test_a_gpu_that_reads_100_percent_after_a_kill_is_lent_again(driver, start):
+    """Datura-ai/lium-io#1142"""
+    nvml = driver(1)
+    cluster = start(nvml)
+    job, _ = cluster.start_guest("plain")
+    nvml.set(0, utilization=100)
+    cluster.client.cancel(job.id)
+    idle = cluster.until_gpu(0, "harvestable").idle_seconds
+    until(lambda: cluster.client.gpus()[0].idle_seconds > idle + 3)
+    assert cluster.client.run(["true"]).state == "succeeded"
+
+
+@pytest.mark.parametrize(("fault", "reason"), [("hang", "stopped answering"), (GPU_IS_LOST, "GPU is lost")])
+def test_one_sick_gpu_loses_its_guest_and_does_not_blind_the_others(driver, start, fault, reason):
+    """NVIDIA/NVSentinel#1576"""
+    nvml = driver(2)
+    cluster = start(nvml)
+    (job, (evicted,)), (other, (spared,)) = cluster.start_guest("plain"), cluster.start_guest("plain")
+    (sick,) = job.attempts[0].gpus
+    nvml.set(sick, every_call=fault)
+    assert (cluster.until_ended(job.id).reason, alive(evicted), alive(spared)) == (
+        "gpu_unreadable",
+        False,
+        True,
+    )
+    cluster.until_gpu(sick, "unknown", reason)
+    with cluster.claim(other.attempts[0].gpus):
+        assert not alive(spared)
+
+
+def test_a_claim_kills_without_waiting_for_a_driver_that_hangs(driver, start):
+    nvml = driver(1)
+    cluster = start(nvml)
+    job, _ = cluster.start_guest("plain")
+    nvml.set(0, every_call="hang")
+    assert "GPU 0 " in cluster.sublet("claim", "--timeout", "0.5", "--", "true").stderr
+    assert cluster.until_ended(job.id).owner_signal == "claim"
+
+
+def test_without_a_working_driver_up_says_so_and_simulates_nothing(driver, nats_server):
+    nvml = driver(1)
+    nvml.set(None, init="error 9")
+    env = os.environ | nvml.env | {"SUBLET_NATS_SERVER": str(nats_server)}
+    done = subprocess.run([SUBLET, "up"], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr.startswith("sublet: the NVIDIA driver does not work (Driver Not Loaded)")
+    assert done.stderr.endswith("sublet up --simulate 4\n")

@@ -1,0 +1,61 @@
+"""The journal, on a real broker."""
+
+import pytest
+from msgspec.structs import replace
+
+from sublet.bus.connection import Bus, Fenced
+from sublet.bus.streams import JOURNAL, Streams
+from sublet.contracts.journal import Hardware
+from sublet_scheduler import jobs
+from sublet_scheduler.journal import Journal
+from tests.support.samples import TRACE, body
+
+
+@pytest.fixture
+async def hub(up):
+    cluster = up()
+    cluster.keep_down("scheduler")
+    bus = await Bus.connect(cluster.url_of("hub"), "test")
+    yield bus
+    await bus.close()
+
+
+async def take_over(hub):
+    journal = Journal(hub, Streams(hub))
+    return journal, await journal.take_over(0)
+
+
+def made(count, **fields):
+    return {str(n): jobs.admit(str(n), "alice", body(**fields), TRACE, 0) for n in range(1, count + 1)}
+
+
+async def test_a_writer_that_was_replaced_cannot_write(hub):
+    deposed, before = await take_over(hub)
+    _, after = await take_over(hub)
+    assert after.epoch > before.epoch
+    with pytest.raises(Fenced):
+        await deposed.write(list(made(1).values()), {})
+
+
+async def test_a_batch_larger_than_a_message_is_stored_whole(hub):
+    journal, _ = await take_over(hub)
+    large = made(30, command=["x" * 120_000])
+    await journal.write(list(large.values()), {})
+    assert (await take_over(hub))[1].jobs == large
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+async def test_a_snapshot_bounds_the_replay_and_may_be_interrupted(hub, interrupted):
+    journal, _ = await take_over(hub)
+    live, hardware = made(1200), {"n1": (Hardware("H100", 80),)}
+    await journal.write([], hardware)
+    while not (step := journal.snapshot_step(live)):
+        live = {key: replace(job, retries_used=job.retries_used + 1) for key, job in live.items()}
+        await journal.write(list(live.values()), {})
+    while step:
+        await journal.write(step, {})
+        await journal.finish_snapshot(hardware)
+        step = not interrupted and journal.snapshot_step(live)
+    _, replayed = await take_over(hub)
+    assert (replayed.jobs, replayed.hardware["n1"], replayed.last_submission) == (live, hardware["n1"], 1200)
+    assert ((await hub.nats.jetstream().stream_info(JOURNAL)).state.messages < 10) != interrupted

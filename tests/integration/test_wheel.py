@@ -1,0 +1,23 @@
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+
+def test_a_built_wheel_runs_a_job_away_from_the_source_tree(tmp_path, up):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
+    subprocess.run([*build, Path(__file__).parents[2]], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(packages)
+    # A path file brings the dependencies, and not the editable install that sits among them.
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    python = str(tmp_path / "venv/bin/python")
+    cluster = up(prefix=[python])
+    (cluster.folder / "my.py").write_text("import sublet; print(sublet.__file__); exit(4)")
+    done = cluster.sublet(
+        "run", "--", "python", "my.py", prefix=[python], env={"PATH": os.path.dirname(python)}
+    )
+    assert (done.returncode, done.stdout) == (4, f"{packages}/sublet/__init__.py\n")
