@@ -9,7 +9,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
-def read(path: str) -> bytes:
+def read(path: str, one_record: bool = False) -> bytes:
     """A file under /proc, or nothing if it has gone or is not ours to read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
@@ -19,6 +19,8 @@ def read(path: str) -> bytes:
         data = b""
         while part := os.read(descriptor, 65536):
             data += part
+            if one_record:
+                break
         return data
     except OSError:
         return b""
@@ -28,7 +30,7 @@ def read(path: str) -> bytes:
 
 def _stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on. The name before them may hold anything."""
-    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return read(f"/proc/{pid}/stat", one_record=True).rpartition(b")")[2].split()
 
 
 def parent(pid: int) -> int | None:
@@ -80,14 +82,18 @@ def all_pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdigit()]
 
 
-def children(pid: int) -> list[int]:
+def children_of_thread(pid: int, thread: int) -> list[int]:
     if not _KERNEL_LISTS_CHILDREN:
-        return [other for other in all_pids() if parent(other) == pid]
+        return [other for other in all_pids() if parent(other) == pid] if thread == pid else []
+    return [int(child) for child in read(f"/proc/{pid}/task/{thread}/children").split()]
+
+
+def children(pid: int) -> list[int]:
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
+    return [child for thread in threads for child in children_of_thread(pid, int(thread))]
 
 
 class Handle:
@@ -108,6 +114,9 @@ class Handle:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
 
@@ -119,6 +128,16 @@ class Handle:
                 signal.pidfd_send_signal(self._descriptor, number)
         except (ProcessLookupError, PermissionError):
             return
+
+
+def kill_children(pid: int) -> None:
+    """The quick first blow: the children of a process that has one thread, and nothing below them."""
+    handles = {child: Handle(child) for child in children_of_thread(pid, pid)}
+    for child in children_of_thread(pid, pid):
+        if child in handles:
+            handles[child].signal(signal.SIGKILL)
+    for handle in handles.values():
+        handle.close()
 
 
 def signal_descendants(root: int, number: int, spare: frozenset[int] = frozenset()) -> None:

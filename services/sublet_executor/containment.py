@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _IDLE_KEEPER_SECONDS = 60
 _ALIVE_SECONDS = 0.5
+_FOLLOW_UP_SECONDS = 0.003
 # A keeper that has not finished a kill by then may be stopped or starved, so the executor lends a hand.
 _HELP_AFTER_SECONDS = 0.1
 
@@ -53,6 +54,7 @@ class Cell:
         self._gate: Link | None = None
         self._executing = False
         self._killed_at: float | None = None
+        self._follow_up: asyncio.TimerHandle | None = None
         self._kill_switch: int | None = None
         if cgroup:
             cgroup.mkdir(parents=True, exist_ok=True)
@@ -96,10 +98,15 @@ class Cell:
         self.order(keeper.TERMINATE)
 
     def kill(self) -> None:
-        if self.occupied:
+        """Strike directly. The deaths wake the keeper, which is told only if that is not the end."""
+        if self.occupied and self.alive:
+            if self._kill_switch is None:
+                procs.kill_children(self.pid)
             self._kill_cgroup()
-            self.order(keeper.KILL)
             self._killed_at = time.monotonic()
+            self._follow_up = asyncio.get_running_loop().call_later(
+                _FOLLOW_UP_SECONDS, self.order, keeper.KILL
+            )
 
     def order(self, order: bytes) -> None:
         if self.alive:
@@ -116,6 +123,8 @@ class Cell:
         self._emit(Stop(Cause("failed", "keeper_died", "the Sublet process that watched over it was killed")))
 
     def gone(self) -> None:
+        if self._follow_up:
+            self._follow_up.cancel()
         if self._gate:
             self._gate.close()
         on_event, self._on_event, self._gate, self._killed_at = self._on_event, None, None, None

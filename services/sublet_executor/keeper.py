@@ -26,7 +26,8 @@ FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
 EXITED, STALLED, GONE = b"exited", b"stalled", b"gone"
 
 SILENCE_SECONDS = 5.0
-_SWEEP_SECONDS = 0.01
+# Children are killed at once. The walk of the whole tree waits this long, and is then rarely needed.
+_SWEEP_SECONDS = 0.003
 _SLOWEST_SWEEP_SECONDS = 1.0
 
 
@@ -69,6 +70,8 @@ class Keeper:
         self._main_pid: int | None = None
         self._in_grace = False
         self._sweep_seconds: float | None = None
+        self._sweep_at = 0.0
+        self._news: list[bytes] = []
         self._heard_at = 0.0
         self._orphaned = False
 
@@ -106,7 +109,7 @@ class Keeper:
                 procs.signal_descendants(os.getpid(), signal.SIGTERM)
                 procs.signal_descendants(os.getpid(), signal.SIGCONT)
             elif order == KILL and self._main_pid is not None:
-                self._sweep_seconds = _SWEEP_SECONDS
+                self._doom(after_seconds=0)
 
     def _fork(self, descriptors: list[int]) -> None:
         gate, stdout, stderr = descriptors
@@ -124,31 +127,44 @@ class Keeper:
         for descriptor in descriptors:
             os.close(descriptor)
 
+    def _doom(self, after_seconds: float) -> None:
+        if self._sweep_seconds is None:
+            self._sweep_seconds, self._sweep_at = _SWEEP_SECONDS, time.monotonic() + after_seconds
+
     def _tend(self) -> None:
         """Reap, and kill what is left if the guest's time is up."""
-        news = []
-        doomed = self._orphaned
-        if self._sweep_seconds is None and time.monotonic() - self._heard_at > SILENCE_SECONDS:
-            news.append(STALLED)
-            doomed = True
+        now = time.monotonic()
+        if self._orphaned:
+            self._doom(after_seconds=0)
+        elif self._sweep_seconds is None and now - self._heard_at > SILENCE_SECONDS:
+            self._news.append(STALLED)
+            self._doom(after_seconds=0)
         try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 if reaped[0] == self._main_pid:
-                    news.append(b"%s %d" % (EXITED, os.waitstatus_to_exitcode(reaped[1])))
+                    self._news.append(b"%s %d" % (EXITED, os.waitstatus_to_exitcode(reaped[1])))
                     # A wrapper may die of SIGTERM while the program under it is still saving its work.
-                    doomed = doomed or not self._in_grace
+                    if not self._in_grace:
+                        self._doom(after_seconds=_SWEEP_SECONDS)
         except ChildProcessError:
             self._main_pid = None
             self._mark(fcntl.LOCK_UN)
-            news.append(GONE)
+            self._news.append(GONE)
         else:
-            if doomed or self._sweep_seconds:
-                self._sweep()
-        if news:
+            if self._sweep_seconds and time.monotonic() < self._sweep_at:
+                # The PID of a child that has not been reaped cannot have been reused.
+                for child in procs.children_of_thread(os.getpid(), os.getpid()):
+                    with contextlib.suppress(PermissionError):
+                        os.kill(child, signal.SIGKILL)
+                return
+            if self._sweep_seconds:
+                self._sweep(self._sweep_seconds)
+        if self._news:
             with contextlib.suppress(OSError):
-                self._executor.send(b"\n".join(news) + b"\n", socket.MSG_NOSIGNAL)
+                self._executor.send(b"\n".join(self._news) + b"\n", socket.MSG_NOSIGNAL)
+            self._news.clear()
 
-    def _sweep(self) -> None:
+    def _sweep(self, interval_seconds: float) -> None:
         if self._cgroup:
             with (
                 contextlib.suppress(OSError),
@@ -156,7 +172,8 @@ class Keeper:
             ):
                 switch.write(b"1")
         procs.signal_descendants(os.getpid(), signal.SIGKILL)
-        self._sweep_seconds = min((self._sweep_seconds or _SWEEP_SECONDS) * 1.2, _SLOWEST_SWEEP_SECONDS)
+        self._sweep_at = time.monotonic() + interval_seconds
+        self._sweep_seconds = min(interval_seconds * 1.2, _SLOWEST_SWEEP_SECONDS)
 
     def _mark(self, operation: int) -> None:
         """Show a claim that finds no executor whether a guest is still here."""

@@ -7,7 +7,7 @@ import asyncio
 import logging
 import socket
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -168,7 +168,8 @@ class Owners:
     def _take(self, claim_id: str, request: TakeClaim, holder: _Holder) -> None:
         self._holders[claim_id] = holder
         self._apply(self._node.claim(claim_id, self._who(holder), request.view, now()))
-        log.info("claim taken", extra={"claim_id": claim_id, "uid": holder.uid, "pid": holder.pid})
+        fields = {"claim_id": claim_id, "uid": holder.uid, "pid": holder.pid}
+        self._log_later("claim taken", fields)
 
     def _break(self, peer: _Peer, claim_id: str) -> OwnerReply:
         self.tick()
@@ -190,7 +191,11 @@ class Owners:
         self._discard(claim_id)
         self._node.claim_ended(claim_id, now())
         self._apply([])
-        log.info("claim ended", extra={"claim_id": claim_id})
+        self._log_later("claim ended", {"claim_id": claim_id})
+
+    def _log_later(self, message: str, fields: Mapping[str, object]) -> None:
+        """Writing a line wakes a thread, which would compete with the hand-back."""
+        asyncio.get_running_loop().call_later(0.02, lambda: log.info(message, extra=fields))
 
     def _discard(self, claim_id: str) -> None:
         self._ignored.add(claim_id)

@@ -205,16 +205,18 @@ class Executor:
         leases = self._node.leases.values()
         if leases or self._node.claims:
             self._got_busy.set()
-        self._tell_sensor()
-        if not any(it.wanted for it in leases):
+        wanted = [it.phase_name for it in leases if it.wanted]
+        if not wanted and self._paperwork_timer is None:
             self._do_paperwork()
-        elif self._paperwork and self._paperwork_timer is None:
+            return
+        if wanted and "stopping" not in wanted:  # one pass over the GPUs can now confirm them all
+            self._tell_sensor()
+        if self._paperwork_timer is None:
             self._paperwork_timer = self._loop.call_later(_PAPERWORK_DELAY_SECONDS, self._do_paperwork)
 
     def _do_paperwork(self) -> None:
-        if self._paperwork_timer:
-            self._paperwork_timer.cancel()
-            self._paperwork_timer = None
+        self._paperwork_timer = None
+        self._tell_sensor()
         while self._paperwork:
             effect, at = self._paperwork.popleft()
             if isinstance(effect, LeaseEnded) and (output := self._output_of.pop(effect.lease_id, None)):

@@ -53,6 +53,7 @@ class IdleClock:
 
     def __init__(self, node: str, index: int, rules: Rules, now: float) -> None:
         self.identity = Identity(uuid=f"unknown-{index}")
+        self.guest: Guest | None = None
         self._node = node
         self._index = index
         self._rules = rules
@@ -67,21 +68,24 @@ class IdleClock:
         self._lendable_memory: int | None = None
 
     @property
-    def guest(self) -> Guest | None:
-        guests = self._holds.guests if self._holds else ()
-        return next((guest for guest in guests if self.identity.uuid in guest.gpus), None)
-
-    @property
     def in_owners_use(self) -> bool:
         return self._finding.owner is not None
 
-    def hold(self, holds: Holds | None, now: float) -> None:
-        """None means that the executor has gone."""
+    def hold(self, holds: Holds | None, now: float) -> bool:
+        """None means that the executor has gone. Returns whether anything changed for this GPU."""
+        before = self._held()
         if self.guest:
             self._last_guest_at = now
         if self._claim():
             self._idle_since = now
         self._holds = holds
+        self._find_guest()
+        return self._held() != before
+
+    def identify(self, identity: Identity) -> None:
+        if identity is not self.identity:
+            self.identity = identity
+            self._find_guest()
 
     def observe(self, sample: Sample | str, read_at: float) -> None:
         """Take a sample, or the reason why there is none."""
@@ -142,6 +146,13 @@ class IdleClock:
             guests=self._finding.guests,
             residue=self._finding.residue,
         )
+
+    def _find_guest(self) -> None:
+        guests = self._holds.guests if self._holds else ()
+        self.guest = next((guest for guest in guests if self.identity.uuid in guest.gpus), None)
+
+    def _held(self) -> object:
+        return self._holds and (self.guest, self._claim(), self._holds.owner_seen_at.get(self.identity.uuid))
 
     def _claim(self) -> str | None:
         return self._holds.claimed.get(self.identity.uuid) if self._holds else None

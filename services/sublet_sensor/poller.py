@@ -1,10 +1,18 @@
-"""One thread per GPU, so that a call that hangs blinds that GPU alone. A hung thread is never replaced."""
+"""Looks at GPUs, from a thread, since any call into the driver may hang.
 
+One thread takes the GPUs in turn. When it stalls on one, it is left to that GPU and a new thread takes
+the rest, so a sick GPU blinds no other. A GPU is not asked again until it has answered, which caps the
+threads at one for each.
+"""
+
+import asyncio
 import logging
+import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,6 +22,8 @@ from sublet import procs
 from sublet_sensor.samples import Driver, Identity, Process, Sample, Unreadable
 
 log = logging.getLogger(__name__)
+
+_STALL_SECONDS = 0.05
 
 
 class Look(NamedTuple):
@@ -38,35 +48,78 @@ def _with_lineage(process: Process) -> Process:
 
 
 class Poller:
-    def __init__(self, driver: Driver, index: int, deliver: Callable[[Look], None]) -> None:
-        self.interval_seconds = 0.5
+    def __init__(self, driver: Driver, count: int, deliver: Callable[[list[Look]], None]) -> None:
         self._driver = driver
-        self._index = index
         self._deliver = deliver
-        self._identity: Identity | None = None
-        self._pokes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name=f"gpu-{index}", daemon=True).start()
+        self._loop = asyncio.get_running_loop()
+        self._intervals = [0.5] * count
+        self._asked_at = [-math.inf] * count
+        self._unanswered: set[int] = set()
+        self._timer: asyncio.Handle = self._loop.call_soon(self._turn)
+        # Shared with the threads.
+        self._identities: dict[int, Identity] = {}
+        self._todo: deque[int] = deque()
+        self._done: deque[Look] = deque()
+        self._progress_at = 0.0
+        self._wake = self._new_thread()
 
-    def poke(self) -> None:
-        """Look again now, even if a look is under way."""
-        if self._pokes.empty():
-            self._pokes.put(None)
+    def pace(self, index: int, interval_seconds: float) -> None:
+        self._intervals[index] = interval_seconds
 
-    def _run(self) -> None:
-        while True:
-            read_at = time.monotonic()
-            sample = self._look()
-            try:
-                self._deliver(Look(self._index, self._identity, read_at, sample))
-            except RuntimeError:  # the event loop has closed
-                return
-            with suppress(queue.Empty):
-                self._pokes.get(timeout=self.interval_seconds)
+    def ask(self, at_once: Iterable[int] = ()) -> None:
+        """Look at what is due. `at_once` get a look that begins after this call."""
+        for index in at_once:
+            self._asked_at[index] = -math.inf
+        now = time.monotonic()
+        answered = [index for index in range(len(self._intervals)) if index not in self._unanswered]
+        # A GPU that is nearly due comes along, so that an idle node wakes once for all of them.
+        due = [it for it in answered if now - self._asked_at[it] >= self._intervals[it] * 0.75]
+        if due:
+            if not self._todo:
+                self._progress_at = now
+            for index in due:
+                self._asked_at[index] = now
+            self._unanswered.update(due)
+            self._todo.extend(due)
+            self._wake.put(True)
+        waits = [self._asked_at[it] + self._intervals[it] - now for it in answered]
+        self._timer.cancel()
+        self._timer = self._loop.call_later(
+            min([_STALL_SECONDS if self._unanswered else 1, *waits]), self._turn
+        )
 
-    def _look(self) -> Sample | str:
+    def _turn(self) -> None:
+        if self._todo and time.monotonic() - self._progress_at >= _STALL_SECONDS:
+            self._wake.put(False)
+            self._wake, self._progress_at = self._new_thread(), time.monotonic()
+            self._wake.put(True)
+        looks = [self._done.popleft() for _ in range(len(self._done))]
+        self._unanswered.difference_update(look.gpu_index for look in looks)
+        if looks:
+            self._deliver(looks)
+        self.ask()
+
+    def _new_thread(self) -> queue.SimpleQueue[bool]:
+        wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        threading.Thread(target=self._work, args=(wake,), daemon=True).start()
+        return wake
+
+    def _work(self, wake: queue.SimpleQueue[bool]) -> None:
+        while wake.get():
+            with suppress(IndexError):
+                while True:
+                    index = self._todo.popleft()
+                    self._progress_at = read_at = time.monotonic()
+                    sample = self._look(index)
+                    self._done.append(Look(index, self._identities.get(index), read_at, sample))
+            with suppress(RuntimeError):  # the event loop has closed
+                self._loop.call_soon_threadsafe(self._turn)
+
+    def _look(self, index: int) -> Sample | str:
         try:
-            self._identity = self._identity or self._driver.identify(self._index)
-            sample = self._driver.sample(self._index)
+            if index not in self._identities:
+                self._identities[index] = self._driver.identify(index)
+            sample = self._driver.sample(index)
         except Unreadable as error:
             return str(error)
         except Exception as error:

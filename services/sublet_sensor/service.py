@@ -5,6 +5,7 @@ import concurrent.futures
 import logging
 import threading
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -31,6 +32,8 @@ _POLL_RETURNING_SECONDS = 0.02
 _POLL_LEASED_SECONDS = 0.1
 _POLL_IDLE_SECONDS = 0.5
 _POLL_BUSY_SECONDS = 1.0
+# The fleet hears of a change this much later than the executor, so as not to compete with a hand-back.
+_SHOW_DELAY_SECONDS = 0.005
 _OPEN_SECONDS = 60
 _REDIAL_SECONDS = 0.05
 
@@ -54,14 +57,9 @@ class Sensor:
         self._clocks = [IdleClock(config.node.name, index, rules, time.monotonic()) for index in range(count)]
         self._shown: dict[int, tuple[object, ...]] = {}
         self._announced: dict[int, str] = {}
-        self._returning: set[str] = set()
         self.publisher = Publisher(config.node.name, self.gpus)
-        loop = asyncio.get_running_loop()
-
-        def deliver(look: Look) -> None:
-            loop.call_soon_threadsafe(self._on_look, look)
-
-        self._pollers = [Poller(driver, index, deliver) for index in range(count)]
+        self._poller = Poller(driver, count, self._on_looks)
+        self._show_timer: asyncio.TimerHandle | None = None
 
     def gpus(self) -> tuple[Gpu, ...]:
         now = time.monotonic()
@@ -81,49 +79,53 @@ class Sensor:
             self._on_holds(None)
 
     async def notice_hangs(self) -> None:
-        """A GPU whose thread hangs delivers nothing, so its change of state has to be looked for."""
+        """A GPU that hangs delivers nothing, so its change of state has to be looked for."""
         while True:
             await asyncio.sleep(_POLL_BUSY_SECONDS)
-            for gpu in self.gpus():
-                if gpu.state == "unknown":
-                    self._show(gpu)
+            self._show_soon()
 
-    def _on_look(self, look: Look) -> None:
+    def _on_looks(self, looks: list[Look]) -> None:
         # The executor names a guest before the guest runs. Hear that before judging what was seen.
         if self._link:
             self._link.catch_up()
-        clock = self._clocks[look.gpu_index]
-        clock.identity = look.identity or clock.identity
-        clock.observe(look.sample, look.read_at)
-        self._tell(look.gpu_index)
+        for look in looks:
+            clock = self._clocks[look.gpu_index]
+            clock.identify(look.identity or clock.identity)
+            clock.observe(look.sample, look.read_at)
+        self._tell(look.gpu_index for look in looks)
 
     def _on_holds(self, holds: Holds | None) -> None:
         now = time.monotonic()
-        returning = {g.lease_id for g in holds.guests if g.phase == "returning"} if holds else set()
-        for index, (clock, poller) in enumerate(zip(self._clocks, self._pollers, strict=True)):
-            before, interval = clock.gpu(now), poller.interval_seconds
-            clock.hold(holds, now)
-            if clock.gpu(now) != before:
-                self._tell(index)
-            guest = clock.guest
-            if poller.interval_seconds < interval or (
-                guest and guest.lease_id in returning - self._returning
-            ):
-                poller.poke()
-        self._returning = returning
+        newly_returning: list[int] = []
+        changed: list[int] = []
+        for index, clock in enumerate(self._clocks):
+            before = clock.guest
+            if clock.hold(holds, now):
+                guest = clock.guest
+                gone = guest and guest.phase == "returning" and guest != before
+                (newly_returning if gone else changed).append(index)
+        self._tell(changed)
+        self._poller.ask(at_once=newly_returning)
 
-    def _tell(self, index: int) -> None:
-        clock = self._clocks[index]
-        if guest := clock.guest:
-            leaving = guest.phase == "returning" and not guest.stuck
-            interval = _POLL_RETURNING_SECONDS if leaving else _POLL_LEASED_SECONDS
-        else:
-            interval = _POLL_BUSY_SECONDS if clock.in_owners_use else _POLL_IDLE_SECONDS
-        self._pollers[index].interval_seconds = interval
-        if reading := clock.reading(len(self._clocks), time.monotonic()):
-            if self._link:
-                self._link.send(encode(reading))
-            self._show(reading.gpu)
+    def _tell(self, indices: Iterable[int]) -> None:
+        now, lines = time.monotonic(), []
+        for index in indices:
+            clock = self._clocks[index]
+            self._poller.pace(index, _poll_interval(clock))
+            if reading := clock.reading(len(self._clocks), now):
+                lines.append(encode(reading))
+        if lines and self._link:
+            self._link.send(b"\n".join(lines))
+        self._show_soon()
+
+    def _show_soon(self) -> None:
+        if self._show_timer is None:
+            self._show_timer = asyncio.get_running_loop().call_later(_SHOW_DELAY_SECONDS, self._show_all)
+
+    def _show_all(self) -> None:
+        self._show_timer = None
+        for gpu in self.gpus():
+            self._show(gpu)
 
     def _show(self, gpu: Gpu) -> None:
         # The reason of an idle GPU is a countdown. Only a countdown that starts again is news.
@@ -138,6 +140,16 @@ class Sensor:
             self._announced[gpu.index] = state
             self.publisher.announce("busy" if gpu.idle_seconds is None else "idle", gpu)
             log.info("gpu changed", extra={"gpu": gpu.index, "state": state, "reason": gpu.reason})
+
+
+def _poll_interval(clock: IdleClock) -> float:
+    if guest := clock.guest:
+        return (
+            _POLL_RETURNING_SECONDS
+            if guest.phase == "returning" and not guest.stuck
+            else _POLL_LEASED_SECONDS
+        )
+    return _POLL_BUSY_SECONDS if clock.in_owners_use else _POLL_IDLE_SECONDS
 
 
 def _driver(config: Config) -> Driver:

@@ -4,6 +4,7 @@ Each comparison alternates its two sides within one run, so that both see the sa
 """
 
 import argparse
+import itertools
 import os
 import select
 import signal
@@ -26,6 +27,8 @@ GPUS = 8
 ESCAPING = ["sh", "-c", 'trap "" TERM; (setsid sleep 600 & echo $! >> "$0"); echo $$ >> "$0"; exec sleep 600']
 # Long enough for start-up to be over, so that both sides kill processes that are asleep.
 SETTLE_SECONDS = 0.15
+# Delays that spread an event over the sensor's polling period.
+PHASES = itertools.cycle(step * 0.037 % 0.1 for step in range(100))
 
 
 class Deaths:
@@ -115,6 +118,7 @@ def start_delay(cluster, start):
 def until_gone_after(cluster, act):
     """Seconds from `act` to the death of one guest. `act` returns how to undo it."""
     deaths = Deaths(lend(cluster, 1))
+    time.sleep(next(PHASES))
     (gpu,) = [gpu for gpu in cluster.client.gpus() if gpu.state == "leased"]
     began = time.perf_counter()
     undo = act(gpu)

@@ -43,7 +43,7 @@ def test_a_guest_gets_its_variables_and_none_of_sublets_credentials(up):
     cluster = up(env={"FROM_UP": "yes", "NATS_URL": "nats://admin:hunter2@127.0.0.1:1"})
     (cluster.folder / "work").mkdir()
     flags = ["--gpus", "2", "--cwd", "work", "--env", "A=b=c", "--env", "MINE", "--name", "[red]\x1b[2J"]
-    show = "import json, os; print(json.dumps(dict(os.environ, cwd=os.getcwd(), fds=os.listdir('/proc/self/fd'))))"
+    show = "import json, os; print(json.dumps(dict(os.environ, cwd=os.getcwd(), fds=os.listdir('/dev/fd'))))"
     printed = cluster.sublet(
         "run", *flags, "--", PYTHON, "-c", show, env={"MINE": "hush", "VIRTUAL_ENV": "/v"}
     ).stdout

@@ -46,7 +46,7 @@ class Machine:
         self.boots = 0
         self.clocks = [IdleClock(name, i, idle_rules(idle_window_seconds=WINDOW), 0) for i in range(GPUS)]
         for clock, uuid in zip(self.clocks, self.uuids, strict=True):
-            clock.identity = Identity(uuid=uuid)
+            clock.identify(Identity(uuid=uuid))
         self.restart_executor()
 
     def restart_executor(self):

@@ -17,7 +17,7 @@ class Watched:
 
     def __init__(self, **rules):
         self.clock = IdleClock("n1", 0, idle_rules(**rules), 0)
-        self.clock.identity = Identity(uuid="GPU-0")
+        self.clock.identify(Identity(uuid="GPU-0"))
         self.clock.hold(Holds(), 0)
         for second in range(11):
             self.see(second)
