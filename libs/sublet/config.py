@@ -24,6 +24,10 @@ def _split(value: object) -> object:
     return value
 
 
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Bytes = Annotated[int, BeforeValidator(parse_size)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
@@ -91,7 +95,9 @@ class Ports(_Section):
 
 
 class Config(_Section):
-    log_level: Literal["debug", "info", "warn", "warning", "error"] = "info"
+    log_level: Annotated[Literal["debug", "info", "warn", "warning", "error"], BeforeValidator(_lower)] = (
+        "info"
+    )
     log_format: Literal["json", "text"] = "json"
     harvest: Harvest = Harvest()
     node: Node = Field(default_factory=Node)

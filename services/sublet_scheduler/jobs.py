@@ -45,7 +45,9 @@ def admit(job_id: str, user: str, body: bytes, traceparent: str, at: float) -> J
 
 def _with_advice(problem: str) -> str:
     if "unknown field" in problem:
-        close = difflib.get_close_matches(problem.partition("`")[2].rstrip("`"), _FIELDS, n=1, cutoff=0.4)
+        name = problem.partition("`")[2].rstrip("`")
+        close = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.7)
+        close = close or [field for field in _FIELDS if len(name) > 2 and field.startswith(name)]
         return f"{problem}; " + (f"did you mean `{close[0]}`?" if close else f"use {', '.join(_FIELDS)}")
     if "command" in problem or "`object`" in problem:
         return f"{problem}; send an object like {_EXAMPLE}"

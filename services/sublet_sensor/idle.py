@@ -19,6 +19,7 @@ LINGER_SECONDS = 2.0
 # A guest's short-lived child can be dead before it is first seen, and its memory can outlast its
 # entry in the list. For this long such traces on a leased GPU are taken to be the guest's.
 BENEFIT_OF_DOUBT_SECONDS = 2.0
+_LAST_MOMENT_SECONDS = 0.1
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -111,8 +112,11 @@ class IdleClock:
             state, reason = obstacle
         else:
             seen = self._holds.owner_seen_at.get(self.identity.uuid, self._idle_since) if self._holds else now
-            idle_seconds = max(0.0, now - max(self._idle_since, seen))
-            wait = max(0.0, self._rules.idle_window_seconds - idle_seconds)
+            since, window = max(self._idle_since, seen), self._rules.idle_window_seconds
+            idle_seconds = max(0.0, now - since)
+            # Only a reading ends the window, so the executor always hears of it before the scheduler.
+            over = self._read_at is not None and self._read_at - since >= window
+            wait = 0.0 if over else max(window - idle_seconds, _LAST_MOMENT_SECONDS)
             state, reason = _free_state(guest, wait)
         return Gpu(
             node=self._node,

@@ -46,6 +46,11 @@ def test_the_window_runs_from_the_first_reading_without_the_owner():
     ]
 
 
+def test_time_alone_does_not_end_the_window():
+    gpu = Watched(idle_window_seconds=10.5)
+    assert (gpu.clock.gpu(11).state, gpu.see(11)[0]) == ("idle", "harvestable")
+
+
 def test_utilization_at_the_threshold_is_idle_and_above_it_is_not():
     assert Watched().see(11, utilization_pct=5) == ("harvestable", 11)
     assert Watched().see(11, utilization_pct=6) == ("busy", None)

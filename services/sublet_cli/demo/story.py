@@ -139,7 +139,7 @@ async def _play(screen: Screen, state: str) -> None:
     screen.print("" if sys.stdout.isatty() else "\n")
     for line in summary:
         screen.print(line, "bold")
-    screen.print("\nThe GPUs were simulated, and nothing is left running. Next: sublet up --simulate 4")
+    screen.print("\nThe GPUs were simulated, and nothing is left running.\nNext: sublet up --simulate 4")
 
 
 async def tell() -> None:
