@@ -169,8 +169,8 @@ def become_subreaper() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def stop_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+def stop_with_parent(number: int = signal.SIGTERM) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def become(command: list[str]) -> int:

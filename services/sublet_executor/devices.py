@@ -45,6 +45,8 @@ def _pick(names: Iterable[str], numbered: Sequence[Gpu], gpus: Sequence[Gpu]) ->
 
 def seen_by(view: DeviceView, gpus: Sequence[Gpu], gpu_count: int, dev_filesystem: int) -> Selection:
     """The GPUs that a claim means."""
+    if view.gpus == ():
+        return Selection(frozenset())
     reachable = in_pci_order(gpus)
     doubt = None
     if not all_identified(gpus, gpu_count):

@@ -10,7 +10,6 @@ The gate then closes, or carries back why the command could not run.
 """
 
 import contextlib
-import fcntl
 import marshal
 import os
 import select
@@ -19,7 +18,8 @@ import socket
 import sys
 import time
 
-from sublet import paths, procs
+from sublet import procs
+from sublet.owner.lockfile import GuestMark
 
 FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
 # Lines that the keeper sends. EXITED is followed by the code.
@@ -39,6 +39,7 @@ def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         os.setsid()
+        procs.stop_with_parent(signal.SIGKILL)
         if cgroup:
             with open(f"{cgroup}/cgroup.procs", "wb", buffering=0) as members:
                 members.write(b"0")
@@ -66,7 +67,7 @@ class Keeper:
     def __init__(self, executor: socket.socket, node_dir: str, cgroup: str) -> None:
         self._executor = executor
         self._cgroup = cgroup
-        self._lock = os.open(os.path.join(node_dir, paths.GUESTS_LOCK), os.O_WRONLY)
+        self._mark = GuestMark(node_dir)
         self._main_pid: int | None = None
         self._in_grace = False
         self._sweep_seconds: float | None = None
@@ -115,7 +116,7 @@ class Keeper:
         gate, stdout, stderr = descriptors
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        self._mark(fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._mark.show(True)
         self._in_grace, self._sweep_seconds = False, None
         self._main_pid = os.fork()
         if self._main_pid == 0:
@@ -148,7 +149,7 @@ class Keeper:
                         self._doom(after_seconds=_SWEEP_SECONDS)
         except ChildProcessError:
             self._main_pid = None
-            self._mark(fcntl.LOCK_UN)
+            self._mark.show(False)
             self._news.append(GONE)
         else:
             if self._sweep_seconds and time.monotonic() < self._sweep_at:
@@ -174,11 +175,6 @@ class Keeper:
         procs.signal_descendants(os.getpid(), signal.SIGKILL)
         self._sweep_at = time.monotonic() + interval_seconds
         self._sweep_seconds = min(interval_seconds * 1.2, _SLOWEST_SWEEP_SECONDS)
-
-    def _mark(self, operation: int) -> None:
-        """Show a claim that finds no executor whether a guest is still here."""
-        with contextlib.suppress(OSError):
-            fcntl.lockf(self._lock, operation, 1, os.getpid())
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import fcntl
 import os
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 
 from sublet.contracts.jobs import LogChunk, OutputStream
 from sublet.units import format_size
@@ -17,8 +18,9 @@ _READ_BYTES = 2**16
 _PAUSE_SECONDS = 0.005
 _CHUNK_BYTES = 2**16
 _TAIL_BYTES = 2**16
-# What a chunk costs besides its data. Counting it keeps a trickle of bytes within the cap too.
-_CHUNK_OVERHEAD_BYTES = 128
+# Each chunk costs the broker a write. The more that a trickle has made, the longer it gathers for the next.
+_GATHER_SECONDS_PER_CHUNK = 0.0005
+_MAX_GATHER_SECONDS = 2.0
 
 
 class Output:
@@ -33,6 +35,7 @@ class Output:
         self._queued: deque[tuple[OutputStream, bytearray]] = deque()
         self._sending: LogChunk | None = None
         self._sent = 0
+        self._gathering = False
         self._tail: dict[OutputStream, bytes] = {}
         self._over_bytes = 0
         self._pipes: dict[int, OutputStream] = {}
@@ -60,7 +63,11 @@ class Output:
 
     def next_chunk(self) -> LogChunk | None:
         """The same chunk each time, until `stored` is called."""
-        if self._sending is None and self._queued:
+        if (
+            self._sending is None
+            and self._queued
+            and (self.finished or not self._gathering or len(self._queued) > 2)
+        ):
             stream, data = self._queued.popleft()
             self._sending = LogChunk(self._attempt, self._sent, stream, bytes(data))
         return self._sending
@@ -68,6 +75,15 @@ class Output:
     def stored(self) -> None:
         self._sending = None
         self._sent += 1
+        if not self._gathering:
+            self._gathering = True
+            self._loop.call_later(
+                min(self._sent * _GATHER_SECONDS_PER_CHUNK, _MAX_GATHER_SECONDS), self._gathered
+            )
+
+    def _gathered(self) -> None:
+        self._gathering = False
+        self._on_data()
 
     def _listen(self, pipe: int) -> None:
         if not self.finished and pipe in self._pipes:
@@ -99,11 +115,11 @@ class Output:
         if self._room > 0:
             kept, data = data[: self._room], data[self._room :]
             self._room -= len(kept)
-            if self._queued and self._queued[-1][0] == stream and len(self._queued[-1][1]) < _CHUNK_BYTES:
-                self._queued[-1][1].extend(kept)
+            recent = (held for kind, held in islice(reversed(self._queued), 2) if kind == stream)
+            if (last := next(recent, None)) is not None and len(last) < _CHUNK_BYTES:
+                last.extend(kept)
             else:
                 self._queued.append((stream, bytearray(kept)))
-                self._room -= _CHUNK_OVERHEAD_BYTES
             self._on_data()
         if data:
             if not self._over_bytes:

@@ -19,6 +19,7 @@ LINGER_SECONDS = 2.0
 # A guest's short-lived child can be dead before it is first seen, and its memory can outlast its
 # entry in the list. For this long such traces on a leased GPU are taken to be the guest's.
 BENEFIT_OF_DOUBT_SECONDS = 2.0
+FIRST_LOOK_SECONDS = 0.5
 _LAST_MOMENT_SECONDS = 0.1
 
 
@@ -62,7 +63,7 @@ class IdleClock:
         self._sample: Sample | None = None
         self._finding = _Finding(unknown="waiting for the first reading")
         self._read_at: float | None = None
-        self._idle_since = now
+        self._began = self._idle_since = now
         self._known: dict[int, _Known] = {}
         self._last_guest_at: float | None = None
         self._residue_since: float | None = None
@@ -71,6 +72,11 @@ class IdleClock:
     @property
     def in_owners_use(self) -> bool:
         return self._finding.owner is not None
+
+    @property
+    def shows_a_guest(self) -> bool:
+        """Whether the driver still shows a guest's process, or memory that one left."""
+        return bool(self._finding.guests) or (self._finding.residue and self._last_guest_at is not None)
 
     def hold(self, holds: Holds | None, now: float) -> bool:
         """None means that the executor has gone. Returns whether anything changed for this GPU."""
@@ -139,12 +145,13 @@ class IdleClock:
         )
 
     def reading(self, gpu_count: int, now: float) -> Reading | None:
-        if self._read_at is None:
+        """A GPU that has never answered is reported too, so that the executor does not wait for it."""
+        if self._read_at is None and now - self._began < FIRST_LOOK_SECONDS:
             return None
         return Reading(
             gpu=self.gpu(now),
             gpu_count=gpu_count,
-            read_at=self._read_at,
+            read_at=self._began if self._read_at is None else self._read_at,
             readable=self._finding.unknown is None,
             owner=self._finding.owner or self._finding.unfit,
             guests=self._finding.guests,

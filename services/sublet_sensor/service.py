@@ -18,6 +18,7 @@ from sublet.contracts.gpus import Gpu
 from sublet.contracts.node import Holds
 from sublet.errors import SubletError
 from sublet.link import Link
+from sublet.owner.lockfile import GuestMark
 from sublet.service import Context, first_of
 from sublet_sensor import metrics
 from sublet_sensor.idle import IdleClock, Rules
@@ -54,6 +55,7 @@ class Sensor:
         )
         self._folder = config.node.directory
         self._link: Link | None = None
+        self._guest_mark = GuestMark(self._folder)
         self._clocks = [IdleClock(config.node.name, index, rules, time.monotonic()) for index in range(count)]
         self._shown: dict[int, tuple[object, ...]] = {}
         self._announced: dict[int, str] = {}
@@ -82,7 +84,7 @@ class Sensor:
         """A GPU that hangs delivers nothing, so its change of state has to be looked for."""
         while True:
             await asyncio.sleep(_POLL_BUSY_SECONDS)
-            self._show_soon()
+            self._tell(gpu.index for gpu in self.gpus() if gpu.state == "unknown")
 
     def _on_looks(self, looks: list[Look]) -> None:
         # The executor names a guest before the guest runs. Hear that before judging what was seen.
@@ -93,6 +95,7 @@ class Sensor:
             clock.identify(look.identity or clock.identity)
             clock.observe(look.sample, look.read_at)
         self._tell(look.gpu_index for look in looks)
+        self._guest_mark.show(any(clock.shows_a_guest for clock in self._clocks))
 
     def _on_holds(self, holds: Holds | None) -> None:
         now = time.monotonic()

@@ -207,10 +207,13 @@ def measure(report, cluster, rounds, limits):
         report.row(
             f"{service.title()} frozen, to guest gone", [hurt(cluster, service, signal.SIGSTOP)], within=10
         )
-    cluster.signal("nats", signal.SIGSTOP)
-    report.row(
-        "Broker frozen, to the error from `sublet jobs`", [timed(lambda: cluster.sublet("jobs"))], within=2
-    )
+    for service in ("scheduler", "nats"):
+        cluster.signal(service, signal.SIGSTOP)
+        report.row(
+            f"Frozen {service}, to the error from `sublet jobs`",
+            [timed(lambda: cluster.sublet("jobs"))],
+            within=2,
+        )
 
 
 def main():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sublet import procs
+from sublet import ClaimError, procs
 from sublet_executor import cgroups
 from tests.support.cluster import AS_NOBODY, NOBODY, alive, until
 from tests.support.needs import need_cgroups, need_root
@@ -97,12 +97,15 @@ def test_a_claim_on_a_frozen_executor_waits_for_the_keeper_to_kill(up, capsys):
 
 def test_a_guest_that_survives_executor_and_keeper_together_is_killed_at_the_next_start(containment, up):
     cluster = up(env=containment)
-    _, pids = cluster.start_guest("plain", requeue=False)
-    keeper = procs.parent(pids[0])
+    job, (command, worker) = cluster.start_guest("with_a_worker", requeue=False)
+    until(lambda: cluster.client.gpus()[job.attempts[0].gpus[0]].memory_used_bytes)
+    keeper = procs.parent(command)
     os.kill(keeper, signal.SIGSTOP)
     cluster.keep_down("executor")
     os.kill(keeper, signal.SIGKILL)
-    assert alive(pids[0])
+    until(lambda: not alive(command))
+    with pytest.raises(ClaimError, match="a guest or its memory remains"):
+        cluster.claim(timeout=0.1).acquire()
     cluster.let_recover()
-    until(lambda: not alive(pids[0]))
-    cluster.until_all_harvestable()
+    with cluster.claim():
+        assert not alive(worker)

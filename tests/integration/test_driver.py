@@ -174,3 +174,24 @@ def test_without_a_working_driver_up_says_so_and_simulates_nothing(driver, nats_
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("sublet: the NVIDIA driver does not work (Driver Not Loaded)")
     assert done.stderr.endswith("sublet up --simulate 4\n")
+
+
+def test_a_claim_waits_for_the_memory_even_when_the_executor_has_just_died(driver, start):
+    nvml = driver(1)
+    cluster = start(nvml)
+    cluster.start_guest("plain")
+    until(lambda: cluster.client.gpus()[0].memory_used_bytes > 2**30)
+    nvml.set(0, slow_release=1)
+    cluster.keep_down("executor")
+    assert cluster.sublet("claim", "--strict", "--timeout", "1", "--", "true").returncode == 125
+    nvml.set(0, slow_release=None)
+    assert cluster.sublet("claim", "--strict", "--", "true").returncode == 0
+
+
+def test_a_gpu_that_hangs_from_the_start_does_not_deafen_the_node_to_training_events(driver, start):
+    nvml = driver(2)
+    nvml.set(0, every_call="hang")
+    cluster = start(nvml)
+    job, _ = cluster.start_guest("plain")
+    cluster.publish(f"training.resumed.{cluster.node}", b'{"gpus": [1]}')
+    assert cluster.until_ended(job.id).owner_signal == "training"

@@ -174,6 +174,8 @@ def test_nats_pub_works_as_it_stands_and_bad_submissions_block_nothing(up):
         (["run", "python", "-c", "1"], "Put -- before your own command"),
         (["run"], "there is no command"),
         (["logs", "7"], "there is no job '7'"),
+        (["job", "\udcff"], "not UTF-8"),
+        (["unclaim", "\udcff"], "not UTF-8"),
         (["wait", "5-1"], "not a job's id or a range"),
     ],
 )
@@ -207,3 +209,20 @@ async def test_the_async_client_pages_through_a_long_listing(up):
 def test_both_clients_have_the_same_methods():
     public = [{name for name in vars(kind) if name[0] != "_"} for kind in (sublet.Client, sublet.AsyncClient)]
     assert public[0] == public[1]
+
+
+def test_following_one_attempt_ends_with_it(up):
+    cluster = up()
+    script = 'echo "try $SUBLET_ATTEMPT"; test $SUBLET_ATTEMPT = 1 && sleep 1 && exit 1; exec sleep 99'
+    job_id = cluster.client.submit(["sh", "-c", script], retries=1)
+    cluster.until_job(job_id, lambda job: job.attempts)
+    lines = cluster.output(job_id, attempt=1, follow=True).splitlines()
+    assert (lines[0], len(lines)) == ("try 1", 2)
+
+
+def test_no_character_is_cut_in_two_and_no_byte_is_lost(up):
+    cluster = up()
+    job = cluster.client.run([PYTHON, "-c", "print('€' * 50_000, end=''); import os; os.write(1, b'\\xe2')"])
+    chunks = [chunk for chunk in cluster.client.logs(job.id) if chunk.stream == "stdout"]
+    assert "".join(chunk.text for chunk in chunks) == "€" * 50_000 + "\ufffd"
+    assert b"".join(chunk.data for chunk in chunks) == "€".encode() * 50_000 + b"\xe2"

@@ -71,15 +71,22 @@ def test_busy_ports_are_passed_over_and_a_second_up_is_refused(up):
     assert cluster.client.run(["true"]).attempts[0].node == "gpu.1 $é"
 
 
-@pytest.mark.parametrize("fault", ["dead", "frozen", "no scheduler"])
-def test_an_unreachable_cluster_is_an_error(up, fault):
+@pytest.mark.parametrize(
+    ("service", "frozen", "expected"),
+    [
+        ("nats", False, "no broker answers at 127.0.0.1"),
+        ("nats", True, "no broker answers at 127.0.0.1"),
+        ("scheduler", False, "but the scheduler is not; see: sublet status"),
+        ("scheduler", True, "did not answer; see: sublet status"),
+    ],
+)
+def test_an_unreachable_cluster_is_an_error(up, service, frozen, expected):
     cluster = up()
-    if fault == "frozen":
-        cluster.signal("nats", signal.SIGSTOP)
+    if frozen:
+        cluster.signal(service, signal.SIGSTOP)
     else:
-        cluster.keep_down("nats" if fault == "dead" else "scheduler")
+        cluster.keep_down(service)
     done = cluster.sublet("jobs")
-    expected = "but the scheduler is not" if fault == "no scheduler" else "no broker answers at 127.0.0.1"
     assert (done.returncode, expected in done.stderr, cluster.connect["token"] in done.stderr) == (
         1,
         True,

@@ -119,6 +119,8 @@ class Cluster:
     def spawn(self, *command, env=None):
         """A process that lasts until its standard input is closed, or the test ends."""
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        # A shell that runs the tests in the background has SIGINT ignored, and children inherit that.
+        pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         self._started.append(
             subprocess.Popen(command, env=self.env | (env or {}), cwd=self.folder, text=True, **pipes)
         )

@@ -62,6 +62,14 @@ def stubborn():
     stay()
 
 
+def with_a_worker():
+    if (worker := os.fork()) == 0:
+        use_gpu()
+        stay()
+    settled(worker)
+    stay()
+
+
 def leaves_a_child():
     use_gpu()
     settled(escape())

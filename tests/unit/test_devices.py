@@ -21,6 +21,7 @@ def select(gpus=SHUFFLED, count=3, named=None, **view):
     ("view", "expected"),
     [
         ({}, "abc"),
+        ({"named": ()}, ""),
         ({"named": ("0",)}, "b"),
         ({"named": ("GPU-c", "2")}, "ac"),
         ({"cuda_visible_devices": "2, 1"}, "ac"),
@@ -47,7 +48,7 @@ def test_slurms_gpu_0_is_found_through_its_device_file():
         {"named": ("3",)},
         {"named": ("-1",)},
         {"named": ("²",)},
-        {"named": ()},
+        {"named": ("",)},
         {"named": ("GPU-",)},
         {"cuda_visible_devices": ""},
         {"cuda_visible_devices": "MIG-1234"},

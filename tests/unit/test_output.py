@@ -41,3 +41,15 @@ async def test_past_the_cap_the_start_and_each_streams_end_are_kept():
     assert (text["stdout"][:5], text["stdout"][-3:], text["stderr"]) == (b"start", b"end", b"Traceback")
     assert len(text["stdout"]) <= 10_000
     assert b"KiB of output was dropped here" in text["sublet"]
+
+
+async def test_a_trickle_counts_against_the_cap_by_its_bytes_alone():
+    output, chunks = Output(1, 4000, lambda: None), []
+    pipe = output.open_pipe("stdout")
+    for _ in range(100):
+        os.write(pipe, b"a line\n")
+        await asyncio.sleep(0.006)
+        chunks += collect(output)
+    os.close(pipe)
+    output.finish()
+    assert b"".join(chunk.data for chunk in chunks + collect(output)) == b"a line\n" * 100

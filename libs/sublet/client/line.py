@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -18,11 +18,19 @@ from sublet.errors import JobNotFound, SubletError, Unreachable
 
 _R = TypeVar("_R", bound=api.Reply)
 
-_REQUEST_SECONDS = 5.0
+_SLOW_SECONDS = 0.3
+_REQUEST_SECONDS = 10.0
 # Long enough for a scheduler that died to be started again.
 _ABSENT_SCHEDULER_SECONDS = 1.0
 
 _decode_reply = msgspec.json.Decoder(api.Reply).decode
+
+
+def encoded(request: object) -> bytes:
+    try:
+        return encode(request)
+    except UnicodeEncodeError as error:
+        raise SubletError(f"{error.object!a} has bytes that are not UTF-8; leave them out") from None
 
 
 class Line:
@@ -51,16 +59,14 @@ class Line:
 
     async def ask(self, request: api.Request, expected: type[_R]) -> _R:
         loop = asyncio.get_running_loop()
-        subject = f"{subjects.API}.{request.__struct_config__.tag}"
         give_up_at = loop.time() + _ABSENT_SCHEDULER_SECONDS
         while True:
+            bus = await self.bus()
             try:
-                reply = _decode_reply(
-                    await (await self.bus()).request(subject, encode(request), _REQUEST_SECONDS)
-                )
+                reply = _decode_reply(await self._request(bus, request))
                 break
-            except NoResponders as error:
-                if loop.time() > give_up_at:
+            except Unreachable as error:
+                if loop.time() > give_up_at or not isinstance(error, NoResponders):
                     raise Unreachable(f"{error}; see: sublet status") from None
                 await asyncio.sleep(0.05)
         if isinstance(reply, api.Failure):
@@ -70,6 +76,22 @@ class Line:
         if not isinstance(reply, expected):
             raise SubletError(f"the scheduler answered with {type(reply).__name__}; upgrade this client")
         return reply
+
+    async def _request(self, bus: Bus, request: api.Request) -> bytes:
+        """A slow answer is waited for only if the scheduler shows, by a quick one, that it is alive."""
+
+        def send(message: api.Request, timeout: float) -> Coroutine[None, None, bytes]:
+            return bus.request(f"{subjects.API}.{message.__struct_config__.tag}", encoded(message), timeout)
+
+        answer = asyncio.ensure_future(send(request, _REQUEST_SECONDS))
+        try:
+            await asyncio.wait([answer], timeout=_SLOW_SECONDS)
+            if not answer.done():
+                await send(api.GetStatus(), _ABSENT_SCHEDULER_SECONDS)
+            return await answer
+        finally:
+            if not answer.cancel():
+                answer.exception()
 
     @asynccontextmanager
     async def listening(self, handler: Callable[[Incoming], None], *to: str | None) -> AsyncIterator[Bus]:

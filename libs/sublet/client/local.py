@@ -7,8 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from sublet import paths, procs, sockets
+from sublet.client.line import encoded
 from sublet.contracts.api import Status
-from sublet.contracts.base import encode
 from sublet.contracts.node import Claim, Claims, Denied, OwnerReply, OwnerRequest
 from sublet.errors import SubletError, Unreachable
 from sublet.owner.lockfile import is_locked
@@ -46,7 +46,7 @@ def ask_nodes(request: OwnerRequest, state: str | os.PathLike[str] | None) -> li
                 sockets.connect(folder, paths.OWNER_SOCKET, _ANSWER_SECONDS) as sock,
                 sock.makefile("rb") as file,
             ):
-                sock.sendall(encode(request) + b"\n")
+                sock.sendall(encoded(request) + b"\n")
                 replies.append(msgspec.json.decode(file.readline(), type=OwnerReply))
         except (OSError, msgspec.DecodeError):
             continue

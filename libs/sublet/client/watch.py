@@ -1,6 +1,7 @@
 """Following one job. Live messages make it quick, and asking again makes it right."""
 
 import asyncio
+import codecs
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ import msgspec
 from sublet.bus.connection import Incoming
 from sublet.client.line import Line
 from sublet.contracts import api, subjects
-from sublet.contracts.jobs import Attempt, Job, LogChunk
+from sublet.contracts.jobs import Attempt, Job, LogChunk, OutputStream
 from sublet.errors import Unreachable
 
 _ASK_AGAIN_SECONDS = 1.0
@@ -32,7 +33,13 @@ class Watch:
         self._index = 0
         self._cursor = 0
         self._mid_line = False
+        self._half_characters: dict[OutputStream, bytes] = {}
         self._heard_at: float | None = None
+
+    @property
+    def _done(self) -> bool:
+        past_the_attempt = self._only_attempt is not None and self._attempt > self._only_attempt
+        return past_the_attempt or bool(self._job and self._job.finished)
 
     async def so_far(self) -> AsyncGenerator[Job | LogChunk, None]:
         async for news in self._take(await self._fetch()):
@@ -41,7 +48,7 @@ class Watch:
     async def to_the_end(self) -> AsyncGenerator[Job | LogChunk, None]:
         """An outage is waited out, except at the first request."""
         loop = asyncio.get_running_loop()
-        if not self._job_id.isdigit():
+        if not (self._job_id.isascii() and self._job_id.isdigit() and len(self._job_id) < 20):
             self._job_id = (await self._fetch()).id
         while True:
             live: asyncio.Queue[Incoming] = asyncio.Queue(_LIVE_BACKLOG)
@@ -56,7 +63,7 @@ class Watch:
                     while not bus.closed.is_set():
                         async for news in self._round(live):
                             yield news
-                        if self._job and self._job.finished:
+                        if self._done:
                             return
             except Unreachable as error:
                 if self._heard_at is None:
@@ -73,7 +80,7 @@ class Watch:
         self._heard_at = asyncio.get_running_loop().time()
         async for news in self._take(job):
             yield news
-        while not job.finished:
+        while not self._done:
             try:
                 async with asyncio.timeout_at(self._heard_at + _ASK_AGAIN_SECONDS):
                     message = await live.get()
@@ -90,7 +97,7 @@ class Watch:
             if (chunk.attempt, chunk.index) == (self._attempt, self._index):
                 self._cursor = int(message.headers.get("Nats-Sequence", self._cursor))
                 yield self._give(chunk)
-            elif (chunk.attempt, chunk.index) > (self._attempt, self._index) and not self._only_attempt:
+            elif (chunk.attempt, chunk.index) > (self._attempt, self._index):
                 return
 
     async def _fetch(self) -> Job:
@@ -122,6 +129,11 @@ class Watch:
                     yield self._give(chunk)
             self._cursor, more = page.cursor, page.more
         if attempt.status != "running":
+            for stream, rest in self._half_characters.items():
+                if rest:
+                    self._mid_line = True
+                    yield LogChunk(attempt.number, self._index - 1, stream, rest)
+            self._half_characters = {}
             if attempt.output_chunks is not None and self._index < attempt.output_chunks:
                 yield self._give(LogChunk(attempt.number, attempt.output_chunks - 1, "sublet", _MISSING))
             yield self._give(LogChunk(attempt.number, self._index, "sublet", attempt.last_line.encode()))
@@ -131,5 +143,9 @@ class Watch:
         if chunk.stream == "sublet" and self._mid_line:
             chunk = LogChunk(chunk.attempt, chunk.index, "sublet", b"\n" + chunk.data)
         self._index = chunk.index + 1
-        self._mid_line = not chunk.data.endswith(b"\n")
-        return chunk
+        # A character that was cut in two goes with the next chunk, so that each chunk's text is whole.
+        data = self._half_characters.get(chunk.stream, b"") + chunk.data
+        whole = len(data) - len(data[-3:]) + codecs.utf_8_decode(data[-3:], "ignore", False)[1]
+        self._half_characters[chunk.stream] = data[whole:]
+        self._mid_line = not data[:whole].endswith(b"\n") if whole else self._mid_line
+        return LogChunk(chunk.attempt, chunk.index, chunk.stream, data[:whole])

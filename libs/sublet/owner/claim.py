@@ -68,7 +68,10 @@ class _NodeClaim:
 
     def wait(self, deadline: float) -> dict[str, Any] | None:
         """The executor's last word by the deadline. None if no executor answers and no guest is left."""
-        last: dict[str, Any] = {"type": "claim_waiting", "held": ["the executor does not answer"]}
+        last: dict[str, Any] = {
+            "type": "claim_waiting",
+            "held": ["a guest or its memory remains, and the executor does not answer"],
+        }
         received = b""
         while True:
             try:
@@ -87,7 +90,7 @@ class _NodeClaim:
                 if not isinstance(error, TimeoutError):
                     self._hang_up()
                     received = b""
-                # Keepers kill their guests when the executor dies or freezes. Wait for that.
+                # Keepers kill their guests when the executor dies or freezes. Wait for the memory.
                 if not lockfile.guests_remain(self.node_dir):
                     return None
                 time.sleep(_REDIAL_SECONDS)
@@ -176,7 +179,7 @@ class Claim:
         self.confirmed = bool(replies) and all(reply["type"] == "claim_ready" for reply in replies)
         if not replies:
             where = " or ".join(node.node_dir for node in self._nodes)
-            _warn(f"no Sublet node answers at {where}, and no guest is running there; carrying on")
+            _warn(f"no Sublet node answers at {where}; carrying on")
         for reply in replies:
             if reply["type"] == "claim_ready":
                 self.gpus, self.evicted = reply["gpus"], reply["evicted"]

@@ -43,8 +43,32 @@ def is_locked(descriptor: int) -> bool:
     return False
 
 
+class GuestMark:
+    """One locked byte: a keeper shows that it has a guest, or the sensor that it sees one's memory."""
+
+    def __init__(self, node_dir: str) -> None:
+        self._path = os.path.join(node_dir, paths.GUESTS_LOCK)
+        self._descriptor: int | None = None
+        self._shown = False
+
+    def show(self, present: bool) -> None:
+        if present != self._shown:
+            try:
+                if self._descriptor is None:
+                    self._descriptor = os.open(self._path, os.O_WRONLY)
+                fcntl.lockf(
+                    self._descriptor,
+                    fcntl.LOCK_EX | fcntl.LOCK_NB if present else fcntl.LOCK_UN,
+                    1,
+                    os.getpid(),
+                )
+            except OSError:
+                return
+            self._shown = present
+
+
 def guests_remain(node_dir: str) -> bool:
-    """Whether any keeper still has a guest. This needs no executor: each keeper locks one byte."""
+    """Whether anyone shows a `GuestMark`. This needs no executor."""
     import struct
 
     layout = "hhqqi"  # struct flock
