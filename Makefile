@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test lint bench schemas clean
+.PHONY: demo install test lint bench chaos schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -23,6 +23,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m tests.benchmarks.handback $(ARGS)
+	$(BIN)/python -m tests.benchmarks.failover
+
+chaos: .venv/installed-dev
+	CHAOS_JOBS=2000 CHAOS_FAULTS=50 $(BIN)/pytest tests/chaos/test_fleet_chaos.py -k seeded -s
 
 schemas: .venv/installed
 	$(BIN)/python tools/schemas.py

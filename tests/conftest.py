@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,6 +10,7 @@ from sublet import SubletError
 from sublet_cli.cluster import nats_server as server
 from tests.support import stand_in
 from tests.support.cluster import Cluster, clean_environment
+from tests.support.fleet import Fleet
 from tests.support.needs import need_program
 
 settings.register_profile(
@@ -30,7 +33,11 @@ def nats_server(request):
 def _apart_from_the_machine(tmp_path):
     """No test can reach a cluster or a node that it did not start."""
     (tmp_path / "nowhere/node").mkdir(parents=True)
-    env = clean_environment() | {"SUBLET_STATE": str(tmp_path / "nowhere"), "no_proxy": "127.0.0.1"}
+    env = clean_environment() | {
+        "SUBLET_STATE": str(tmp_path / "nowhere"),
+        "no_proxy": "127.0.0.1",
+        "XDG_CONFIG_HOME": str(tmp_path / "nowhere"),
+    }
     with mock.patch.dict(os.environ, env, clear=True):
         yield
 
@@ -53,6 +60,30 @@ def up(tmp_path, nats_server):
         print(cluster.logs())
     for cluster in clusters:
         assert not any("Traceback" in log.read_text() for log in cluster.folder.glob("**/*.log"))
+
+
+@pytest.fixture
+def scratch():
+    """A folder that other accounts can enter, and that a sandbox's private /tmp does not hide."""
+    with tempfile.TemporaryDirectory(prefix="sublet-test-", dir="/var/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+
+
+@pytest.fixture
+def fleet(scratch, nats_server):
+    """Makes a fleet with `sublet init`, and stops it after the test."""
+    fleets = []
+
+    def make(**options):
+        fleets.append(Fleet(scratch / f"site{len(fleets)}", nats_server, **options))
+        return fleets[-1]
+
+    yield make
+    for made in fleets:
+        made.close()
+        print(made.logs())
+    assert not any("Traceback" in log.read_text() for log in scratch.glob("*/*.log"))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from sublet.contracts import api, gpus, jobs, journal, leases, node
+from sublet.contracts import access, api, backup, gpus, jobs, journal, leases, node
 from sublet.contracts.base import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent.parent / "schemas"
@@ -34,6 +34,10 @@ MESSAGES: dict[str, Any] = {
     "sensor_link": node.Reading | node.Holds,
     "owner_request": node.OwnerRequest,
     "owner_reply": node.OwnerReply,
+    "control_request": node.ControlRequest,
+    "control_reply": node.ControlReply,
+    "credentials": access.Credentials,
+    "backup_line": backup.BackupLine,
 }
 
 CHANNELS = {
@@ -42,7 +46,7 @@ CHANNELS = {
     ),
     "api": Channel("api.{type}", "api_request", "User to scheduler, as a request.", reply="api_reply"),
     "jobEvents": Channel("out.job.{job}", "job", "Scheduler to the job's user, on each change."),
-    "liveOutput": Channel("out.log.{job}.{attempt}", "log_chunk", "Broker to the job's user."),
+    "liveOutput": Channel("out.log.{job}.{attempt}.{node}", "log_chunk", "Broker to the job's user."),
     "storedOutput": Channel("log.{node}.{user}.{job}.{attempt}", "log_chunk", "Executor to the log stream."),
     "leaseCommands": Channel("lease.command.{node}", "lease_command", "Scheduler to executor."),
     "leaseEvents": Channel("lease.event.{node}", "lease_event", "Executor to scheduler."),

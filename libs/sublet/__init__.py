@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sublet.contracts.gpus import Gpu
     from sublet.contracts.jobs import Job
     from sublet.owner.claim import claim
+    from sublet.owner.lend import lend
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "SubletError",
     "Unreachable",
     "claim",
+    "lend",
 ]
 
 _HOMES = {
@@ -34,6 +36,7 @@ _HOMES = {
     "Gpu": "sublet.contracts.gpus",
     "Job": "sublet.contracts.jobs",
     "claim": "sublet.owner.claim",
+    "lend": "sublet.owner.lend",
 }
 
 

@@ -5,16 +5,19 @@ import json
 import os
 import socket
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from sublet import paths
 from sublet.contracts.leases import Pin
 from sublet.errors import SubletError
+from sublet.listening import split_address
 from sublet.units import parse_duration, parse_size
+
+_TRAINPULSE_ONLY = ("interval", "mode", "history_size", "rules", "diagnoses")
 
 
 def _split(value: object) -> object:
@@ -28,6 +31,21 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
+def _pairs(value: object) -> object:
+    """A variable gives a table as `a=b,c=d`."""
+    if isinstance(value, str):
+        return {
+            name.strip(): other.strip() for name, _, other in (it.partition("=") for it in value.split(","))
+        }
+    return value
+
+
+def _address(text: str) -> str:
+    split_address(text)
+    return text
+
+
+Address = Annotated[str, AfterValidator(_address)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Bytes = Annotated[int, BeforeValidator(parse_size)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
@@ -56,6 +74,18 @@ class Harvest(_Section):
     display_memory: Bytes = 256 * 2**20
     lend_exclusive: bool = False
     lend_in_pid_namespace: bool = False
+    idle_rule: Literal["empty", "quiet"] = "empty"
+    quiet_headroom: Bytes = 2 * 2**30
+
+
+class Guests(_Section):
+    allow_commands: Names | None = None
+    sandbox: bool = False
+    network: bool = False
+    writable: Names = ()
+    cpus_per_gpu: float | None = Field(default=None, ge=0, le=10**6)
+    mem_per_gpu: Bytes | None = None
+    max_processes: int | None = Field(default=None, ge=0, le=2**22)
 
 
 def _default_node_dir() -> str:
@@ -71,25 +101,33 @@ class Node(_Section):
     directory: str = Field(default_factory=_default_node_dir)
     simulate: int = Field(default=0, ge=0, le=64)
     containment: Literal["auto", "cgroup", "subreaper"] = "auto"
-    inherit_environment: bool = False
+    users: Names | None = None
+    listen: Address = "127.0.0.1:9876"
 
 
 class Scheduler(_Section):
-    admins: Names = ()
-    node_timeout: Seconds = Field(default=60, ge=5)
+    jobs_per_user: int = Field(default=100_000, ge=1)
+    requests_per_second: int = Field(default=1000, ge=1)
+    # Longer than a node may be quiet and still get grants, or a lost job would be sent straight back.
+    node_timeout: Seconds = Field(default=60, ge=11)
     history: int = Field(default=100_000, ge=1)
     log_storage: Bytes = Field(default=2**30, ge=2**20)
 
 
 class Nats(_Section):
     url: str | None = None
+    credentials: str | None = None
+
+
+class Gateway(_Section):
+    listen: Address = "127.0.0.1:9877"
 
 
 class Ports(_Section):
-    """Where to listen on loopback, if the port is free. 0 takes any free port."""
+    """For metrics, and the broker of `sublet up`. If a port is taken, or 0, any free one is used."""
 
     nats: Port = 4222
-    executor: Port = 9876
+    executor: Port = 9875
     sensor: Port = 9878
     scheduler: Port = 9879
 
@@ -99,11 +137,29 @@ class Config(_Section):
         "info"
     )
     log_format: Literal["json", "text"] = "json"
+    auth_token: str = ""
+    auth_token_file: str | None = None
+    auth_user: str = "trainpulse"
+    metrics_host: str = "127.0.0.1"
+    metrics_namespace: str = Field(default="trainpulse", pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    guest_user: str | None = None
+    guest_users: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
+    trust_guests: bool = False
+    guests: Guests = Guests()
+    gateway: Gateway = Gateway()
     harvest: Harvest = Harvest()
     node: Node = Field(default_factory=Node)
     scheduler: Scheduler = Scheduler()
     nats: Nats = Nats()
     ports: Ports = Ports()
+
+    def token(self) -> str | None:
+        if not self.auth_token_file:
+            return self.auth_token or None
+        try:
+            return Path(self.auth_token_file).read_text("utf-8-sig").strip() or None
+        except (OSError, ValueError) as error:
+            raise SubletError(f"auth_token_file: cannot read it ({error})") from None
 
 
 def keys(model: type[BaseModel] = Config) -> Iterator[str]:
@@ -124,11 +180,12 @@ def load(
     *,
     defaults: Mapping[str, object] | None = None,
     flags: Mapping[str, object] | None = None,
+    say: Callable[[str], None] = lambda _: None,
 ) -> Config:
     """From weakest to strongest: `defaults`, the file, variables, `flags`. Keys are `section.name`."""
     layers = [
         ("the defaults", defaults or {}),
-        (str(path), _flatten(_read(path)) if path else {}),
+        (str(path), _from_file(path, say) if path else {}),
         *((variable(key), {key: value}) for key, value in _from_environment().items()),
         ("the command line", {key: value for key, value in (flags or {}).items() if value is not None}),
     ]
@@ -162,9 +219,37 @@ def _suggest(name: str, known: list[str]) -> str:
 def _from_environment() -> dict[str, str]:
     known = {variable(key): key for key in keys()}
     for name in os.environ:
-        if name.startswith(("SUBLET_HARVEST_", "SUBLET_SCHEDULER_")) and name not in known:
+        if name.startswith(("SUBLET_HARVEST_", "SUBLET_SCHEDULER_", "SUBLET_GUESTS_")) and name not in known:
             raise SubletError(f"unknown variable {name}; {_suggest(name, list(known))}")
     return {key: os.environ[name] for name, key in known.items() if os.environ.get(name)}
+
+
+def _from_file(path: Path, say: Callable[[str], None]) -> dict[str, Any]:
+    data = _read(path)
+    if data.keys() & {"addr", *_TRAINPULSE_ONLY}:
+        data = _from_trainpulse(data, lambda text: say(f"{path}: {text}"))
+    flat = _flatten(data)
+    for key in ("auth_token_file", "nats.credentials"):  # a folder of settings can then be moved whole
+        if isinstance(flat.get(key), str) and flat[key]:
+            flat[key] = str(path.absolute().parent / os.path.expanduser(flat[key]))
+    return flat
+
+
+def _from_trainpulse(data: dict[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
+    if ignored := [key for key in _TRAINPULSE_ONLY if key in data]:
+        say(f"these TrainPulse settings are ignored: {', '.join(ignored)}")
+    # A Go program writes an empty string or null for a setting that it leaves at its default.
+    flat = _flatten({key: value for key, value in data.items() if key not in ignored})
+    flat = {key: value for key, value in flat.items() if value not in ("", None)}
+    if "addr" in flat:
+        flat["node.listen"] = flat.pop("addr")
+    if "harvest.renew" not in flat:
+        say("as in TrainPulse, leases are not renewed; set harvest.renew to let jobs outlast max_lease_ttl")
+    if "harvest.idle_rule" not in flat:
+        say(
+            'a GPU with a paused trainer on it is not lent; harvest.idle_rule = "quiet" lends it, as TrainPulse does'
+        )
+    return {"harvest.renew": False} | flat
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -199,7 +284,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _flatten(data: dict[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in data.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name != "guest_users":
             flat.update({f"{name}.{key}": inner for key, inner in value.items()})
         else:
             flat[name] = value

@@ -12,6 +12,7 @@ NODE_DIR = "node"
 
 # In a node's folder.
 CLAIMS_DIR = "claims"
+CONTROL_SOCKET = "control.sock"
 GUESTS_LOCK = "guests.lock"
 OWNER_SOCKET = "owner.sock"
 SENSOR_SOCKET = "sensor.sock"
@@ -26,6 +27,10 @@ def state_dir(given: str | os.PathLike[str] | None = None) -> str:
     """The folder of a personal cluster."""
     chosen = given or os.environ.get("SUBLET_STATE") or _xdg("XDG_STATE_HOME", "~/.local/state")
     return os.path.abspath(os.path.expanduser(chosen))
+
+
+def credentials_file() -> str:
+    return os.path.join(_xdg("XDG_CONFIG_HOME", "~/.config"), "credentials.json")
 
 
 def cache_dir() -> str:

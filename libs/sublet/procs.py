@@ -96,6 +96,20 @@ def children(pid: int) -> list[int]:
     return [child for thread in threads for child in children_of_thread(pid, int(thread))]
 
 
+def descendants(pid: int) -> list[int]:
+    found = children(pid)
+    for known in found:
+        found += children(known)
+    return found
+
+
+def uid(pid: int) -> int | None:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid
+    except OSError:
+        return None
+
+
 class Handle:
     """One process, pinned by a pidfd where there is one, so that a reused PID is never signalled.
 

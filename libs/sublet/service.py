@@ -1,6 +1,6 @@
 """What every service's process does around its own work.
 
-A supervisor starts it with a settled config as JSON on standard input. It answers with one line on
+A supervisor starts it with its `Orders` as JSON on standard input. It answers with one line on
 standard output, `{"metrics_url": ...}` when it is ready or `{"error": ...}`, and logs to standard error.
 """
 
@@ -11,11 +11,15 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any, NamedTuple
 
+import msgspec
 import uvloop
+from msgspec import Struct
 
 from sublet.config import Config
+from sublet.contracts.access import Credentials
 from sublet.contracts.base import Now
 from sublet.errors import SubletError
 from sublet.telemetry import logs, metrics
@@ -27,12 +31,29 @@ log = logging.getLogger(__name__)
 EXIT_FOR_GOOD = 78
 
 
+class Orders(Struct, frozen=True, kw_only=True):
+    """From a supervisor to a service. They travel by pipe, since an environment can be read."""
+
+    config_json: str
+    credentials: Credentials | None
+    supervisor_id: str
+    # Under `sublet up`, where the node's user is also the only submitter.
+    personal: bool = False
+    # Files that a guest must not read.
+    secret_files: tuple[str, ...] = ()
+
+
 class Context(NamedTuple):
     config: Config
+    credentials: Credentials | None
+    supervisor_id: str
+    personal: bool
+    secret_files: tuple[str, ...]
     tracer: Tracer
     # Set on SIGTERM.
     stopping: asyncio.Event
-    ready: Callable[[], None]
+    # Tells the supervisor, with any further facts as keywords.
+    ready: Callable[..., None]
 
 
 def now() -> Now:
@@ -82,7 +103,8 @@ async def _crash_on_callback_error() -> None:
 
 
 def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> None:
-    config = Config.model_validate_json(sys.stdin.buffer.read())
+    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
+    config = Config.model_validate_json(orders.config_json)
     logs.start(name, config.log_level, config.log_format)
     # Threads write logs and answer scrapes. None may hold the interpreter for the default 5 ms.
     sys.setswitchinterval(0.001)
@@ -91,8 +113,21 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
         stopping = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        url = metrics.serve(getattr(config.ports, name))
-        context = Context(config, Tracer(name), stopping, lambda: _tell_supervisor(metrics_url=url))
+        port = getattr(config.ports, name, None)  # an HTTP service has its metrics among its routes
+        facts = (
+            {} if port is None else {"metrics_url": metrics.serve(config.metrics_host, port, config.token())}
+        )
+        ready = partial(_tell_supervisor, **facts)
+        context = Context(
+            config,
+            orders.credentials,
+            orders.supervisor_id,
+            orders.personal,
+            orders.secret_files,
+            Tracer(name),
+            stopping,
+            ready,
+        )
         await first_of(_crash_on_callback_error(), serve(context))
 
     try:

@@ -19,6 +19,14 @@ def connect(folder: str, name: str, timeout: float) -> socket.socket:
     return sock
 
 
+def hang_up(sock: socket.socket) -> None:
+    """End the connection, even if forked children have copies of it."""
+    try:
+        sock.shutdown(socket.SHUT_RDWR)
+    except OSError:
+        return
+
+
 def listen(folder: str, name: str, mode: int) -> socket.socket:
     path = os.path.join(folder, name)
     if os.path.lexists(path):

@@ -13,13 +13,20 @@ from sublet_cli import output
 _COMMANDS = {
     "Run jobs": {"jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel"]},
     "Own GPUs": {"owners": ["claim", "claims", "unclaim"]},
-    "Run a cluster": {"cluster": ["up", "status", "gpus", "node", "scheduler"]},
+    "Run a cluster": {
+        "cluster": ["up", "status", "gpus"],
+        "fleet": ["doctor", "drain", "undrain", "backup", "restore"],
+    },
+    "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "user"]},
     "Try it without a GPU": {"cluster": ["demo"], "owners": ["occupy"]},
 }
 _ARGUMENTS = {
     **dict.fromkeys(["run", "submit", "claim"], "-- COMMAND..."),
     **dict.fromkeys(["job", "logs", "why", "unclaim"], "ID"),
     **dict.fromkeys(["wait", "cancel"], "IDS..."),
+    **dict.fromkeys(["drain", "undrain"], "NODE"),
+    **dict.fromkeys(["backup", "restore"], "FILE"),
+    "broker": "FOLDER",
     "occupy": "[-- COMMAND...]",
 }
 _HELP = """Lend idle GPUs to other people's jobs, and give each back the moment its owner wants it.
@@ -42,7 +49,11 @@ def build(wanted: str = "") -> App:
     for order, (title, module, name) in enumerate([row for row in every if row[2] == wanted] or every):
         function = getattr(importlib.import_module(f"sublet_cli.commands.{module}"), name)
         usage = f"Usage: sublet {name} [OPTIONS] {_ARGUMENTS.get(name, '')}"
-        app.command(function, group=groups[title], sort_key=order, usage=usage)
+        if isinstance(function, App):
+            function.group, function.sort_key = (groups[title],), order
+            app.command(function)
+        else:
+            app.command(function, group=groups[title], sort_key=order, usage=usage)
     return app
 
 

@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sublet.contracts.api import Cancelled, Explanation, Status
+from sublet.contracts.api import Cancelled, Drains, Explanation, Status
+from sublet.contracts.backup import BackupEnd
+from sublet.contracts.checks import Check, Listed
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Attempt, Job
 from sublet.contracts.node import Claim
@@ -21,6 +23,8 @@ COLOURS = {
     "harvestable": "green",
     "succeeded": "green",
     "released": "green",
+    "ok": "green",
+    "warn": "yellow",
     "leased": "cyan",
     "running": "cyan",
     "idle": "yellow",
@@ -71,6 +75,25 @@ def _parts(data: Any) -> list[Table | str]:
         case Cancelled(job_ids=ids):
             shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
             return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
+        case Drains():
+            lines = [
+                f"{data.node if it.gpu is None else f'GPU {it.gpu} of {data.node}'} is {it.reason}"
+                + "; its driver is let go once its job has left" * it.detach
+                for it in data.drains
+            ]
+            return [*lines] or [f"nothing on {data.node} is drained"]
+        case BackupEnd():
+            return [f"{plural(data.jobs, 'job')} and {plural(data.output_chunks, 'piece')} of output"]
+        case Listed():
+            return [f"added {data.role} {data.name}; hand over {data.folder}"]
+        case [Listed(), *_]:
+            return [table(["NAME", "ROLE", "FOLDER"], ([it.name, it.role, it.folder] for it in data))]
+        case [Check(), *_]:
+            checks = (
+                [it.name, state(it.status), it.detail + (f". To mend: {it.fix}" if it.fix else "")]
+                for it in data
+            )
+            return [table(["CHECK", "RESULT", "DETAIL"], checks)]
         case Claim():
             return [f"broke claim {data.id} of {data.user} (PID {data.pid})"]
         case [Job(), *_]:

@@ -9,14 +9,17 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import sublet
 from sublet import procs
 from sublet.link import Link
+from sublet.units import format_size
 from sublet_executor import cgroups, keeper, lease
+from sublet_executor.caps import Limits
 from sublet_executor.lease import Cause, Stop
 
 log = logging.getLogger(__name__)
@@ -46,13 +49,16 @@ def _signal_name(number: int) -> str:
 class Cell:
     """One keeper, and the guest that it has now."""
 
-    def __init__(self, node_dir: str, cgroup: Path | None, on_death: Callable[["Cell"], None]) -> None:
+    def __init__(
+        self, node_dir: str, cgroup: Path | None, others: Sequence[Path], on_death: Callable[["Cell"], None]
+    ) -> None:
         self.guest_pid: int | None = None
         self.idle_since = 0.0
         self.cgroup = cgroup
         self._on_event: OnEvent | None = None
         self._gate: Link | None = None
         self._executing = False
+        self._limits = Limits(0, 0, 0)
         self._killed_at: float | None = None
         self._follow_up: asyncio.TimerHandle | None = None
         self._kill_switch: int | None = None
@@ -63,7 +69,16 @@ class Cell:
         with theirs:
             self.pid = os.posix_spawn(
                 sys.executable,
-                [sys.executable, "-I", "-S", "-c", _KEEPER_PROGRAM, node_dir, str(cgroup or "")],
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    "-c",
+                    _KEEPER_PROGRAM,
+                    node_dir,
+                    str(cgroup or ""),
+                    *map(str, others),
+                ],
                 {
                     name: value
                     for name, value in os.environ.items()
@@ -81,18 +96,22 @@ class Cell:
     def occupied(self) -> bool:
         return self._on_event is not None
 
-    def contain(self, stdout: int, stderr: int, on_event: OnEvent) -> None:
+    def contain(self, stdout: int, stderr: int, watched: Limits, on_event: OnEvent) -> None:
         """Have a process made and contained. It waits for `execute`."""
         ours, theirs = socket.socketpair()
         self._gate = Link(ours, self._on_gate_line, self._on_gate_closed)
         self._on_event, self._executing, self._killed_at, self.guest_pid = on_event, False, None, None
         with theirs, suppress(OSError):  # a dead keeper is noticed when its socket closes
-            socket.send_fds(self._link.sock, [keeper.FORK], [theirs.fileno(), stdout, stderr])
+            socket.send_fds(
+                self._link.sock,
+                [b"%s%d,%d;" % (keeper.FORK, watched.memory_bytes, watched.processes)],
+                [theirs.fileno(), stdout, stderr],
+            )
 
-    def execute(self, command: Sequence[str], cwd: str, env: Mapping[str, str]) -> None:
+    def execute(self, orders: dict[str, Any], limits: Limits) -> None:
         if self._gate:
-            self._executing = True
-            self._gate.send(marshal.dumps((list(command), cwd, dict(env))).hex().encode())
+            self._executing, self._limits = True, limits
+            self._gate.send(marshal.dumps(orders).hex().encode())
 
     def terminate(self) -> None:
         self.order(keeper.TERMINATE)
@@ -152,9 +171,18 @@ class Cell:
             self.guest_pid = int(line)
             self._emit(lease.Contained())
         else:
-            _, code, text = line.decode(errors="replace").split(" ", 2)
+            reason, code, text = line.decode(errors="replace").split(" ", 2)
             self._executing = False
-            self._emit(Stop(Cause("failed", "could_not_start", text, int(code))))
+            self._emit(
+                Stop(
+                    Cause(
+                        "failed",
+                        "not_allowed" if reason == "not_allowed" else "could_not_start",
+                        text,
+                        int(code),
+                    )
+                )
+            )
 
     def _on_gate_closed(self) -> None:
         if self._executing:
@@ -164,8 +192,19 @@ class Cell:
         if self._gate:  # what came through the gate happened first
             self._gate.catch_up()
         word, _, code = line.partition(b" ")
+        memory = format_size(self._limits.memory_bytes)
         if word == keeper.EXITED:
-            self._emit(lease.Exited(int(code), _signal_name(-int(code)) if int(code) < 0 else ""))
+            number = -int(code)
+            maybe_capped = number == signal.SIGKILL and self._limits.memory_bytes
+            remark = f", as happens at its memory cap of {memory} (--mem)" if maybe_capped else ""
+            self._emit(lease.Exited(-number, _signal_name(number) if number > 0 else "", remark))
+        elif word == keeper.OVER:
+            cap = (
+                f"memory cap of {memory} (--mem)"
+                if code == b"memory"
+                else f"cap of {self._limits.processes} processes"
+            )
+            self._emit(Stop(Cause("failed", "over_limit", f"it passed its {cap}", 137)))
         elif word == keeper.STALLED:
             self._emit(Stop(Cause("preempted", "executor_stalled", "the node's executor stopped answering")))
         else:
@@ -175,11 +214,12 @@ class Cell:
 class Cells:
     """The keepers. One is started when needed, used again, and let go when it has been idle a while."""
 
-    def __init__(self, node_dir: str, cgroup: Path | None) -> None:
+    def __init__(self, node_dir: str, cgroup: Path | None, other_cgroups: Sequence[Path]) -> None:
         # If a keeper is killed, its guest's processes come here rather than to init.
         procs.become_subreaper()
         self._node_dir = node_dir
         self._cgroup = cgroup
+        self._other_cgroups = other_cgroups
         self._numbers = itertools.count()
         self._all: list[Cell] = []
         self._idle: list[Cell] = []
@@ -191,7 +231,8 @@ class Cells:
         if self._idle:
             return self._idle.pop()
         cgroup = self._cgroup / f"guest-{next(self._numbers)}" if self._cgroup else None
-        self._all.append(Cell(self._node_dir, cgroup, self._on_death))
+        others = [folder / cgroup.name for folder in self._other_cgroups] if cgroup else []
+        self._all.append(Cell(self._node_dir, cgroup, others, self._on_death))
         return self._all[-1]
 
     def give_back(self, cell: Cell) -> None:
@@ -224,8 +265,8 @@ class Cells:
             if not self._let_go:
                 break
             await asyncio.sleep(0.01)
-        if self._cgroup:
-            cgroups.remove(self._cgroup)
+        for folder in filter(None, (self._cgroup, *self._other_cgroups)):
+            cgroups.remove(folder)
 
     def _drop(self, cell: Cell) -> None:
         cell.close()

@@ -1,17 +1,20 @@
-"""The environment and folder that a guest starts in."""
+"""The orders for a guest's first process: its variables, its folder, its account and its confinement."""
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from sublet import paths, simulated
 from sublet.config import Config, keys, variable
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import Grant
 from sublet_executor import devices, leftovers
+from sublet_executor.caps import Caps, Enforcement, Limits
+from sublet_executor.policy import Policy
 
 _CREDENTIALS = (
     "NATS_",
-    "SUBLET_AUTH_TOKEN",
+    "SUBLET_CREDENTIALS",
     "OTEL_EXPORTER_OTLP_HEADERS",
     "OTEL_EXPORTER_OTLP_TRACES_HEADERS",
 )
@@ -20,10 +23,12 @@ _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 class Environment:
-    def __init__(self, config: Config) -> None:
-        self._pin = config.harvest.pin
-        self._node_dir = config.node.directory
-        if config.node.inherit_environment:
+    def __init__(self, config: Config, personal: bool, policy: Policy, caps: Caps) -> None:
+        self._config = config
+        self._policy = policy
+        self._caps = caps
+        self._mark = {leftovers.MARKER: leftovers.mark(config.node.directory)}
+        if personal:
             settings = {variable(key) for key in keys()}
             base = {
                 k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS) and k not in settings
@@ -33,35 +38,64 @@ class Environment:
         # Python holds back what it prints into a pipe, and output is meant to be live.
         self._base = {"PATH": _DEFAULT_PATH, "PYTHONUNBUFFERED": "1", **base}
         if config.node.simulate:
-            self._base[simulated.FOLDER_VARIABLE] = os.path.join(self._node_dir, paths.SIMULATED_DIR)
+            folder = os.path.realpath(config.node.directory)
+            self._base[simulated.FOLDER_VARIABLE] = os.path.join(folder, paths.SIMULATED_DIR)
         # The index of a simulated GPU would name a real one, which is not Sublet's to lend.
         self._indices_safe = not (config.node.simulate and os.path.exists("/dev/nvidiactl"))
-        home = base.get("HOME", "/")
-        self._default_cwd = os.getcwd() if config.node.inherit_environment else home
+        self._default_cwd = os.getcwd() if personal else None
 
-    def cwd(self, grant: Grant) -> str:
-        return grant.launch.cwd or self._default_cwd
+    def limits(self, grant: Grant, gpus: Sequence[Gpu]) -> Limits:
+        return self._caps.limits(grant.launch, len(grant.gpus), len(gpus))
 
-    def variables(
-        self, grant: Grant, gpus: Sequence[Gpu], gpu_count: int, traceparent: str
-    ) -> dict[str, str]:
-        launch = grant.launch
-        names = grant.gpus
-        if (
-            (launch.pin or self._pin) == "index"
-            and self._indices_safe
-            and devices.all_identified(gpus, gpu_count)
-        ):
-            order = [gpu.uuid for gpu in devices.in_pci_order(gpus)]
-            names = tuple(str(order.index(uuid)) for uuid in names)
-        return {
+    def enforcement(self, grant: Grant, gpus: Sequence[Gpu], cgroup: Path | None) -> Enforcement:
+        return self._caps.enforce(
+            self.limits(grant, gpus), cgroup, min(gpu.index for gpu in gpus if gpu.uuid in grant.gpus)
+        )
+
+    def orders(
+        self, grant: Grant, gpus: Sequence[Gpu], gpu_count: int, cgroup: Path | None, traceparent: str
+    ) -> dict[str, object]:
+        """As `sublet_executor.launch` reads them."""
+        launch, sandbox = grant.launch, self._policy.sandbox
+        account = self._policy.account_of(launch.user)
+        enforcement = self.enforcement(grant, gpus, cgroup)
+        env = {
             **self._base,
-            "PWD": self.cwd(grant),
+            **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
             **launch.env,
-            "CUDA_VISIBLE_DEVICES": ",".join(names),
+            "CUDA_VISIBLE_DEVICES": ",".join(self._device_names(grant, gpus, gpu_count)),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "SUBLET_JOB_ID": launch.job_id,
             "SUBLET_ATTEMPT": str(launch.attempt),
             "TRACEPARENT": traceparent,
-            leftovers.MARKER: self._node_dir,
+            **self._mark,
         }
+        allowed = self._config.guests.allow_commands
+        return {
+            "command": list(launch.command),
+            "cwd": launch.cwd or self._default_cwd,
+            "env": env,
+            "asked_for": list(launch.env),
+            "allow": None if allowed is None else list(allowed),
+            "account": account and (account.uid, account.gid, account.groups),
+            "writes": enforcement.writes,
+            "cores": enforcement.cores,
+            "sandbox": sandbox
+            and {
+                "program": sandbox.program,
+                "mounts": sandbox.mounts(launch.user),
+                "hidden": sandbox.hidden,
+                "devices": sandbox.devices([gpu for gpu in gpus if gpu.uuid in grant.gpus]),
+                "sets_argv0": sandbox.sets_argv0,
+                "env": self._mark,
+            },
+        }
+
+    def _device_names(self, grant: Grant, gpus: Sequence[Gpu], gpu_count: int) -> Sequence[str]:
+        by_index = (grant.launch.pin or self._config.harvest.pin) == "index"
+        if not (by_index and self._indices_safe and devices.all_identified(gpus, gpu_count)):
+            return grant.gpus
+        # In the sandbox CUDA finds only the leased GPUs, and numbers those.
+        seen = [gpu for gpu in gpus if gpu.uuid in grant.gpus] if self._policy.sandbox else gpus
+        order = [gpu.uuid for gpu in devices.in_pci_order(seen)]
+        return [str(order.index(uuid)) for uuid in grant.gpus]

@@ -3,10 +3,16 @@
 import fcntl
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+
+import msgspec
 
 from sublet import paths
 from sublet.config import Config
+from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.leases import Drain, SetDrains
 from sublet.errors import SubletError
 from sublet_executor import cgroups, leftovers
 
@@ -46,3 +52,19 @@ def move_in(config: Config) -> Path | None:
         )
     log.info("containing guests", extra={"containment": "cgroup" if cgroup else "subreaper"})
     return cgroup
+
+
+class SavedDrains:
+    """The node's copy of its drains, so that they hold across a restart while the scheduler is away."""
+
+    def __init__(self, node_dir: str) -> None:
+        self._path = Path(node_dir, "drains.json")
+        self._writer = ThreadPoolExecutor(1)
+
+    def load(self) -> tuple[Drain, ...]:
+        with suppress(OSError, *DECODE_ERRORS):
+            return msgspec.json.decode(self._path.read_bytes(), type=SetDrains).drains
+        return ()
+
+    def save_later(self, drains: tuple[Drain, ...]) -> None:
+        self._writer.submit(paths.write_atomically, self._path, encode(SetDrains(0, drains)))

@@ -4,8 +4,9 @@ It is a subreaper, so no descendant can leave its tree, whatever it does with `s
 guest is gone exactly when the keeper has no children. If the executor dies or goes silent, the keeper
 kills the guest on its own.
 
-The executor sends one byte a message. FORK carries three descriptors: the gate, and the guest's output
-and errors. The child contains itself, writes its PID to the gate, and waits there for what to execute.
+The executor sends one byte a message. FORK is followed by two numbers, the caps on memory and
+processes to watch, and carries three descriptors: the gate, and the guest's output and errors.
+ The child contains itself, writes its PID to the gate, and waits there for what to execute.
 The gate then closes, or carries back why the command could not run.
 """
 
@@ -20,12 +21,23 @@ import time
 
 from sublet import procs
 from sublet.owner.lockfile import GuestMark
+from sublet_executor import launch
 
 FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
-# Lines that the keeper sends. EXITED is followed by the code.
-EXITED, STALLED, GONE = b"exited", b"stalled", b"gone"
+# Lines that the keeper sends. EXITED is followed by the code, and OVER by the cap.
+EXITED, STALLED, OVER, GONE = b"exited", b"stalled", b"over", b"gone"
 
 SILENCE_SECONDS = 5.0
+# Those that the keeper, Python, or a shell that ran Sublet in the background may have set.
+_CHANGED_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGCHLD,
+    signal.SIGPIPE,
+    signal.SIGXFSZ,
+)
 # Children are killed at once. The walk of the whole tree waits this long, and is then rarely needed.
 _SWEEP_SECONDS = 0.003
 _SLOWEST_SWEEP_SECONDS = 1.0
@@ -33,42 +45,52 @@ _SLOWEST_SWEEP_SECONDS = 1.0
 
 def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
     """In the forked child. Returns only if the command did not execute."""
-    step = "contain the guest"
     try:
-        signal.set_wakeup_fd(-1)
-        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-            signal.signal(number, signal.SIG_DFL)
-        os.setsid()
-        procs.stop_with_parent(signal.SIGKILL)
-        if cgroup:
-            with open(f"{cgroup}/cgroup.procs", "wb", buffering=0) as members:
-                members.write(b"0")
-        for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (stderr, 2)):
-            os.dup2(source, target)
+        try:
+            signal.set_wakeup_fd(-1)
+            for number in _CHANGED_SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+            os.setsid()
+            if cgroup:
+                with open(f"{cgroup}/cgroup.procs", "wb", buffering=0) as members:
+                    members.write(b"0")
+            for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (stderr, 2)):
+                os.dup2(source, target)
+        except OSError as error:
+            raise launch.CannotRun("could_not_start", 126, f"cannot contain the guest: {error}") from None
         os.write(gate, b"%d\n" % os.getpid())
         with open(gate, "rb", closefd=False) as reader:
             line = reader.readline()
-        if not line.endswith(b"\n"):  # the executor thought better of it
-            return
-        command, cwd, env = marshal.loads(bytes.fromhex(line.decode()))
-        step = f"enter the working folder {cwd}"
-        os.chdir(cwd)
-        step = ""
-        os.execvpe(command[0], command, env)
-    except (OSError, ValueError) as error:
-        if step:
-            code, text = 126, f"cannot {step}: {getattr(error, 'strerror', error)}"
-        else:
-            code, text = procs.exec_failure(command[0], error)
-        os.write(gate, b"failed %d %s\n" % (code, os.fsencode(text).replace(b"\n", b" ")))
+        if line.endswith(b"\n"):  # or else the executor thought better of it
+            launch.execute(marshal.loads(bytes.fromhex(line.decode())))
+    except launch.CannotRun as error:
+        os.write(gate, os.fsencode(" ".join(map(str, error.args))).replace(b"\n", b" ") + b"\n")
+
+
+def _over(memory_bytes: int, processes: int) -> bytes | None:
+    """Which cap the guest has passed, of those that no cgroup enforces."""
+    family = procs.descendants(os.getpid())
+    if processes and len(family) > processes:
+        return b"processes"
+    # Resident memory is cheap to read, but counts a shared page once for each process.
+    pages = (procs.read(f"/proc/{pid}/statm").split()[1:2] for pid in family)
+    if memory_bytes and sum(int(it[0]) for it in pages if it) * os.sysconf("SC_PAGE_SIZE") > memory_bytes:
+        shares = (
+            procs.read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1] for pid in family
+        )
+        if sum(int(it[0]) for it in shares if it) * 1024 > memory_bytes:
+            return b"memory"
+    return None
 
 
 class Keeper:
-    def __init__(self, executor: socket.socket, node_dir: str, cgroup: str) -> None:
+    def __init__(self, executor: socket.socket, node_dir: str, cgroup: str, *other_cgroups: str) -> None:
+        self._other_cgroups = other_cgroups
         self._executor = executor
         self._cgroup = cgroup
         self._mark = GuestMark(node_dir)
         self._main_pid: int | None = None
+        self._caps = (0, 0)
         self._in_grace = False
         self._sweep_seconds: float | None = None
         self._sweep_at = 0.0
@@ -90,13 +112,13 @@ class Keeper:
                 self._listen()
             if self._main_pid is not None:
                 self._tend()
-        if self._cgroup:
+        for folder in filter(None, (self._cgroup, *self._other_cgroups)):
             with contextlib.suppress(OSError):
-                os.rmdir(self._cgroup)
+                os.rmdir(folder)
 
     def _listen(self) -> None:
         try:
-            orders, descriptors, _, _ = socket.recv_fds(self._executor, 256, 3)
+            orders, descriptors, _, _ = socket.recv_fds(self._executor, 4096, 3)
         except OSError:
             orders, descriptors = b"", []
         self._heard_at = time.monotonic()
@@ -104,7 +126,13 @@ class Keeper:
         for index in range(len(orders)):
             order = orders[index : index + 1]
             if order == FORK:
+                memory_bytes, processes = orders[index + 1 :].partition(b";")[0].split(b",")
+                self._caps = int(memory_bytes), int(processes)
                 self._fork(descriptors)
+            elif order == ALIVE and any(self._caps) and self._main_pid and not self._sweep_seconds:
+                if cap := _over(*self._caps):
+                    self._news.append(OVER + b" " + cap)
+                    self._doom(after_seconds=0)
             elif order == TERMINATE and self._main_pid is not None:
                 self._in_grace = True
                 procs.signal_descendants(os.getpid(), signal.SIGTERM)
@@ -178,10 +206,10 @@ class Keeper:
 
 
 def main() -> None:
-    """Arguments: the node's folder, and a cgroup or nothing. Standard input is the executor's socket."""
+    """Arguments: the node's folder, a cgroup or nothing, and v1 cgroups. Standard input is the executor."""
     procs.become_subreaper()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     executor = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    Keeper(executor, sys.argv[1], sys.argv[2]).run()
+    Keeper(executor, *sys.argv[1:]).run()

@@ -25,6 +25,8 @@ from sublet.contracts.leases import (
 )
 from sublet.units import format_duration
 
+# In a grant that the node made itself. No scheduler has it.
+DIRECT_EPOCH = -1
 _MAX_DETAIL_CHARACTERS = 400
 
 
@@ -87,6 +89,10 @@ class Lease(Struct, frozen=True, kw_only=True):
         return self.grant.lease_id
 
     @property
+    def direct(self) -> bool:
+        return self.grant.epoch == DIRECT_EPOCH
+
+    @property
     def phase_name(self) -> LeasePhase:
         return _PHASE_NAMES[type(self.phase)]
 
@@ -114,6 +120,7 @@ class Exited(Struct, frozen=True):
 
     code: int
     signal_name: str = ""
+    remark: str = ""
 
 
 class Stop(Struct, frozen=True):
@@ -192,7 +199,7 @@ def step(lease: Lease, event: Event, rules: Rules, now: Now) -> tuple[Lease | No
             return replace(lease, phase=Stopping(_exit_cause(lease, event), now.clock, killed=True)), []
         case _, Stop(cause, grace):
             return _stop(lease, cause, grace, now)
-        case Starting() | Running(), Renewed(until) if rules.renew:
+        case Starting() | Running(), Renewed(until) if rules.renew and not lease.direct:
             until = min(until, now.clock + rules.max_lease_ttl_seconds)
             return replace(lease, expires_at=max(lease.expires_at, until)), []
         case Starting() | Running(), Tick() if expiry := _expiry(lease, rules, now):
@@ -231,7 +238,7 @@ def never_ran(lease_id: str, cause: Cause, now: Now) -> LeaseEnded:
 
 
 def _outcome(lease: Lease, cause: Cause, now: Now) -> LeaseEnded:
-    if cause.status == "preempted" and not lease.executed:
+    if cause.status == "preempted" and not (lease.executed or lease.direct):
         cause = Cause("failed", "refused", cause.detail)
     return replace(never_ran(lease.id, cause, now), started_at=lease.started_at)
 
@@ -262,7 +269,7 @@ def _exit_cause(lease: Lease, exited: Exited) -> Cause:
     if not lease.executed:
         return Cause("failed", "could_not_start", "its first process died before the command could run", 126)
     if exited.code < 0:
-        return Cause("failed", "exited", f"killed by {exited.signal_name}", 128 - exited.code)
+        return Cause("failed", "exited", f"killed by {exited.signal_name}{exited.remark}", 128 - exited.code)
     return Cause(
         "failed" if exited.code else "released", "exited", f"exited with code {exited.code}", exited.code
     )

@@ -16,14 +16,20 @@ _CGROUP_NOTE = "cgroup"
 _PATIENCE_SECONDS = 2.0
 
 
+def mark(node_dir: str) -> str:
+    """The inode tells this node from one in a container that has the same path."""
+    found = os.stat(node_dir)
+    return f"{node_dir}:{found.st_dev}:{found.st_ino}"
+
+
 def _kill_marked(node_dir: str) -> int:
     """Without a cgroup, the mark in a guest's environment is all that is left to know it by."""
-    mark = os.fsencode(f"{MARKER}={node_dir}")
+    entry = os.fsencode(f"{MARKER}={mark(node_dir)}")
     own_line = {os.getpid(), *procs.ancestors(os.getpid())}
     found = 0
     for pid in procs.all_pids():
         with procs.Handle(pid) as handle:
-            if pid not in own_line and mark in procs.read(f"/proc/{pid}/environ").split(b"\0"):
+            if pid not in own_line and entry in procs.read(f"/proc/{pid}/environ").split(b"\0"):
                 handle.signal(signal.SIGSTOP)
                 procs.signal_descendants(pid, signal.SIGKILL)
                 handle.signal(signal.SIGKILL)

@@ -3,7 +3,8 @@
 Each public method takes one event and the time, and returns what to do about it.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,16 +12,19 @@ from msgspec.structs import replace
 from sublet.contracts.base import Now
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import (
+    Drain,
     ExecutorStatus,
     Grant,
     HeldLease,
+    Launch,
     LeaseCommand,
     OwnerSignal,
     Recorded,
     Release,
     Renew,
+    SetDrains,
 )
-from sublet.contracts.node import STALE_READING_SECONDS, DeviceView, Reading
+from sublet.contracts.node import STALE_READING_SECONDS, DeviceView, Offered, Reading
 from sublet_executor import devices, lease
 from sublet_executor.lease import Cause, Effect, Lease, Rules, Stop
 
@@ -38,6 +42,13 @@ class Hold(Struct, kw_only=True):
     view: DeviceView
     selection: devices.Selection
     evicted: int = 0
+    pid: int = 0
+    # GPUs that its own process is lending for now.
+    lent: frozenset[str] = frozenset()
+
+    @property
+    def uuids(self) -> frozenset[str]:
+        return self.selection.uuids - self.lent
 
 
 class Node:
@@ -45,6 +56,8 @@ class Node:
         self.leases: dict[str, Lease] = {}
         self.claims: dict[str, Hold] = {}
         self.owner_seen_at: dict[str, float] = {}
+        self.offered: dict[str, Offered] = {}
+        self.drains: tuple[Drain, ...] = ()
         self.epoch = 0
         self.gpu_count = 0
         self._rules = rules
@@ -65,16 +78,36 @@ class Node:
     def indices(self, uuids: Iterable[str]) -> tuple[int, ...]:
         return tuple(sorted(self._readings[uuid].gpu.index for uuid in uuids if uuid in self._readings))
 
+    def shown(self, now: Now) -> Iterator[Gpu]:
+        """The latest readings, less what has since stopped being true."""
+        for uuid, reading in self._readings.items():
+            gpu = reading.gpu
+            if holder := next((it for it in self.leases.values() if uuid in it.held), None):
+                gpu = replace(
+                    gpu, lease_id=holder.id, state="leased" if gpu.state == "harvestable" else gpu.state
+                )
+            if not self._fresh(uuid, now) and reading.readable:
+                gpu = replace(
+                    gpu,
+                    state="unknown",
+                    reason="its readings stopped",
+                    utilization_pct=None,
+                    idle_seconds=None,
+                )
+            yield gpu
+
     def status(self, pid: int, now: Now) -> ExecutorStatus:
         return ExecutorStatus(
             start_id=self._start_id,
+            drains=self.drains,
             pid=pid,
             node_clock=now.clock,
             lending=self._rules.lending and not self._closing,
             renews=self._rules.renew,
             max_lease_ttl_seconds=self._rules.max_lease_ttl_seconds,
             leases=tuple(
-                HeldLease(it.id, tuple(sorted(it.held)), it.phase_name) for it in self.leases.values()
+                HeldLease(it.id, tuple(sorted(it.held)), it.phase_name, it.direct)
+                for it in self.leases.values()
             ),
         )
 
@@ -93,20 +126,61 @@ class Node:
                 self._answered[lease_id] = None
                 if refusal := self._refusal(command, now):
                     return [lease.never_ran(lease_id, refusal, now)]
-                self.leases[lease_id], effects = lease.begin(command, self._rules, now)
-                return effects
+                return self.begin(command, now)
+            case SetDrains(drains=drains):
+                return self.drain(drains, now)
             case Renew(start_id=self._start_id):
                 renewed = lease.Renewed(command.node_clock + command.duration_seconds)
                 return [effect for it in command.lease_ids for effect in self.step(it, renewed, now)]
             case Release(lease_id=lease_id):
-                cause = Cause("released", "cancelled", command.detail)
                 if lease_id not in self._answered:
                     self._answered[lease_id] = None
-                    return [lease.never_ran(lease_id, cause, now)]
-                return self.step(lease_id, Stop(cause, self._rules.stop_grace_seconds), now)
+                    return [lease.never_ran(lease_id, Cause("released", "cancelled", command.detail), now)]
+                return self.release(lease_id, command.detail, now)
             case Recorded(lease_id=lease_id):
                 self._answered[lease_id] = now.clock + MAX_GRANT_AGE_SECONDS
         return []
+
+    def drain(self, drains: tuple[Drain, ...], now: Now) -> list[Effect]:
+        self.drains, effects = drains, []
+        for it in list(self.leases.values()):
+            for drain in drains:
+                if any(map(drain.covers, self.indices(it.held))):
+                    stop = Stop(Cause("preempted", "drained", drain.reason), self._rules.stop_grace_seconds)
+                    effects += self.step(it.id, stop, now)
+        return effects
+
+    def direct_grant(
+        self, lease_id: str, launch: Launch, index: int | None, ttl_seconds: float | None, now: Now
+    ) -> Grant | str:
+        """A grant of the node's own making, on the GPU named or the one idle longest. Or why there is none."""
+        seconds = min(ttl_seconds or math.inf, self._rules.max_lease_ttl_seconds)
+        problem = f"there is no GPU {index}" if index is not None else "no GPU has been read yet"
+        for gpu in sorted(self.gpus, key=lambda gpu: (-(gpu.idle_seconds or 0), gpu.index)):
+            if index in (None, gpu.index):
+                grant = Grant(
+                    lease.DIRECT_EPOCH,
+                    lease_id=lease_id,
+                    gpus=(gpu.uuid,),
+                    launch=launch,
+                    start_id=self._start_id,
+                    node_clock=now.clock,
+                    duration_seconds=seconds,
+                    time_limit_seconds=seconds,
+                )
+                if not (refusal := self._refusal(grant, now)):
+                    return grant
+                problem = refusal.detail if index is not None else f"no GPU is harvestable ({refusal.detail})"
+        return problem
+
+    def begin(self, grant: Grant, now: Now) -> list[Effect]:
+        self.leases[grant.lease_id], effects = lease.begin(grant, self._rules, now)
+        return effects
+
+    def release(self, lease_id: str, detail: str, now: Now) -> list[Effect]:
+        return self.step(
+            lease_id, Stop(Cause("released", "cancelled", detail), self._rules.stop_grace_seconds), now
+        )
 
     def _refusal(self, grant: Grant, now: Now) -> Cause | None:
         if grant.start_id != self._start_id:  # the executor before this one may have run it
@@ -129,7 +203,9 @@ class Node:
         gpu = reading.gpu
         if any(uuid in other.held for other in self.leases.values()) or reading.guests:
             return f"GPU {gpu.index} has a guest"
-        if any(uuid in hold.selection.uuids for hold in self.claims.values()):
+        if any(drain.covers(gpu.index) for drain in self.drains):
+            return f"GPU {gpu.index} is drained"
+        if any(uuid in hold.uuids for hold in self.claims.values()):
             return f"GPU {gpu.index} is claimed"
         if gpu.lendable_in_seconds != 0:
             return f"GPU {gpu.index}: {gpu.reason}"
@@ -218,15 +294,39 @@ class Node:
 
     # The owners.
 
-    def claim(self, claim_id: str, who: str, view: DeviceView, now: Now) -> list[Effect]:
+    def claim(self, claim_id: str, who: str, view: DeviceView, now: Now, pid: int = 0) -> list[Effect]:
         if claim_id in self.claims:
             return []
-        hold = self.claims[claim_id] = Hold(who=who, view=view, selection=devices.Selection(frozenset()))
+        hold = self.claims[claim_id] = Hold(
+            who=who, pid=pid, view=view, selection=devices.Selection(frozenset())
+        )
         return self._enforce(hold, now)
 
     def claim_ended(self, claim_id: str, now: Now) -> None:
         if hold := self.claims.pop(claim_id, None):
-            self.owner_seen_at.update(dict.fromkeys(hold.selection.uuids, now.clock))
+            self.owner_seen_at.update(dict.fromkeys(hold.uuids, now.clock))
+
+    def offer(self, view: DeviceView, uid: int, lineage: Collection[int], now: Now) -> frozenset[str] | str:
+        """Lend GPUs for a pause, setting aside the claims of that process and its ancestors. Or why not."""
+        uuids, doubt = devices.seen_by(view, self.gpus, self.gpu_count, self._dev_filesystem)
+        if doubt:
+            return f"cannot tell which GPUs are meant: {doubt.partition(': ')[2]}"
+        uuids -= self.offered.keys()
+        for uuid in uuids:
+            self.offered[uuid] = Offered(uid, now.clock)
+            self.owner_seen_at.pop(uuid, None)
+        for hold in self.claims.values():
+            if hold.pid in lineage:
+                hold.lent |= uuids
+        return uuids
+
+    def offer_ended(self, uuids: frozenset[str], now: Now) -> list[Effect]:
+        for uuid in uuids:
+            del self.offered[uuid]
+            self.owner_seen_at[uuid] = now.clock
+        for hold in self.claims.values():
+            hold.lent -= uuids
+        return self._evict(uuids, "claim", "the owner returned: its pause is over", now)
 
     def is_met(self, claim_id: str, now: Now) -> bool:
         """Whether the owner may go ahead."""
@@ -267,7 +367,7 @@ class Node:
 
     def _enforce(self, hold: Hold, now: Now) -> list[Effect]:
         hold.selection = devices.seen_by(hold.view, self.gpus, self.gpu_count, self._dev_filesystem)
-        uuids = hold.selection.uuids
+        uuids = hold.uuids
         hold.evicted += sum(
             it.phase_name in ("starting", "running") and not it.held.isdisjoint(uuids)
             for it in self.leases.values()

@@ -7,13 +7,13 @@ import asyncio
 import logging
 import socket
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
-from sublet import paths, sockets
+from sublet import paths, procs, sockets
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.node import (
     BreakClaim,
@@ -23,6 +23,7 @@ from sublet.contracts.node import (
     ClaimWaiting,
     Denied,
     ListClaims,
+    MakeOffer,
     OwnerReply,
     OwnerRequest,
     TakeClaim,
@@ -47,6 +48,7 @@ class _Peer:
         self.pid, self.uid, _ = struct.unpack(
             "iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         )
+        self.offered: frozenset[str] = frozenset()
         self.link = Link(sock, lambda line: owners.on_request(self, line), lambda: owners.on_hangup(self))
 
     def tell(self, reply: OwnerReply) -> None:
@@ -67,12 +69,14 @@ class Owners:
         node_dir: str,
         node: Node,
         allowed: Sequence[str] | None,
+        guest_uids: Collection[int],
         is_guest: Callable[[int], bool],
         apply: Callable[[list[Effect]], None],
     ) -> None:
         self._node_dir = node_dir
         self._node = node
         self._accounts = Accounts(allowed, self._rename)
+        self._guest_uids = guest_uids
         self._is_guest = is_guest
         self._apply = apply
         self._holders: dict[str, _Holder] = {}
@@ -95,7 +99,7 @@ class Owners:
             found = claimfiles.read(self._node_dir, claim_id)
             if found is None:
                 self._discard(claim_id)
-            elif self._accounts.may_claim(found.uid) and not self._is_guest(found.request.pid):
+            elif self._accounts.may_claim(found.uid) and not self._could_be_a_guests(found):
                 self._take(claim_id, found.request, _Holder(found.uid, found.request.pid, found.since))
             else:
                 self._ignored.add(claim_id)
@@ -128,6 +132,8 @@ class Owners:
         match request:
             case TakeClaim():
                 self._on_claim(peer, request)
+            case MakeOffer():
+                peer.tell(self._on_offer(peer, request))
             case ListClaims():
                 self.tick()
                 peer.tell(Claims(tuple(map(self._describe, self._holders))))
@@ -137,6 +143,8 @@ class Owners:
     def on_hangup(self, peer: _Peer) -> None:
         self._peers.discard(peer)
         self._waiting.pop(peer, None)
+        if peer.offered:
+            self._apply(self._node.offer_ended(peer.offered, now()))
         for claim_id in [claim_id for claim_id, holder in self._holders.items() if holder.peer is peer]:
             self._end(claim_id)
 
@@ -165,9 +173,26 @@ class Owners:
                 self._take(request.id, request, holder)
             self.answer()
 
+    def _on_offer(self, peer: _Peer, request: MakeOffer) -> OwnerReply:
+        if self._is_guest(peer.pid):
+            return ClaimReady(())
+        if not self._accounts.may_claim(peer.uid):
+            return Denied(f"UID {peer.uid} is not in harvest.owners")
+        offered = self._node.offer(request.view, peer.uid, {peer.pid, *procs.ancestors(peer.pid)}, now())
+        if isinstance(offered, str):
+            return Denied(offered)
+        peer.offered |= offered
+        self._apply([])
+        return ClaimReady(self._node.indices(offered))
+
+    def _could_be_a_guests(self, found: claimfiles.ClaimFile) -> bool:
+        """A file's PID is only its own word. From an account that guests run under, it must be borne out."""
+        pid = found.request.pid
+        return self._is_guest(pid) or (found.uid in self._guest_uids and procs.uid(pid) != found.uid)
+
     def _take(self, claim_id: str, request: TakeClaim, holder: _Holder) -> None:
         self._holders[claim_id] = holder
-        self._apply(self._node.claim(claim_id, self._who(holder), request.view, now()))
+        self._apply(self._node.claim(claim_id, self._who(holder), request.view, now(), holder.pid))
         fields = {"claim_id": claim_id, "uid": holder.uid, "pid": holder.pid}
         self._log_later("claim taken", fields)
 

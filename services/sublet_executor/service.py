@@ -14,19 +14,30 @@ from sublet import paths, sockets
 from sublet.bus.session import stay_connected
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS
-from sublet.contracts.leases import Grant, LeaseCommand, LeaseEnded, LeaseReturned, LeaseStarted
+from sublet.contracts.leases import (
+    ExecutorStatus,
+    Grant,
+    LeaseCommand,
+    LeaseEnded,
+    LeaseReturned,
+    LeaseStarted,
+    SetDrains,
+)
 from sublet.contracts.node import Guest, Holds, Reading
 from sublet.link import Link
 from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
 from sublet_executor import home, lease
+from sublet_executor.caps import Caps
 from sublet_executor.containment import Cell, Cells
+from sublet_executor.control import Control
 from sublet_executor.environment import Environment
 from sublet_executor.lease import Cause, Effect, Rules
 from sublet_executor.node import Node
 from sublet_executor.outbox import Outbox
 from sublet_executor.output import Output
 from sublet_executor.owners import Owners
+from sublet_executor.policy import Policy
 from sublet_executor.telemetry import Telemetry
 from sublet_executor.uplink import Handlers, Uplink
 
@@ -54,15 +65,20 @@ class Executor:
         )
         self._harvest = harvest
         self._loop = asyncio.get_running_loop()
-        self._environment = Environment(config)
-        self._cells = Cells(folder, home.move_in(config))
+        self._policy = Policy(config, context.personal, context.credentials is not None, context.secret_files)
+        cgroup = home.move_in(config)
+        self._caps = Caps(config.guests, context.personal, cgroup)
+        self._environment = Environment(config, context.personal, self._policy, self._caps)
+        self._cells = Cells(folder, cgroup, list(self._caps.version_1.values()))
+        self._drains = home.SavedDrains(folder)
         self._node = Node(rules, os.urandom(8).hex(), os.stat("/dev").st_dev, now())
         self._telemetry = Telemetry(config.node.name, self._node, context.tracer)
         self.outbox = Outbox(folder)
         self._node.remember(self.outbox.outcomes)
+        self._node.drains = self._drains.load()
         self._gpus_known = asyncio.Event()
         handlers = Handlers(
-            lambda: self._node.status(os.getpid(), now()),
+            self._status,
             self._on_command,
             self._on_training,
             self._gpus_known,
@@ -81,8 +97,12 @@ class Executor:
         self._sensor_listener = sockets.listen(folder, paths.SENSOR_SOCKET, 0o600)
         self._loop.add_reader(self._sensor_listener.fileno(), self._accept_sensor)
         # Listen first, then look: a claim that could not connect has its lock already.
-        self._owners = Owners(folder, self._node, harvest.owners, self._cells.is_guest, self._apply)
+        self._owners = Owners(
+            folder, self._node, harvest.owners, self._policy.guest_uids, self._cells.is_guest, self._apply
+        )
         self._owners.find_new_claims()
+        self._control = Control(folder, self._node, self._policy, self._apply, self.uplink.pass_on)
+        self._direct: set[str] = set()
 
     async def keep_time(self) -> None:
         while True:
@@ -119,12 +139,23 @@ class Executor:
         await self._cells.close()
         await self.outbox.save()
 
+    def _status(self) -> ExecutorStatus:
+        each = self._caps.per_gpu(self._node.gpu_count)
+        return replace(
+            self._node.status(os.getpid(), now()),
+            users=self._policy.users,
+            cpus_per_gpu=each.cpus or None,
+            memory_per_gpu_bytes=each.memory_bytes or None,
+        )
+
     # Events in.
 
     def _on_command(self, command: LeaseCommand, traceparent: str | None) -> None:
         effects = self._node.command(command, now())
         if isinstance(command, Grant) and command.lease_id in self._node.leases:
             self._telemetry.traceparents.setdefault(command.lease_id, traceparent or tracing.new_trace())
+        if isinstance(command, SetDrains):
+            self._drains.save_later(self._node.drains)
         self._apply(effects)
 
     def _on_training(self, gpus: tuple[int | str, ...], age_seconds: float) -> None:
@@ -147,6 +178,7 @@ class Executor:
         effects = self._node.reading(_decode_reading(line), now())
         if not self._gpus_known.is_set() and len(self._node.gpus) == self._node.gpu_count:
             self._gpus_known.set()
+            self.uplink.status_soon()
         self._apply(effects)
 
     def _on_sensor_lost(self) -> None:
@@ -177,27 +209,39 @@ class Executor:
 
     def _contain(self, grant: Grant) -> None:
         lease_id = grant.lease_id
-        output = self._output_of[lease_id] = self.uplink.open_output(grant, self._harvest.max_log_size)
+        if self._node.leases[lease_id].direct:
+            self._direct.add(lease_id)
+            self._telemetry.traceparents[lease_id] = tracing.new_trace()
+            output = self._control.open_output(lease_id)
+        else:
+            output = self.uplink.open_output(grant, self._harvest.max_log_size)
+        self._output_of[lease_id] = output
+        if not self._policy.serves(grant.launch.user):
+            self._never_start(lease_id, f"the node does not run jobs of {grant.launch.user}")
+            return
         pipes = []
         try:
             pipes.append(output.open_pipe("stdout"))
             pipes.append(output.open_pipe("stderr"))
             cell = self._cell_of[lease_id] = self._cells.take()
-            cell.contain(pipes[0], pipes[1], partial(self._on_guest, lease_id))
+            watched = self._environment.enforcement(grant, self._node.gpus, cell.cgroup).watched
+            cell.contain(pipes[0], pipes[1], watched, partial(self._on_guest, lease_id))
         except OSError as error:  # out of processes or descriptors: the node's trouble, not the job's
-            self._on_guest(
-                lease_id, lease.Stop(Cause("failed", "refused", f"the node cannot start it: {error}"))
-            )
-            self._on_guest(lease_id, lease.Gone())
+            self._never_start(lease_id, f"the node cannot start it: {error}")
         finally:
             for pipe in pipes:
                 os.close(pipe)
 
+    def _never_start(self, lease_id: str, why: str) -> None:
+        self._on_guest(lease_id, lease.Stop(Cause("failed", "refused", why)))
+        self._on_guest(lease_id, lease.Gone())
+
     def _execute(self, grant: Grant) -> None:
         self._tell_sensor()
+        cell, gpus = self._cell_of[grant.lease_id], self._node.gpus
         traceparent = self._telemetry.traceparents[grant.lease_id]
-        variables = self._environment.variables(grant, self._node.gpus, self._node.gpu_count, traceparent)
-        self._cell_of[grant.lease_id].execute(grant.launch.command, self._environment.cwd(grant), variables)
+        orders = self._environment.orders(grant, gpus, self._node.gpu_count, cell.cgroup, traceparent)
+        cell.execute(orders, self._environment.limits(grant, gpus))
 
     def _settle(self) -> None:
         self._settling = False
@@ -222,17 +266,27 @@ class Executor:
             if isinstance(effect, LeaseEnded) and (output := self._output_of.pop(effect.lease_id, None)):
                 effect = replace(effect, output_chunks=output.finish())
             if isinstance(effect, LeaseStarted | LeaseEnded | LeaseReturned):
-                self.uplink.send(effect)
+                self._report(effect)
             self._telemetry.note(effect, at)
+
+    def _report(self, event: LeaseStarted | LeaseEnded | LeaseReturned) -> None:
+        if event.lease_id not in self._direct:
+            self.uplink.send(event)
+            return
+        self.uplink.status_soon()  # all that the scheduler needs to know is which GPUs are held
+        if isinstance(event, LeaseEnded):
+            self._control.ended(event)
+        elif isinstance(event, LeaseReturned):
+            self._direct.remove(event.lease_id)
 
     def _tell_sensor(self) -> None:
         node = self._node
         holds = Holds(
             guests=tuple(map(self._describe, node.leases.values())),
-            claimed={
-                uuid: f"claimed by {it.who}" for it in node.claims.values() for uuid in it.selection.uuids
-            },
+            claimed={uuid: f"claimed by {it.who}" for it in node.claims.values() for uuid in it.uuids},
             owner_seen_at=dict(node.owner_seen_at),
+            offered=dict(node.offered),
+            drains=node.drains,
         )
         if self._sensor and holds != self._told_sensor:
             self._sensor.send(encode(holds))
@@ -259,7 +313,7 @@ async def serve(context: Context) -> None:
         await first_of(
             executor.keep_time(),
             executor.outbox.keep_saved(),
-            stay_connected(config.nats.url or "", f"executor {config.node.name}", executor.uplink.session),
+            stay_connected(context.credentials, f"executor {config.node.name}", executor.uplink.session),
             executor.wind_down(context.stopping),
         )
     finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -49,12 +50,17 @@ class Uplink:
     ) -> None:
         self.connected = False
         self._node = node
+        # Message ids are shared by the whole stream, so one that could be guessed could be taken first.
+        self._salt = os.urandom(8).hex()
         self._outbox = outbox
         self._handlers = handlers
         self._heartbeat_seconds = heartbeat_seconds
         self._lending = lending
         self._unsent: deque[LeaseEvent] = deque()
         self._outputs: dict[str, tuple[str, Output]] = {}
+        # Empty is every GPU, and None is no sample.
+        self._sampled: set[int | str] | None = None
+        self._sample_due = asyncio.Event()
         self._events_due = asyncio.Event()
         self._status_due = asyncio.Event()
         self._output_due = asyncio.Event()
@@ -78,6 +84,11 @@ class Uplink:
             self._unsent.append(event)
             self._events_due.set()
 
+    def pass_on(self, gpus: tuple[int | str, ...]) -> None:
+        """Have a training sample that the node has acted on become an event, with others of the same second."""
+        self._sampled = set(gpus) | (self._sampled or set()) if gpus and self._sampled != set() else set()
+        self._sample_due.set()
+
     def status_soon(self) -> None:
         self._status_due.set()
 
@@ -91,7 +102,11 @@ class Uplink:
         self.connected = True
         try:
             await first_of(
-                self._beat(), self._send_events(bus), self._store_output(bus), self._hear_owners(bus)
+                self._beat(),
+                self._send_events(bus),
+                self._store_output(bus),
+                self._hear_owners(bus),
+                self._announce_samples(bus),
             )
         finally:
             self.connected = False
@@ -112,13 +127,26 @@ class Uplink:
     async def _hear_owners(self, bus: Bus) -> None:
         def on_event(body: bytes, age_seconds: float) -> None:
             try:
-                gpus = msgspec.json.decode(body, type=TrainingResumed).gpus
+                event = msgspec.json.decode(body, type=TrainingResumed)
             except DECODE_ERRORS:  # a signal with a bad body is still a signal
-                gpus = ()
-            self._handlers.training(gpus, age_seconds)
+                event = TrainingResumed()
+            if not event.from_node:
+                self._handlers.training(event.gpus, age_seconds)
 
         await self._handlers.gpus_known.wait()
         await follow_training(bus, self._node, on_event)
+
+    async def _announce_samples(self, bus: Bus) -> None:
+        self._sampled = None
+        self._sample_due.clear()
+        while await self._sample_due.wait():
+            self._sample_due.clear()
+            event, self._sampled = (
+                TrainingResumed(tuple(sorted(self._sampled or (), key=str)), from_node=True),
+                None,
+            )
+            await bus.publish(subjects.training_resumed(self._node), encode(event))
+            await asyncio.sleep(1)
 
     async def _beat(self) -> None:
         while True:
@@ -143,7 +171,9 @@ class Uplink:
                 if chunk := output.next_chunk():
                     self._output_due.set()
                     try:
-                        await bus.store(subject, encode(chunk), message_id=f"{lease_id}.{chunk.index}")
+                        await bus.store(
+                            subject, encode(chunk), message_id=f"{self._salt}.{lease_id}.{chunk.index}"
+                        )
                     except Refused as error:
                         log.warning("output was dropped", extra={"lease_id": lease_id, "error": str(error)})
                     output.stored()

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Sequence
+import socket
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -15,6 +16,7 @@ from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.jobs import Job, LogChunk
 from sublet.errors import JobNotFound, Unreachable
 from sublet.service import now
+from sublet_scheduler.limits import Pace
 from sublet_scheduler.queries import PAGE_BYTES, Queries
 from sublet_scheduler.state import State
 
@@ -31,13 +33,13 @@ class Desk:
         bus: Bus,
         streams: Streams,
         state: State,
-        admins: Sequence[str],
+        pace: Pace,
         committed: Callable[[], Awaitable[None]],
     ) -> None:
         self._bus = bus
         self._streams = streams
         self._state = state
-        self._admins = admins
+        self._pace = pace
         self._committed = committed
 
     async def serve(self) -> None:
@@ -49,7 +51,8 @@ class Desk:
                 tasks.add(task)
                 task.add_done_callback(tasks.discard)
 
-        await self._bus.subscribe(f"{subjects.API}.*.*", on_request)
+        for door in (subjects.API, subjects.ADMIN_API):
+            await self._bus.subscribe(f"{door}.*.*", on_request)
         try:
             await asyncio.Future()
         finally:
@@ -64,7 +67,7 @@ class Desk:
             reply = api.Failure("bad_request", f"the request is not valid: {str(error)[:300]}")
         else:
             try:
-                reply = await self._answer(subjects.name_in(message.subject, 1), request)
+                reply = await self._answer(message.subject, request)
             except JobNotFound as error:
                 reply = api.Failure("not_found", str(error))
             except (Unreachable, Refused, TimeoutError) as error:
@@ -74,19 +77,26 @@ class Desk:
         with suppress(Unreachable, Refused):
             await self._bus.publish(message.reply, encode(reply))
 
-    async def _answer(self, user: str, request: api.Request) -> api.Reply:
+    async def _answer(self, subject: str, request: api.Request) -> api.Reply:
+        user, admin = subjects.name_in(subject, 1), subjects.name_in(subject, 0) == subjects.ADMIN_API
+        if not admin and not self._pace.allows(user, now().clock):
+            return api.Failure("too_fast", "you are over the limit of requests a second; slow down")
         await self._catch_up(request)
-        queries = Queries(self._state, user, user in self._admins, now())
+        queries = Queries(self._state, user, admin, now())
         reply: api.Reply
         match request:
-            case api.ListGpus():
-                return queries.gpus(request)
             case api.GetStatus():
-                broker = api.Service(name="nats", pid=None, running=True)
-                scheduler = api.Service(name="scheduler", pid=os.getpid(), running=True)
+                broker = api.Service(name="nats", pid=None, running=True, node=self._bus.address)
+                scheduler = api.Service(
+                    name="scheduler", pid=os.getpid(), running=True, node=socket.gethostname()
+                )
                 return api.Status((broker, scheduler, *queries.node_services()))
+            case api.ListGpus():
+                reply = queries.gpus(request)
             case api.ReadLog():
-                return await self._read_log(queries.find(request.job_id), request)
+                reply = await self._read_log(queries.find(request.job_id), request)
+            case api.DrainGpus() | api.ForgetNode():
+                reply = queries.drain(request)
             case api.GetJob():
                 reply = queries.job(request)
             case api.ListJobs():
@@ -101,7 +111,7 @@ class Desk:
 
     async def _catch_up(self, request: api.Request) -> None:
         """A job exists once the broker has acknowledged it, which can be before it has arrived here."""
-        if isinstance(request, api.ListGpus | api.GetStatus):
+        if isinstance(request, api.ListGpus | api.GetStatus | api.DrainGpus | api.ForgetNode):
             return
         if isinstance(request, api.ListJobs | api.CancelJobs) or request.job_id not in self._state.jobs:
             acknowledged = await self._streams.last_sequence(SUBMISSIONS)

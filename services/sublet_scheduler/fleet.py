@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, NodeReport
-from sublet.contracts.journal import Hardware
-from sublet.contracts.leases import ExecutorStatus
+from sublet.contracts.journal import Hardware, NodeRecord
+from sublet.contracts.leases import Drain, ExecutorStatus
 from sublet.units import format_duration
 
 # A sensor or an executor not heard for this long is no basis for a grant.
@@ -24,6 +24,7 @@ class NodeView:
         self.silent_since = now
         # Remembered in the journal, so that a job for a node that is down is not refused.
         self.hardware: tuple[Hardware, ...] = ()
+        self.drains: tuple[Drain, ...] = ()
         # The job of each lease whose attempt is open.
         self.open: dict[str, str] = {}
         # The lease on each GPU, from its grant until its memory is back.
@@ -35,6 +36,13 @@ class NodeView:
     @property
     def gpus(self) -> tuple[Gpu, ...]:
         return self.report.gpus if self.report else ()
+
+    @property
+    def record(self) -> NodeRecord:
+        return NodeRecord(self.hardware, self.drains)
+
+    def drain_on(self, index: int) -> Drain | None:
+        return next((drain for drain in self.drains if drain.covers(index)), None)
 
     def take_report(self, report: NodeReport, now: float) -> None:
         last = self.report
@@ -85,6 +93,7 @@ class NodeView:
         """The report, brought up to date with the time and with the scheduler's own grants."""
         silence = self.silence(now)
         for gpu in self.gpus:
+            gpu = replace(gpu, node=self.name, drained=self.drain_on(gpu.index) is not None)
             if silence and (gpu.state != "unknown" or now - self.report_heard_at > QUIET_SECONDS):
                 yield _blank(gpu, silence)
             elif gpu.idle_seconds is None:

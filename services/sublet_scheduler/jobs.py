@@ -116,7 +116,9 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
             return replace(_finish(job, "succeeded", detail, at), exit_code=0)
         case "time_limit" | "lease_cap":
             return _finish(job, "expired", detail, at)
-        case "exited" | "could_not_start" | "wrong_gpu" | "keeper_died":
+        case "not_allowed":
+            return replace(_finish(job, "failed", detail, at), exit_code=outcome.exit_code)
+        case "exited" | "could_not_start" | "over_limit" | "wrong_gpu" | "keeper_died":
             if job.retries_used < job.retries:
                 return replace(
                     job, state="queued", reason="", retries_used=job.retries_used + 1, quick_evictions=0

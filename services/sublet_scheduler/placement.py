@@ -19,10 +19,21 @@ class Needs(NamedTuple):
     memory_bytes: int
     model: str
     seconds: float
+    user: str | None = None
+    cpus: float = 0
+    host_memory_bytes: int = 0
 
     @classmethod
     def of(cls, job: Job) -> "Needs":
-        return cls(job.gpus, job.gpu_memory_bytes or 0, job.gpu_model or "", job.ttl_seconds or 0)
+        return cls(
+            job.gpus,
+            job.gpu_memory_bytes or 0,
+            job.gpu_model or "",
+            job.ttl_seconds or 0,
+            job.user,
+            job.cpus or 0,
+            job.memory_bytes or 0,
+        )
 
     def suits_model(self, model: str | None) -> bool:
         """Any part of the name, in any case. A number must be whole: an A10 is no A100."""
@@ -75,6 +86,16 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
         return Obstacle(Kind.OBSERVING, "is not for lending: its node only observes (harvest.allow_exec)")
     if not status.renews and needs.seconds > status.max_lease_ttl_seconds:
         return Obstacle(Kind.TIME, f"is lent for {format_duration(status.max_lease_ttl_seconds)} at most")
+    if needs.user is not None and status.users is not None and needs.user not in status.users:
+        return Obstacle(Kind.MODEL, f"is on a node that does not run jobs of {needs.user}")
+    if status.cpus_per_gpu and needs.cpus > status.cpus_per_gpu * needs.gpus:
+        return Obstacle(Kind.MODEL, f"comes with only {status.cpus_per_gpu:g} cores")
+    if status.memory_per_gpu_bytes and needs.host_memory_bytes > status.memory_per_gpu_bytes * needs.gpus:
+        return Obstacle(
+            Kind.MODEL, f"comes with only {format_size(status.memory_per_gpu_bytes)} of host memory"
+        )
+    if drain := node.drain_on(gpu.index):
+        return Obstacle(Kind.UNKNOWN, f"was {drain.reason}")
     if gpu.lendable_in_seconds is None:
         if gpu.state == "claimed":
             return Obstacle(Kind.OWNER, f"is {gpu.reason}")

@@ -9,6 +9,7 @@ from sublet.contracts import api
 from sublet.contracts.base import Now, encode
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job
+from sublet.contracts.leases import Drain
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
 from sublet_scheduler import placement
@@ -91,6 +92,29 @@ class Queries:
                 return api.Gpus(tuple(page), more=True)
             page += self._state.nodes[name].shown(self._now.clock)
         return api.Gpus(tuple(page))
+
+    def drain(self, request: api.DrainGpus | api.ForgetNode) -> api.Drains | api.Failure:
+        node = self._state.nodes.get(request.node)
+        if not self._admin:
+            return api.Failure("forbidden", "only an admin may do that; use the admin's credentials")
+        if node is None:
+            return api.Failure("bad_request", f"there is no node {request.node[:80]!r}; see: sublet gpus")
+        if isinstance(request, api.ForgetNode):
+            self._state.forget(node.name, self._now)
+            return api.Drains(node.name, ())
+        every = range(len(node.hardware))
+        if unknown := set(request.gpus) - set(every):
+            return api.Failure("bad_request", f"{node.name} has no GPU {min(unknown)}; see: sublet gpus")
+        drains: list[Drain] = []
+        if request.gpus:  # the other GPUs stay as they were, even if a drain of the whole node covered them
+            others = ((index, node.drain_on(index)) for index in every if index not in request.gpus)
+            drains = [replace(drain, gpu=index) for index, drain in others if drain]
+        if not request.undo:
+            reason = f"drained by {self._user}" + (f": {request.reason}" if request.reason else "")
+            named: list[int | None] = [*sorted(set(request.gpus))] or [None]
+            drains += [Drain(index, reason, request.detach) for index in named]
+        self._state.set_drains(node.name, tuple(drains))
+        return api.Drains(node.name, node.drains)
 
     def node_services(self) -> Iterable[api.Service]:
         for name, node in sorted(self._state.nodes.items()):

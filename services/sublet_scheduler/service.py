@@ -2,31 +2,31 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import aclosing
-from functools import cache, partial
+from contextlib import aclosing, suppress
 
 import msgspec
 
-from sublet.bus.connection import Bus, Fenced, Incoming
+from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.bus.session import stay_connected
 from sublet.bus.streams import FLEET, FLEET_SUBJECTS, SUBMISSIONS, Stored, Streams
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import NodeReport
 from sublet.contracts.leases import Grant, LeaseEvent
-from sublet.errors import SubletError
+from sublet.errors import Unreachable
+from sublet.journal import Journal
 from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
 from sublet_scheduler import telemetry
 from sublet_scheduler.desk import Desk
-from sublet_scheduler.journal import Journal
+from sublet_scheduler.election import HEARTBEAT_SECONDS, Standby
+from sublet_scheduler.limits import Pace
 from sublet_scheduler.queries import without_secrets
-from sublet_scheduler.state import Decisions, State
+from sublet_scheduler.state import Decisions, Rules, State
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.5
+_TICK_SECONDS = 0.25
 
 _decode_report = msgspec.json.Decoder(NodeReport).decode
 _decode_event = msgspec.json.Decoder(LeaseEvent).decode
@@ -39,25 +39,40 @@ class Term:
         self._journal = journal
         self._state = state
         self._telemetry = telemetry.Telemetry(context.tracer, state.jobs.values())
-        self._desk = Desk(bus, streams, state, context.config.scheduler.admins, self._committed)
+        self._desk = Desk(
+            bus, streams, state, Pace(context.config.scheduler.requests_per_second), self._committed
+        )
         self._work = asyncio.Event()
         self._next_commit = asyncio.Event()
-        self._with_consumer: set[str] = set()
+        self._new_node = asyncio.Event()
+        self._stopping = context.stopping
 
-    async def run(self, ready: Callable[[], None]) -> None:
+    async def run(self) -> None:
         # The bucket's subjects are watched directly: a KV watcher goes quiet without saying so.
         await self._bus.subscribe(FLEET_SUBJECTS, self._on_report)
         await self._bus.subscribe("lease.event.*", self._on_lease_event)
-        async with aclosing(self._streams.read(FLEET, FLEET_SUBJECTS)) as entries:
-            async for entry in entries:
-                self._on_report(entry)
-        ready()
         submissions = f"{subjects.SUBMIT}.*"
         await first_of(
-            self._commit_for_ever(),
+            self._commit_until_stopped(),
             self._streams.follow(SUBMISSIONS, submissions, self._state.last_submission, self._on_submission),
             self._desk.serve(),
+            self._look_after_nodes(),
         )
+
+    async def _look_after_nodes(self) -> None:
+        """Slow requests to the broker that placement must not wait for."""
+        with suppress(Unreachable, Refused):  # without it, each node is heard within a heartbeat
+            async with aclosing(self._streams.read(FLEET, FLEET_SUBJECTS)) as entries:
+                async for entry in entries:
+                    if subjects.name_in(entry.subject, 2) in self._state.nodes:
+                        self._on_report(entry)
+        with_consumer: set[str] = set()
+        while True:
+            with suppress(Unreachable, Refused):
+                for node in self._state.nodes.keys() - with_consumer:
+                    await self._streams.create_training_consumer(node)
+                    with_consumer.add(node)
+            await pause(self._new_node, HEARTBEAT_SECONDS)
 
     def _on_submission(self, message: Stored) -> None:
         traceparent = tracing.from_headers(message.headers)
@@ -74,7 +89,10 @@ class Term:
         except DECODE_ERRORS as error:
             log.warning("ignored a report", extra={"subject": message.subject, "error": str(error)})
             return
-        self._state.report(subjects.name_in(message.subject, 2), report, now())
+        name = subjects.name_in(message.subject, 2)
+        if name not in self._state.nodes:
+            self._new_node.set()
+        self._state.report(name, report, now())
         self._work.set()
 
     def _on_lease_event(self, message: Incoming) -> None:
@@ -91,10 +109,10 @@ class Term:
         self._work.set()
         await self._next_commit.wait()
 
-    async def _commit_for_ever(self) -> None:
+    async def _commit_until_stopped(self) -> None:
         """What arrives while one batch is being stored makes the next."""
         ticked_at = 0.0
-        while True:
+        while not self._stopping.is_set():
             moment = now()
             if moment.clock - ticked_at >= _TICK_SECONDS / 2:
                 ticked_at = moment.clock
@@ -103,27 +121,27 @@ class Term:
             decisions = self._state.take(moment)
             changed = {change.after.id: change.after for change in decisions.changes}
             again = self._journal.snapshot_step(self._state.jobs)
-            if changed or again or decisions.hardware:
+            if changed or again or decisions.nodes:
                 with telemetry.JOURNAL_WRITE.time():
-                    await self._journal.write([*changed.values(), *again], decisions.hardware)
+                    await self._journal.write([*changed.values(), *again], decisions.nodes)
+            if now().clock - self._journal.written_at >= HEARTBEAT_SECONDS:
+                await self._journal.mark()
             await self._act(decisions)
             for job in changed.values():
                 await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
             commit.set()
             for change in decisions.changes:
                 self._telemetry.note(change, moment.wall)
+            await self._journal.drop_old_submissions()
             if self._journal.in_snapshot:
                 await self._journal.finish_snapshot(
-                    {name: it.hardware for name, it in self._state.nodes.items()}
+                    {name: it.record for name, it in self._state.nodes.items()}
                 )
             else:
                 await pause(self._work, _TICK_SECONDS)
+        await self._journal.step_down()
 
     async def _act(self, decisions: Decisions) -> None:
-        if len(self._with_consumer) < len(self._state.nodes):
-            for node in self._state.nodes.keys() - self._with_consumer:
-                await self._streams.create_training_consumer(node)
-                self._with_consumer.add(node)
         for node, command in decisions.commands:
             headers = None
             if isinstance(command, Grant) and (job := self._state.jobs.get(command.launch.job_id)):
@@ -131,22 +149,53 @@ class Term:
             await self._bus.publish(subjects.lease_command(node), encode(command), headers)
 
 
-async def _serve_term(context: Context, ready: Callable[[], None], bus: Bus) -> None:
-    settings = context.config.scheduler
-    streams = Streams(bus)
-    await streams.create(settings.log_storage)
-    journal = Journal(bus, streams)
-    replayed = await journal.take_over(now().wall)
-    state = State(replayed.epoch, settings.node_timeout, settings.history, now())
-    state.restore(replayed.jobs.values(), replayed.hardware, replayed.last_submission, now())
-    replayed.jobs.clear()
-    log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
-    try:
-        await Term(context, bus, streams, journal, state).run(ready)
-    except Fenced:
-        raise SubletError("another scheduler has taken over the journal; run only one") from None
+class Scheduler:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # A supervisor gives each restart the same name, so that it need not wait out its own term.
+        self._standby = Standby(context.supervisor_id)
+        self._started = False
+        self._not_leading = asyncio.Event()
+        self._not_leading.set()
+
+    async def session(self, bus: Bus) -> None:
+        streams = Streams(bus)
+        # A cluster keeps its streams, and asking after them would wait for each one's own election.
+        if not self._started or bus.replicas == 1:
+            await streams.create(self._context.config.scheduler.log_storage, update=not self._started)
+        if not self._started:
+            self._started = True
+            self._context.ready()
+        while not self._context.stopping.is_set():
+            after = await self._standby.wait_for_turn(streams)
+            self._not_leading.clear()
+            try:
+                await self._lead(bus, streams, after)
+            finally:
+                self._not_leading.set()
+                telemetry.LEADER.set(0)
+
+    async def wind_down(self) -> None:
+        """A leader says that it is going, so that a standby takes over at once."""
+        await self._context.stopping.wait()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._not_leading.wait(), 2)
+
+    async def _lead(self, bus: Bus, streams: Streams, after: int) -> None:
+        """Being fenced ends the session too, and with it this term's subscriptions."""
+        settings = self._context.config.scheduler
+        journal = Journal(bus, streams, self._standby.name)
+        replayed = await journal.take_over(now().wall, after)
+        state = State(
+            replayed.epoch, Rules(settings.node_timeout, settings.history, settings.jobs_per_user), now()
+        )
+        state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
+        replayed.jobs.clear()
+        log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
+        telemetry.LEADER.set(1)
+        await Term(self._context, bus, streams, journal, state).run()
 
 
 async def serve(context: Context) -> None:
-    term = partial(_serve_term, context, cache(context.ready))
-    await first_of(stay_connected(context.config.nats.url or "", "scheduler", term), context.stopping.wait())
+    scheduler = Scheduler(context)
+    await first_of(stay_connected(context.credentials, "scheduler", scheduler.session), scheduler.wind_down())

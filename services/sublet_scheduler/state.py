@@ -11,8 +11,9 @@ from typing import NamedTuple
 from sublet.contracts.base import Now
 from sublet.contracts.gpus import NodeReport
 from sublet.contracts.jobs import Attempt, Job
-from sublet.contracts.journal import Hardware
+from sublet.contracts.journal import NodeRecord
 from sublet.contracts.leases import (
+    Drain,
     ExecutorStatus,
     Grant,
     Hello,
@@ -25,15 +26,24 @@ from sublet.contracts.leases import (
     Recorded,
     Release,
     Renew,
+    SetDrains,
 )
 from sublet.units import format_duration
 from sublet_scheduler import jobs, placement
 from sublet_scheduler.fleet import NodeView
+from sublet_scheduler.limits import Quotas
 from sublet_scheduler.placement import Needs, Offer
 from sublet_scheduler.waiting import Waiting
 
 # A longer gap between ticks means that the scheduler itself stalled, and could not have heard anyone.
 _STALL_SECONDS = 3.0
+_REJECTED_KEPT = 1000
+
+
+class Rules(NamedTuple):
+    node_timeout_seconds: float
+    history: int
+    jobs_per_user: int
 
 
 class Change(NamedTuple):
@@ -43,21 +53,23 @@ class Change(NamedTuple):
 
 class Decisions(NamedTuple):
     changes: list[Change]
-    hardware: dict[str, tuple[Hardware, ...]]
+    nodes: dict[str, NodeRecord | None]
     commands: list[tuple[str, LeaseCommand]]
 
 
 class State:
-    def __init__(self, epoch: int, node_timeout_seconds: float, history: int, now: Now) -> None:
+    def __init__(self, epoch: int, rules: Rules, now: Now) -> None:
         self.epoch = epoch
         self.last_submission = 0
         # In order of id.
         self.jobs: dict[str, Job] = {}
         self.nodes: dict[str, NodeView] = {}
         self.waiting = Waiting()
-        self._node_timeout_seconds = node_timeout_seconds
-        self._history = history
+        self._rules = rules
+        self._quotas = Quotas(rules.jobs_per_user)
         self._finished: deque[str] = deque()
+        # Kept apart, so that a flood of rubbish cannot push anybody's real jobs out of the history.
+        self._rejected: deque[str] = deque()
         self._grants = 0
         self._ticked_at = now.clock
         self._decisions = Decisions([], {}, [])
@@ -65,13 +77,15 @@ class State:
     def restore(
         self,
         stored: Iterable[Job],
-        hardware: Mapping[str, tuple[Hardware, ...]],
+        nodes: Mapping[str, NodeRecord | None],
         last_submission: int,
         now: Now,
     ) -> None:
         self.last_submission = last_submission
-        for name, gpus in hardware.items():
-            self._node(name, now).hardware = gpus
+        for name, record in nodes.items():
+            if record:
+                node = self._node(name, now)
+                node.hardware, node.drains = record.hardware, record.drains
         self.jobs = {job.id: job for job in sorted(stored, key=lambda job: int(job.id))}
         for job in sorted(self.jobs.values(), key=lambda job: job.ended_at or 0):
             self._index(None, job, now)
@@ -91,7 +105,8 @@ class State:
             return
         self.last_submission = sequence
         job = jobs.admit(str(sequence), user, body, traceparent, at)
-        if not job.finished and (reason := placement.impossibility(Needs.of(job), self.nodes.values())):
+        reason = self._quotas.excess(job) or placement.impossibility(Needs.of(job), self.nodes.values())
+        if reason and not job.finished:
             job = jobs.reject(job, reason, now.wall)
         self._put(job, now)
 
@@ -101,6 +116,19 @@ class State:
         if attempt := job.open_attempt:
             self._send(attempt.node, Release(self.epoch, attempt.lease_id, job.cancel_reason or reason))
 
+    # Admins.
+
+    def set_drains(self, name: str, drains: tuple[Drain, ...]) -> None:
+        node = self.nodes[name]
+        node.drains = drains
+        self._decisions.nodes[name] = node.record
+        self._send(name, SetDrains(self.epoch, drains))
+
+    def forget(self, name: str, now: Now) -> None:
+        self._lose(self.nodes[name], f"{name} was removed from the fleet", now)
+        del self.nodes[name]
+        self._decisions.nodes[name] = None
+
     # Nodes.
 
     def report(self, name: str, report: NodeReport, now: Now) -> None:
@@ -108,7 +136,7 @@ class State:
         hardware = node.hardware
         node.take_report(report, now.clock)
         if node.hardware != hardware:
-            self._decisions.hardware[name] = node.hardware
+            self._decisions.nodes[name] = node.record
         if node.status is None:
             self._send(name, Hello(self.epoch))
 
@@ -132,18 +160,8 @@ class State:
         for node in self.nodes.values():
             if stalled:
                 node.silent_since = now.clock
-            elif node.open and (silence := now.clock - node.silent_since) > self._node_timeout_seconds:
-                detail = f"{node.name} was silent for {format_duration(silence)}"
-                for lease_id in list(node.open):
-                    lost = LeaseEnded(
-                        lease_id=lease_id,
-                        status="failed",
-                        reason="lost",
-                        detail=detail,
-                        node_clock=0,
-                        ended_at=now.wall,
-                    )
-                    self._end(node, lost, now)
+            elif node.open and (silence := now.clock - node.silent_since) > self._rules.node_timeout_seconds:
+                self._lose(node, f"{node.name} was silent for {format_duration(silence)}", now)
         self._ticked_at = now.clock
         self.waiting.wake(now.clock)
 
@@ -152,8 +170,22 @@ class State:
             self.nodes[name] = NodeView(name, now.clock)
         return self.nodes[name]
 
+    def _lose(self, node: NodeView, detail: str, now: Now) -> None:
+        for lease_id in list(node.open):
+            lost = LeaseEnded(
+                lease_id=lease_id,
+                status="failed",
+                reason="lost",
+                detail=detail,
+                node_clock=0,
+                ended_at=now.wall,
+            )
+            self._end(node, lost, now)
+
     def _reconcile(self, node: NodeView, status: ExecutorStatus, now: Now) -> None:
-        phases = {lease.lease_id: lease.phase for lease in status.leases}
+        phases = {lease.lease_id: lease.phase for lease in status.leases if not lease.direct}
+        if status.drains != node.drains:
+            self._send(node.name, SetDrains(self.epoch, node.drains))
         renew = []
         for lease_id, job_id in node.open.items():
             job = self.jobs[job_id]
@@ -226,6 +258,8 @@ class State:
             cwd=job.cwd,
             env=job.env,
             pin=job.pin,
+            cpus=job.cpus,
+            memory_bytes=job.memory_bytes,
         )
         return Grant(
             self.epoch,
@@ -266,10 +300,16 @@ class State:
         if is_waiting and not was_waiting:
             rest = jobs.backoff_seconds(job)
             self.waiting.add(int(job.id), Needs.of(job), now.clock + rest if rest else None)
+        self._quotas.count(job, (not job.finished) - (before is not None and not before.finished))
         if job.finished and not (before and before.finished):
-            self._finished.append(job.id)
-            if len(self._finished) > self._history:
-                del self.jobs[self._finished.popleft()]
+            kept, limit = (
+                (self._rejected, _REJECTED_KEPT)
+                if job.state == "rejected"
+                else (self._finished, self._rules.history)
+            )
+            kept.append(job.id)
+            if len(kept) > limit:
+                del self.jobs[kept.popleft()]
 
 
 def _job_of(lease_id: str) -> str:

@@ -20,6 +20,7 @@ _WAIT = Histogram(
     "From entering the queue to a grant",
     buckets=(*SECONDS_BUCKETS, 300, 1800, 7200),
 )
+LEADER = Gauge("sublet_scheduler_leader", "1 on the scheduler that leads, 0 on a standby")
 JOURNAL_WRITE = Histogram(
     "sublet_journal_write_seconds", "To store one batch of decisions", buckets=SECONDS_BUCKETS
 )

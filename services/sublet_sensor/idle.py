@@ -10,8 +10,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from sublet.contracts.gpus import Gpu, GpuState
-from sublet.contracts.node import STALE_READING_SECONDS, Guest, Holds, Reading
+from sublet.contracts.leases import Drain
+from sublet.contracts.node import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
 from sublet.units import format_duration, format_size
+from sublet_sensor.pause import Pause
 from sublet_sensor.samples import Identity, Process, Sample
 
 # Utilization covers the driver's last sample period, which is up to a second.
@@ -29,6 +31,9 @@ class Rules(Struct, frozen=True, kw_only=True):
     unexplained_memory_bytes: int
     display_programs: tuple[str, ...]
     display_memory_bytes: int
+    # Lend a GPU whose owner is resident but quiet, less this much of the free memory.
+    quiet: bool = False
+    headroom_bytes: int = 0
     lend_exclusive: bool = False
     lend_in_pid_namespace: bool = False
 
@@ -48,6 +53,8 @@ class _Finding(Struct, frozen=True, kw_only=True):
     unfit: str | None = None
     guests: tuple[str, ...] = ()
     residue: bool = False
+    # An owner is on the GPU, but paused.
+    resident: bool = False
 
 
 class IdleClock:
@@ -68,6 +75,8 @@ class IdleClock:
         self._last_guest_at: float | None = None
         self._residue_since: float | None = None
         self._lendable_memory: int | None = None
+        self._pause = Pause(rules.idle_utilization_pct)
+        self._disturbed_at = now
 
     @property
     def in_owners_use(self) -> bool:
@@ -77,6 +86,20 @@ class IdleClock:
     def shows_a_guest(self) -> bool:
         """Whether the driver still shows a guest's process, or memory that one left."""
         return bool(self._finding.guests) or (self._finding.residue and self._last_guest_at is not None)
+
+    @property
+    def offer(self) -> Offered | None:
+        return self._holds.offered.get(self.identity.uuid) if self._holds else None
+
+    @property
+    def drain(self) -> Drain | None:
+        return (
+            next((it for it in self._holds.drains if it.covers(self._index)), None) if self._holds else None
+        )
+
+    @property
+    def may_detach(self) -> bool:
+        return bool(self.drain and self.drain.detach and not self.guest)
 
     def hold(self, holds: Holds | None, now: float) -> bool:
         """None means that the executor has gone. Returns whether anything changed for this GPU."""
@@ -104,7 +127,10 @@ class IdleClock:
         else:
             self._sample, self._finding = sample, self._judge(sample, read_at)
             if not (self.guest or self._finding.guests):
-                self._lendable_memory = sample.memory_free_bytes
+                headroom = self._rules.headroom_bytes if self._finding.resident else 0
+                self._lendable_memory = (sample.memory_free_bytes or 0) - headroom
+        if self._finding.unknown or self._finding.owner or self._finding.unfit:
+            self._disturbed_at = read_at
         # The owner may have been there until just before this reading.
         if gap or any(f.unknown or f.owner or f.unfit for f in (before, self._finding)):
             self._idle_since = max(self._idle_since, read_at)
@@ -122,6 +148,12 @@ class IdleClock:
             idle_seconds = max(0.0, now - since)
             # Only a reading ends the window, so the executor always hears of it before the scheduler.
             over = self._read_at is not None and self._read_at - since >= window
+            if (offer := self.offer) and self._read_at is not None:
+                last_sign = max(
+                    self._disturbed_at,
+                    self._holds.owner_seen_at.get(self.identity.uuid, 0) if self._holds else 0,
+                )
+                over = over or last_sign <= offer.since < self._read_at
             wait = 0.0 if over else max(window - idle_seconds, _LAST_MOMENT_SECONDS)
             state, reason = _free_state(guest, wait)
         return Gpu(
@@ -140,6 +172,7 @@ class IdleClock:
             lendable_in_seconds=wait,
             lease_id=guest.lease_id if guest else None,
             job_id=guest.job_id if guest else None,
+            drained=self.drain is not None,
             minor_number=self.identity.minor_number,
             pci_bus_id=self.identity.pci_bus_id,
         )
@@ -163,7 +196,13 @@ class IdleClock:
         self.guest = next((guest for guest in guests if self.identity.uuid in guest.gpus), None)
 
     def _held(self) -> object:
-        return self._holds and (self.guest, self._claim(), self._holds.owner_seen_at.get(self.identity.uuid))
+        return self._holds and (
+            self.guest,
+            self._claim(),
+            self.offer,
+            self.drain,
+            self._holds.owner_seen_at.get(self.identity.uuid),
+        )
 
     def _claim(self) -> str | None:
         return self._holds.claimed.get(self.identity.uuid) if self._holds else None
@@ -173,12 +212,14 @@ class IdleClock:
         if stale:
             return "unknown", "the driver has stopped answering"
         if finding.unknown:
-            return "unknown", finding.unknown
+            return "unknown", f"{self.drain.reason}; {finding.unknown}" if self.drain else finding.unknown
         if guest and guest.stuck:
             what = "will not die" if guest.phase == "stopping" else "is gone, but its memory is not back"
             return "quarantined", f"stuck: the guest of job {guest.job_id} {what}"
         if claim := self._claim():
             return "claimed", claim
+        if self.drain:
+            return "busy", self.drain.reason
         if reason := finding.owner or finding.unfit:
             return "busy", reason
         if finding.guests and not guest:
@@ -209,6 +250,15 @@ class IdleClock:
         if unfit := _unfit(sample, rules):
             return _Finding(unfit=unfit, guests=guests, residue=residue)
         owner: str | None
+        offer = self.offer
+        if owners and (rules.quiet or (offer and all(p.uid == offer.uid for p in owners))):
+            recent = self._last_guest_at is not None and now - self._last_guest_at <= LINGER_SECONDS
+            stir = self._pause.stirring(owners, None if recent else sample.utilization_pct, offer, now)
+            if not (stir or recent) and (sample.memory_free_bytes or 0) <= rules.headroom_bytes:
+                stir = "there is no room beyond the headroom"
+            self._last_guest_at = self._last_guest_at if recent else None
+            return _Finding(owner=stir and f"{_describe(owners)}: {stir}", guests=guests, resident=True)
+        self._pause.forget()
         if owners:
             owner, self._last_guest_at = _describe(owners), None
         elif residue and not self._maybe_guests(self._residue_since, now):

@@ -1,16 +1,20 @@
 """The NVIDIA driver, through nvidia-ml-py. Every quirk of it lives here."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
 import pynvml
+from msgspec.structs import replace
 
+from sublet import procs
 from sublet.errors import SubletError
 from sublet_sensor.samples import Identity, Process, Sample, Unreadable
 
 # The kernel gives the host's PID namespace this fixed inode number.
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
+_RECENT_SECONDS = 1.0
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _TRY_SIMULATED = "to try Sublet without one, run: sublet up --simulate 4"
 _COMPUTE_MODES: dict[int | None, Literal["shared", "prohibited"]] = {
@@ -53,10 +57,43 @@ def _processes(handle: object) -> tuple[Process, ...] | None:
     return tuple(by_pid.values())
 
 
+def in_private_pid_namespace() -> bool:
+    return os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE
+
+
+def _with_utilization(handle: object, processes: tuple[Process, ...]) -> tuple[Process, ...]:
+    def recent() -> Any:
+        try:
+            return pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _RECENT_SECONDS) * 1e6))
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_NOT_FOUND:  # no kernel has run
+                return []
+            raise
+
+    if (found := _optional(recent)) is None:
+        return processes
+    # Some drivers number these by another PID namespace. Work by nobody listed could be anybody's.
+    listed = {process.pid for process in processes}
+    nobodys = max((it.smUtil for it in found if it.pid not in listed and procs.exists(it.pid)), default=0)
+    return tuple(
+        replace(
+            process, utilization_pct=max([nobodys, *(it.smUtil for it in found if it.pid == process.pid)])
+        )
+        for process in processes
+    )
+
+
 class Nvml:
-    def __init__(self) -> None:
+    def __init__(self, per_process_utilization: bool = False) -> None:
         self._handles: dict[int, object] = {}
-        self._private_pids = os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE
+        self._private_pids = in_private_pid_namespace()
+        self._per_process_utilization = per_process_utilization
+        self._let_go = False
+
+    def let_go(self) -> None:
+        if not self._let_go:
+            self._handles, self._let_go = {}, True
+            _optional(pynvml.nvmlShutdown)
 
     def open(self) -> int:
         try:
@@ -73,6 +110,9 @@ class Nvml:
         return count
 
     def identify(self, index: int) -> Identity:
+        if self._let_go:
+            _optional(pynvml.nvmlInitWithFlags, pynvml.NVML_INIT_FLAG_NO_ATTACH)
+            self._let_go = False
         handle = _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
         uuid = None if handle is None else _optional(pynvml.nvmlDeviceGetUUID, handle)
         if uuid is None:
@@ -94,6 +134,8 @@ class Nvml:
         memory = None if mig_on else _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
         # Memory first: a process that arrives between the two calls is then listed, not unexplained.
         processes = None if mig_on else _processes(handle)
+        if processes and self._per_process_utilization:
+            processes = _with_utilization(handle, processes)
         utilization = None if mig_on else _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         return Sample(
             processes=processes,

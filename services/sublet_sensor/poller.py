@@ -43,6 +43,7 @@ def _with_lineage(process: Process) -> Process:
         ancestors=tuple(ancestors),
         start_ticks=procs.start_ticks(pid),
         program=procs.program(pid),
+        uid=procs.uid(pid),
         exists=procs.exists(pid),
     )
 
@@ -57,6 +58,8 @@ class Poller:
         self._unanswered: set[int] = set()
         self._timer: asyncio.Handle = self._loop.call_soon(self._turn)
         # Shared with the threads.
+        self.detached: frozenset[int] = frozenset()
+        self._attached = set(range(count))
         self._identities: dict[int, Identity] = {}
         self._todo: deque[int] = deque()
         self._done: deque[Look] = deque()
@@ -117,7 +120,13 @@ class Poller:
 
     def _look(self, index: int) -> Sample | str:
         try:
+            if index in self.detached:
+                if index in self._attached:
+                    self._attached, self._identities = set(), {}
+                    self._driver.let_go()
+                return "Sublet has let go of the driver, so the GPU can be reset"
             if index not in self._identities:
+                self._attached.add(index)
                 self._identities[index] = self._driver.identify(index)
             sample = self._driver.sample(index)
         except Unreadable as error:

@@ -17,10 +17,13 @@ class Process(Struct, frozen=True, kw_only=True):
     pid: int
     memory_bytes: int | None
     kind: Literal["compute", "graphics", "mps"] = "compute"
+    # Null where it is not reported, or was not asked for.
+    utilization_pct: int | None = None
     # From /proc, just after the driver listed it.
     exists: bool = True
     start_ticks: int | None = None
     program: str = ""
+    uid: int | None = None
     ancestors: tuple[int, ...] = ()
 
 
@@ -51,3 +54,6 @@ class Driver(Protocol):
     def identify(self, index: int) -> Identity: ...
 
     def sample(self, index: int) -> Sample: ...
+
+    def let_go(self) -> None:
+        """Detach from every GPU. `identify` attaches to one again."""

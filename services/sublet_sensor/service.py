@@ -50,6 +50,8 @@ class Sensor:
             unexplained_memory_bytes=harvest.unexplained_memory,
             display_programs=harvest.display_programs,
             display_memory_bytes=harvest.display_memory,
+            quiet=harvest.idle_rule == "quiet",
+            headroom_bytes=harvest.quiet_headroom,
             lend_exclusive=harvest.lend_exclusive,
             lend_in_pid_namespace=harvest.lend_in_pid_namespace,
         )
@@ -99,16 +101,18 @@ class Sensor:
 
     def _on_holds(self, holds: Holds | None) -> None:
         now = time.monotonic()
-        newly_returning: list[int] = []
+        look_now: list[int] = []
         changed: list[int] = []
         for index, clock in enumerate(self._clocks):
             before = clock.guest
             if clock.hold(holds, now):
                 guest = clock.guest
                 gone = guest and guest.phase == "returning" and guest != before
-                (newly_returning if gone else changed).append(index)
+                (look_now if gone or (clock.offer and not guest) else changed).append(index)
+        if holds:  # while the executor is away, what was let go stays so
+            self._poller.detached = frozenset(n for n, clock in enumerate(self._clocks) if clock.may_detach)
         self._tell(changed)
-        self._poller.ask(at_once=newly_returning)
+        self._poller.ask(at_once=look_now)
 
     def _tell(self, indices: Iterable[int]) -> None:
         now, lines = time.monotonic(), []
@@ -132,7 +136,7 @@ class Sensor:
 
     def _show(self, gpu: Gpu) -> None:
         # The reason of an idle GPU is a countdown. Only a countdown that starts again is news.
-        began = round(time.monotonic() - (gpu.idle_seconds or 0), 1)
+        began = round(time.monotonic() - (gpu.idle_seconds or 0))
         shown = (gpu.state, began if gpu.state == "idle" else gpu.reason, gpu.lease_id)
         if self._shown.get(gpu.index) == shown:
             return
@@ -163,10 +167,10 @@ def _driver(config: Config) -> Driver:
         return Simulated(Path(node.directory, paths.SIMULATED_DIR), node.name, node.simulate)
     from sublet_sensor.nvml import Nvml
 
-    return Nvml()
+    return Nvml(per_process_utilization=config.harvest.idle_rule == "quiet")
 
 
-async def _open(driver: Driver) -> int:
+async def open_driver(driver: Driver, seconds: float = _OPEN_SECONDS) -> int:
     """In a daemon thread, since a call that hangs in an executor's thread would block the exit."""
     count: concurrent.futures.Future[int] = concurrent.futures.Future()
     count.set_running_or_notify_cancel()
@@ -179,21 +183,21 @@ async def _open(driver: Driver) -> int:
 
     threading.Thread(target=work, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(count), _OPEN_SECONDS)
+        return await asyncio.wait_for(asyncio.wrap_future(count), seconds)
     except TimeoutError:
-        raise SubletError(f"the NVIDIA driver did not answer in {_OPEN_SECONDS}s; check nvidia-smi") from None
+        raise SubletError(f"the NVIDIA driver did not answer in {seconds:g}s; check nvidia-smi") from None
 
 
 async def _sense(context: Context) -> None:
     config = context.config
     driver = _driver(config)
-    sensor = Sensor(config, driver, await _open(driver))
+    sensor = Sensor(config, driver, await open_driver(driver))
     metrics.export(sensor.gpus)
     context.ready()
     await first_of(
         sensor.talk_to_executor(),
         sensor.notice_hangs(),
-        stay_connected(config.nats.url or "", f"sensor {config.node.name}", sensor.publisher.session),
+        stay_connected(context.credentials, f"sensor {config.node.name}", sensor.publisher.session),
     )
 
 

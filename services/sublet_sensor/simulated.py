@@ -30,6 +30,9 @@ class Simulated:
     def identify(self, index: int) -> Identity:
         return Identity(uuid=self._uuids[index], model="Simulated GPU", simulated=True)
 
+    def let_go(self) -> None:
+        """Nothing is held between readings."""
+
     def sample(self, index: int) -> Sample:
         folder = self._gpu_folders[index]
         try:
@@ -37,16 +40,18 @@ class Simulated:
         except OSError:
             raise Unreadable(f"the simulated GPU's folder is gone: {folder}") from None
         memory: dict[int, int] = {}
-        utilization = 0
+        busy: dict[int, int] = {}
         for name in names:
             if not name.startswith(".") and (use := _live_use(f"{folder}/{name}")):
                 pid, memory_bytes, utilization_pct = use
                 memory[pid] = memory.get(pid, 0) + memory_bytes
-                utilization += utilization_pct
+                busy[pid] = busy.get(pid, 0) + utilization_pct
         used = min(sum(memory.values()), MEMORY_BYTES)
         return Sample(
-            processes=tuple(Process(pid=pid, memory_bytes=size) for pid, size in memory.items()),
-            utilization_pct=min(utilization, 100),
+            processes=tuple(
+                Process(pid=pid, memory_bytes=size, utilization_pct=busy[pid]) for pid, size in memory.items()
+            ),
+            utilization_pct=min(sum(busy.values()), 100),
             memory_total_bytes=MEMORY_BYTES,
             memory_used_bytes=used,
             memory_free_bytes=MEMORY_BYTES - used,

@@ -5,9 +5,10 @@ from msgspec.structs import replace
 
 from sublet.bus.connection import Bus, Fenced
 from sublet.bus.streams import JOURNAL, Streams
-from sublet.contracts.journal import Hardware
+from sublet.contracts.journal import Hardware, NodeRecord
+from sublet.credentials import from_url
+from sublet.journal import Journal
 from sublet_scheduler import jobs
-from sublet_scheduler.journal import Journal
 from tests.support.samples import TRACE, body
 
 
@@ -15,13 +16,13 @@ from tests.support.samples import TRACE, body
 async def hub(up):
     cluster = up()
     cluster.keep_down("scheduler")
-    bus = await Bus.connect(cluster.url_of("hub"), "test")
+    bus = await Bus.connect(from_url(cluster.url_of("hub")), "test")
     yield bus
     await bus.close()
 
 
 async def take_over(hub):
-    journal = Journal(hub, Streams(hub))
+    journal = Journal(hub, Streams(hub), "test")
     return journal, await journal.take_over(0)
 
 
@@ -47,7 +48,7 @@ async def test_a_batch_larger_than_a_message_is_stored_whole(hub):
 @pytest.mark.parametrize("interrupted", [False, True])
 async def test_a_snapshot_bounds_the_replay_and_may_be_interrupted(hub, interrupted):
     journal, _ = await take_over(hub)
-    live, hardware = made(1200), {"n1": (Hardware("H100", 80),)}
+    live, hardware = made(1200), {"n1": NodeRecord((Hardware("H100", 80),))}
     await journal.write([], hardware)
     while not (step := journal.snapshot_step(live)):
         live = {key: replace(job, retries_used=job.retries_used + 1) for key, job in live.items()}
@@ -57,5 +58,5 @@ async def test_a_snapshot_bounds_the_replay_and_may_be_interrupted(hub, interrup
         await journal.finish_snapshot(hardware)
         step = not interrupted and journal.snapshot_step(live)
     _, replayed = await take_over(hub)
-    assert (replayed.jobs, replayed.hardware["n1"], replayed.last_submission) == (live, hardware["n1"], 1200)
+    assert (replayed.jobs, replayed.nodes["n1"], replayed.last_submission) == (live, hardware["n1"], 1200)
     assert ((await hub.nats.jetstream().stream_info(JOURNAL)).state.messages < 10) != interrupted

@@ -16,6 +16,7 @@ from sublet import procs
 from sublet.bus.connection import Bus
 from sublet.bus.streams import GPU_EVENTS, Streams
 from sublet.contracts.gpus import GpuEvent, NodeReport
+from sublet.credentials import from_url
 from tests.support.cluster import SUBLET, alive, until
 
 
@@ -25,7 +26,7 @@ def test_up_writes_private_credentials_and_stops_leaving_nothing(up):
     for private in ("connect.json", "secrets.json", "broker", "logs"):
         assert (cluster.state / private).stat().st_mode & 0o077 == 0
     services = cluster.json("status")["services"]
-    assert [it["name"] for it in services] == ["nats", "scheduler", "sensor", "executor"]
+    assert [it["name"] for it in services] == ["nats", "scheduler", "sensor", "executor", "api", "gateway"]
     assert {(gpu["simulated"], gpu["model"]) for gpu in cluster.json("gpus")} == {(True, "Simulated GPU")}
     _, pids = cluster.start_guest("plain")
     pids += [procs.parent(pids[0]), *(it["pid"] for it in services)]
@@ -99,7 +100,7 @@ async def test_the_sensor_keeps_the_bucket_current_and_stores_idle_and_busy_even
     cluster.until_all_harvestable()
     cluster.spawn(SUBLET, "occupy", "--memory", "2GiB")
     cluster.until_gpu(0, "busy")
-    hub = await Bus.connect(cluster.url_of("hub"), "test")
+    hub = await Bus.connect(from_url(cluster.url_of("hub")), "test")
     entry = await (await hub.nats.jetstream().key_value("fleet")).get(f"{cluster.node}.gpus")
     assert [gpu.state for gpu in msgspec.json.decode(entry.value, type=NodeReport).gpus] == ["busy"]
     events = []
@@ -116,13 +117,13 @@ async def test_the_sensor_keeps_the_bucket_current_and_stores_idle_and_busy_even
 async def test_each_credential_reaches_only_its_own_subjects(up):
     cluster = up()
     with pytest.raises(sublet.SubletError, match="refused these credentials"):
-        await Bus.connect(cluster.connect["nats_url"].rpartition("@")[2], "stranger")
+        await Bus.connect(from_url(cluster.connect["nats_url"].rpartition("@")[2]), "stranger")
     reach = [
         (cluster.connect["nats_url"], ["job.submit.bob", "journal", f"$KV.fleet.{cluster.node}.gpus"]),
         (cluster.url_of("node"), ["job.submit", "journal", "$KV.fleet.other.gpus", "log.other.bob.1.1"]),
     ]
     for url, subjects in reach:
-        bus = await Bus.connect(url, "test")
+        bus = await Bus.connect(from_url(url), "test")
         for subject in subjects:
             with pytest.raises(sublet.Unreachable):
                 await bus.store(subject, b"{}", timeout=1)
@@ -130,30 +131,13 @@ async def test_each_credential_reaches_only_its_own_subjects(up):
         await bus.close()
 
 
-def test_the_fleet_roles_run_on_their_own_and_a_guest_there_starts_from_a_minimal_environment(up):
-    cluster = up()
-    node_name = cluster.node
-    cluster.keep_down("scheduler", "sensor", "executor")
-    settings = {
-        "harvest": {"enabled": True, "allow_exec": True, "idle_window": 0},
-        "node": {"name": node_name},
-    }
-    (cluster.folder / "node.json").write_text(json.dumps(settings))
-    node_env = {"NATS_URL": cluster.url_of("node"), "FROM_NODE": "yes"}
-    roles = [
-        cluster.spawn(SUBLET, "scheduler", env={"NATS_URL": cluster.url_of("hub")}),
-        cluster.spawn(SUBLET, "node", "--config", "node.json", "--simulate", "2", env=node_env),
-    ]
-    job = until(lambda: cluster.client.run(["env"]))
-    assert (job.state, "FROM_NODE" in cluster.output(job.id)) == ("succeeded", False)
-    for role in roles:
-        role.terminate()
-        assert role.wait() == 0
-
-
 def test_lending_is_off_until_switched_on_and_refused_without_authentication(tmp_path, nats_server):
     def node(url, **harvest):
-        env = {f"SUBLET_HARVEST_{key.upper()}": value for key, value in harvest.items()} | {"NATS_URL": url}
+        env = {f"SUBLET_HARVEST_{key.upper()}": value for key, value in harvest.items()} | {
+            "NATS_URL": url,
+            "SUBLET_TRUST_GUESTS": "true",
+            "SUBLET_GUEST_USER": "nobody" * (os.geteuid() == 0),
+        }
         done = subprocess.run(
             [SUBLET, "node", "--simulate", "1"], env=os.environ | env, capture_output=True, text=True
         )

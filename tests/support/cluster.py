@@ -2,12 +2,14 @@
 
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -25,7 +27,7 @@ AS_NOBODY = [
 ]
 
 
-def until(condition, what=None, seconds=45):
+def until(condition, what=None, seconds=40):
     """The condition's first true value. The limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while True:
@@ -36,6 +38,37 @@ def until(condition, what=None, seconds=45):
             pass
         assert time.monotonic() < deadline, f"still waiting for {what or 'the condition'}"
         time.sleep(0.01)
+
+
+def http(url, body=None, token=None, **headers):
+    """The status, and the reply as JSON if it is that. A body that is not bytes is sent as JSON."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    request = urllib.request.Request(
+        url, data, headers | ({"Authorization": f"Bearer {token}"} if token else {})
+    )
+    try:
+        response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        text = response.read().decode()
+        return response.status, json.loads(text) if "json" in response.headers.get(
+            "Content-Type", ""
+        ) else text
+
+
+def free_port():
+    """Outside the kernel's own range, with the port 2000 above it free too, as a broker's route port must be."""
+    for _ in range(100):
+        port = random.SystemRandom().randrange(20000, 30000)
+        with (
+            suppress(OSError),
+            socket.create_server(("127.0.0.1", port)),
+            socket.create_server(("127.0.0.1", port + 2000)),
+        ):
+            return port
+    raise AssertionError("no free port")
 
 
 def alive(pid):
@@ -50,13 +83,16 @@ def guest(name, *arguments):
 def clean_environment():
     prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
     return env | {f"SUBLET_PORTS_{name}": "0" for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER")}
 
 
 class Cluster:
-    def __init__(self, folder, nats_server, *flags, gpus=2, window="0.2s", env=None, prefix=(), **harvest):
+    def __init__(
+        self, folder, nats_server, *flags, gpus=2, window="0.2s", env=None, prefix=(), state=None, **harvest
+    ):
         self.folder = folder
-        self.state = folder / "state"
+        self.state = state or folder / "state"
         self.env = clean_environment() | {
             "SUBLET_STATE": str(self.state),
             "SUBLET_NATS_SERVER": str(nats_server),
@@ -158,9 +194,7 @@ class Cluster:
         return next(it for it in self.client.status().services if it.name == name)
 
     def metrics(self, name):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(self.service(name).metrics_url) as response:
-            lines = response.read().decode().splitlines()
+        lines = http(self.service(name).metrics_url)[1].splitlines()
         return {
             line.rpartition(" ")[0]: float(line.split()[-1]) for line in lines if not line.startswith("#")
         }

@@ -13,10 +13,11 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, MAX_PROCESSES = 64, TEXT = 96, PATH = 1024 };
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, MAX_PROCESSES = 64, TEXT = 96, PATH = 1024 };
 typedef unsigned long long u64;
 typedef struct { unsigned pid; u64 memory; unsigned instance[2]; } Process;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
+typedef struct { unsigned pid; u64 time; unsigned percent[4]; } Use;
 typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
 
 /* A handle is the GPU's index plus one. Handle 0 is the driver itself. */
@@ -77,8 +78,29 @@ static int list(long gpu, const char *kind, unsigned *room, Process *result) {
     return fits ? OK : INSUFFICIENT_SIZE;
 }
 
+/* As the real library keeps a GPU's device file open from the first handle until shutdown. */
+static int attached[MAX_PROCESSES];
+
 int nvmlInitWithFlags(unsigned flags) { return number(0, "init", &flags); }
-int nvmlShutdown(void) { return OK; }
+
+int nvmlShutdown(void) {
+    for (int index = 0; index < MAX_PROCESSES; attached[index++] = 0)
+        if (attached[index]) close(attached[index]);
+    return OK;
+}
+
+/* "process_utilization" holds "PID PERCENT", or nothing if no kernel has run. */
+int nvmlDeviceGetProcessUtilization(long gpu, Use *use, unsigned *count, u64 since) {
+    char text[TEXT];
+    Use found = {0};
+    int code = value(gpu, "process_utilization", text);
+    if (code != OK) return code;
+    if (sscanf(text, "%u %u", &found.pid, &found.percent[0]) != 2) return NOT_FOUND;
+    *count = 1;
+    if (use) *use = found;
+    return use ? OK : INSUFFICIENT_SIZE;
+}
+
 int nvmlDeviceGetCount_v2(unsigned *count) { return number(0, "count", count); }
 int nvmlDeviceGetUUID(long gpu, char *text, unsigned size) { return value(gpu, "uuid", text); }
 int nvmlDeviceGetName(long gpu, char *text, unsigned size) { return value(gpu, "name", text); }
@@ -91,8 +113,9 @@ int nvmlDeviceGetGraphicsRunningProcesses_v3(long gpu, unsigned *n, Process *p) 
 int nvmlDeviceGetMPSComputeRunningProcesses_v3(long gpu, unsigned *n, Process *p) { return list(gpu, "mps", n, p); }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) {
-    char text[TEXT];
+    char text[TEXT], path[PATH];
     *handle = index + 1;
+    if (!attached[index]) attached[index] = open(path_of(path, *handle, "device"), O_CREAT | O_RDONLY, 0644);
     return value(*handle, "uuid", text);
 }
 

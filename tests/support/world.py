@@ -13,7 +13,7 @@ from sublet.contracts.leases import LeaseEnded, LeaseReturned, LeaseStarted, Rec
 from sublet.contracts.node import DeviceView, Guest, Holds
 from sublet_executor import lease
 from sublet_executor.node import Node
-from sublet_scheduler.state import State
+from sublet_scheduler.state import Rules, State
 from sublet_sensor.idle import IdleClock
 from sublet_sensor.samples import Identity, Process, Sample
 from tests.support.samples import DEV, GIB, TRACE, at, body, idle_rules, lease_rules
@@ -206,7 +206,9 @@ class World:
 
     def restart_scheduler(self):
         self.epoch += 1
-        self.state = State(self.epoch, node_timeout_seconds=5, history=1000, now=self.now)
+        self.state = State(
+            self.epoch, Rules(node_timeout_seconds=5, history=1000, jobs_per_user=1000), self.now
+        )
         self.state.restore(self.journal.values(), {}, len(self.journal), self.now)
 
     def send(self, *message):

@@ -8,8 +8,8 @@ import pytest
 
 from sublet import SubletError
 from sublet.contracts.base import encode
+from sublet.journal import decode_batch
 from sublet_executor.outbox import Outbox
-from sublet_scheduler.journal import decode_batch
 from tests.support.samples import grant
 from tools import schemas
 

@@ -8,17 +8,17 @@ from sublet.contracts.base import encode
 from sublet.contracts.leases import Grant, HeldLease, LeaseReturned, LeaseStarted, Recorded, Release, Renew
 from sublet_scheduler import jobs
 from sublet_scheduler.queries import Queries
-from sublet_scheduler.state import State
+from sublet_scheduler.state import Rules, State
 from tests.support.samples import GIB, TRACE, at, body, gpu, outcome, report, status
 
 
 class Desk:
     """A scheduler that hears every message twice."""
 
-    def __init__(self, history=100, **nodes):
+    def __init__(self, history=100, jobs_per_user=100, **nodes):
         self.clock = 0
         self.nodes = nodes or {"n1": [gpu(0)]}
-        self.state = State(1, 60, history, at(0))
+        self.state = State(1, Rules(60, history, jobs_per_user), at(0))
         self.beat()
 
     def beat(self, **changes):
@@ -113,7 +113,7 @@ def test_an_impossible_job_is_rejected_at_once(fields, reason):
 def test_a_job_for_a_node_that_is_down_waits_for_it():
     before = Desk(big=[gpu(0), gpu(1)]).state.take(at(0))
     desk = Desk()
-    desk.state.restore([], before.hardware, 0, at(0))
+    desk.state.restore([], before.nodes, 0, at(0))
     assert desk.why(desk.submit(gpus=2)) == "no node that is reporting has 2 GPUs"
 
 
@@ -241,9 +241,13 @@ def test_a_user_sees_only_their_own_jobs_and_nobody_sees_variables():
 
 def test_history_drops_the_oldest_finished_jobs_only():
     desk = Desk(history=2)
-    for gpus in (1, 9, 9, 9):
-        desk.submit(gpus=gpus)
+    desk.submit()
+    for _ in range(3):
+        desk.ask().cancel(api.CancelJobs((desk.submit(),)))
     assert list(desk.state.jobs) == ["1", "3", "4"]
+    for _ in range(1100):
+        desk.submit(gpus=9)
+    assert (list(desk.state.jobs)[:3], len(desk.state.jobs)) == (["1", "3", "4"], 1003)
 
 
 @pytest.mark.parametrize(

@@ -2,89 +2,79 @@
 
 Permissions inside one account would stop mistakes only, since reply subjects are not checked against
 them. So nodes and users each have an account of their own with no JetStream, and import just their
-own subjects from the hub. That is also how the hub knows who is speaking.
+own subjects from the hub. That is also how the hub knows who is speaking, and who is an admin.
 """
 
 import json
-from collections.abc import Mapping
-from typing import NamedTuple
-from urllib.parse import quote
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 from sublet.contracts import subjects
+from sublet.contracts.access import BrokerSettings, Member
 from sublet.contracts.subjects import token
 
 HUB = "hub"
+USER_PREFIX = "user-"
+CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "broker.pem", "broker.key"
+
+_SYSTEM = "system"
+_VARZ = "$SYS.REQ.SERVER.PING.VARZ"
+# By default the streams' limits must fit the free space, so a broker on a nearly full disk would not start.
+_NO_RESERVATIONS = 2**50
+_LIMITS = {"max_connections": 1024, "max_subscriptions": 65536}
+
+_Entry = dict[str, Any]
 
 
-class Login(NamedTuple):
-    name: str
-    password: str
-
-    def url(self, host: str, port: int) -> str:
-        return f"nats://{quote(self.name, safe='')}:{quote(self.password, safe='')}@{host}:{port}"
+def login(member: Member) -> str:
+    """The name of its account, and of that account's one user. Nodes and people cannot collide."""
+    return f"{'node-' if member.role == 'node' else USER_PREFIX}{token(member.name).replace('=', '~')}"
 
 
-def node_account(node: str) -> str:
-    return f"node-{token(node).replace('=', '~')}"
+def _service(subject: str, local: str | None = None, account: str = HUB) -> _Entry:
+    return {"service": {"account": account, "subject": subject}, **({"to": local} if local else {})}
 
 
-def user_account(user: str) -> str:
-    return f"user-{token(user).replace('=', '~')}"
+def _stream(subject: str, local: str | None = None) -> _Entry:
+    return {"stream": {"account": HUB, "subject": subject}, **({"to": local} if local else {})}
 
 
-def _service(subject: str, local: str | None = None) -> dict[str, object]:
-    return {"service": {"account": HUB, "subject": subject}, **({"to": local} if local else {})}
-
-
-def _node_imports(node: str) -> list[dict[str, object]]:
-    name = token(node)
-    consumer = f"{subjects.TRAINING_STREAM}.{name}"
+def _imports(member: Member) -> list[_Entry]:
+    name = token(member.name)
+    broker_info = _service(_VARZ, subjects.BROKER_INFO, _SYSTEM)
+    if member.role == "owner":
+        return [_service("training.resumed.*")]
+    if member.role == "node":
+        consumer = f"{subjects.TRAINING_STREAM}.{name}"
+        calls = [f"CONSUMER.{call}.{consumer}" for call in ("INFO", "MSG.NEXT")]
+        return [
+            _stream(subjects.lease_command(member.name)),
+            _service(subjects.lease_event(member.name)),
+            _service(subjects.fleet_key(member.name)),
+            _service(subjects.gpu_event("*", member.name)),
+            _service(subjects.training_resumed(member.name)),
+            _service(f"log.{name}.>"),
+            _service(f"$JS.ACK.{consumer}.>"),
+            *(_service(f"$JS.API.{call}", f"{subjects.HUB_API_PREFIX}.{call}") for call in calls),
+            broker_info,
+        ]
+    admin = member.role == "admin"
     return [
-        {"stream": {"account": HUB, "subject": subjects.lease_command(node)}},
-        _service(subjects.lease_event(node)),
-        _service(subjects.fleet_key(node)),
-        _service(subjects.gpu_event("*", node)),
-        _service(f"log.{name}.>"),
-        _service(f"$JS.ACK.{consumer}.>"),
-        *(
-            _service(
-                f"$JS.API.CONSUMER.{call}.{consumer}", f"{subjects.HUB_API_PREFIX}.CONSUMER.{call}.{consumer}"
-            )
-            for call in ("INFO", "MSG.NEXT")
-        ),
-    ]
-
-
-def _user_imports(user: str, admin: bool) -> list[dict[str, object]]:
-    name = token(user)
-    imports: list[dict[str, object]] = [
         _service(f"{subjects.SUBMIT}.{name}", subjects.SUBMIT),
-        _service(f"{subjects.API}.{name}.*", f"{subjects.API}.*"),
-        {"stream": {"account": HUB, "subject": f"{subjects.OUT}.{name}.>"}, "to": f"{subjects.OUT}.>"},
+        _service(f"{subjects.ADMIN_API if admin else subjects.API}.{name}.*", f"{subjects.API}.*"),
+        _stream(f"{subjects.OUT}.{name}.>", f"{subjects.OUT}.>"),
+        *([_service("training.resumed.*"), _stream("gpu.*.*")] if admin else []),
+        broker_info,
     ]
-    if admin:
-        imports += [_service("training.resumed.*"), {"stream": {"account": HUB, "subject": "gpu.*.*"}}]
-    return imports
 
 
-def _account(name: str, passwords: Mapping[str, str], **settings: object) -> dict[str, object]:
-    return {name: {"users": [{"user": name, "password": passwords[name]}], **settings}}
-
-
-def render(
-    *,
-    port: int,
-    store_dir: str,
-    passwords: Mapping[str, str],
-    nodes: list[str],
-    users: list[str],
-    admins: list[str],
-) -> bytes:
-    """A configuration file for nats-server, in its JSON form. `passwords` are by account."""
+def _hub_exports() -> list[_Entry]:
     training = subjects.TRAINING_STREAM
     services = [
         f"{subjects.SUBMIT}.*",
         f"{subjects.API}.*.*",
+        f"{subjects.ADMIN_API}.*.*",
         "training.resumed.*",
         "lease.event.*",
         f"$KV.{subjects.FLEET_BUCKET}.>",
@@ -93,21 +83,48 @@ def render(
         f"$JS.ACK.{training}.>",
         f"$JS.API.CONSUMER.INFO.{training}.*",
     ]
-    exports = [
+    return [
         *({"service": subject} for subject in services),
         {"service": f"$JS.API.CONSUMER.MSG.NEXT.{training}.*", "response_type": "stream"},
         *({"stream": subject} for subject in ("lease.command.*", f"{subjects.OUT}.>", "gpu.*.*")),
     ]
-    accounts = _account(HUB, passwords, jetstream="enabled", exports=exports)
-    for node in nodes:
-        accounts |= _account(node_account(node), passwords, imports=_node_imports(node))
-    for user in users:
-        accounts |= _account(user_account(user), passwords, imports=_user_imports(user, user in admins))
-    config = {
-        "host": "127.0.0.1",
-        "port": port,
+
+
+def render(settings: BrokerSettings, members: Iterable[Member], folder: Path, store: Path) -> bytes:
+    """A configuration file for nats-server, in its JSON form. `folder` holds the certificates."""
+    accounts: dict[str, _Entry] = {
+        _SYSTEM: {"exports": [{"service": _VARZ, "response_type": "stream"}]},
+        HUB: {
+            "users": [{"user": HUB, "password": settings.hub.password}],
+            "jetstream": "enabled",
+            "exports": _hub_exports(),
+            "imports": [_service(_VARZ, subjects.BROKER_INFO, _SYSTEM)],
+        },
+    }
+    for member in members:
+        users = [{"user": login(member), "password": member.password}]
+        accounts[login(member)] = {"users": users, "imports": _imports(member), "limits": _LIMITS}
+    config: _Entry = {
+        "server_name": settings.name,
+        "host": settings.listen,
+        "port": settings.port,
         # The default syncs every two minutes, and a power cut then loses acknowledged jobs.
-        "jetstream": {"store_dir": store_dir, "sync_interval": "always"},
+        "jetstream": {"store_dir": str(store), "sync_interval": "always", "max_file_store": _NO_RESERVATIONS},
+        "system_account": _SYSTEM,
         "accounts": accounts,
     }
+    tls = {"cert_file": str(folder / CERTIFICATE_FILE), "key_file": str(folder / KEY_FILE), "timeout": 5}
+    if settings.hub.ca:
+        config["tls"] = tls
+    if settings.routes:
+        config["cluster"] = {
+            "name": "sublet",
+            "host": settings.listen,
+            "port": settings.route_port,
+            "no_advertise": True,
+            "ping_interval": "2s",
+            "authorization": {"user": "route", "password": settings.route_password, "timeout": 5},
+            "routes": [f"nats-route://route:{settings.route_password}@{peer}" for peer in settings.routes],
+            "tls": tls | {"ca_file": str(folder / CA_FILE), "verify": True},
+        }
     return json.dumps(config, indent=2, ensure_ascii=False).encode()

@@ -6,24 +6,35 @@ what is stored, so that recovery and start-up are the same code.
 
 import asyncio
 import json
+import logging
+import math
+import random
+import ssl
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NamedTuple, Self, TypeVar
-from urllib.parse import urlsplit
 
 import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from sublet.contracts.access import Credentials
 from sublet.errors import SubletError, Unreachable
 
 _T = TypeVar("_T")
 
 CONNECT_SECONDS = 1.0
+_HEAD_START_SECONDS = 0.2
 # The broker closes the connection of a client that sends more than its limit, headers included.
 _HEADER_ROOM_BYTES = 1024
+_NOT_STORED = 10077
 _WRONG_LAST_SEQUENCE = (10071, 10164)
+
+
+# asyncio says this whenever a connection that nats-py upgraded to TLS is closed. It means nothing.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
 
 class NoResponders(Unreachable):
@@ -32,6 +43,10 @@ class NoResponders(Unreachable):
 
 class Refused(SubletError):
     """The broker answered, and said no. Nothing was stored."""
+
+
+class Full(Refused):
+    """A stream or the disk is full."""
 
 
 class Fenced(Refused):
@@ -45,30 +60,64 @@ class Incoming(NamedTuple):
     reply: str
 
 
-def address(url: str) -> str:
-    """A broker's URL without its credentials."""
-    return url.rpartition("@")[2].removeprefix("nats://")
+def addresses(credentials: Credentials) -> str:
+    return ", ".join(url.partition("://")[2] for url in credentials.urls)
 
 
-def has_credentials(url: str) -> bool:
-    return bool(urlsplit(url if "://" in url else f"nats://{url}").username)
+@cache
+def _trusting(ca: str) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cadata=ca)
+    except (ssl.SSLError, TypeError):
+        raise Refused("the certificate in the credentials file is damaged; get a fresh copy") from None
 
 
 class Bus:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, replicas: int) -> None:
         self.nats = Client()
-        self.address = address(url)
+        self.address = url.partition("://")[2]
+        self.replicas = replicas
         self.closed = asyncio.Event()
         self._last_error: Exception | None = None
 
     @classmethod
-    async def connect(cls, url: str, name: str) -> Self:
-        bus = cls(url)
+    async def connect(cls, credentials: Credentials, name: str, seconds: float = CONNECT_SECONDS) -> Self:
+        """To any of the brokers. Each gets a head start on the next, so a dead one costs little."""
+        urls = random.sample(credentials.urls, len(credentials.urls))
+        dials = [
+            asyncio.ensure_future(cls._dial(url, credentials, name, turn * _HEAD_START_SECONDS, seconds))
+            for turn, url in enumerate(urls)
+        ]
+        bus, refusal = None, None
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            for dial in asyncio.as_completed(dials):
+                try:
+                    return (bus := await dial)
+                except Refused as error:
+                    refusal = error
+                except Unreachable:
+                    continue
+            raise refusal or Unreachable(f"no broker answers at {addresses(credentials)}")
+        finally:
+            for task in dials:
+                task.cancel()
+            for spare in await asyncio.gather(*dials, return_exceptions=True):
+                if isinstance(spare, Bus) and spare is not bus:
+                    await spare.close()
+
+    @classmethod
+    async def _dial(cls, url: str, credentials: Credentials, name: str, delay: float, seconds: float) -> Self:
+        await asyncio.sleep(delay)
+        bus = cls(url, credentials.replicas)
+        try:
+            async with asyncio.timeout(seconds):
                 await bus.nats.connect(
                     url,
                     name=name,
+                    user=credentials.user,
+                    password=credentials.password,
+                    tls=_trusting(credentials.ca) if credentials.ca else None,
+                    connect_timeout=math.ceil(seconds),
                     allow_reconnect=False,
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
@@ -77,14 +126,34 @@ class Bus:
                     error_cb=bus._on_error,
                     closed_cb=bus._on_close,
                 )
-        except (OSError, ValueError, nats.errors.Error) as error:
+        except BaseException as error:
             await bus.close()
             if "authorization" in str(error).lower():
-                raise Refused(f"the broker at {bus.address} refused these credentials") from None
-            if isinstance(error, ValueError) or "invalid" in str(error):
-                raise Refused(f"{bus.address!r} is not a URL like nats://user:password@host:4222") from None
-            raise Unreachable(f"no broker answers at {bus.address}") from None
+                raise Refused(
+                    f"the broker at {bus.address} refused these credentials; ask for new ones"
+                ) from None
+            if isinstance(error, ssl.SSLCertVerificationError | nats.errors.SecureConnWantedError):
+                raise Refused(
+                    f"cannot trust the broker at {bus.address} ({getattr(error, 'verify_message', 'no TLS')}); "
+                    "use a credentials file of this fleet, and a host name that sublet init was given"
+                ) from None
+            if isinstance(error, OSError | ValueError | nats.errors.Error):
+                raise Unreachable(f"no broker answers at {bus.address}") from None
+            raise
         return bus
+
+    async def survey(self, subject: str, expected: int, seconds: float) -> list[bytes]:
+        """The answers to a request that several may answer."""
+        answers: list[bytes] = []
+        inbox = self.nats.new_inbox()
+        await self.subscribe(inbox, lambda message: answers.extend([message.data] if message.data else []))
+        with self.translating():
+            await self.nats.publish(subject, reply=inbox)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while len(answers) < expected:
+                    await asyncio.sleep(0.002)
+        return answers
 
     @property
     def authenticated(self) -> bool:
@@ -92,7 +161,7 @@ class Bus:
         return bool(self.nats._server_info.get("auth_required"))
 
     async def close(self) -> None:
-        with suppress(OSError, nats.errors.Error):
+        with suppress(OSError, RuntimeError, nats.errors.Error):
             async with asyncio.timeout(CONNECT_SECONDS):
                 await self.nats.close()
         self.closed.set()
@@ -131,6 +200,10 @@ class Bus:
             sent["Nats-Expected-Last-Sequence"] = str(after)
         answer = json.loads(await self.request(subject, data, timeout, sent or None))
         if error := answer.get("error"):
+            if error.get("err_code") == _NOT_STORED or "resources" in str(error.get("description")):
+                raise Full(f"the broker has no room ({error.get('description')})")
+            if error.get("code") == 503:
+                raise Unreachable(f"the cluster cannot store anything just now ({error.get('description')})")
             kind = Fenced if error.get("err_code") in _WRONG_LAST_SEQUENCE else Refused
             raise kind(f"the broker would not store it: {error.get('description')}")
         return int(answer["seq"])

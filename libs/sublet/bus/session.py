@@ -6,23 +6,32 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from sublet.bus.connection import Bus, Refused
+from sublet.contracts.access import Credentials
 from sublet.errors import Unreachable
 from sublet.service import first_of
 
 log = logging.getLogger(__name__)
 
+_CONNECT_SECONDS = 3.0
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
 
 
-async def stay_connected(url: str, name: str, session: Callable[[Bus], Coroutine[Any, Any, None]]) -> None:
+async def stay_connected(
+    credentials: Credentials | None,
+    name: str,
+    session: Callable[[Bus], Coroutine[Any, Any, None]],
+    quietly: bool = False,
+) -> None:
     """Run `session` on a connection until either fails, then again on a new one, for ever."""
+    if credentials is None:  # a node can do without a broker
+        return await asyncio.Future()
     loop = asyncio.get_running_loop()
     delay, complaint = _FIRST_RETRY_SECONDS, ""
     while True:
         began = loop.time()
         try:
-            bus = await Bus.connect(url, name)
+            bus = await Bus.connect(credentials, name, _CONNECT_SECONDS)
             try:
                 await first_of(session(bus), bus.closed.wait())
             finally:
@@ -32,7 +41,7 @@ async def stay_connected(url: str, name: str, session: Callable[[Bus], Coroutine
             problem = str(error)
         if loop.time() - began > 2 * _LAST_RETRY_SECONDS:
             delay, complaint = _FIRST_RETRY_SECONDS, ""
-        if problem != complaint:
+        if problem != complaint and not quietly:
             log.warning("off the bus", extra={"error": problem})
             complaint = problem
         await asyncio.sleep(delay)

@@ -18,12 +18,18 @@ SUBMISSIONS = "SUBMISSIONS"
 JOURNAL = "JOURNAL"
 LOGS = "LOGS"
 GPU_EVENTS = "GPU_EVENTS"
+ROSTER = "ROSTER"
 FLEET = f"KV_{subjects.FLEET_BUCKET}"
 
 JOURNAL_SUBJECT = "journal"
+ROSTER_SUBJECT = "roster"
+LOG_SUBJECTS = "log.*.*.*.*"
 FLEET_SUBJECTS = f"$KV.{subjects.FLEET_BUCKET}.>"
 
 _FETCH_BYTES = 2**19
+_API_SECONDS = 3
+_SUBMISSIONS_BYTES = 2**28
+_NO_MESSAGE = 10037
 _DAY = 86400
 
 
@@ -45,12 +51,17 @@ def stored(message: Msg) -> Stored:
 
 def _configs(log_bytes: int) -> list[api.StreamConfig]:
     live_logs = api.RePublish(
-        src="log.*.*.*.*", dest="out.{{wildcard(2)}}.log.{{wildcard(3)}}.{{wildcard(4)}}"
+        src=LOG_SUBJECTS, dest="out.{{wildcard(2)}}.log.{{wildcard(3)}}.{{wildcard(4)}}.{{wildcard(1)}}"
     )
     return [
-        api.StreamConfig(name=SUBMISSIONS, subjects=[f"{subjects.SUBMIT}.*"], discard=api.DiscardPolicy.NEW),
+        api.StreamConfig(
+            name=SUBMISSIONS,
+            subjects=[f"{subjects.SUBMIT}.*"],
+            max_bytes=_SUBMISSIONS_BYTES,
+            discard=api.DiscardPolicy.NEW,
+        ),
         api.StreamConfig(name=JOURNAL, subjects=[JOURNAL_SUBJECT], discard=api.DiscardPolicy.NEW),
-        api.StreamConfig(name=LOGS, subjects=["log.*.*.*.*"], max_bytes=log_bytes, republish=live_logs),
+        api.StreamConfig(name=LOGS, subjects=[LOG_SUBJECTS], max_bytes=log_bytes, republish=live_logs),
         api.StreamConfig(name=GPU_EVENTS, subjects=["gpu.*.*"], max_age=30 * _DAY, max_bytes=2**28),
         api.StreamConfig(
             name=subjects.TRAINING_STREAM,
@@ -76,15 +87,41 @@ def _configs(log_bytes: int) -> list[api.StreamConfig]:
 class Streams:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._js = bus.nats.jetstream(timeout=10)
+        self._js = bus.nats.jetstream(timeout=_API_SECONDS)
 
-    async def create(self, log_bytes: int) -> None:
+    async def create(self, log_bytes: int, update: bool = True) -> None:
+        await asyncio.gather(*(self._ensure(config, update) for config in _configs(log_bytes)))
+
+    async def create_roster(self) -> None:
+        await self._ensure(api.StreamConfig(name=ROSTER, subjects=[ROSTER_SUBJECT], max_msgs=1), update=False)
+
+    async def restart_submissions(self, first_sequence: int) -> None:
+        """Empty the stream, and have it number from here. Jobs' ids are its sequence numbers."""
         with self._bus.translating():
-            for config in _configs(log_bytes):
-                try:
-                    await self._js.update_stream(config)
-                except NotFoundError:
-                    await self._js.add_stream(config)
+            await self._js.delete_stream(SUBMISSIONS)
+        await self._ensure(_configs(0)[0].evolve(first_seq=first_sequence), update=False)
+
+    async def _ensure(self, config: api.StreamConfig, update: bool) -> None:
+        config = config.evolve(num_replicas=self._bus.replicas)
+        with self._bus.translating():
+            try:
+                existing = (await self._js.stream_info(config.name or "")).config
+            except NotFoundError:
+                await self._js.add_stream(config)
+                return
+            if update and existing.max_bytes != (config.max_bytes or -1):
+                await self._js.update_stream(config.evolve(first_seq=existing.first_seq))
+
+    async def last(self, stream: str, subject: str) -> tuple[int, bytes] | None:
+        """The newest message's sequence number and body, from the stream's leader."""
+        with self._bus.translating():
+            try:
+                message = await self._js.get_last_msg(stream, subject)
+            except NotFoundError as error:
+                if error.err_code != _NO_MESSAGE:
+                    raise
+                return None
+        return message.seq or 0, message.data or b""
 
     async def create_training_consumer(self, node: str) -> None:
         config = api.ConsumerConfig(
@@ -122,7 +159,7 @@ class Streams:
             try:
                 left, delivered, batch, largest = consumer.num_pending or 0, 0, 4, 1
                 while left:
-                    for message in await puller.fetch(min(left, batch), timeout=10):
+                    for message in await puller.fetch(min(left, batch), timeout=_API_SECONDS):
                         delivered += 1
                         if message.metadata.sequence.consumer != delivered:
                             raise Unreachable(f"a message of {stream} was dropped on the way")
@@ -165,7 +202,7 @@ class Streams:
             opt_start_seq=after + 1,
             ack_policy=api.AckPolicy.NONE,
             flow_control=True,
-            idle_heartbeat=2,
+            idle_heartbeat=1,
             mem_storage=True,
             num_replicas=1,
         )
@@ -175,5 +212,5 @@ class Streams:
         while heard and not broken.is_set():
             heard = False
             with suppress(TimeoutError):
-                await asyncio.wait_for(broken.wait(), 6)
+                await asyncio.wait_for(broken.wait(), 2.5)
         raise Unreachable(f"the broker stopped delivering {stream}")

@@ -32,10 +32,15 @@ async def follow_training(bus: Bus, node: str, handler: Callable[[bytes, float],
 
     with bus.translating():
         await bus.nats.subscribe(inbox, cb=arrived.put)
+    failures = 0
     while True:
         if await broker_time() is None:
+            failures += 1
+            if bus.replicas > 1 and failures * _RETRY_SECONDS > _PULL_SECONDS:
+                raise Unreachable(f"the broker at {bus.address} may be cut off from its cluster")
             await asyncio.sleep(_RETRY_SECONDS)
             continue
+        failures = 0
         with bus.translating():
             await bus.nats.publish(f"{prefix}.MSG.NEXT.{consumer}", pull, reply=inbox)
         # The next pull goes out before this one expires, so that one is always waiting.

@@ -7,14 +7,16 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from typing import Self, Unpack
 
-from sublet.bus.connection import NoResponders
+from sublet.bus.connection import Full, NoResponders
 from sublet.client import local, submission
-from sublet.client.line import Line
+from sublet.client.line import Line, PathLike, encoded
 from sublet.client.submission import Command, JobOptions
 from sublet.client.watch import Watch
 from sublet.contracts import api, subjects
-from sublet.contracts.gpus import Gpu
-from sublet.contracts.jobs import Job, JobState, LogChunk
+from sublet.contracts.access import Credentials
+from sublet.contracts.base import encode
+from sublet.contracts.gpus import Gpu, TrainingResumed
+from sublet.contracts.jobs import Job, JobState, LogChunk, Submission
 from sublet.contracts.node import BreakClaim, Claim, ListClaims
 from sublet.errors import JobNotFound, JobRejected, Unreachable
 from sublet.telemetry import tracing
@@ -23,18 +25,29 @@ JobId = str | int
 
 _SUBMIT_SECONDS = 1.0
 _SUBMIT_RETRY_SECONDS = 15.0
+_NOT_ACCEPTING = (
+    "the broker is not taking jobs: its disk is full, it is choosing a leader, no scheduler has ever run, "
+    "or these credentials cannot submit"
+)
 _CANCEL_BATCH = 10_000
 
 
 class AsyncClient:
     """A client of one cluster. It connects on first use, and again whenever it has to.
 
-    With no arguments it finds the cluster as the commands do: by SUBLET_STATE, NATS_URL, or the
-    default state folder. Wherever a job's id is asked for, "last" is the caller's newest job.
+    With no arguments it finds the cluster as the commands do: by SUBLET_STATE, SUBLET_CREDENTIALS
+    and NATS_URL, or the default places.
+    Wherever a job's id is asked for, "last" is the caller's newest job.
     """
 
-    def __init__(self, url: str | None = None, *, state: str | os.PathLike[str] | None = None) -> None:
-        self._line = Line(url, state)
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        state: PathLike | None = None,
+        credentials: PathLike | Credentials | None = None,
+    ) -> None:
+        self._line = Line(url, state, credentials)
         self._state = state
 
     async def __aenter__(self) -> Self:
@@ -51,7 +64,11 @@ class AsyncClient:
 
         Raises `JobRejected` if no node could ever run it. `check=False` does not wait to find out.
         """
-        body = submission.build(command, options)
+        return await self.enqueue(submission.build(command, options), check=check)
+
+    async def enqueue(self, asked: Submission, *, check: bool = True) -> str:
+        """As `submit`, for a submission that is already made. Nothing of the caller's surroundings is added."""
+        body = encoded(asked)
         tracer, span, began = tracing.Tracer("client"), tracing.new_trace(), time.time()
         job_id = str(await self._store(body, {tracing.HEADER: span} if tracer.enabled else {}))
         tracer.record("submit", span, None, began, time.time(), {"job_id": job_id})
@@ -144,9 +161,13 @@ class AsyncClient:
         return found
 
     async def status(self) -> api.Status:
-        if self._line.fleet_url:
-            return await self._line.ask(api.GetStatus(), api.Status)
+        if self._line.fleet():
+            return await self.fleet_status()
         return local.status(self._line.state)
+
+    async def fleet_status(self) -> api.Status:
+        """The services as the leading scheduler sees them."""
+        return await self._line.ask(api.GetStatus(), api.Status)
 
     async def claims(self) -> list[Claim]:
         """The claims in force on this machine."""
@@ -155,6 +176,26 @@ class AsyncClient:
     async def unclaim(self, claim_id: str) -> Claim:
         """Break a claim on this machine. Its owner's processes are left alone."""
         return (await asyncio.to_thread(local.ask_nodes, BreakClaim(claim_id), self._state))[0]
+
+    async def drain(
+        self, node: str, gpus: Iterable[int] = (), *, reason: str = "", detach: bool = False
+    ) -> api.Drains:
+        """Take a node's GPUs, or some of them, out of lending. Their jobs are stopped and requeued."""
+        return await self._line.ask(api.DrainGpus(node, tuple(gpus), reason, detach), api.Drains)
+
+    async def undrain(self, node: str, gpus: Iterable[int] = ()) -> api.Drains:
+        return await self._line.ask(api.DrainGpus(node, tuple(gpus), undo=True), api.Drains)
+
+    async def training_resumed(self, node: str, gpus: Iterable[int | str] = ()) -> None:
+        """Tell a node that its owner is at work. This needs an owner's or an admin's credentials."""
+        try:
+            await (await self._line.bus()).store(
+                subjects.training_resumed(node), encode(TrainingResumed(tuple(gpus)))
+            )
+        except NoResponders:
+            raise Unreachable(
+                "nothing took the event; it needs an owner's or an admin's credentials"
+            ) from None
 
     async def _store(self, body: bytes, headers: dict[str, str]) -> int:
         """Once a submission has been sent it may have landed, so it is sent again under the same id."""
@@ -168,7 +209,12 @@ class AsyncClient:
                 return await bus.store(
                     subjects.SUBMIT, body, timeout=_SUBMIT_SECONDS, message_id=message_id, headers=headers
                 )
+            except Full as error:
+                raise Full(
+                    f"{error}, so the job was not queued; tell the admin, who can run: sublet doctor"
+                ) from None
             except Unreachable as error:
+                await self._line.move_on()
                 maybe_landed = maybe_landed or not isinstance(error, NoResponders)
                 if loop.time() - began > (_SUBMIT_RETRY_SECONDS if maybe_landed else _SUBMIT_SECONDS):
                     advice = (
@@ -176,5 +222,6 @@ class AsyncClient:
                         if maybe_landed
                         else "nothing was queued"
                     )
-                    raise Unreachable(f"{error}; {advice}") from None
+                    cause = error if maybe_landed else _NOT_ACCEPTING
+                    raise Unreachable(f"{cause}; {advice}") from None
                 await asyncio.sleep(0.1)

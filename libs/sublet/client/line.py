@@ -13,9 +13,12 @@ import msgspec
 from sublet import paths
 from sublet.bus.connection import Bus, Incoming, NoResponders
 from sublet.contracts import api, subjects
+from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
+from sublet.credentials import from_url, of_this_user
 from sublet.errors import JobNotFound, SubletError, Unreachable
 
+PathLike = str | os.PathLike[str]
 _R = TypeVar("_R", bound=api.Reply)
 
 _SLOW_SECONDS = 0.3
@@ -34,24 +37,43 @@ def encoded(request: object) -> bytes:
 
 
 class Line:
-    def __init__(self, url: str | None, state: str | os.PathLike[str] | None) -> None:
-        # What the caller names comes first. Of the variables, SUBLET_STATE wins if a cluster is there.
+    def __init__(
+        self, url: str | None, state: PathLike | None, credentials: PathLike | Credentials | None
+    ) -> None:
         self.state = Path(paths.state_dir(state))
-        personal = state or (os.environ.get("SUBLET_STATE") and (self.state / paths.CONNECT_FILE).exists())
-        self.fleet_url = url or (None if personal else os.environ.get("NATS_URL"))
+        self._named = (url, state, credentials)
         self._bus: Bus | None = None
         self._dialling = asyncio.Lock()
+
+    def fleet(self) -> Credentials | None:
+        """None for a personal cluster. What the caller names comes first, then SUBLET_STATE, then variables."""
+        url, state, named = self._named
+        if isinstance(named, Credentials):
+            return named
+        if not (url or named):
+            fleet_named = os.environ.get("NATS_URL") or os.environ.get("SUBLET_CREDENTIALS")
+            running = (self.state / paths.CONNECT_FILE).exists()
+            if state or (running and (os.environ.get("SUBLET_STATE") or not fleet_named)):
+                return None
+        return of_this_user(url, named)
 
     async def bus(self) -> Bus:
         async with self._dialling:
             if self._bus is None or self._bus.closed.is_set():
-                url = self.fleet_url or self._personal_url()
+                fleet = self.fleet()
+                credentials = fleet or self.personal()
                 try:
-                    self._bus = await Bus.connect(url, "client")
+                    self._bus = await Bus.connect(credentials, "client")
                 except Unreachable as error:
-                    advice = "check NATS_URL" if self.fleet_url else "start it with: sublet up"
-                    raise Unreachable(f"{error}; {advice}") from None
+                    raise Unreachable(
+                        f"{error}; {'see: sublet doctor' if fleet else 'start it with: sublet up'}"
+                    ) from None
             return self._bus
+
+    async def move_on(self) -> None:
+        """After a silence: this broker may be cut off from its cluster, so the next request tries any."""
+        if self._bus and self._bus.replicas > 1:
+            await self._bus.close()
 
     async def close(self) -> None:
         if self._bus:
@@ -64,9 +86,12 @@ class Line:
             bus = await self.bus()
             try:
                 reply = _decode_reply(await self._request(bus, request))
-                break
+                if not (isinstance(reply, api.Failure) and reply.code == "too_fast"):
+                    break
+                await asyncio.sleep(0.05)
             except Unreachable as error:
                 if loop.time() > give_up_at or not isinstance(error, NoResponders):
+                    await self.move_on()
                     raise Unreachable(f"{error}; see: sublet status") from None
                 await asyncio.sleep(0.05)
         if isinstance(reply, api.Failure):
@@ -104,14 +129,14 @@ class Line:
                 for unsubscribe in endings:
                     await unsubscribe()
 
-    def _personal_url(self) -> str:
+    def personal(self) -> Credentials:
         path = self.state / paths.CONNECT_FILE
         try:
-            return str(json.loads(path.read_bytes())["nats_url"])
+            return from_url(json.loads(path.read_bytes())["nats_url"])
         except FileNotFoundError:
             raise Unreachable(
                 f"no cluster is running in {self.state}; start one with: sublet up --simulate 4 "
-                "(or set SUBLET_STATE to another, or NATS_URL to a fleet)"
+                "(or set SUBLET_STATE to another, or SUBLET_CREDENTIALS for a fleet)"
             ) from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise SubletError(f"cannot read {path} ({error}); it belongs to whoever ran sublet up") from None

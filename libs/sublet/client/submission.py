@@ -30,16 +30,18 @@ class JobOptions(TypedDict, total=False):
     retries: int
     requeue: bool
     pin: Pin | None
+    cpus: float | None
+    mem: int | str | None
 
 
-def build(command: Command, options: JobOptions) -> bytes:
+def build(command: Command, options: JobOptions) -> Submission:
     if unknown := options.keys() - JobOptions.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; use {', '.join(JobOptions.__annotations__)}")
     if isinstance(command, str):
         raise JobRejected('give the command as a list of words, like ["python", "train.py"]')
     if not command:
         raise JobRejected("there is no command; give one after --, like: sublet run -- python train.py")
-    memory, time = options.get("gpu_memory"), options.get("time")
+    memory, time, mem = options.get("gpu_memory"), options.get("time"), options.get("mem")
     try:
         fields = {
             **{key: value for key, value in options.items() if key in Submission.__struct_fields__},
@@ -48,9 +50,11 @@ def build(command: Command, options: JobOptions) -> bytes:
             "env": {name: os.environ[name] for name in _CARRIED if name in os.environ}
             | dict(options.get("env") or {}),
             "gpu_memory_bytes": None if memory is None else parse_size(memory),
+            "memory_bytes": None if mem is None else parse_size(mem),
             "ttl_seconds": None if time is None else parse_duration(time),
         }
-        return msgspec.json.encode(msgspec.convert(fields, Submission))
+        msgspec.json.encode(fields)
+        return msgspec.convert(fields, Submission)
     except UnicodeEncodeError:
         raise JobRejected(
             "the command, folder or environment has bytes that are not UTF-8; rename them"

@@ -1,13 +1,14 @@
 """The client with blocking calls. It has a thread of its own, so it also works inside a notebook."""
 
 import asyncio
-import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sublet.client.aio import AsyncClient
+from sublet.client.line import PathLike
+from sublet.contracts.access import Credentials
 from sublet.errors import SubletError
 
 _P = ParamSpec("_P")
@@ -70,8 +71,14 @@ def _stop(loop: asyncio.AbstractEventLoop, stop: asyncio.Event, thread: threadin
 class Client:
     """`AsyncClient`, with blocking calls. Threads may share one."""
 
-    def __init__(self, url: str | None = None, *, state: str | os.PathLike[str] | None = None) -> None:
-        self._client = AsyncClient(url, state=state)
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        state: PathLike | None = None,
+        credentials: PathLike | Credentials | None = None,
+    ) -> None:
+        self._client = AsyncClient(url, state=state, credentials=credentials)
         self._loop = asyncio.new_event_loop()
         stop = asyncio.Event()
         self._thread = threading.Thread(target=_serve, args=(self._client, self._loop, stop), daemon=True)
@@ -110,3 +117,8 @@ class Client:
     status = _blocking(AsyncClient.status)
     claims = _blocking(AsyncClient.claims)
     unclaim = _blocking(AsyncClient.unclaim)
+    drain = _blocking(AsyncClient.drain)
+    undrain = _blocking(AsyncClient.undrain)
+    training_resumed = _blocking(AsyncClient.training_resumed)
+    enqueue = _blocking(AsyncClient.enqueue)
+    fleet_status = _blocking(AsyncClient.fleet_status)

@@ -10,6 +10,7 @@ import msgspec
 from sublet.bus.connection import Incoming
 from sublet.client.line import Line
 from sublet.contracts import api, subjects
+from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.jobs import Attempt, Job, LogChunk, OutputStream
 from sublet.errors import Unreachable
 
@@ -57,7 +58,7 @@ class Watch:
                 with suppress(asyncio.QueueFull):
                     live.put_nowait(message)
 
-            logs = f"{subjects.OUT}.log.{self._job_id}.*" if self._output else None
+            logs = f"{subjects.OUT}.log.{self._job_id}.*.*" if self._output else None
             try:
                 async with self._line.listening(hear, f"{subjects.OUT}.job.{self._job_id}", logs) as bus:
                     while not bus.closed.is_set():
@@ -93,7 +94,14 @@ class Watch:
                 elif job != self._job:
                     return  # it may be older than the last answer, and it lacks the reason for waiting
                 continue
-            chunk = msgspec.json.decode(message.data, type=LogChunk)
+            # Only the node that has the attempt may speak for it.
+            attempt = job.open_attempt
+            if attempt is None or subjects.name_in(message.subject, 4) != attempt.node:
+                continue
+            try:
+                chunk = msgspec.json.decode(message.data, type=LogChunk)
+            except DECODE_ERRORS:
+                continue
             if (chunk.attempt, chunk.index) == (self._attempt, self._index):
                 self._cursor = int(message.headers.get("Nats-Sequence", self._cursor))
                 yield self._give(chunk)

@@ -7,10 +7,11 @@ from msgspec import Meta, Struct
 from sublet.contracts.base import Message
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job, JobState, LogChunk
+from sublet.contracts.leases import Drain
 
 
 class Failure(Message, frozen=True):
-    code: Literal["not_found", "bad_request", "unavailable"]
+    code: Literal["not_found", "bad_request", "unavailable", "forbidden", "too_fast"]
     error: str
 
 
@@ -58,6 +59,27 @@ class ListGpus(Message, frozen=True):
 
 class GetStatus(Message, frozen=True):
     """Replies with `Status`."""
+
+
+class DrainGpus(Message, frozen=True):
+    """For admins. With no `gpus`, the whole node. Replies with `Drains`."""
+
+    node: str
+    gpus: Annotated[tuple[int, ...], Meta(max_length=64)] = ()
+    reason: Annotated[str, Meta(max_length=200)] = ""
+    detach: bool = False
+    undo: bool = False
+
+
+class ForgetNode(Message, frozen=True):
+    """For admins. Its running attempts are lost. Replies with `Drains`."""
+
+    node: str
+
+
+class Drains(Message, frozen=True):
+    node: str
+    drains: tuple[Drain, ...]
 
 
 class Jobs(Message, frozen=True):
@@ -112,5 +134,7 @@ class Status(Message, frozen=True):
     services: tuple[Service, ...]
 
 
-Request = GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog | ListGpus | GetStatus
-Reply = Failure | Jobs | Cancelled | Explanation | LogPage | Gpus | Status
+Request = (
+    GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog | ListGpus | GetStatus | DrainGpus | ForgetNode
+)
+Reply = Failure | Jobs | Cancelled | Explanation | LogPage | Gpus | Status | Drains

@@ -1,8 +1,8 @@
 """What a sensor tells the fleet."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from sublet.contracts.base import Versioned
 
@@ -32,6 +32,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     lendable_in_seconds: float | None = None
     lease_id: str | None = None
     job_id: str | None = None
+    drained: bool = False
     minor_number: int | None = None
     pci_bus_id: str | None = None
 
@@ -39,7 +40,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
 class NodeReport(Versioned, frozen=True):
     """A node's entry in the fleet bucket. Its sensor is the only writer."""
 
-    gpus: tuple[Gpu, ...]
+    gpus: Annotated[tuple[Gpu, ...], Meta(max_length=64)]
     sensor_start_id: str
     sensor_pid: int
     node_clock: float
@@ -56,3 +57,5 @@ class TrainingResumed(Versioned, frozen=True):
     """An owner is at work on these GPUs: the node's indices, or UUIDs. With none named, on all of them."""
 
     gpus: tuple[int | str, ...] = ()
+    # Set by a node that is passing on samples which it has already acted on.
+    from_node: bool = False

@@ -41,6 +41,9 @@ class Submission(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     retries: Annotated[int, Meta(ge=0, le=1000)] = 0
     requeue: bool = True
     pin: Pin | None = None
+    # Caps on the host's cores and memory. Null takes the node's default.
+    cpus: Annotated[float, Meta(ge=0.01, le=10**6)] | None = None
+    memory_bytes: Annotated[int, Meta(ge=2**24, le=2**60)] | None = None
     v: Annotated[int, Meta(ge=1, le=FORMAT_VERSION)] = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -113,6 +116,8 @@ class Job(Versioned, frozen=True, kw_only=True):
     retries: int = 0
     requeue: bool = True
     pin: Pin | None = None
+    cpus: float | None = None
+    memory_bytes: int | None = None
     # Progress.
     submitted_at: float
     ended_at: float | None = None

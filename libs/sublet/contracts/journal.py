@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from sublet.contracts.base import Versioned
 from sublet.contracts.jobs import Job
+from sublet.contracts.leases import Drain
 
 
 class Hardware(Struct, frozen=True):
@@ -13,6 +14,13 @@ class Hardware(Struct, frozen=True):
     memory_bytes: int | None
 
 
+class NodeRecord(Struct, frozen=True):
+    """What must be remembered of a node while it is down."""
+
+    hardware: tuple[Hardware, ...] = ()
+    drains: tuple[Drain, ...] = ()
+
+
 class Batch(Versioned, frozen=True):
     """One message of the journal. It holds whole records, and a later record replaces an earlier one."""
 
@@ -20,4 +28,7 @@ class Batch(Versioned, frozen=True):
     # Every submission up to this one has a job in the journal, or had one that history has dropped.
     last_submission: int
     jobs: tuple[Job, ...] = ()
-    hardware: dict[str, tuple[Hardware, ...]] = {}
+    # Null is a node that was removed.
+    nodes: dict[str, NodeRecord | None] = {}
+    # Who wrote it. Empty if the writer is stepping down.
+    leader: str = ""

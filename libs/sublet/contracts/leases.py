@@ -15,6 +15,8 @@ EndReason = Literal[
     "cancelled",
     "could_not_start",
     "wrong_gpu",  # the guest used a GPU outside its lease
+    "not_allowed",  # the node does not run this command, or this user's jobs
+    "over_limit",  # of memory or processes
     "keeper_died",
     "time_limit",  # the job's own
     "lease_cap",  # the node's, where leases are not renewed
@@ -23,6 +25,7 @@ EndReason = Literal[
     "gpu_unreadable",
     "executor_stalled",
     "node_stopping",
+    "drained",
     "refused",  # the command never ran
     "lost",  # nobody knows what the command did
 ]
@@ -38,6 +41,20 @@ class Launch(Struct, frozen=True, kw_only=True):
     cwd: str | None = None
     env: dict[str, str] = {}
     pin: Pin | None = None
+    cpus: float | None = None
+    memory_bytes: int | None = None
+
+
+class Drain(Struct, frozen=True):
+    """An admin's order to lend nothing on one GPU, or with no index on the whole node."""
+
+    gpu: int | None
+    reason: str
+    # Let go of the driver too, so that the GPU can be reset.
+    detach: bool = False
+
+    def covers(self, index: int) -> bool:
+        return self.gpu in (None, index)
 
 
 class Command(Message, frozen=True):
@@ -80,6 +97,12 @@ class Recorded(Command, frozen=True):
     lease_id: str
 
 
+class SetDrains(Command, frozen=True):
+    """All the drains that are in force on the node."""
+
+    drains: tuple[Drain, ...]
+
+
 class Hello(Command, frozen=True):
     """Send a status, and every outcome not yet recorded."""
 
@@ -88,6 +111,8 @@ class HeldLease(Struct, frozen=True):
     lease_id: str
     gpus: tuple[str, ...]
     phase: LeasePhase
+    # Taken over the node's own HTTP API, and so none of the scheduler's business.
+    direct: bool = False
 
 
 class ExecutorStatus(Message, frozen=True, kw_only=True):
@@ -100,6 +125,12 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     renews: bool
     max_lease_ttl_seconds: float
     leases: tuple[HeldLease, ...] = ()
+    drains: tuple[Drain, ...] = ()
+    # Whose jobs the node runs. Null is everybody's.
+    users: tuple[str, ...] | None = None
+    # What comes with each leased GPU. Null is no cap.
+    cpus_per_gpu: float | None = None
+    memory_per_gpu_bytes: int | None = None
 
 
 class LeaseStarted(Message, frozen=True):
@@ -130,5 +161,5 @@ class LeaseReturned(Message, frozen=True):
     handback_seconds: float | None = None
 
 
-LeaseCommand = Grant | Renew | Release | Recorded | Hello
+LeaseCommand = Grant | Renew | Release | Recorded | SetDrains | Hello
 LeaseEvent = ExecutorStatus | LeaseStarted | LeaseEnded | LeaseReturned

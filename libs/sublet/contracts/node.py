@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from sublet.contracts.base import Message
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.leases import LeasePhase
+from sublet.contracts.leases import Drain, LeasePhase, LeaseStatus
 
 # A reading older than this says nothing: the GPU is unknown, and its guest is evicted.
 STALE_READING_SECONDS = 5.0
@@ -37,12 +37,21 @@ class Guest(Struct, frozen=True, kw_only=True):
     pid: int | None = None
 
 
+class Offered(Struct, frozen=True):
+    """An owner has said that its processes are paused, and that the GPU may be lent at once."""
+
+    uid: int
+    since: float
+
+
 class Holds(Message, frozen=True):
     """Executor to sensor: all that holds a GPU. It is sent before a guest executes. Keys are UUIDs."""
 
     guests: tuple[Guest, ...] = ()
     claimed: dict[str, str] = {}
     owner_seen_at: dict[str, float] = {}
+    offered: dict[str, Offered] = {}
+    drains: tuple[Drain, ...] = ()
 
 
 class DeviceView(Struct, frozen=True, kw_only=True):
@@ -68,6 +77,12 @@ class TakeClaim(Message, frozen=True, kw_only=True):
     locked: bool = True
     # If set, the claim also lasts as long as this process, even if it closes the lock.
     start_ticks: int | None = None
+
+
+class MakeOffer(Message, frozen=True):
+    """Lend these GPUs for as long as this connection lasts. Replies with `ClaimReady`."""
+
+    view: DeviceView = DeviceView()
 
 
 class ListClaims(Message, frozen=True):
@@ -110,5 +125,54 @@ class Claims(Message, frozen=True):
     claims: tuple[Claim, ...]
 
 
-OwnerRequest = TakeClaim | ListClaims | BreakClaim
+class GetOverview(Message, frozen=True):
+    """This and the next three are for the control socket. Replies with `Overview`."""
+
+    with_leases: bool = False
+
+
+class TrainingSample(Message, frozen=True):
+    """Replies with `Overview`."""
+
+    gpus: tuple[int, ...] = ()
+
+
+class StartDirectLease(Message, frozen=True):
+    """Replies with `DirectLease`."""
+
+    user: str
+    command: tuple[str, ...]
+    gpu_index: int | None
+    owner: str
+    ttl_seconds: float | None
+
+
+class EndDirectLease(Message, frozen=True):
+    """Replies with `DirectLease`."""
+
+    id: str
+
+
+class DirectLease(Message, frozen=True, kw_only=True):
+    id: str
+    gpu_index: int
+    owner: str
+    claimed_at: float
+    expires_at: float
+    status: LeaseStatus = "running"
+    reason: str | None = None
+    detail: str = ""
+    exit_code: int | None = None
+    output: str = ""
+
+
+class Overview(Message, frozen=True):
+    gpus: tuple[Gpu, ...]
+    leases: tuple[DirectLease, ...]
+    executor_pid: int
+
+
+ControlRequest = GetOverview | TrainingSample | StartDirectLease | EndDirectLease
+ControlReply = Overview | DirectLease | Denied
+OwnerRequest = TakeClaim | MakeOffer | ListClaims | BreakClaim
 OwnerReply = ClaimWaiting | ClaimReady | Denied | Claims

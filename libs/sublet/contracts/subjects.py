@@ -7,6 +7,11 @@ SUBMIT = "job.submit"
 API = "api"
 OUT = "out"
 
+# Where the hub receives an admin's `api` requests.
+ADMIN_API = "admin"
+# Each broker answers with its version, settings and time.
+BROKER_INFO = "broker.info"
+
 FLEET_BUCKET = "fleet"
 TRAINING_STREAM = "TRAINING"
 HUB_API_PREFIX = "HUB"

@@ -23,14 +23,14 @@ _SILENCE_SECONDS = 2.0
 _REDIAL_SECONDS = 0.02
 
 
-def _warn(text: str) -> None:
+def warn(text: str) -> None:
     try:
         print(f"sublet: {text}", file=sys.stderr, flush=True)
     except (OSError, ValueError):
         return
 
 
-def _device_view(gpus: list[str] | None) -> dict[str, object]:
+def device_view(gpus: list[str] | None) -> dict[str, object]:
     """What this process knows about the GPUs it sees, without opening one."""
     try:
         names, dev_filesystem = os.listdir("/dev"), os.stat("/dev").st_dev
@@ -130,7 +130,7 @@ class Claim:
         self.gpus: list[int] = []
         self.evicted = 0
         self.waited_seconds = 0.0
-        self._wanted = gpus
+        self.wanted = gpus
         self._timeout = timeout
         self._strict = strict
         self._state = state
@@ -152,7 +152,7 @@ class Claim:
             "v": 1,
             "id": os.urandom(4).hex(),
             "pid": self._pid,
-            "view": _device_view(self._wanted),
+            "view": device_view(self.wanted),
             "start_ticks": procs.start_ticks(self._pid) if across_exec else None,
         }
         nodes = [_NodeClaim(node_dir, request) for node_dir in paths.node_dirs(self._state)]
@@ -179,17 +179,17 @@ class Claim:
         self.confirmed = bool(replies) and all(reply["type"] == "claim_ready" for reply in replies)
         if not replies:
             where = " or ".join(node.node_dir for node in self._nodes)
-            _warn(f"no Sublet node answers at {where}; carrying on")
+            warn(f"no Sublet node answers at {where}; carrying on")
         for reply in replies:
             if reply["type"] == "claim_ready":
                 self.gpus, self.evicted = reply["gpus"], reply["evicted"]
                 if reply["note"]:
-                    _warn(reply["note"])
+                    warn(reply["note"])
                 continue
             problem = reply.get("error") or f"still held after {self._timeout:g}s: {'; '.join(reply['held'])}"
             if self._strict:
                 raise ClaimError(problem)
-            _warn(f"{problem}; carrying on")
+            warn(f"{problem}; carrying on")
 
 
 # A claim that its owner acquired and then forgot must not end when it is collected.

@@ -1,14 +1,44 @@
 """A service's Prometheus endpoint."""
 
-from prometheus_client import start_http_server
+import threading
+from socketserver import ThreadingMixIn
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+
+from prometheus_client import make_wsgi_app
+
+from sublet import listening
 
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
-def serve(port: int) -> str:
-    """Listen on loopback, on any free port if this one is taken. Returns the URL."""
-    try:
-        server, _ = start_http_server(port, "127.0.0.1")
-    except OSError:
-        server, _ = start_http_server(0, "127.0.0.1")
-    return f"http://127.0.0.1:{server.server_port}/metrics"
+class _Server(ThreadingMixIn, WSGIServer):
+    daemon_threads = True
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, *_: object) -> None:
+        """A scrape is not news."""
+
+
+def serve(host: str, port: int, token: str | None) -> str:
+    """Listen, on any free port if this one is taken. Beyond loopback the token is required. Returns the URL."""
+    token = listening.guard("metrics_host", host, token)
+    metrics = make_wsgi_app()
+
+    def app(environ: dict[str, Any], start_response: Any) -> Any:
+        if token and not listening.bears(environ.get("HTTP_AUTHORIZATION"), token):
+            start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
+            return [b"send auth_token as a bearer token\n"]
+        return metrics(environ, start_response)
+
+    sock = listening.bind(host, port, or_any=True)
+    server = _Server(sock.getsockname()[:2], _Handler, bind_and_activate=False)
+    server.socket.close()
+    server.socket, server.server_name, server.server_port = sock, host, sock.getsockname()[1]
+    server.setup_environ()
+    server.set_app(app)
+    threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
+    return f"{listening.url_of(sock)}/metrics"

@@ -20,6 +20,8 @@ from sublet.errors import SubletError
 
 # Before 2.10 there is no `sync_interval`, so acknowledged jobs would not survive a power cut.
 OLDEST = (2, 10, 0)
+# Some releases before this one lose streams when a server of a cluster is killed.
+OLDEST_FOR_A_CLUSTER = (2, 10, 23)
 RELEASE = "v2.10.27"
 RELEASES_URL = "https://github.com/nats-io/nats-server/releases/download"
 
@@ -29,7 +31,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "ppc64le": "ppc64le", "
 _DO_IT_YOURSELF = "install nats-server 2.10 or newer, and put it on PATH or name it in SUBLET_NATS_SERVER"
 
 
-def _unsuitable(program: Path) -> str | None:
+def _unsuitable(program: Path, oldest: tuple[int, ...] = OLDEST) -> str | None:
     try:
         said = subprocess.run([program, "--version"], capture_output=True, timeout=20, check=False).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -38,23 +40,22 @@ def _unsuitable(program: Path) -> str | None:
     if not found:
         return f"{program} is not a nats-server"
     version = tuple(map(int, found.groups()))
-    return (
-        f"{program} is version {'.'.join(map(str, version))}, older than 2.10" if version < OLDEST else None
-    )
+    has, needs = (".".join(map(str, numbers)).removesuffix(".0") for numbers in (version, oldest))
+    return f"{program} is version {has}, older than {needs}" if version < oldest else None
 
 
-def find(may_fetch: bool, say: Callable[[str], None]) -> Path:
+def find(may_fetch: bool, say: Callable[[str], None], oldest: tuple[int, ...] = OLDEST) -> Path:
     if named := os.environ.get("SUBLET_NATS_SERVER"):
         program = Path(shutil.which(named) or named).absolute()
-        if problem := _unsuitable(program):
-            raise SubletError(f"SUBLET_NATS_SERVER: {problem}; name one of 2.10 or newer, or unset it")
+        if problem := _unsuitable(program, oldest):
+            raise SubletError(f"SUBLET_NATS_SERVER: {problem}; name a newer one, or unset it")
         return program
     cached = Path(paths.cache_dir(), "nats-server")
     # Debian installs it in /usr/sbin, which is not on an ordinary user's PATH.
     installed = shutil.which("nats-server", path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"]))
     problems = []
     for program in [Path(path).absolute() for path in (installed, cached) if path and os.path.exists(path)]:
-        if not (problem := _unsuitable(program)):
+        if not (problem := _unsuitable(program, oldest)):
             return program
         problems.append(problem)
     lack = "; ".join(problems) or "no nats-server is installed"

@@ -10,22 +10,27 @@ import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from sublet import config as configuration
-from sublet import paths
+from sublet import credentials, paths
 from sublet.bus import accounts
 from sublet.client.aio import AsyncClient
-from sublet.config import Config, Nats
+from sublet.client.line import Line
+from sublet.config import Config
+from sublet.contracts.access import BrokerSettings, Credentials, Member, Roster
 from sublet.contracts.api import Status
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.contracts.gpus import Gpu
 from sublet.errors import SubletError, Unreachable
+from sublet.service import Orders
 from sublet.units import format_duration, plural
 from sublet_cli import output
 from sublet_cli.cluster import nats_server
-from sublet_cli.cluster.broker import Broker
+from sublet_cli.cluster.broker import ANY_PORT, Broker
 from sublet_cli.cluster.supervisor import Child, SubletService, Supervisor
 
 _SIMULATED_IDLE_WINDOW_SECONDS = 2
@@ -38,6 +43,7 @@ class Secrets(Versioned, frozen=True):
     hub: str
     node: str
     user: str
+    token: str
 
 
 def _user() -> str:
@@ -56,18 +62,16 @@ def settle(
     defaults: dict[str, object] = {
         "harvest.enabled": True,
         "harvest.allow_exec": True,
-        "node.inherit_environment": True,
     }
     flags = {
         "node.simulate": simulate,
         "node.directory": os.path.join(paths.state_dir(state), paths.NODE_DIR),
         "harvest.allow_exec": False if observe else None,
         "harvest.idle_window": idle_window,
-        "scheduler.admins": [_user()],
     }
     if configuration.load(file, defaults=defaults, flags=flags).node.simulate:
         defaults["harvest.idle_window"] = _SIMULATED_IDLE_WINDOW_SECONDS
-    config = configuration.load(file, defaults=defaults, flags=flags)
+    config = configuration.load(file, defaults=defaults, flags=flags, say=output.note)
     if not config.harvest.enabled:
         raise SubletError("harvest.enabled is false, so there is nothing to run; set it, or leave it out")
     return config
@@ -84,7 +88,7 @@ def _take_state(state: Path) -> Secrets:
         _withdraw(state)
         file = state / "secrets.json"
         if not file.exists():
-            paths.write_atomically(file, encode(Secrets(*(secrets.token_hex(24) for _ in range(3)))))
+            paths.write_atomically(file, encode(Secrets(*(secrets.token_hex(24) for _ in range(4)))))
         stored = msgspec.json.decode(file.read_bytes(), type=Secrets)
     except BlockingIOError:
         raise SubletError(
@@ -106,10 +110,10 @@ def _withdraw(state: Path) -> None:
         (state / name).unlink(missing_ok=True)
 
 
-async def _first_readings(url: str) -> list[Gpu]:
+async def _first_readings(login: Credentials) -> list[Gpu]:
     """The GPUs, once each has been read and could be given a job. One that hangs is not waited for."""
     gpus: list[Gpu] = []
-    async with AsyncClient(url) as client:
+    async with AsyncClient(credentials=login) as client:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_READINGS_SECONDS):
                 while not gpus or any(gpu.state == "unknown" and _passing(gpu.reason) for gpu in gpus):
@@ -144,56 +148,74 @@ def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool) -> No
     print("\n".join(map(output.inert, lines)), flush=True)
 
 
+def hub(state: Path) -> Credentials | None:
+    """The hub's credentials, if a personal cluster is running there."""
+    if not (state / paths.CONNECT_FILE).exists():
+        return None
+    stored = credentials.read(state / "secrets.json", Secrets)
+    return replace(Line(None, state, None).personal(), user=accounts.HUB, password=stored.hub)
+
+
 async def run(config: Config, may_fetch: bool) -> None:
     state = Path(config.node.directory).parent
-    user, node = _user(), config.node.name
     program = nats_server.find(may_fetch, output.note)
     stored = _take_state(state)
-    logins = {
-        "scheduler": accounts.Login(accounts.HUB, stored.hub),
-        "node": accounts.Login(accounts.node_account(node), stored.node),
-        "user": accounts.Login(accounts.user_account(user), stored.user),
-    }
+    user, node = Member(_user(), "admin", stored.user), Member(config.node.name, "node", stored.node)
+    token = config.token() or stored.token
+    config = config.model_copy(update={"auth_token": token, "auth_token_file": None, "auth_user": user.name})
     told_state = bool(os.environ.get("SUBLET_STATE")) or str(state) != paths.state_dir()
     os.environ["SUBLET_STATE"] = str(state)
 
-    def broker_config(port: int) -> bytes:
-        store, passwords = str(state / "broker"), dict(logins.values())
-        return accounts.render(
-            port=port, store_dir=store, passwords=passwords, nodes=[node], users=[user], admins=[user]
-        )
-
     def list_services(children: Sequence[Child]) -> None:
-        listed = Status(tuple(child.describe(node) for child in children))
+        listed = Status(tuple(child.describe(node.name) for child in children))
         with suppress(OSError):  # a full disk must not stop a restart
             paths.write_atomically(state / paths.SERVICES_FILE, encode(listed))
 
-    broker = Broker(program, state / "broker", config.ports.nats, broker_config, state / "logs/nats.log")
+    as_hub = Credentials(urls=(), user=accounts.HUB, password=stored.hub)
+    settings = BrokerSettings(
+        name="personal", listen="127.0.0.1", port=config.ports.nats or ANY_PORT, hub=as_hub
+    )
+    broker = Broker(program, settings, Roster((user, node)), state, state / "broker", state / "logs/nats.log")
+    broker.may_move = True
     supervisor = Supervisor(list_services)
 
-    def service(name: str, login: str) -> SubletService:
-        url = logins[login].url("127.0.0.1", broker.port)
-        return SubletService(
-            name, config.model_copy(update={"nats": Nats(url=url)}), state / f"logs/{name}.log"
+    def login(member: Member | None) -> Credentials:
+        return (
+            replace(broker.hub, user=accounts.login(member), password=member.password)
+            if member
+            else broker.hub
         )
+
+    def service(name: str, member: Member | None) -> SubletService:
+        orders = Orders(
+            config_json=config.model_dump_json(),
+            credentials=login(member),
+            supervisor_id="personal",
+            personal=True,
+            secret_files=tuple(
+                str(state / name) for name in ("secrets.json", "broker", "logs", paths.CONNECT_FILE)
+            ),
+        )
+        return SubletService(name, orders, state / f"logs/{name}.log", config.harvest.stop_grace)
 
     async def bring_up() -> None:
         await supervisor.start(broker)
-        executor = service("executor", "node")
-        await supervisor.start(service("scheduler", "scheduler"), service("sensor", "node"), executor)
-        url = logins["user"].url("127.0.0.1", broker.port)
-        gpus = await _first_readings(url)
+        api, gateway = service("api", node), service("gateway", user)
+        await supervisor.start(
+            service("scheduler", None), service("sensor", node), service("executor", node), api, gateway
+        )
+        gpus = await _first_readings(login(user))
         connect = {
             "v": FORMAT_VERSION,
-            "nats_url": url,
-            "node_url": (executor.metrics_url or "").removesuffix("/metrics"),
-            "gateway_url": None,
-            "token": stored.user,
+            "nats_url": f"nats://{quote(accounts.login(user))}:{user.password}@127.0.0.1:{broker.settings.port}",
+            "node_url": api.url,
+            "gateway_url": gateway.url,
+            "token": token,
         }
         paths.write_atomically(state / paths.CONNECT_FILE, json.dumps(connect, indent=2).encode())
         _greet(config, gpus, state, told_state)
 
     try:
-        await supervisor.run(bring_up)
+        await supervisor.run(bring_up, broker.mind_storage)
     finally:
         _withdraw(state)

@@ -1,41 +1,83 @@
-"""One role of a fleet, against a broker that runs elsewhere. Logs go to standard error."""
+"""One role of a fleet, in the foreground. Logs go to standard error."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from sublet import config as configuration
-from sublet.bus.connection import has_credentials
+from sublet import credentials
 from sublet.config import Config
+from sublet.contracts.access import BrokerSettings, Roster
 from sublet.errors import SubletError
+from sublet.service import Orders
+from sublet_cli import output
+from sublet_cli.cluster import nats_server
+from sublet_cli.cluster.broker import Broker
 from sublet_cli.cluster.supervisor import SubletService, Supervisor
+from sublet_cli.fleet.folder import BROKER_FILE, ROSTER_FILE
 
 
-def _load(file: Path | None, flags: dict[str, object]) -> Config:
-    config = configuration.load(file, defaults={"nats.url": os.environ.get("NATS_URL")}, flags=flags)
-    if not config.nats.url:
-        raise SubletError(
-            "there is no broker to join; set nats.url or NATS_URL, or run a whole cluster: sublet up"
-        )
-    return config
+def _load(file: Path | None, flags: dict[str, object]) -> tuple[Config, Orders]:
+    config = configuration.load(
+        file, defaults={"nats.url": os.environ.get("NATS_URL")}, flags=flags, say=output.note
+    )
+    config.token()
+    holds_a_secret = config.auth_token or "@" in (config.nats.url or "")
+    secrets = (
+        config.nats.credentials,
+        config.auth_token_file,
+        file and holds_a_secret and str(file.absolute()),
+    )
+    return config, Orders(
+        config_json=config.model_dump_json(),
+        credentials=credentials.resolve(config.nats.url, config.nats.credentials),
+        supervisor_id=os.urandom(8).hex(),
+        secret_files=tuple(path for path in secrets if isinstance(path, str) and path),
+    )
 
 
-async def _run(config: Config, *names: str) -> None:
+async def _run(config: Config, orders: Orders, *names: str) -> None:
     supervisor = Supervisor()
-    await supervisor.run(lambda: supervisor.start(*(SubletService(name, config, None) for name in names)))
+    services = [SubletService(name, orders, None, config.harvest.stop_grace) for name in names]
+    await supervisor.run(partial(supervisor.start, *services))
 
 
 async def node(file: Path | None, simulate: int | None) -> None:
-    config = _load(file, {"node.simulate": simulate})
+    config, orders = _load(file, {"node.simulate": simulate})
     if not config.harvest.enabled:
         raise SubletError(
             "Sublet is off; set harvest.enabled to observe, and harvest.allow_exec as well to lend"
         )
-    if config.harvest.allow_exec and not has_credentials(config.nats.url or ""):
+    if config.harvest.allow_exec and not (orders.credentials.user if orders.credentials else config.token()):
         raise SubletError(
-            "harvest.allow_exec is refused without authentication; give the node's credentials in nats.url"
+            "harvest.allow_exec is refused without authentication; "
+            "set nats.credentials, or auth_token for a node with no broker"
         )
-    await _run(config, "sensor", "executor")
+    await _run(config, orders, "sensor", "executor", "api")
 
 
-async def scheduler(file: Path | None) -> None:
-    await _run(_load(file, {}), "scheduler")
+async def alone(name: str, file: Path | None) -> None:
+    config, orders = _load(file, {})
+    if not orders.credentials:
+        raise SubletError(
+            "there is no broker to join; give --config from sublet init, or run everything: sublet up"
+        )
+    await _run(config, orders, name)
+
+
+async def broker(folder: Path, store: Path) -> None:
+    settings = credentials.read(folder / BROKER_FILE, BrokerSettings)
+    # The folder may be read-only, so the roster as it changes is kept with the data.
+    kept = store / ROSTER_FILE
+    roster = credentials.read(kept if kept.exists() else folder / ROSTER_FILE, Roster)
+    try:
+        store.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SubletError(f"cannot use {store}: {error.strerror}; give another --store") from None
+    program = nats_server.find(
+        True, output.note, nats_server.OLDEST_FOR_A_CLUSTER if settings.routes else nats_server.OLDEST
+    )
+    server, supervisor = Broker(program, settings, roster, folder, store, log=None), Supervisor()
+    await supervisor.run(
+        partial(supervisor.start, server), server.mind_storage, partial(server.follow_roster, kept)
+    )

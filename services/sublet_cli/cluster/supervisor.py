@@ -8,15 +8,16 @@ import signal
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from sublet import procs
-from sublet.config import Config
 from sublet.contracts.api import Service
+from sublet.contracts.base import encode
 from sublet.errors import SubletError
-from sublet.service import EXIT_FOR_GOOD, first_of
+from sublet.service import EXIT_FOR_GOOD, Orders, first_of
 from sublet_cli import output
 
 _STOP_SECONDS = 5
@@ -89,24 +90,25 @@ class Child(ABC):
 class SubletService(Child):
     """One of Sublet's own. `sublet.service` is the other half of this."""
 
-    def __init__(self, name: str, config: Config, log: Path | None) -> None:
+    def __init__(self, name: str, orders: Orders, log: Path | None, guests_grace_seconds: float) -> None:
         super().__init__(name, log)
-        self._config = config
+        self.url: str | None = None
+        self._orders = orders
         self._error: str | None = None
         if name == "executor":
-            self.stop_seconds += config.harvest.stop_grace
+            self.stop_seconds += guests_grace_seconds
 
     async def start(self) -> None:
         # With -P, a file in the working folder cannot stand in for a module.
         process = await self.spawn([sys.executable, "-P", "-m", f"sublet_{self.name}"])
         assert process.stdin
-        process.stdin.write(self._config.model_dump_json().encode())
+        process.stdin.write(encode(self._orders))
         process.stdin.close()
         news = await self._hear()
         if "metrics_url" not in news:
             await process.wait()
             raise SubletError(await self.last_words())
-        self.metrics_url = news["metrics_url"]
+        self.metrics_url, self.url = news["metrics_url"], news.get("url")
 
     async def last_words(self) -> str:
         await self._hear()
@@ -138,7 +140,9 @@ class Supervisor:
             for start in starts:
                 start.cancel()
 
-    async def run(self, bring_up: Callable[[], Awaitable[None]]) -> None:
+    async def run(
+        self, bring_up: Callable[[], Awaitable[None]], *minders: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
         """Bring everything up, and keep it up until a signal. A second signal does not wait for guests."""
         stopping = asyncio.Event()
 
@@ -151,7 +155,9 @@ class Supervisor:
 
         async def serve() -> None:
             await bring_up()
-            await first_of(self._trim_logs(), *map(self._keep_alive, self._children))
+            await first_of(
+                self._trim_logs(), *(minder() for minder in minders), *map(self._keep_alive, self._children)
+            )
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup

@@ -10,6 +10,9 @@ from sublet.units import parse_duration
 
 CommandWords = Annotated[str, Parameter(help="The program and its arguments, after `--`.")]
 ConfigFile = Annotated[Path | None, Parameter(metavar="FILE", help="Settings, in TOML or JSON.")]
+Simulate = Annotated[
+    int | None, Parameter(metavar="N", help="Use this many simulated GPUs, and no real ones.")
+]
 
 
 def duration(flag: str, text: str) -> float:

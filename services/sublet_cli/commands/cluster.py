@@ -7,12 +7,8 @@ from cyclopts import Parameter
 
 from sublet.client.aio import AsyncClient
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile
+from sublet_cli.commands.arguments import ConfigFile, Simulate
 from sublet_cli.output import JsonFlag
-
-Simulate = Annotated[
-    int | None, Parameter(metavar="N", help="Use this many simulated GPUs, and no real ones.")
-]
 
 
 async def up(
@@ -55,20 +51,6 @@ async def gpus(*, json: JsonFlag = False) -> None:
     """List the GPUs, each with its state and the reason for it."""
     async with AsyncClient() as client:
         output.show(await client.gpus(), json)
-
-
-async def node(*, config: ConfigFile = None, simulate: Simulate = None) -> None:
-    """Run this machine's sensor and executor, against a broker that runs elsewhere."""
-    from sublet_cli.cluster import roles
-
-    await roles.node(config, simulate)
-
-
-async def scheduler(*, config: ConfigFile = None) -> None:
-    """Run the scheduler, against a broker that runs elsewhere."""
-    from sublet_cli.cluster import roles
-
-    await roles.scheduler(config)
 
 
 async def demo() -> None:

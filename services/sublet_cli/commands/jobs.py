@@ -43,6 +43,10 @@ class JobFlags:
     "Free memory that each GPU must have, like 16GiB."
     gpu_model: str | None = None
     "Part of the model's name, like H100."
+    cpus: float | None = None
+    "A cap on the host's cores. Default: what the node gives with each GPU."
+    mem: Annotated[str | None, Parameter(metavar="SIZE")] = None
+    "A cap on the host's memory, like 32GiB. Default: what the node gives with each GPU."
     time: Annotated[str | None, Parameter(metavar="DURATION")] = None
     "Stop an attempt after this long, like 90s, 2h or 1:30:00."
     name: str | None = None
@@ -76,6 +80,8 @@ class JobFlags:
             retries=self.retries,
             requeue=not self.no_requeue,
             pin=self.pin,
+            cpus=self.cpus,
+            mem=self.mem,
         )
 
 

@@ -5,21 +5,23 @@ a scheduler that has been replaced. A snapshot is no special thing: every record
 few at a time between ordinary batches, and then all that came before the first of them is dropped.
 """
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import NamedTuple
 
 import msgspec
 
-from sublet.bus.connection import Bus
+from sublet.bus.connection import Bus, Fenced
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.contracts.jobs import Job
-from sublet.contracts.journal import Batch, Hardware
-from sublet.errors import SubletError
+from sublet.contracts.journal import Batch, NodeRecord
+from sublet.errors import SubletError, Unreachable
 
 _MESSAGE_BYTES = 2**19
 _NODES_PER_MESSAGE = 100
+_SUBMISSIONS_KEPT = 128
 _SNAPSHOT_STEP_JOBS = 500
 # A snapshot is due when the journal holds this many records, and three for each live one.
 _MIN_RECORDS_BEFORE_SNAPSHOT = 10_000
@@ -31,7 +33,7 @@ class Replayed(NamedTuple):
     epoch: int
     last_submission: int
     jobs: dict[str, Job]
-    hardware: dict[str, tuple[Hardware, ...]]
+    nodes: dict[str, NodeRecord | None]
 
 
 def decode_batch(data: bytes, sequence: int) -> Batch:
@@ -57,7 +59,10 @@ def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
 
 
 class Journal:
-    def __init__(self, bus: Bus, streams: Streams) -> None:
+    def __init__(self, bus: Bus, streams: Streams, leader: str) -> None:
+        self.written_at = 0.0
+        self._leader = leader
+        self._submissions_dropped = 0
         self._bus = bus
         self._streams = streams
         self._epoch = 0
@@ -71,30 +76,51 @@ class Journal:
     def in_snapshot(self) -> bool:
         return self._snapshot_from is not None
 
-    async def take_over(self, unix_time: float) -> Replayed:
-        """Read all that is stored, and become the writer, under a new epoch."""
+    async def replay(self) -> Replayed:
         jobs: dict[str, Job] = {}
-        hardware: dict[str, tuple[Hardware, ...]] = {}
+        nodes: dict[str, NodeRecord | None] = {}
         async with aclosing(self._streams.read(JOURNAL, JOURNAL_SUBJECT)) as messages:
             async for message in messages:
+                if self._sequence and message.sequence != self._sequence + 1:
+                    raise Unreachable("the journal was compacted while it was being read")
                 batch = decode_batch(message.data, message.sequence)
                 jobs.update((job.id, job) for job in batch.jobs)
-                hardware.update(batch.hardware)
+                nodes.update(batch.nodes)
                 self._epoch, self._last_submission = batch.epoch, batch.last_submission
                 self._sequence = message.sequence
                 self._records += 1 + len(batch.jobs)
+        return Replayed(self._epoch, self._last_submission, jobs, nodes)
+
+    async def take_over(self, unix_time: float, after: int | None = None) -> Replayed:
+        """Read all that is stored, and become the writer under a new epoch, if the journal ends at `after`."""
+        replayed = await self.replay()
+        if after not in (None, self._sequence):
+            raise Fenced("another scheduler wrote first")
         # With the time in it, an epoch also outranks those of a journal that was wiped.
         self._epoch = max(self._epoch + 1, int(unix_time))
-        await self._append((), {})
-        return Replayed(self._epoch, self._last_submission, jobs, hardware)
+        await self.mark()
+        return replayed._replace(epoch=self._epoch)
 
-    async def write(self, jobs: Sequence[Job], hardware: Mapping[str, tuple[Hardware, ...]]) -> None:
+    async def mark(self, last_submission: int = 0) -> None:
+        """Write no change, to show that this is still the writer."""
+        self._last_submission = max(self._last_submission, last_submission)
+        await self._append((), {})
+
+    async def step_down(self) -> None:
+        self._leader = ""
+        await self.mark()
+
+    async def drop_old_submissions(self) -> None:
+        """Often enough that the stream fills only while no scheduler is reading it."""
+        if self._last_submission - self._submissions_dropped >= _SUBMISSIONS_KEPT:
+            await self._streams.drop_before(SUBMISSIONS, self._last_submission + 1)
+            self._submissions_dropped = self._last_submission
+
+    async def write(self, jobs: Sequence[Job], nodes: Mapping[str, NodeRecord | None]) -> None:
         """New jobs must come in order of id, so that any prefix of the messages is a consistent state."""
-        names = list(hardware)
+        names = list(nodes)
         for start in range(0, len(names), _NODES_PER_MESSAGE):
-            await self._append(
-                (), {name: hardware[name] for name in names[start : start + _NODES_PER_MESSAGE]}
-            )
+            await self._append((), {name: nodes[name] for name in names[start : start + _NODES_PER_MESSAGE]})
         for part in _in_messages(jobs):
             self._last_submission = max(self._last_submission, *(int(job.id) for job in part))
             await self._append(part, {})
@@ -107,18 +133,18 @@ class Journal:
         del self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
         return [jobs[job_id] for job_id in step if job_id in jobs]
 
-    async def finish_snapshot(self, hardware: Mapping[str, tuple[Hardware, ...]]) -> None:
+    async def finish_snapshot(self, nodes: Mapping[str, NodeRecord | None]) -> None:
         """Once every record has been written again, drop what they replace."""
         if self._snapshot_from is not None and not self._snapshot_jobs:
-            await self.write((), hardware)
+            await self.write((), nodes)
             await self._append((), {})
             await self._streams.drop_before(JOURNAL, self._snapshot_from)
-            await self._streams.drop_before(SUBMISSIONS, self._last_submission + 1)
             self._snapshot_from = None
 
-    async def _append(self, jobs: tuple[Job, ...], hardware: dict[str, tuple[Hardware, ...]]) -> None:
-        batch = Batch(self._epoch, self._last_submission, jobs, hardware)
+    async def _append(self, jobs: tuple[Job, ...], nodes: dict[str, NodeRecord | None]) -> None:
+        batch, began = Batch(self._epoch, self._last_submission, jobs, nodes, self._leader), time.monotonic()
         self._sequence = await self._bus.store(
-            JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=10
+            JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=3
         )
+        self.written_at = began
         self._records += 1 + len(jobs)

@@ -1,0 +1,34 @@
+"""A backup is these, one JSON object a line, compressed with gzip: a start, the saved things, and an end."""
+
+from sublet.contracts.base import Message
+from sublet.contracts.jobs import Job
+from sublet.contracts.journal import NodeRecord
+
+
+class BackupStart(Message, frozen=True):
+    last_submission: int
+    nodes: dict[str, NodeRecord | None]
+
+
+class SavedJob(Message, frozen=True):
+    job: Job
+
+
+class SavedSubmission(Message, frozen=True):
+    """One that was acknowledged but is not yet a job. They come in order, from `last_submission` on."""
+
+    subject: str
+    data: bytes
+
+
+class SavedOutput(Message, frozen=True):
+    subject: str
+    data: bytes
+
+
+class BackupEnd(Message, frozen=True):
+    jobs: int
+    output_chunks: int
+
+
+BackupLine = BackupStart | SavedJob | SavedSubmission | SavedOutput | BackupEnd

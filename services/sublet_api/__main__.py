@@ -1,0 +1,4 @@
+from sublet import service
+from sublet_api.service import serve
+
+service.run("api", serve)

@@ -1,0 +1,228 @@
+"""Commands for a fleet's admin. Each loads what it needs only when it is run."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import App, Parameter
+
+import sublet
+from sublet import credentials, paths
+from sublet.contracts.access import Credentials, Member
+from sublet.contracts.checks import Listed
+from sublet.errors import SubletError
+from sublet_cli import output
+from sublet_cli.commands.arguments import ConfigFile, Simulate
+from sublet_cli.fleet import members
+from sublet_cli.fleet.folder import ADMIN, Folder, new_member
+from sublet_cli.output import JsonFlag
+
+Fleet = Annotated[
+    Path | None, Parameter(metavar="DIR", help="From sublet init. Default: SUBLET_FLEET, or ./fleet.")
+]
+Name = Annotated[str, Parameter(help="Letters, digits and _ . @ -")]
+NodeName = Annotated[str, Parameter(help="As in sublet gpus.")]
+Gpus = Annotated[str | None, Parameter(metavar="LIST", help="Indices, like 0,1. Default: the whole node.")]
+GuestUser = Annotated[
+    str | None,
+    Parameter(
+        metavar="ACCOUNT",
+        help="Lend from the start, in a sandbox, under this account. Default: only observe.",
+    ),
+]
+Names = Annotated[
+    list[str] | None, Parameter(metavar="NAME", help="May be repeated. More can be added later.")
+]
+
+
+def _listed(folder: Folder, member: Member) -> Listed:
+    return Listed(member.name, member.role, str(folder.place_of(member)))
+
+
+def init(
+    *,
+    broker: Annotated[
+        list[str], Parameter(metavar="HOST[:PORT]", help="Once, or three times for a cluster.")
+    ],
+    node: Names = None,
+    user: Names = None,
+    guest_user: GuestUser = None,
+    fleet: Fleet = None,
+    if_missing: Annotated[bool, Parameter(help="Do nothing if the fleet's folder is there already.")] = False,
+) -> None:
+    """Write the certificates, credentials and settings of a new fleet."""
+    folder = Folder(fleet)
+    if if_missing and folder.exists:
+        return
+    first = [new_member(ADMIN, "admin"), *(new_member(name, "user") for name in user or ())]
+    try:
+        folder.create(broker, first + [new_member(name, "node") for name in node or ()], guest_user)
+    except OSError as error:
+        raise SubletError(f"cannot write {folder.path}: {error.strerror}; give another --fleet") from None
+    steps = [
+        f"Wrote {folder.path}. Keep it private: it holds every secret. Copy each folder to its host, and run:",
+        "",
+        "  brokers/HOST    sublet broker DIR",
+        "  scheduler       sublet scheduler --config DIR/sublet.toml     (on one host or several)",
+        "  nodes/NAME      sublet node --config DIR/sublet.toml",
+        "  users/NAME      export SUBLET_CREDENTIALS=DIR/credentials.json",
+        "",
+        "Then check any of them with sublet doctor, and add more with sublet user add and sublet node add.",
+    ]
+    print("\n".join(map(output.inert, steps)))
+
+
+async def broker(
+    folder: Annotated[Path, Parameter(help="This broker's folder, from sublet init.")],
+    /,
+    *,
+    store: Annotated[
+        Path | None, Parameter(metavar="DIR", help="Where to keep data. Default: FOLDER/store.")
+    ] = None,
+) -> None:
+    """Run one broker, and keep its accounts in step with the fleet's."""
+    from sublet_cli.cluster import roles
+
+    await roles.broker(folder.absolute(), (store or folder / "store").absolute())
+
+
+async def scheduler(*, config: ConfigFile = None) -> None:
+    """Run a scheduler. If another leads, this one stands by."""
+    from sublet_cli.cluster import roles
+
+    await roles.alone("scheduler", config)
+
+
+async def gateway(*, config: ConfigFile = None) -> None:
+    """Serve the fleet's HTTP API, as the user whose credentials it has."""
+    from sublet_cli.cluster import roles
+
+    await roles.alone("gateway", config)
+
+
+node = App(name="node", help="Run this machine as a node, or add, remove and list the fleet's nodes.")
+user = App(name="user", help="Add, remove and list the fleet's users.")
+
+
+@node.default
+async def _run_node(*, config: ConfigFile = None, simulate: Simulate = None) -> None:
+    from sublet_cli.cluster import roles
+
+    await roles.node(config, simulate)
+
+
+@node.command(name="add")
+async def _add_node(
+    name: Name, /, *, guest_user: GuestUser = None, fleet: Fleet = None, json: JsonFlag = False
+) -> None:
+    """Admit a node, and write its credentials and settings."""
+    folder, member = Folder(fleet), new_member(name, "node")
+    await members.add(folder, member, guest_user)
+    output.show(_listed(folder, member), json)
+
+
+@user.command(name="add")
+async def _add_user(
+    name: Name,
+    /,
+    *,
+    role: Annotated[
+        Literal["user", "admin", "owner"], Parameter(help="An owner can only publish training.resumed.")
+    ] = "user",
+    fleet: Fleet = None,
+    json: JsonFlag = False,
+) -> None:
+    """Admit a user, and write their credentials."""
+    folder, member = Folder(fleet), new_member(name, role)
+    await members.add(folder, member)
+    output.show(_listed(folder, member), json)
+
+
+def _add_remove_and_list(app: App, is_node: bool) -> None:
+    @app.command(name="remove")
+    async def remove(name: Name, /, *, fleet: Fleet = None) -> None:
+        """Disconnect it, and refuse its credentials from now on."""
+        output.note(f"removed {(await members.remove(Folder(fleet), name, is_node)).name}")
+
+    @app.command(name="list")
+    async def listing(*, fleet: Fleet = None, json: JsonFlag = False) -> None:
+        """List those that are admitted."""
+        folder = Folder(fleet)
+        output.show(
+            [_listed(folder, it) for it in await members.listing(folder) if (it.role == "node") == is_node],
+            json,
+        )
+
+
+_add_remove_and_list(node, is_node=True)
+_add_remove_and_list(user, is_node=False)
+
+
+def _indices(text: str | None) -> list[int]:
+    words = [] if text is None else [word.strip() for word in text.split(",")]
+    if not all(word.isascii() and word.isdigit() and len(word) < 6 for word in words):
+        raise SubletError(f"--gpu: {text!r} is not a list of indices, like 0,1")
+    return [int(word) for word in words]
+
+
+async def drain(
+    node: NodeName,
+    /,
+    *,
+    gpu: Gpus = None,
+    reason: Annotated[str, Parameter(show_default=False, help="Shown in sublet gpus.")] = "",
+    detach: Annotated[
+        bool, Parameter(help="Also let go of the driver, so that the GPU can be reset.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Take a node or some of its GPUs out of lending. Their jobs are stopped and requeued."""
+    async with sublet.AsyncClient() as client:
+        output.show(await client.drain(node, _indices(gpu), reason=reason, detach=detach), json)
+
+
+async def undrain(node: NodeName, /, *, gpu: Gpus = None, json: JsonFlag = False) -> None:
+    """Lend a drained node or GPU again."""
+    async with sublet.AsyncClient() as client:
+        output.show(await client.undrain(node, _indices(gpu)), json)
+
+
+def _hub(fleet: Path | None) -> Credentials:
+    """The fleet's if there is one here, else the personal cluster's."""
+    from sublet_cli.cluster import personal
+
+    folder = Folder(fleet)
+    return folder.hub if fleet or folder.exists else personal.hub(Path(paths.state_dir())) or folder.hub
+
+
+async def backup(file: Path, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
+    """Save every job, the history, output and drains to a new file, while the cluster runs."""
+    from sublet_cli.fleet.backup import save
+
+    async with members.as_hub(_hub(fleet)) as bus:
+        output.show(await save(bus, file), json)
+
+
+async def restore(file: Path, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
+    """Load a backup into a cluster that has had no jobs yet. Jobs keep their ids."""
+    from sublet_cli.fleet import backup
+
+    async with members.as_hub(_hub(fleet)) as bus:
+        output.show(await backup.restore(bus, file), json)
+
+
+async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:
+    """Check this host and its cluster, and say how to mend what is wrong. Exits with 1 on a failure."""
+    from sublet.client.line import Line
+    from sublet.config import load
+    from sublet_cli.fleet.doctor import examine
+
+    settings, line = load(config, say=output.note), Line(None, None, None)
+    file, store = settings.nats.credentials, None
+    if not (found := credentials.resolve(settings.nats.url, file)):
+        file = credentials.usual_file() if line.fleet() else None
+        found, store = line.fleet(), None if line.fleet() else line.state / "broker"
+        if not found and (line.state / paths.CONNECT_FILE).exists():
+            found = line.personal()
+    checks = await examine(settings, found, file, store)
+    output.show(checks, json)
+    return int(any(check.status == "fail" for check in checks))

@@ -1,0 +1,108 @@
+"""Carrying jobs, history and output from one cluster to another. The format is `sublet.contracts.backup`."""
+
+import gzip
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+import msgspec
+
+from sublet.bus.connection import Bus, Fenced
+from sublet.bus.streams import LOG_SUBJECTS, LOGS, SUBMISSIONS, Streams
+from sublet.config import Scheduler
+from sublet.contracts import subjects
+from sublet.contracts.backup import BackupEnd, BackupLine, BackupStart, SavedJob, SavedOutput, SavedSubmission
+from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, encode
+from sublet.errors import SubletError, Unreachable
+from sublet.journal import Journal
+
+_TRIES = 10
+
+
+async def _jobs(bus: Bus) -> tuple[BackupStart, list[SavedJob], list[SavedSubmission]]:
+    """The journal, and the submissions that it has not reached. A busy scheduler can move both meanwhile."""
+    streams = Streams(bus)
+    for _ in range(_TRIES):
+        with suppress(Unreachable):
+            replayed = await Journal(bus, streams, "backup").replay()
+            first, last = replayed.last_submission, await streams.last_sequence(SUBMISSIONS)
+            waiting = {
+                it.sequence: it async for it in streams.read(SUBMISSIONS, f"{subjects.SUBMIT}.*", first)
+            }
+            if all(sequence in waiting for sequence in range(first + 1, last + 1)):
+                saved = [
+                    SavedSubmission(waiting[n].subject, waiting[n].data) for n in range(first + 1, last + 1)
+                ]
+                return BackupStart(first, replayed.nodes), list(map(SavedJob, replayed.jobs.values())), saved
+    raise Unreachable("could not read the journal whole; check the brokers with: sublet doctor")
+
+
+async def save(bus: Bus, path: Path) -> BackupEnd:
+    if path.exists():
+        raise SubletError(f"{path} exists; name a new file")
+    start, jobs, submissions = await _jobs(bus)
+    draft, chunks = path.with_name(f".{path.name}.part"), 0
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as raw:
+            with gzip.GzipFile(fileobj=raw, mode="wb", compresslevel=3) as file:
+                file.writelines(encode(line) + b"\n" for line in (start, *jobs, *submissions))
+                async with aclosing(Streams(bus).read(LOGS, LOG_SUBJECTS)) as messages:
+                    async for message in messages:
+                        file.write(encode(SavedOutput(message.subject, message.data)) + b"\n")
+                        chunks += 1
+                end = BackupEnd(len(jobs) + len(submissions), chunks)
+                file.write(encode(end) + b"\n")
+            raw.flush()
+            os.fsync(raw.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise SubletError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+    return end
+
+
+def lines(path: Path) -> Iterator[BackupLine]:
+    decode = msgspec.json.Decoder(BackupLine).decode
+    try:
+        with gzip.open(path) as file:
+            for line in map(decode, file):
+                if line.v > FORMAT_VERSION:
+                    raise SubletError(f"{path} was written by a newer Sublet; upgrade this one")
+                yield line
+    except (OSError, EOFError, zlib.error, *DECODE_ERRORS) as error:
+        raise SubletError(f"{path} is not a whole backup ({error}); nothing was restored") from None
+
+
+async def restore(bus: Bus, path: Path) -> BackupEnd:
+    """The file is read to its end before anything is written. Any scheduler stands by meanwhile."""
+    kept = [line for line in lines(path) if not isinstance(line, SavedOutput)]
+    if not (kept and isinstance(start := kept[0], BackupStart) and isinstance(end := kept[-1], BackupEnd)):
+        raise SubletError(f"{path} is not a whole backup; nothing was restored")
+    streams = Streams(bus)
+    await streams.create(Scheduler().log_storage, update=False)
+    if await streams.last_sequence(SUBMISSIONS):
+        raise SubletError(
+            "this cluster has had jobs of its own, whose ids would clash; restore into a new one"
+        )
+    while True:
+        with suppress(Fenced):
+            journal = Journal(bus, streams, "restore")
+            await journal.take_over(time.time())
+            break
+
+    await streams.restart_submissions(start.last_submission + 1)
+    await journal.mark(start.last_submission)
+    await journal.write([line.job for line in kept if isinstance(line, SavedJob)], start.nodes)
+    for line in kept:
+        if isinstance(line, SavedSubmission):
+            await bus.store(line.subject, line.data)
+            await journal.mark()
+    await journal.step_down()
+    for piece in lines(path):
+        if isinstance(piece, SavedOutput):
+            await bus.store(piece.subject, piece.data)
+    return end

@@ -1,0 +1,128 @@
+"""The control socket, by which the node's HTTP API takes leases directly and passes on training samples.
+
+Only the node's own user can open it. A direct lease needs no broker, and is never renewed.
+"""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from sublet import paths, sockets
+from sublet.contracts.base import encode
+from sublet.contracts.leases import Launch, LeaseEnded
+from sublet.contracts.node import (
+    ControlReply,
+    ControlRequest,
+    Denied,
+    DirectLease,
+    EndDirectLease,
+    GetOverview,
+    Overview,
+    StartDirectLease,
+    TrainingSample,
+)
+from sublet.link import Link
+from sublet.service import now
+from sublet_executor.lease import Effect
+from sublet_executor.node import Node
+from sublet_executor.output import Output
+from sublet_executor.policy import Policy
+
+_LEASES_KEPT = 200
+_OUTPUT_KEPT_BYTES = 2048
+
+_decode = msgspec.json.Decoder(ControlRequest).decode
+
+
+class Control:
+    def __init__(
+        self,
+        node_dir: str,
+        node: Node,
+        policy: Policy,
+        apply: Callable[[list[Effect]], None],
+        on_sample: Callable[[tuple[int | str, ...]], None],
+    ) -> None:
+        self._node = node
+        self._policy = policy
+        self._apply = apply
+        self._on_sample = on_sample
+        self._leases: dict[str, DirectLease] = {}
+        self._listener = sockets.listen(node_dir, paths.CONTROL_SOCKET, 0o600)
+        asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
+
+    def open_output(self, lease_id: str) -> Output:
+        """There may be no broker to store it, so only its end is kept, in the lease's record."""
+
+        def keep() -> None:
+            while chunk := output.next_chunk():
+                if lease := self._leases.get(lease_id):
+                    self._leases[lease_id] = replace(
+                        lease, output=(lease.output + chunk.text)[-_OUTPUT_KEPT_BYTES:]
+                    )
+                output.stored()
+
+        output = Output(1, 2**62, keep)
+        return output
+
+    def ended(self, outcome: LeaseEnded) -> None:
+        self._leases[outcome.lease_id] = replace(
+            self._leases[outcome.lease_id],
+            status=outcome.status,
+            reason=outcome.reason,
+            detail=outcome.detail,
+            exit_code=outcome.exit_code,
+        )
+        for lease_id in [it.id for it in self._leases.values() if it.status != "running"][:-_LEASES_KEPT]:
+            del self._leases[lease_id]
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            link: Link = Link(
+                self._listener.accept()[0],
+                lambda line: link.send(encode(self._answer(_decode(line)))),
+                lambda: None,
+            )
+
+    def _answer(self, request: ControlRequest) -> ControlReply:
+        match request:
+            case TrainingSample(gpus=gpus):
+                self._apply(self._node.training(gpus, 0, now()))
+                self._on_sample(gpus)
+            case StartDirectLease():
+                return self._start(request)
+            case EndDirectLease(id=lease_id):
+                if lease_id not in self._leases:
+                    return Denied(f"there is no lease {lease_id[:80]!r}; see /v1/harvest/leases")
+                self._apply(self._node.release(lease_id, "released by its caller", now()))
+                return self._leases[lease_id]
+        leases = (
+            tuple(self._leases.values()) if isinstance(request, GetOverview) and request.with_leases else ()
+        )
+        return Overview(tuple(self._node.shown(now())), leases, os.getpid())
+
+    def _start(self, request: StartDirectLease) -> ControlReply:
+        if not self._policy.serves(request.user):
+            return Denied(
+                f"this node does not run jobs of {request.user}; see auth_user, node.users and guest_users"
+            )
+        moment, key = now(), os.urandom(6).hex()
+        launch = Launch(job_id=f"direct-{key}", attempt=1, user=request.user, command=request.command)
+        grant = self._node.direct_grant(
+            f"lease_{key}", launch, request.gpu_index, request.ttl_seconds, moment
+        )
+        if isinstance(grant, str):
+            return Denied(grant)
+        lease = self._leases[grant.lease_id] = DirectLease(
+            id=grant.lease_id,
+            gpu_index=self._node.indices(grant.gpus)[0],
+            owner=request.owner,
+            claimed_at=moment.wall,
+            expires_at=moment.wall + grant.duration_seconds,
+        )
+        self._apply(self._node.begin(grant, moment))
+        return lease

@@ -1,0 +1,141 @@
+"""What a guest's first process does between leave to run and `exec`. It runs in the keeper's child.
+
+All that touches a user's paths happens here, under the guest's own account, and never in the executor.
+The orders are a plain dict, made by `sublet_executor.environment`. Nothing is imported late,
+since the guest's account may not be able to read this Python.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+from fnmatch import fnmatchcase
+
+from sublet import procs
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Not 19: a killed process needs the CPU to exit, and the owner is waiting for that.
+_NICE = 10
+_IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "ppc64le": 273, "s390x": 282}
+_LOWEST_BEST_EFFORT = 2 << 13 | 7
+# Each makes a loader or an interpreter run code that the allowlist never saw.
+_LOADER_PREFIXES = ("LD_", "BASH_FUNC_", "PERL5", "CUDA_INJECTION")
+_LOADER_NAMES = (
+    *(
+        "GLIBC_TUNABLES",
+        "GCONV_PATH",
+        "LOCPATH",
+        "BASH_ENV",
+        "ENV",
+        "SHELLOPTS",
+        "PS4",
+        "NODE_OPTIONS",
+        "NODE_PATH",
+    ),
+    *("PYTHONPATH", "PYTHONHOME", "PYTHONSTARTUP", "PYTHONUSERBASE", "PYTHONWARNINGS", "PYTHONBREAKPOINT"),
+    *("PERLLIB", "RUBYOPT", "RUBYLIB", "JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "OPENSSL_CONF"),
+)
+
+
+class CannotRun(Exception):
+    """Its arguments are the lease's reason, a shell's exit code, and the text for the user."""
+
+
+def _write(path: str, text: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        os.close(descriptor)
+
+
+def _give_way() -> None:
+    """To the owner: for the CPU, for the disk, and when memory runs out."""
+    os.nice(max(_NICE - os.nice(0), 0))
+    # With autogroups, a new session competes as one process, whatever the niceness inside it.
+    for path, value in (("/proc/self/autogroup", _NICE), ("/proc/self/oom_score_adj", 1000)):
+        with contextlib.suppress(OSError):
+            _write(path, str(value))
+    if number := _IOPRIO_SET.get(os.uname().machine):
+        ctypes.CDLL(None).syscall(number, 1, 0, _LOWEST_BEST_EFFORT)
+
+
+def _confine(orders: dict[str, Any]) -> None:
+    for path, value in orders["writes"]:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        _write(path, value)
+    if orders["cores"]:
+        os.sched_setaffinity(0, orders["cores"])
+    _give_way()
+    if orders["account"]:
+        uid, gid, groups = orders["account"]
+        os.setgroups(groups)
+        os.setgid(gid)
+        os.setuid(uid)
+    procs.stop_with_parent(signal.SIGKILL)  # after setuid, which clears it
+
+
+def _find(name: str, env: dict[str, str]) -> str:
+    candidates = [name] if "/" in name else [os.path.join(folder, name) for folder in env["PATH"].split(":")]
+    files = [path for path in candidates if os.path.isfile(path)]
+    if not files and not os.path.lexists(candidates[0]):
+        raise FileNotFoundError
+    return next((path for path in files if os.access(path, os.X_OK)), (files or candidates)[0])
+
+
+def _allowed(program: str, patterns: list[str], variables: list[str]) -> str:
+    """The program's real path, which is what is then executed."""
+    for name in variables:
+        if name.startswith(_LOADER_PREFIXES) or name in _LOADER_NAMES:
+            raise CannotRun("not_allowed", 126, f"this node has an allowlist, so a job may not set {name}")
+    real = os.path.realpath(program)
+    if not any(fnmatchcase(real, os.path.realpath(pattern)) for pattern in patterns):
+        raise CannotRun("not_allowed", 126, f"{real} is not on this node's allowlist: {', '.join(patterns)}")
+    return real
+
+
+def _sandboxed(sandbox: dict[str, Any], program: str, command: list[str], env: dict[str, str]) -> list[str]:
+    """The job's variables go in by file. In bubblewrap's own environment they would load code outside."""
+    arguments = list(sandbox["mounts"])
+    for path, is_folder in sandbox["hidden"]:
+        if os.path.exists(path):
+            arguments += ["--tmpfs", path] if is_folder else ["--ro-bind", os.devnull, path]
+    arguments += [*sandbox["devices"], "--chdir", os.getcwd()]
+    arguments += ["--argv0", command[0]] if sandbox["sets_argv0"] else []
+    for name, value in env.items():
+        arguments += ["--setenv", name, value]
+    descriptor = os.memfd_create("sandbox", 0)
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(b"".join(os.fsencode(argument) + b"\0" for argument in arguments))
+        file.seek(0)
+    return [sandbox["program"], "--args", str(descriptor), "--", program, *command[1:]]
+
+
+def execute(orders: dict[str, Any]) -> None:
+    """Returns only by raising `CannotRun`."""
+    command, env = orders["command"], orders["env"]
+    try:
+        _confine(orders)
+    except OSError as error:
+        raise CannotRun("could_not_start", 126, f"the node cannot confine the guest: {error}") from None
+    try:
+        os.chdir(orders["cwd"] or (env["HOME"] if os.access(env.get("HOME", ""), os.X_OK) else "/"))
+    except OSError as error:
+        raise CannotRun(
+            "could_not_start", 126, f"cannot enter the working folder {orders['cwd']}: {error.strerror}"
+        ) from None
+    env["PWD"] = orders["cwd"] or os.getcwd()
+    try:
+        program = _find(command[0], env)
+        if orders["allow"] is not None:
+            program = _allowed(program, orders["allow"], orders["asked_for"])
+        if sandbox := orders["sandbox"]:
+            os.execve(sandbox["program"], _sandboxed(sandbox, program, command, env), sandbox["env"])
+        os.execve(program, command, env)
+    except (OSError, ValueError) as error:
+        raise CannotRun("could_not_start", *procs.exec_failure(command[0], error)) from None

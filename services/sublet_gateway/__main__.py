@@ -1,0 +1,4 @@
+from sublet import service
+from sublet_gateway.service import serve
+
+service.run("gateway", serve)

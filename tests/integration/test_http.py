@@ -1,0 +1,258 @@
+"""TrainPulse's routes, as its clients call them."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+
+from sublet.bus.connection import Bus
+from sublet.credentials import from_url
+from tests.support.cluster import SUBLET, alive, free_port, http, until
+
+POST = "import sys, urllib.request as u; print(u.build_opener(u.ProxyHandler({})).open(sys.argv[1], b'{}').status)"
+
+
+@pytest.fixture
+def lone_node(scratch):
+    """A node with no broker at all, from TrainPulse's own file. Yields a function that calls it."""
+    port = free_port()
+    harvest = {
+        "enabled": True,
+        "allow_exec": True,
+        "idle_utilization_pct": 5,
+        "idle_window": "200ms",
+        "max_lease_ttl": "1m30s",
+    }
+    ignored = {"interval": "1s", "mode": "auto", "history_size": 300, "rules": [], "diagnoses": {"x": 1}}
+    usual = {
+        "addr": f"127.0.0.1:{port}",
+        "log_level": "info",
+        "log_format": "text",
+        "metrics_namespace": "trainpulse",
+    }
+    (scratch / "trainpulse.json").write_text(
+        json.dumps({"auth_token": "s3cret", "harvest": harvest} | usual | ignored)
+    )
+    (scratch / "trainpulse.json").chmod(0o600)
+    env = os.environ | {"SUBLET_NODE_LISTEN": "", "SUBLET_GUEST_USER": "nobody" * (os.geteuid() == 0)}
+    with open(scratch / "node.log", "w") as log:
+        node = subprocess.Popen(
+            [SUBLET, "node", "--simulate", "2", "--config", scratch / "trainpulse.json"], env=env, stderr=log
+        )
+
+    def call(path, body=None, token="s3cret", **headers):
+        return http(f"http://127.0.0.1:{port}{path}", body, token, **headers)
+
+    def ready():
+        assert node.poll() is None, (scratch / "node.log").read_text()
+        try:
+            return "trainpulse_harvest_harvestable_gpus 2\n" in call("/metrics")[1]
+        except OSError:
+            return False
+
+    try:
+        until(ready)
+        yield call
+    finally:
+        node.terminate()
+        node.wait()
+    assert "Traceback" not in (scratch / "node.log").read_text()
+
+
+def ended(call, lease):
+    return until(
+        lambda: [
+            it
+            for it in call("/v1/harvest/leases")[1]["leases"]
+            if it["id"] == lease["id"] and it["status"] != "running"
+        ]
+    )[0]
+
+
+def test_trainpulses_file_loads_and_direct_leases_work_with_no_broker(lone_node, scratch):
+    call, notices = lone_node, (scratch / "node.log").read_text()
+    for notice in (
+        "ignored: interval, mode, history_size, rules, diagnoses",
+        "not renewed",
+        'idle_rule = "quiet"',
+    ):
+        assert notice in notices
+    assert (call("/healthz", token=None), call("/v1/harvest/candidates", token="wrong")[0]) == (
+        (200, "ok"),
+        401,
+    )
+    found = call("/v1/harvest/candidates")[1]
+    assert (
+        found["enabled"],
+        [(it["gpu_index"], it["utilization"], it["harvestable"]) for it in found["candidates"]],
+    ) == (True, [(0, 0, True), (1, 0, True)])
+
+    status, long = call(
+        "/v1/harvest/lease",
+        {"gpu_index": 1, "command": ["sleep", "99"], "owner": "alice", "ttl_seconds": 9999},
+    )
+    assert (status, long["id"][:6], long["gpu_index"], long["owner"], long["status"]) == (
+        200,
+        "lease_",
+        1,
+        "alice",
+        "running",
+    )
+    assert (
+        round(
+            (
+                datetime.fromisoformat(long["expires_at"]) - datetime.fromisoformat(long["claimed_at"])
+            ).total_seconds()
+        )
+        == 90
+    )
+    assert call("/v1/harvest/lease", {"gpu_index": 1, "command": ["true"]}) == (
+        409,
+        {"error": "GPU 1 has a guest"},
+    )
+    assert {
+        "metric": "trainpulse_harvest_leased_gpus",
+        "value": 1,
+        "type": "gauge",
+        "tags": {"simulated": "true"},
+    } in call("/v1/metrics")[1]["series"]
+    for asked, status in [
+        ({"command": ["echo", "hi"]}, "released"),
+        ({"command": ["false"]}, "failed"),
+        ({"command": ["nonesuch"]}, "failed"),
+        ({"command": ["sleep", "99"], "ttl_seconds": 1}, "expired"),
+    ]:
+        lease = until(
+            lambda asked=asked: (
+                (reply := call("/v1/harvest/lease", asked | {"gpu_index": None}))[0] == 200 and reply[1]
+            )
+        )
+        assert (ended(call, lease)["status"], lease["gpu_index"]) == (status, 0)
+    assert call("/v1/harvest/leases")[1]["leases"][1]["output"] == "hi\n"
+    assert [call("/v1/harvest/release", {"id": it})[0] for it in (long["id"], "lease_x")] == [200, 404]
+    assert ended(call, long)["status"] == "released"
+    lease = call("/v1/harvest/lease", {"command": ["sleep", "99"]})[1]
+    assert call("/v1/framework?name=torch", {}, token=None) == (202, {"status": "accepted"})
+    assert (ended(call, lease)["status"], ended(call, lease)["reason"]) == ("preempted", "owner_resumed")
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "status", "evicted"),
+    [
+        (
+            {"ranks": [{"rank": 0, "gpu_index": 1}, {"rank": 1, "gpu_index": 0, "node": "elsewhere"}]},
+            {},
+            202,
+            [1],
+        ),
+        (b'{"loss": NaN, "ranks": [{"rank": 0}]}', {}, 202, [0, 1]),
+        (b"not json", {}, 400, [0, 1]),
+        ({}, {"Origin": "https://example.org"}, 401, []),
+        ({}, {"X_Forwarded_For": "192.0.2.1"}, 401, []),
+    ],
+)
+def test_a_sample_from_loopback_counts_with_no_token_or_a_bad_body(up, body, headers, status, evicted):
+    cluster = up()
+    jobs = [cluster.start_guest("plain", requeue=False)[0] for _ in range(2)]
+    assert http(f"{cluster.connect['node_url']}/v1/training", body, **headers)[0] == status
+    cluster.client.cancel("all")  # the first cause stands, so this shows which were evicted before it
+    attempts = [cluster.client.wait(job.id).attempts[0] for job in jobs]
+    assert sorted(it.gpus[0] for it in attempts if it.owner_signal == "training") == evicted
+
+
+def test_a_guests_own_sample_does_nothing(up):
+    cluster = up()
+    _, (bystander,) = cluster.start_guest("plain")
+    job = cluster.client.run(
+        [sys.executable, "-c", POST, f"{cluster.connect['node_url']}/v1/training"], requeue=False
+    )
+    assert (job.state, cluster.output(job.id)[:4], alive(bystander)) == ("succeeded", "202\n", True)
+
+
+async def test_a_stream_of_samples_keeps_gpus_off_the_market_and_makes_few_events(up):
+    cluster = up(window="3s")
+    hub, events, loop = (
+        await Bus.connect(from_url(cluster.url_of("hub")), "test"),
+        [],
+        asyncio.get_running_loop(),
+    )
+    await hub.subscribe("training.resumed.*", lambda it: events.append(json.loads(it.data)["gpus"]))
+    began, ran_on = loop.time(), set()
+    while loop.time() - began < 4 or not ran_on:
+        assert http(f"{cluster.connect['node_url']}/v1/training", {"ranks": [{"gpu_index": 0}]}) == (
+            202,
+            "accepted",
+        )
+        await asyncio.sleep(0.02)
+        if cluster.client.gpus()[1].state == "harvestable":
+            ran_on.update(cluster.client.run(["true"]).attempts[0].gpus)
+    assert (ran_on, cluster.client.gpus()[0].state) == ({1}, "idle")
+    assert 1 <= len(events) <= loop.time() - began + 1
+    assert {tuple(gpus) for gpus in events} == {(0,)}
+    await hub.close()
+
+
+def test_the_scheduler_leaves_a_direct_lease_alone_and_never_renews_it(up):
+    cluster = up(gpus=1, max_lease_ttl="2s")
+    cluster.until_all_harvestable()
+
+    def call(path, body=None):
+        return http(cluster.connect["node_url"] + path, body, cluster.connect["token"])
+
+    lease = call("/v1/harvest/lease", {"command": ["sleep", "99"]})[1]
+    job = cluster.client.run(["true"])
+    assert ended(call, lease)["status"] == "expired"
+    assert job.attempts[0].started_at > datetime.fromisoformat(lease["expires_at"]).timestamp()
+
+
+def test_the_coordinators_routes_are_on_the_gateway(up):
+    cluster = up()
+
+    def call(path, body=None, token=cluster.connect["token"]):
+        return http(cluster.connect["gateway_url"] + path, body, token)
+
+    assert [
+        call(path, body, None)[0] for path, body in (("/v1/pool", None), ("/v1/jobs", {"command": ["true"]}))
+    ] == [401] * 2
+    (node,) = call("/v1/pool")[1]["nodes"]
+    assert (node["name"], node["reachable"], len(node["candidates"])) == (cluster.node, True, 2)
+    status, job = call("/v1/jobs", {"command": ["sleep", "99"], "owner": "alice", "ttl_seconds": 1800})
+    assert (status, job["owner"]) == (200, "alice")
+    until(lambda: call(f"/v1/jobs/status?id={job['id']}")[1]["state"] == "running")
+    assert call("/v1/jobs/cancel", {"id": job["id"], "reason": "enough"})[0] == 200
+    until(lambda: [it["state"] for it in call("/v1/jobs")[1]["jobs"]] == ["cancelled"])
+    assert [
+        call("/v1/jobs/status?id=9")[0],
+        call("/v1/jobs", {"command": "x"})[0],
+        call("/v1/jobs", {"command": ["x"], "gpus": 9})[0],
+    ] == [404, 400, 422]
+
+
+@pytest.mark.parametrize("setting", ["NODE_LISTEN=0.0.0.0:0", "METRICS_HOST=0.0.0.0"])
+def test_no_listener_opens_beyond_loopback_without_a_token(setting):
+    env = os.environ | dict([f"SUBLET_{setting}".split("="), ("SUBLET_HARVEST_ENABLED", "true")])
+    done = subprocess.run(
+        [SUBLET, "node", "--simulate", "1"], env=env, capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, "beyond loopback, which needs authentication" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("url", ["node_url", "gateway_url"])
+def test_schemathesis_finds_no_server_error(up, url):
+    # With an empty allowlist, the commands that it makes up are never run.
+    cluster = up(env={"SUBLET_GUESTS_ALLOW_COMMANDS": ","}, window="0")
+    command = [Path(SUBLET).with_name("schemathesis"), "run", f"{cluster.connect[url]}/openapi.json"]
+    command += [
+        "--header",
+        f"Authorization: Bearer {cluster.connect['token']}",
+        "--seed=1",
+        "--max-examples=40",
+    ]
+    command += ["--checks=not_a_server_error,response_schema_conformance", "--phases=coverage,fuzzing"]
+    done = subprocess.run(command, cwd=cluster.folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:]

@@ -1,0 +1,159 @@
+"""A fleet made as docs/fleet.md says: `sublet init`, then one command for each role."""
+
+import os
+import signal
+import subprocess
+from contextlib import suppress
+
+import sublet
+from sublet import credentials, procs
+from sublet.bus.connection import Bus
+from sublet.contracts.access import Credentials
+from tests.support.cluster import SUBLET, clean_environment, free_port, until
+
+
+class Fleet:
+    """With a network, each role runs on the host of its own name, and commands on `desk`."""
+
+    def __init__(self, folder, nats_server, brokers=1, nodes=("n1",), users=("alice", "bob"), network=None):
+        folder.mkdir()
+        folder.chmod(0o755)
+        self.folder, self.network, self.roles, self._clients = folder, network, {}, {}
+        self.env = clean_environment() | {
+            "SUBLET_NATS_SERVER": str(nats_server),
+            "SUBLET_STATE": str(folder / "none"),
+        }
+        self.brokers = [f"b{number}" for number in range(1, brokers + 1)]
+        addresses = [
+            network.address[name] if network else f"127.0.0.1:{free_port()}" for name in self.brokers
+        ]
+        self._broker_folders = {
+            name: it.replace(":", "-") for name, it in zip(self.brokers, addresses, strict=True)
+        }
+        flags = [
+            f"--{flag}={value}"
+            for flag, values in {"broker": addresses, "node": nodes, "user": users}.items()
+            for value in values
+        ]
+        done = self.sublet("init", *flags)
+        assert done.returncode == 0, done.stderr
+
+    def file_of(self, name):
+        places = (f"users/{name}", f"nodes/{name}", name)
+        return next(
+            path for place in places if (path := self.folder / "fleet" / place / "credentials.json").exists()
+        )
+
+    def sublet(self, *arguments, user=None):
+        env = self.env | ({"SUBLET_CREDENTIALS": str(self.file_of(user))} if user else {})
+        command = [*(self.network.prefix("desk") if self.network else []), SUBLET, *map(str, arguments)]
+        return subprocess.run(command, env=env, cwd=self.folder, capture_output=True, text=True, timeout=90)
+
+    def client(self, user="admin"):
+        def make():
+            return sublet.Client(credentials=self.file_of(user))
+
+        if user not in self._clients:
+            self._clients[user] = self.network.on("desk", make) if self.network else make()
+        return self._clients[user]
+
+    async def bus(self, name):
+        return await Bus.connect(credentials.read(self.file_of(name), Credentials), "test", seconds=10)
+
+    def start(self, name, *arguments, prefix=(), **settings):
+        env = self.env | {f"SUBLET_{key.upper()}": str(value) for key, value in settings.items()}
+        command = [
+            *(self.network.prefix(name) if self.network else []),
+            *prefix,
+            SUBLET,
+            *map(str, arguments),
+        ]
+        with open(self.folder / f"{name}.log", "ab") as log:
+            self.roles[name] = subprocess.Popen(command, env=env, cwd=self.folder, stdout=log, stderr=log)
+        return self.roles[name]
+
+    def start_broker(self, name, *flags, **options):
+        self.start(name, "broker", f"fleet/brokers/{self._broker_folders[name]}", *flags, **options)
+
+    def start_scheduler(self, name="s1", **settings):
+        self.start(name, "scheduler", "--config", "fleet/scheduler/sublet.toml", **settings)
+
+    def start_node(self, name="n1", gpus=2, **settings):
+        usual = {"state": self.folder / name, "harvest_allow_exec": True, "harvest_idle_window": 0.2}
+        if "guest_users" not in settings:
+            usual |= {"guest_user": "nobody" * (os.geteuid() == 0), "trust_guests": True}
+        self.start(
+            name,
+            "node",
+            "--config",
+            f"fleet/nodes/{name}/sublet.toml",
+            "--simulate",
+            gpus,
+            **usual | settings,
+        )
+
+    def up(self, scheduler=None, **node):
+        for name in self.brokers:
+            self.start_broker(name)
+        self.start_scheduler(**scheduler or {})
+        self.start_node(**node)
+        return self.until_harvestable(node.get("gpus", 2))
+
+    def until_harvestable(self, count):
+        until(
+            lambda: [gpu.state for gpu in self.client().gpus()].count("harvestable") == count,
+            "GPUs",
+            seconds=90,
+        )
+        return self
+
+    def run(self, user, script, **options):
+        """Returns the finished job and what it printed."""
+        job = self.client(user).run(["sh", "-c", script], **{"cwd": "/"} | options)
+        return job, self.output(job.id)
+
+    def output(self, job_id):
+        return "".join(chunk.text for chunk in self.client().logs(job_id) if chunk.stream != "sublet")
+
+    def pid(self, role, service):
+        """Of a service under a role's supervisor, or None while it is down."""
+        mark = b"nats.conf" if service == "nats" else f"sublet_{service}\0".encode()
+        return next(
+            (
+                pid
+                for pid in procs.children(self.roles[role].pid)
+                if mark in procs.read(f"/proc/{pid}/cmdline")
+            ),
+            None,
+        )
+
+    def signal(self, role, number):
+        """The supervisor and its services at once, as when a host loses power or freezes."""
+        for pid in [self.roles[role].pid, *procs.children(self.roles[role].pid)]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+        if number == signal.SIGKILL:
+            self.roles[role].wait()
+
+    def leader(self):
+        pid = next(it.pid for it in until(self.client().status).services if it.name == "scheduler")
+        return next(name for name, role in self.roles.items() if role.pid == procs.parent(pid))
+
+    def stop(self, *names):
+        for name in names:
+            if self.roles[name].poll() is None:
+                self.signal(name, signal.SIGCONT)
+                self.roles[name].terminate()
+        for name in names:
+            self.roles[name].wait(40)
+
+    def close(self):
+        for client in self._clients.values():
+            client.close()
+        self.stop(*(name for name in self.roles if name not in self.brokers))
+        self.stop(*self.roles)
+
+    def logs(self):
+        return "".join(
+            f"--- {log.name}\n{log.read_text()[-3000:]}" for log in sorted(self.folder.glob("*.log"))
+        )
