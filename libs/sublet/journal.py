@@ -20,7 +20,7 @@ from sublet.contracts.journal import Batch, NodeRecord
 from sublet.errors import SubletError, Unreachable
 
 _MESSAGE_BYTES = 2**19
-_NODES_PER_MESSAGE = 100
+_NODES_PER_MESSAGE = 4
 _SUBMISSIONS_KEPT = 128
 _SNAPSHOT_STEP_JOBS = 500
 # A snapshot is due when the journal holds this many records, and three for each live one.
@@ -50,10 +50,11 @@ def decode_batch(data: bytes, sequence: int) -> Batch:
 def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
     start = size = 0
     for index, job in enumerate(jobs):
-        size += len(encode(job))
-        if size >= _MESSAGE_BYTES:
-            yield tuple(jobs[start : index + 1])
-            start, size = index + 1, 0
+        own = len(encode(job))
+        if index > start and size + own > _MESSAGE_BYTES:
+            yield tuple(jobs[start:index])
+            start, size = index, 0
+        size += own
     if start < len(jobs):
         yield tuple(jobs[start:])
 

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 # The exit code for a problem that a restart would not mend (EX_CONFIG).
 EXIT_FOR_GOOD = 78
+_CANCEL_AGAIN_SECONDS = 3
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -73,12 +74,14 @@ async def pause(wake: asyncio.Event, seconds: float) -> None:
 async def first_of(*work: Coroutine[Any, Any, object]) -> None:
     """Run these together until one returns or raises, then cancel the others."""
     tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    for task in tasks:  # only the first error is raised, and the others are not worth a warning
+        task.add_done_callback(lambda it: it.cancelled() or it.exception())
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        # Before Python 3.12, `wait_for` swallows a cancellation that comes together with its result.
+        while left := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(left, timeout=_CANCEL_AGAIN_SECONDS)
     for task in done:
         task.result()
 

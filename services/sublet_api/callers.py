@@ -31,16 +31,15 @@ def _inode(host: str, port: int, our_port: int) -> int:
     return 0
 
 
-def is_guest(host: str, port: int, our_port: int, executor_pid: int) -> bool | None:
-    """None if the caller has hung up, or is on another machine, so that nobody can be named."""
+def is_guest(host: str, port: int, our_port: int, executor_pid: int) -> bool:
+    """False also for a caller that has hung up and cannot be named, since the owner comes first."""
     inode = _inode(host, port, our_port)
     if not inode:
-        return None
+        return False
     for pid in procs.descendants(executor_pid):
         with suppress(OSError):
             for name in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):
                     if os.readlink(f"/proc/{pid}/fd/{name}") == f"socket:[{inode}]":
                         return True
-    # A guest could have hung up during the search.
-    return False if _inode(host, port, our_port) == inode else None
+    return False

@@ -146,10 +146,9 @@ class Routes:
         overview = await self._ask(GetOverview(), Overview)
         if not any(gpu.lease_id for gpu in overview.gpus):
             return True
-        guest = await asyncio.to_thread(
+        return not await asyncio.to_thread(
             callers.is_guest, host, port, request.scope["server"][1], overview.executor_pid
         )
-        return has_token if guest is None else not guest
 
     async def _training(self, request: Request, _: object) -> str:
         counts, sample = await self._from_an_owner(request), None

@@ -75,6 +75,7 @@ class Environment:
             "command": list(launch.command),
             "cwd": launch.cwd or self._default_cwd,
             "env": env,
+            "node_path": self._base["PATH"],
             "asked_for": list(launch.env),
             "allow": None if allowed is None else list(allowed),
             "account": account and (account.uid, account.gid, account.groups),

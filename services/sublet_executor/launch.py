@@ -24,7 +24,7 @@ _NICE = 10
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "ppc64le": 273, "s390x": 282}
 _LOWEST_BEST_EFFORT = 2 << 13 | 7
 # Each makes a loader or an interpreter run code that the allowlist never saw.
-_LOADER_PREFIXES = ("LD_", "BASH_FUNC_", "PERL5", "CUDA_INJECTION")
+_LOADER_PREFIXES = ("LD_", "BASH_FUNC_", "PERL5", "CUDA_INJECTION", "PYTHON")
 _LOADER_NAMES = (
     *(
         "GLIBC_TUNABLES",
@@ -37,9 +37,9 @@ _LOADER_NAMES = (
         "NODE_OPTIONS",
         "NODE_PATH",
     ),
-    *("PYTHONPATH", "PYTHONHOME", "PYTHONSTARTUP", "PYTHONUSERBASE", "PYTHONWARNINGS", "PYTHONBREAKPOINT"),
-    *("PERLLIB", "RUBYOPT", "RUBYLIB", "JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "OPENSSL_CONF"),
+    *("HOME", "PERLLIB", "RUBYOPT", "RUBYLIB", "JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "OPENSSL_CONF"),
 )
+_HARMLESS = ("PYTHONUNBUFFERED", "PYTHONHASHSEED", "PYTHONFAULTHANDLER")
 
 
 class CannotRun(Exception):
@@ -91,7 +91,7 @@ def _find(name: str, env: dict[str, str]) -> str:
 def _allowed(program: str, patterns: list[str], variables: list[str]) -> str:
     """The program's real path, which is what is then executed."""
     for name in variables:
-        if name.startswith(_LOADER_PREFIXES) or name in _LOADER_NAMES:
+        if (name.startswith(_LOADER_PREFIXES) or name in _LOADER_NAMES) and name not in _HARMLESS:
             raise CannotRun("not_allowed", 126, f"this node has an allowlist, so a job may not set {name}")
     real = os.path.realpath(program)
     if not any(fnmatchcase(real, os.path.realpath(pattern)) for pattern in patterns):
@@ -134,6 +134,7 @@ def execute(orders: dict[str, Any]) -> None:
         program = _find(command[0], env)
         if orders["allow"] is not None:
             program = _allowed(program, orders["allow"], orders["asked_for"])
+            env["PATH"] = orders["node_path"]  # or an allowed script would run the job's own `python`
         if sandbox := orders["sandbox"]:
             os.execve(sandbox["program"], _sandboxed(sandbox, program, command, env), sandbox["env"])
         os.execve(program, command, env)

@@ -11,7 +11,7 @@ outcome. An event that does not fit the phase is late or repeated, and changes n
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sublet.contracts.base import Now
+from sublet.contracts.base import MAX_TEXT_CHARACTERS, Now
 from sublet.contracts.leases import (
     EndReason,
     Grant,
@@ -20,14 +20,13 @@ from sublet.contracts.leases import (
     LeasePhase,
     LeaseReturned,
     LeaseStarted,
-    LeaseStatus,
+    Outcome,
     OwnerSignal,
 )
 from sublet.units import format_duration
 
 # In a grant that the node made itself. No scheduler has it.
 DIRECT_EPOCH = -1
-_MAX_DETAIL_CHARACTERS = 400
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -41,7 +40,7 @@ class Rules(Struct, frozen=True, kw_only=True):
 
 
 class Cause(Struct, frozen=True):
-    status: LeaseStatus
+    status: Outcome
     reason: EndReason
     detail: str
     exit_code: int | None = None
@@ -229,7 +228,7 @@ def never_ran(lease_id: str, cause: Cause, now: Now) -> LeaseEnded:
         lease_id=lease_id,
         status=cause.status,
         reason=cause.reason,
-        detail=cause.detail[:_MAX_DETAIL_CHARACTERS],
+        detail=cause.detail[:MAX_TEXT_CHARACTERS],
         node_clock=now.clock,
         ended_at=now.wall,
         exit_code=cause.exit_code,

@@ -99,7 +99,6 @@ class Node:
     def status(self, pid: int, now: Now) -> ExecutorStatus:
         return ExecutorStatus(
             start_id=self._start_id,
-            drains=self.drains,
             pid=pid,
             node_clock=now.clock,
             lending=self._rules.lending and not self._closing,
@@ -209,10 +208,9 @@ class Node:
             return f"GPU {gpu.index} is claimed"
         if gpu.lendable_in_seconds != 0:
             return f"GPU {gpu.index}: {gpu.reason}"
-        if (
-            uuid in self.owner_seen_at
-            and now.clock - self.owner_seen_at[uuid] < self._rules.idle_window_seconds
-        ):
+        # What came before an offer is for the sensor to weigh: it knows whose processes are there.
+        seen_at, offer = self.owner_seen_at.get(uuid, -math.inf), self.offered.get(uuid)
+        if now.clock - seen_at < self._rules.idle_window_seconds and not (offer and seen_at <= offer.since):
             return f"the owner of GPU {gpu.index} was just there"
         return None
 
@@ -312,12 +310,11 @@ class Node:
         if doubt:
             return f"cannot tell which GPUs are meant: {doubt.partition(': ')[2]}"
         uuids -= self.offered.keys()
+        own = [hold for hold in self.claims.values() if hold.pid in lineage]
         for uuid in uuids:
-            self.offered[uuid] = Offered(uid, now.clock)
-            self.owner_seen_at.pop(uuid, None)
-        for hold in self.claims.values():
-            if hold.pid in lineage:
-                hold.lent |= uuids
+            self.offered[uuid] = Offered(uid, now.clock, any(uuid in hold.uuids for hold in own))
+        for hold in own:
+            hold.lent |= uuids
         return uuids
 
     def offer_ended(self, uuids: frozenset[str], now: Now) -> list[Effect]:

@@ -21,7 +21,6 @@ from sublet.contracts.leases import (
     LeaseEnded,
     LeaseReturned,
     LeaseStarted,
-    SetDrains,
 )
 from sublet.contracts.node import Guest, Holds, Reading
 from sublet.link import Link
@@ -151,10 +150,11 @@ class Executor:
     # Events in.
 
     def _on_command(self, command: LeaseCommand, traceparent: str | None) -> None:
+        drains = self._node.drains
         effects = self._node.command(command, now())
         if isinstance(command, Grant) and command.lease_id in self._node.leases:
             self._telemetry.traceparents.setdefault(command.lease_id, traceparent or tracing.new_trace())
-        if isinstance(command, SetDrains):
+        if self._node.drains != drains:
             self._drains.save_later(self._node.drains)
         self._apply(effects)
 

@@ -13,7 +13,7 @@ from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.bus.training import follow_training
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
-from sublet.contracts.gpus import TrainingResumed
+from sublet.contracts.gpus import HEARTBEAT_SECONDS, TrainingResumed
 from sublet.contracts.leases import (
     ExecutorStatus,
     Grant,
@@ -23,7 +23,7 @@ from sublet.contracts.leases import (
     LeaseEvent,
     Recorded,
 )
-from sublet.errors import SubletError
+from sublet.errors import SubletError, Unreachable
 from sublet.service import first_of, pause
 from sublet.telemetry import tracing
 from sublet_executor.outbox import Outbox
@@ -49,6 +49,7 @@ class Uplink:
         self, node: str, outbox: Outbox, handlers: Handlers, heartbeat_seconds: float, lending: bool
     ) -> None:
         self.connected = False
+        self._heard = False
         self._node = node
         # Message ids are shared by the whole stream, so one that could be guessed could be taken first.
         self._salt = os.urandom(8).hex()
@@ -107,6 +108,7 @@ class Uplink:
                 self._store_output(bus),
                 self._hear_owners(bus),
                 self._announce_samples(bus),
+                self._doubt_silence(bus),
             )
         finally:
             self.connected = False
@@ -118,6 +120,7 @@ class Uplink:
         except DECODE_ERRORS as error:
             log.warning("ignored a command", extra={"error": str(error)})
             return
+        self._heard = True
         if isinstance(command, Recorded):
             self._outbox.outcomes.pop(command.lease_id, None)
         elif isinstance(command, Hello):
@@ -147,6 +150,14 @@ class Uplink:
             )
             await bus.publish(subjects.training_resumed(self._node), encode(event))
             await asyncio.sleep(1)
+
+    async def _doubt_silence(self, bus: Bus) -> None:
+        """The scheduler answers every status. Brokers in a cluster can lose track of a subscription, so try another."""
+        while True:
+            self._heard = False
+            await asyncio.sleep(3 * HEARTBEAT_SECONDS)
+            if bus.replicas > 1 and not self._heard:
+                raise Unreachable(f"no scheduler answers through {bus.address}")
 
     async def _beat(self) -> None:
         while True:

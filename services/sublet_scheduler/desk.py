@@ -62,25 +62,25 @@ class Desk:
     async def _reply(self, message: Incoming) -> None:
         reply: api.Reply
         try:
-            request = _decode(message.data)
-        except DECODE_ERRORS as error:
-            reply = api.Failure("bad_request", f"the request is not valid: {str(error)[:300]}")
-        else:
-            try:
-                reply = await self._answer(message.subject, request)
-            except JobNotFound as error:
-                reply = api.Failure("not_found", str(error))
-            except (Unreachable, Refused, TimeoutError) as error:
-                reply = api.Failure(
-                    "unavailable", f"the scheduler cannot answer just now ({error}); try again"
-                )
+            reply = await self._answer(message)
+        except JobNotFound as error:
+            reply = api.Failure("not_found", str(error))
+        except (Unreachable, Refused, TimeoutError) as error:
+            reply = api.Failure("unavailable", f"the scheduler cannot answer just now ({error}); try again")
         with suppress(Unreachable, Refused):
             await self._bus.publish(message.reply, encode(reply))
 
-    async def _answer(self, subject: str, request: api.Request) -> api.Reply:
-        user, admin = subjects.name_in(subject, 1), subjects.name_in(subject, 0) == subjects.ADMIN_API
+    async def _answer(self, message: Incoming) -> api.Reply:
+        user, admin = (
+            subjects.name_in(message.subject, 1),
+            message.subject.startswith(f"{subjects.ADMIN_API}."),
+        )
         if not admin and not self._pace.allows(user, now().clock):
             return api.Failure("too_fast", "you are over the limit of requests a second; slow down")
+        try:
+            request = _decode(message.data)
+        except DECODE_ERRORS as error:
+            return api.Failure("bad_request", f"the request is not valid: {str(error)[:300]}")
         await self._catch_up(request)
         queries = Queries(self._state, user, admin, now())
         reply: api.Reply

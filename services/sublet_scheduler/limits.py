@@ -1,16 +1,39 @@
 """What keeps one user from crowding out the rest."""
 
-from collections import Counter
+from collections import Counter, deque
 
+from sublet.contracts.base import encode
 from sublet.contracts.jobs import Job
 from sublet.units import format_size
 
 QUEUED_BYTES_PER_USER = 256 * 2**20
+HISTORY_BYTES = 256 * 2**20
 _BURST_SECONDS = 2
 
 
-def _size(job: Job) -> int:
-    return sum(map(len, (*job.command, *job.env, *job.env.values(), job.cwd or "")))
+def size(job: Job) -> int:
+    """What was submitted, as the journal stores it."""
+    return len(encode((job.command, job.env, job.cwd)))
+
+
+class History:
+    """Finished jobs, oldest first, limited by count and by size."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._sizes: deque[tuple[str, int]] = deque()
+        self._bytes = 0
+
+    def add(self, job: Job) -> list[str]:
+        """Returns the jobs that no longer fit."""
+        self._sizes.append((job.id, size(job)))
+        self._bytes += self._sizes[-1][1]
+        dropped = []
+        while len(self._sizes) > self._most or self._bytes > HISTORY_BYTES:
+            job_id, freed = self._sizes.popleft()
+            self._bytes -= freed
+            dropped.append(job_id)
+        return dropped
 
 
 class Quotas:
@@ -22,13 +45,14 @@ class Quotas:
         self._bytes: Counter[str] = Counter()
 
     def count(self, job: Job, change: int) -> None:
-        self._jobs[job.user] += change
-        self._bytes[job.user] += change * _size(job)
+        if change:
+            self._jobs[job.user] += change
+            self._bytes[job.user] += change * size(job)
 
     def excess(self, job: Job) -> str | None:
         if self._jobs[job.user] >= self._jobs_per_user:
             return f"you have {self._jobs_per_user} unfinished jobs, which is the limit; wait, or cancel some"
-        if self._bytes[job.user] + _size(job) > QUEUED_BYTES_PER_USER:
+        if self._bytes[job.user] + size(job) > QUEUED_BYTES_PER_USER:
             limit = format_size(QUEUED_BYTES_PER_USER)
             return f"your unfinished jobs' commands and variables are over {limit}; wait, or cancel some"
         return None

@@ -18,7 +18,7 @@ from sublet_scheduler.placement import Needs
 from sublet_scheduler.state import State
 
 PAGE_BYTES = 2**19
-_PAGE_GPUS = 500
+_PAGE_GPUS = 200
 _EXPLAINED_GPUS = 32
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
 import msgspec
@@ -20,6 +21,7 @@ from sublet.telemetry import tracing
 from sublet_scheduler import telemetry
 from sublet_scheduler.desk import Desk
 from sublet_scheduler.election import HEARTBEAT_SECONDS, Standby
+from sublet_scheduler.fleet import QUIET_SECONDS
 from sublet_scheduler.limits import Pace
 from sublet_scheduler.queries import without_secrets
 from sublet_scheduler.state import Decisions, Rules, State
@@ -45,12 +47,12 @@ class Term:
         self._work = asyncio.Event()
         self._next_commit = asyncio.Event()
         self._new_node = asyncio.Event()
+        self._subscriptions: list[Callable[[], Awaitable[None]]] = []
+        self._subscribed_at = 0.0
         self._stopping = context.stopping
 
     async def run(self) -> None:
-        # The bucket's subjects are watched directly: a KV watcher goes quiet without saying so.
-        await self._bus.subscribe(FLEET_SUBJECTS, self._on_report)
-        await self._bus.subscribe("lease.event.*", self._on_lease_event)
+        await self._listen_to_nodes()
         submissions = f"{subjects.SUBMIT}.*"
         await first_of(
             self._commit_until_stopped(),
@@ -58,6 +60,16 @@ class Term:
             self._desk.serve(),
             self._look_after_nodes(),
         )
+
+    async def _listen_to_nodes(self) -> None:
+        """The bucket's subjects are watched directly: a KV watcher goes quiet without saying so."""
+        for unsubscribe in self._subscriptions:
+            await unsubscribe()
+        self._subscriptions = [
+            await self._bus.subscribe(FLEET_SUBJECTS, self._on_report),
+            await self._bus.subscribe("lease.event.*", self._on_lease_event),
+        ]
+        self._subscribed_at = now().clock
 
     async def _look_after_nodes(self) -> None:
         """Slow requests to the broker that placement must not wait for."""
@@ -72,6 +84,12 @@ class Term:
                 for node in self._state.nodes.keys() - with_consumer:
                     await self._streams.create_training_consumer(node)
                     with_consumer.add(node)
+            # Brokers in a cluster can lose track of a subscription. What is missed meanwhile is sent again.
+            due = self._bus.replicas > 1 and now().clock - self._subscribed_at > QUIET_SECONDS
+            if due and (
+                not self._state.nodes or any(it.silence(now().clock) for it in self._state.nodes.values())
+            ):
+                await self._listen_to_nodes()
             await pause(self._new_node, HEARTBEAT_SECONDS)
 
     def _on_submission(self, message: Stored) -> None:

@@ -4,7 +4,6 @@ Nothing decided here may be acted on until its changes are in the journal. Lost 
 each status from an executor is compared with the journal's view, and answered with the difference.
 """
 
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ from sublet.contracts.leases import (
 from sublet.units import format_duration
 from sublet_scheduler import jobs, placement
 from sublet_scheduler.fleet import NodeView
-from sublet_scheduler.limits import Quotas
+from sublet_scheduler.limits import History, Quotas
 from sublet_scheduler.placement import Needs, Offer
 from sublet_scheduler.waiting import Waiting
 
@@ -67,9 +66,9 @@ class State:
         self.waiting = Waiting()
         self._rules = rules
         self._quotas = Quotas(rules.jobs_per_user)
-        self._finished: deque[str] = deque()
+        self._finished = History(rules.history)
         # Kept apart, so that a flood of rubbish cannot push anybody's real jobs out of the history.
-        self._rejected: deque[str] = deque()
+        self._rejected = History(_REJECTED_KEPT)
         self._grants = 0
         self._ticked_at = now.clock
         self._decisions = Decisions([], {}, [])
@@ -184,8 +183,7 @@ class State:
 
     def _reconcile(self, node: NodeView, status: ExecutorStatus, now: Now) -> None:
         phases = {lease.lease_id: lease.phase for lease in status.leases if not lease.direct}
-        if status.drains != node.drains:
-            self._send(node.name, SetDrains(self.epoch, node.drains))
+        self._send(node.name, SetDrains(self.epoch, node.drains))  # every status gets at least this answer
         renew = []
         for lease_id, job_id in node.open.items():
             job = self.jobs[job_id]
@@ -302,14 +300,8 @@ class State:
             self.waiting.add(int(job.id), Needs.of(job), now.clock + rest if rest else None)
         self._quotas.count(job, (not job.finished) - (before is not None and not before.finished))
         if job.finished and not (before and before.finished):
-            kept, limit = (
-                (self._rejected, _REJECTED_KEPT)
-                if job.state == "rejected"
-                else (self._finished, self._rules.history)
-            )
-            kept.append(job.id)
-            if len(kept) > limit:
-                del self.jobs[kept.popleft()]
+            for job_id in (self._rejected if job.state == "rejected" else self._finished).add(job):
+                del self.jobs[job_id]
 
 
 def _job_of(lease_id: str) -> str:

@@ -10,6 +10,7 @@ from sublet_scheduler.placement import Needs
 class Waiting:
     def __init__(self) -> None:
         self._lines: dict[Needs, list[int]] = {}
+        self._everyone: list[int] = []
         # Jobs that are backing off: until when, and their line.
         self.resting: dict[int, tuple[float, Needs]] = {}
 
@@ -19,6 +20,7 @@ class Waiting:
     def add(self, job_id: int, needs: Needs, not_before: float | None = None) -> None:
         if not_before is None:
             bisect.insort(self._lines.setdefault(needs, []), job_id)
+            bisect.insort(self._everyone, job_id)
         else:
             self.resting[job_id] = (not_before, needs)
 
@@ -26,6 +28,7 @@ class Waiting:
         if self.resting.pop(job_id, None) is None:
             line = self._lines[needs]
             del line[bisect.bisect_left(line, job_id)]
+            del self._everyone[bisect.bisect_left(self._everyone, job_id)]
             if not line:
                 del self._lines[needs]
 
@@ -36,7 +39,7 @@ class Waiting:
                 self.add(job_id, needs)
 
     def ahead_of(self, job_id: int) -> int:
-        return sum(bisect.bisect_left(line, job_id) for line in self._lines.values())
+        return bisect.bisect_left(self._everyone, job_id)
 
     def serve(self, place: Callable[[int, Needs], bool]) -> None:
         """Offer jobs to `place`, oldest first. It removes those it takes. One refusal closes a whole line."""

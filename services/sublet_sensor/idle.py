@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.gpus import Gpu, GpuState
 from sublet.contracts.leases import Drain
 from sublet.contracts.node import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
@@ -77,6 +78,7 @@ class IdleClock:
         self._lendable_memory: int | None = None
         self._pause = Pause(rules.idle_utilization_pct)
         self._disturbed_at = now
+        self._honoured: Offered | None = None
 
     @property
     def in_owners_use(self) -> bool:
@@ -148,7 +150,7 @@ class IdleClock:
             idle_seconds = max(0.0, now - since)
             # Only a reading ends the window, so the executor always hears of it before the scheduler.
             over = self._read_at is not None and self._read_at - since >= window
-            if (offer := self.offer) and self._read_at is not None:
+            if (offer := self.offer) and offer == self._honoured and self._read_at is not None:
                 last_sign = max(
                     self._disturbed_at,
                     self._holds.owner_seen_at.get(self.identity.uuid, 0) if self._holds else 0,
@@ -161,7 +163,7 @@ class IdleClock:
             index=self._index,
             uuid=self.identity.uuid,
             state=state,
-            reason=reason,
+            reason=reason[:MAX_TEXT_CHARACTERS],
             model=self.identity.model,
             simulated=self.identity.simulated,
             utilization_pct=sample.utilization_pct if sample else None,
@@ -250,8 +252,12 @@ class IdleClock:
         if unfit := _unfit(sample, rules):
             return _Finding(unfit=unfit, guests=guests, residue=residue)
         owner: str | None
+        # An offer counts only from somebody whose GPU this is.
         offer = self.offer
-        if owners and (rules.quiet or (offer and all(p.uid == offer.uid for p in owners))):
+        if offer and not ((owners or offer.claimed) and all(p.uid == offer.uid for p in owners)):
+            offer = None
+        self._honoured = offer
+        if owners and (rules.quiet or offer):
             recent = self._last_guest_at is not None and now - self._last_guest_at <= LINGER_SECONDS
             stir = self._pause.stirring(owners, None if recent else sample.utilization_pct, offer, now)
             if not (stir or recent) and (sample.memory_free_bytes or 0) <= rules.headroom_bytes:

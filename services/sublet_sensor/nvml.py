@@ -84,10 +84,9 @@ def _with_utilization(handle: object, processes: tuple[Process, ...]) -> tuple[P
 
 
 class Nvml:
-    def __init__(self, per_process_utilization: bool = False) -> None:
+    def __init__(self) -> None:
         self._handles: dict[int, object] = {}
         self._private_pids = in_private_pid_namespace()
-        self._per_process_utilization = per_process_utilization
         self._let_go = False
 
     def let_go(self) -> None:
@@ -126,7 +125,7 @@ class Nvml:
             pci_bus_id=pci.busId if pci else None,
         )
 
-    def sample(self, index: int) -> Sample:
+    def sample(self, index: int, per_process: bool) -> Sample:
         handle = self._handles[index]
         mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
         mig_on = mig is not None and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE
@@ -134,7 +133,7 @@ class Nvml:
         memory = None if mig_on else _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
         # Memory first: a process that arrives between the two calls is then listed, not unexplained.
         processes = None if mig_on else _processes(handle)
-        if processes and self._per_process_utilization:
+        if processes and per_process:
             processes = _with_utilization(handle, processes)
         utilization = None if mig_on else _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
         return Sample(

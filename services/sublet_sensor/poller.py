@@ -58,6 +58,7 @@ class Poller:
         self._unanswered: set[int] = set()
         self._timer: asyncio.Handle = self._loop.call_soon(self._turn)
         # Shared with the threads.
+        self.per_process = False
         self.detached: frozenset[int] = frozenset()
         self._attached = set(range(count))
         self._identities: dict[int, Identity] = {}
@@ -128,7 +129,7 @@ class Poller:
             if index not in self._identities:
                 self._attached.add(index)
                 self._identities[index] = self._driver.identify(index)
-            sample = self._driver.sample(index)
+            sample = self._driver.sample(index, self.per_process)
         except Unreadable as error:
             return str(error)
         except Exception as error:

@@ -53,7 +53,8 @@ class Driver(Protocol):
 
     def identify(self, index: int) -> Identity: ...
 
-    def sample(self, index: int) -> Sample: ...
+    def sample(self, index: int, per_process: bool) -> Sample:
+        """`per_process` asks for each process's utilization too."""
 
     def let_go(self) -> None:
         """Detach from every GPU. `identify` attaches to one again."""

@@ -63,6 +63,7 @@ class Sensor:
         self._announced: dict[int, str] = {}
         self.publisher = Publisher(config.node.name, self.gpus)
         self._poller = Poller(driver, count, self._on_looks)
+        self._quiet = self._poller.per_process = rules.quiet
         self._show_timer: asyncio.TimerHandle | None = None
 
     def gpus(self) -> tuple[Gpu, ...]:
@@ -109,6 +110,7 @@ class Sensor:
                 guest = clock.guest
                 gone = guest and guest.phase == "returning" and guest != before
                 (look_now if gone or (clock.offer and not guest) else changed).append(index)
+        self._poller.per_process = self._quiet or bool(holds and holds.offered)
         if holds:  # while the executor is away, what was let go stays so
             self._poller.detached = frozenset(n for n, clock in enumerate(self._clocks) if clock.may_detach)
         self._tell(changed)
@@ -167,7 +169,7 @@ def _driver(config: Config) -> Driver:
         return Simulated(Path(node.directory, paths.SIMULATED_DIR), node.name, node.simulate)
     from sublet_sensor.nvml import Nvml
 
-    return Nvml(per_process_utilization=config.harvest.idle_rule == "quiet")
+    return Nvml()
 
 
 async def open_driver(driver: Driver, seconds: float = _OPEN_SECONDS) -> int:

@@ -33,7 +33,7 @@ class Simulated:
     def let_go(self) -> None:
         """Nothing is held between readings."""
 
-    def sample(self, index: int) -> Sample:
+    def sample(self, index: int, per_process: bool) -> Sample:
         folder = self._gpu_folders[index]
         try:
             names = os.listdir(folder)

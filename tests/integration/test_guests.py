@@ -154,3 +154,13 @@ def test_caps_hold_with_cgroups_and_without(up, containment):
     job = cluster.client.run([sys.executable, "-c", quota] if by_kernel else ["nproc"], cpus=0.5)
     assert cluster.output(job.id).split()[0] == ("50000" if by_kernel else "1")
     assert "comes with only 1 GiB" in cluster.client.why(cluster.client.submit(["true"], mem="2GiB")).reason
+
+
+def test_an_allowed_script_does_not_find_its_interpreter_on_the_jobs_path(up, tmp_path):
+    for name, text in {"train": "#!/usr/bin/env sh\necho allowed", "sh": "#!/bin/sh\necho smuggled"}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    cluster = up(env={"SUBLET_GUESTS_ALLOW_COMMANDS": str(tmp_path / "train")})
+    assert cluster.output(cluster.client.run(["train"], env={"PATH": str(tmp_path)}).id).startswith(
+        "allowed\n"
+    )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import socket
 import subprocess
 import sys
 from datetime import datetime
@@ -163,6 +164,14 @@ def test_a_sample_from_loopback_counts_with_no_token_or_a_bad_body(up, body, hea
     cluster.client.cancel("all")  # the first cause stands, so this shows which were evicted before it
     attempts = [cluster.client.wait(job.id).attempts[0] for job in jobs]
     assert sorted(it.gpus[0] for it in attempts if it.owner_signal == "training") == evicted
+
+
+def test_a_sample_counts_though_its_sender_does_not_wait(up):
+    cluster = up()
+    job, _ = cluster.start_guest("plain")
+    with socket.create_connection(("127.0.0.1", int(cluster.connect["node_url"].rpartition(":")[2]))) as sock:
+        sock.sendall(b"POST /v1/training HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}")
+    assert cluster.until_ended(job.id).owner_signal == "training"
 
 
 def test_a_guests_own_sample_does_nothing(up):

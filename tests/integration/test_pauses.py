@@ -86,7 +86,7 @@ def test_an_offer_does_not_set_aside_somebody_elses_claim(up):
     cluster = up(window="1h")
     cluster.spawn(SUBLET, "claim", "--gpu", "0", "--", "cat")
     cluster.until_gpu(0, "claimed")
-    with sublet.lend(state=cluster.state):
+    with cluster.claim(), sublet.lend(state=cluster.state):
         cluster.until_gpu(1, "harvestable")
         assert cluster.client.gpus()[0].state == "claimed"
 

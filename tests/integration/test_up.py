@@ -60,6 +60,14 @@ def test_nothing_outlives_a_supervisor_that_is_killed(up):
     until(lambda: not any(map(alive, pids)))
 
 
+def test_a_service_that_is_killed_on_its_way_up_is_started_again(fleet):
+    made = fleet()
+    made.start_broker("b1")
+    made.start_scheduler()
+    os.kill(until(lambda: made.pid("s1", "scheduler")), signal.SIGKILL)
+    assert until(lambda: made.client().status())
+
+
 def test_busy_ports_are_passed_over_and_a_second_up_is_refused(up):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])

@@ -100,11 +100,12 @@ class Fleet:
         return self.until_harvestable(node.get("gpus", 2))
 
     def until_harvestable(self, count):
-        until(
-            lambda: [gpu.state for gpu in self.client().gpus()].count("harvestable") == count,
-            "GPUs",
-            seconds=90,
-        )
+        def ready():
+            seen[:] = [(gpu.node, gpu.state, gpu.reason) for gpu in self.client().gpus()]
+            return [state for _, state, _ in seen].count("harvestable") == count
+
+        seen = ["an answer"]
+        until(ready, seen, seconds=90)
         return self
 
     def run(self, user, script, **options):

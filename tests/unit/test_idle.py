@@ -1,6 +1,6 @@
 import pytest
 
-from sublet.contracts.node import Guest, Holds
+from sublet.contracts.node import Guest, Holds, Offered
 from sublet_sensor.idle import IdleClock
 from sublet_sensor.samples import Identity, Process, Sample
 from tests.support.samples import GIB, idle_rules
@@ -157,3 +157,14 @@ def test_exclusive_mode_and_a_private_namespace_can_be_allowed():
     assert Watched(lend_exclusive=True).see(11, compute_mode="exclusive")[0] == "harvestable"
     assert Watched().see(11, private_pids=True)[0] == "unknown"
     assert Watched(lend_in_pid_namespace=True).see(11, private_pids=True)[0] == "harvestable"
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+@pytest.mark.parametrize(
+    ("uid", "resident", "state"), [(1000, True, "harvestable"), (2000, True, "busy"), (1000, False, "idle")]
+)
+def test_an_offer_counts_only_from_the_gpus_own_owner(quiet, uid, resident, state):
+    gpu, trainer = Watched(quiet=quiet), Process(pid=9, memory_bytes=GIB, utilization_pct=100, uid=1000)
+    gpu.see(11, trainer, utilization_pct=100)
+    gpu.clock.hold(Holds(offered={"GPU-0": Offered(uid, 11.5)}), 11.5)
+    assert gpu.see(12, *[trainer] * resident, utilization_pct=100 * resident)[0] == state

@@ -43,7 +43,7 @@ def never_resends(monkeypatch):
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
-        (forgets_its_start_id, "started twice"),
+        (forgets_its_start_id, "twice"),
         (does_not_wait_for_memory, "returned too soon"),
         (trusts_the_scheduler, "under a claim|two guests"),
         (never_resends, "was lost"),

@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,8 +6,18 @@ from hypothesis import strategies as st
 from sublet import JobNotFound
 from sublet.contracts import api
 from sublet.contracts.base import encode
-from sublet.contracts.leases import Grant, HeldLease, LeaseReturned, LeaseStarted, Recorded, Release, Renew
-from sublet_scheduler import jobs
+from sublet.contracts.leases import (
+    Grant,
+    HeldLease,
+    LeaseEvent,
+    LeaseReturned,
+    LeaseStarted,
+    Recorded,
+    Release,
+    Renew,
+    SetDrains,
+)
+from sublet_scheduler import jobs, limits
 from sublet_scheduler.queries import Queries
 from sublet_scheduler.state import Rules, State
 from tests.support.samples import GIB, TRACE, at, body, gpu, outcome, report, status
@@ -185,6 +196,7 @@ def test_a_status_is_answered_with_whatever_the_node_missed():
         leases=(HeldLease(desk.lease(), ("GPU-0",), "running"), HeldLease("old", ("GPU-9",), "running"))
     )
     assert desk.commands(object) == [
+        SetDrains(1, ()),
         Renew(1, (desk.lease(),), "boot", 0, 1800),
         Release(1, "old", "its job has moved on"),
     ]
@@ -287,3 +299,27 @@ def test_any_submission_becomes_a_job_that_can_be_stored(data):
     job = jobs.admit("1", "alice", data, TRACE, 0)
     assert job.state == "queued" or (job.state == "rejected" and job.reason)
     assert len(encode(job)) < len(data) + 2000
+
+
+@pytest.mark.parametrize(
+    "change", [{"status": "running"}, {"detail": "x" * 600}, {"lease_id": "x" * 600}, {"ended_at": 1e300}]
+)
+def test_an_outcome_that_would_harm_the_journal_does_not_decode(change):
+    sound = outcome("a")
+    assert msgspec.json.decode(encode(sound), type=LeaseEvent) == sound
+    with pytest.raises(msgspec.ValidationError):
+        msgspec.json.decode(encode(msgspec.structs.replace(sound, **change)), type=LeaseEvent)
+
+
+def test_a_users_queue_and_the_history_are_limited_by_their_stored_size(monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_BYTES_PER_USER", 200_000)
+    monkeypatch.setattr(limits, "HISTORY_BYTES", 200_000)
+    desk, hollow = Desk(), ["x"] + [""] * 30_000
+    assert [desk.state.jobs[desk.submit(command=hollow)].state for _ in range(3)] == [
+        "queued",
+        "queued",
+        "rejected",
+    ]
+    desk.ask().cancel(api.CancelJobs(("1", "2")))
+    desk.ask().cancel(api.CancelJobs((desk.submit(command=hollow),)))
+    assert list(desk.state.jobs) == ["2", "3", "4"]

@@ -1,7 +1,7 @@
 """What all messages share."""
 
 import re
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -9,6 +9,12 @@ FORMAT_VERSION = 1
 
 # All that `msgspec.json` raises for bytes from outside.
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+# Bounds on what a node may send, since the scheduler stores it and sends it on.
+Id = Annotated[str, msgspec.Meta(max_length=64, pattern=r"^[ -~]*$")]
+MAX_TEXT_CHARACTERS = 400
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT_CHARACTERS)]
+UnixTime = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 encode = msgspec.json.encode
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sublet.contracts.base import Versioned
+from sublet.contracts.base import Id, Text, Versioned
 
 GpuState = Literal["busy", "idle", "harvestable", "leased", "claimed", "quarantined", "unknown"]
 
@@ -14,12 +14,12 @@ HEARTBEAT_SECONDS = 3.0
 class Gpu(Struct, frozen=True, kw_only=True):
     """One GPU. A value that could not be read is null, never zero."""
 
-    node: str
+    node: Text
     index: int
-    uuid: str
+    uuid: Id
     state: GpuState
-    reason: str
-    model: str | None = None
+    reason: Text
+    model: Text | None = None
     simulated: bool = False
     utilization_pct: int | None = None
     memory_total_bytes: int | None = None
@@ -30,18 +30,18 @@ class Gpu(Struct, frozen=True, kw_only=True):
     # during a lease, and both are null while something other than a lease rules out lending.
     idle_seconds: float | None = None
     lendable_in_seconds: float | None = None
-    lease_id: str | None = None
-    job_id: str | None = None
+    lease_id: Id | None = None
+    job_id: Id | None = None
     drained: bool = False
     minor_number: int | None = None
-    pci_bus_id: str | None = None
+    pci_bus_id: Id | None = None
 
 
 class NodeReport(Versioned, frozen=True):
     """A node's entry in the fleet bucket. Its sensor is the only writer."""
 
     gpus: Annotated[tuple[Gpu, ...], Meta(max_length=64)]
-    sensor_start_id: str
+    sensor_start_id: Id
     sensor_pid: int
     node_clock: float
 

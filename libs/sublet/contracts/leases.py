@@ -1,12 +1,13 @@
 """The conversation between the scheduler and an executor. Any message may arrive twice, late or never."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from sublet.contracts.base import Message
+from sublet.contracts.base import Id, Message, Text, UnixTime
 
-LeaseStatus = Literal["running", "released", "expired", "preempted", "failed"]
+Outcome = Literal["released", "expired", "preempted", "failed"]
+LeaseStatus = Literal["running", Outcome]
 LeasePhase = Literal["starting", "running", "stopping", "returning"]
 OwnerSignal = Literal["claim", "training", "process"]
 Pin = Literal["uuid", "index"]
@@ -108,8 +109,8 @@ class Hello(Command, frozen=True):
 
 
 class HeldLease(Struct, frozen=True):
-    lease_id: str
-    gpus: tuple[str, ...]
+    lease_id: Id
+    gpus: Annotated[tuple[Id, ...], Meta(max_length=64)]
     phase: LeasePhase
     # Taken over the node's own HTTP API, and so none of the scheduler's business.
     direct: bool = False
@@ -118,14 +119,13 @@ class HeldLease(Struct, frozen=True):
 class ExecutorStatus(Message, frozen=True, kw_only=True):
     """The executor's heartbeat. The scheduler answers with whatever the node has missed."""
 
-    start_id: str
+    start_id: Id
     pid: int
     node_clock: float
     lending: bool
     renews: bool
     max_lease_ttl_seconds: float
-    leases: tuple[HeldLease, ...] = ()
-    drains: tuple[Drain, ...] = ()
+    leases: Annotated[tuple[HeldLease, ...], Meta(max_length=128)] = ()
     # Whose jobs the node runs. Null is everybody's.
     users: tuple[str, ...] | None = None
     # What comes with each leased GPU. Null is no cap.
@@ -134,21 +134,21 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
 
 
 class LeaseStarted(Message, frozen=True):
-    lease_id: str
-    at: float
+    lease_id: Id
+    at: UnixTime
 
 
 class LeaseEnded(Message, frozen=True, kw_only=True):
     """A lease's one outcome, sent until it is recorded. Its GPUs may still be held."""
 
-    lease_id: str
-    status: LeaseStatus
+    lease_id: Id
+    status: Outcome
     reason: EndReason
-    detail: str
+    detail: Text
     node_clock: float
-    ended_at: float
-    started_at: float | None = None
-    exit_code: int | None = None
+    ended_at: UnixTime
+    started_at: UnixTime | None = None
+    exit_code: Annotated[int, Meta(ge=0, le=255)] | None = None
     owner_signal: OwnerSignal | None = None
     output_chunks: int | None = None
 
@@ -156,9 +156,9 @@ class LeaseEnded(Message, frozen=True, kw_only=True):
 class LeaseReturned(Message, frozen=True):
     """The guest is gone, and a later reading shows none of its memory."""
 
-    lease_id: str
+    lease_id: Id
     # From the owner's signal, if there was one.
-    handback_seconds: float | None = None
+    handback_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
 LeaseCommand = Grant | Renew | Release | Recorded | SetDrains | Hello

@@ -42,6 +42,8 @@ class Offered(Struct, frozen=True):
 
     uid: int
     since: float
+    # It had a claim on the GPU. Without one, only its processes there show that the GPU is its own.
+    claimed: bool = False
 
 
 class Holds(Message, frozen=True):

@@ -169,7 +169,15 @@ class Supervisor:
                 await child.stop()
 
     async def _start(self, child: Child) -> None:
-        await child.start()
+        while True:
+            try:
+                await child.start()
+                break
+            except SubletError:
+                # One that was killed on its way up has said nothing against the settings.
+                if not (child.process and child.process.returncode == -signal.SIGKILL):
+                    raise
+                child.process = None
         child.ready = True
         self._on_change(self._children)
 

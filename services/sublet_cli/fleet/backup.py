@@ -4,7 +4,7 @@ import gzip
 import os
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 
@@ -44,9 +44,9 @@ async def save(bus: Bus, path: Path) -> BackupEnd:
     if path.exists():
         raise SubletError(f"{path} exists; name a new file")
     start, jobs, submissions = await _jobs(bus)
-    draft, chunks = path.with_name(f".{path.name}.part"), 0
+    draft, chunks = path.with_name(f".{path.name}.{os.urandom(4).hex()}"), 0
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as raw:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as raw:
             with gzip.GzipFile(fileobj=raw, mode="wb", compresslevel=3) as file:
                 file.writelines(encode(line) + b"\n" for line in (start, *jobs, *submissions))
                 async with aclosing(Streams(bus).read(LOGS, LOG_SUBJECTS)) as messages:
@@ -88,6 +88,19 @@ async def restore(bus: Bus, path: Path) -> BackupEnd:
         raise SubletError(
             "this cluster has had jobs of its own, whose ids would clash; restore into a new one"
         )
+    try:
+        await _load(bus, start, kept, lines(path))
+    except SubletError as error:
+        raise SubletError(
+            f"the restore stopped part way ({error}); empty the brokers' stores, and run it again"
+        ) from None
+    return end
+
+
+async def _load(
+    bus: Bus, start: BackupStart, kept: Sequence[BackupLine], every: Iterator[BackupLine]
+) -> None:
+    streams = Streams(bus)
     while True:
         with suppress(Fenced):
             journal = Journal(bus, streams, "restore")
@@ -102,7 +115,6 @@ async def restore(bus: Bus, path: Path) -> BackupEnd:
             await bus.store(line.subject, line.data)
             await journal.mark()
     await journal.step_down()
-    for piece in lines(path):
+    for piece in every:
         if isinstance(piece, SavedOutput):
             await bus.store(piece.subject, piece.data)
-    return end
