@@ -154,6 +154,19 @@ def kill_children(pid: int) -> None:
         handle.close()
 
 
+def hurry(pid: int) -> None:
+    """Give a session's leader back its usual priority, as far as this user may. It needs the CPU to die."""
+    try:
+        os.setpriority(os.PRIO_PGRP, pid, 0)
+        descriptor = os.open(f"/proc/{pid}/autogroup", os.O_WRONLY)
+        try:
+            os.write(descriptor, b"0")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return
+
+
 def signal_descendants(root: int, number: int, spare: frozenset[int] = frozenset()) -> None:
     """Signal everything below `root`, parents first, except the trees of `spare`.
 

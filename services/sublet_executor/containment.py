@@ -58,6 +58,7 @@ class Cell:
         self._on_event: OnEvent | None = None
         self._gate: Link | None = None
         self._executing = False
+        self._reaped = False
         self._limits = Limits(0, 0, 0)
         self._killed_at: float | None = None
         self._follow_up: asyncio.TimerHandle | None = None
@@ -119,6 +120,8 @@ class Cell:
     def kill(self) -> None:
         """Strike directly. The deaths wake the keeper, which is told only if that is not the end."""
         if self.occupied and self.alive:
+            if self.guest_pid and not self._reaped:
+                procs.hurry(self.guest_pid)
             if self._kill_switch is None:
                 procs.kill_children(self.pid)
             self._kill_cgroup()
@@ -168,7 +171,7 @@ class Cell:
 
     def _on_gate_line(self, line: bytes) -> None:
         if line.isdigit():
-            self.guest_pid = int(line)
+            self.guest_pid, self._reaped = int(line), False
             self._emit(lease.Contained())
         else:
             reason, code, text = line.decode(errors="replace").split(" ", 2)
@@ -194,7 +197,7 @@ class Cell:
         word, _, code = line.partition(b" ")
         memory = format_size(self._limits.memory_bytes)
         if word == keeper.EXITED:
-            number = -int(code)
+            number, self._reaped = -int(code), True
             maybe_capped = number == signal.SIGKILL and self._limits.memory_bytes
             remark = f", as happens at its memory cap of {memory} (--mem)" if maybe_capped else ""
             self._emit(lease.Exited(-number, _signal_name(number) if number > 0 else "", remark))

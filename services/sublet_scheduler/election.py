@@ -23,7 +23,8 @@ class Standby:
         self.name = name
         self._sequence = 0
         self._leader = ""
-        self._since = time.monotonic()
+        self._due_at = 0.0
+        self._looked_at: float | None = None
 
     async def wait_for_turn(self, streams: Streams) -> int:
         """Returns the last sequence number of the journal, which the new term must follow."""
@@ -34,8 +35,12 @@ class Standby:
                 return 0
             sequence, data = last
             if sequence != self._sequence:
-                self._sequence, self._since = sequence, time.monotonic()
-                self._leader = decode_batch(data, sequence).leader
-            if self._leader in ("", self.name) or asked_at - self._since >= TERM_SECONDS:
+                # After an outage of the brokers, the record may be as old as the look before it.
+                written_after = self._looked_at or asked_at
+                self._due_at = max(written_after + TERM_SECONDS, time.monotonic() + 2 * HEARTBEAT_SECONDS)
+                self._sequence, self._leader = sequence, decode_batch(data, sequence).leader
+            self._looked_at = asked_at
+            if self._leader in ("", self.name) or asked_at >= self._due_at:
+                self._looked_at = None
                 return sequence
             await asyncio.sleep(_POLL_SECONDS)

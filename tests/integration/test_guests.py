@@ -3,11 +3,12 @@
 import os
 import shutil
 import socket
+import subprocess
 import sys
 
 import pytest
 
-from sublet import SubletError, config
+from sublet import SubletError, config, procs
 from sublet_executor import caps
 from sublet_executor.policy import Policy
 from tests.support.cluster import until
@@ -164,3 +165,12 @@ def test_an_allowed_script_does_not_find_its_interpreter_on_the_jobs_path(up, tm
     assert cluster.output(cluster.client.run(["train"], env={"PATH": str(tmp_path)}).id).startswith(
         "allowed\n"
     )
+
+
+def test_a_guest_that_is_about_to_be_killed_gets_the_cpu_to_die_with():
+    need_root()
+    with subprocess.Popen(["sleep", "99"], start_new_session=True, preexec_fn=lambda: os.nice(10)) as process:
+        procs.hurry(process.pid)
+        niceness = os.getpriority(os.PRIO_PROCESS, process.pid)
+        process.kill()
+    assert niceness == 0

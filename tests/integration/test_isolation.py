@@ -9,8 +9,9 @@ from urllib.parse import urlsplit
 import pytest
 
 import sublet
-from sublet.bus.connection import Refused
+from sublet.bus.connection import Bus, Refused
 from sublet.contracts import api
+from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import LogChunk
 from tests.support.cluster import until
@@ -19,10 +20,14 @@ from tests.support.cluster import until
 async def overheard(made, act):
     """The subjects on which the hub sees anything marked FORGED while `act` runs."""
     hub, seen, done = await made.bus("scheduler"), [], asyncio.Event()
-    await hub.subscribe(
-        ">", lambda it: b"FORGED" in it.data + it.subject.encode() and seen.append(it.subject)
-    )
-    await hub.subscribe("done", lambda _: done.set())
+
+    def hear(message):  # one subscription, so that the order holds
+        if message.subject == "done":
+            done.set()
+        elif b"FORGED" in message.data + message.subject.encode():
+            seen.append(message.subject)
+
+    await hub.subscribe(">", hear)
     await hub.nats.flush()
     await act()
     await hub.publish("done", b"")
@@ -92,6 +97,7 @@ async def test_a_node_speaks_only_for_itself_even_through_reply_subjects(fleet):
             await node.nats.publish("$KV.fleet.n2.gpus", b"{}", reply=reply)
             await node.nats.publish("HUB.CONSUMER.INFO.TRAINING.n2", reply=reply)
         await node.store("log.n2.alice.1.1", b"FORGED, in its own name")
+        await node.nats.flush()
 
     seen = await overheard(made, forge)
     assert [subject for subject in seen if not subject.startswith("out.")] == ["log.n2.alice.1.1"]
@@ -134,6 +140,23 @@ def test_an_owners_credential_only_gives_gpus_back(fleet):
     assert [job.state for job in made.client().jobs()] == ["running"]
     made.client("olga").training_resumed("n1")
     assert made.client().wait(job_id).attempts[0].owner_signal == "training"
+
+
+async def test_a_login_that_a_reloading_broker_hangs_up_on_is_tried_again():
+    async def broker(reader, writer):
+        logins.append(writer)
+        writer.write(b'INFO {"max_payload": 1048576, "headers": true}\r\n')
+        await reader.readuntil(b"PING\r\n")
+        if len(logins) > 1:
+            writer.write(b"PONG\r\n")
+            await reader.read()
+        writer.close()
+
+    logins = []
+    async with await asyncio.start_server(broker, "127.0.0.1", 0) as server:
+        url = f"nats://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        await (await Bus.connect(Credentials(urls=(url,)), "test", seconds=30)).close()
+    assert len(logins) == 2
 
 
 def test_the_broker_speaks_only_tls_and_a_client_trusts_only_its_own_fleet(fleet):

@@ -27,6 +27,7 @@ _T = TypeVar("_T")
 
 CONNECT_SECONDS = 1.0
 _HEAD_START_SECONDS = 0.2
+_RELOAD_SECONDS = 0.02
 # The broker closes the connection of a client that sends more than its limit, headers included.
 _HEADER_ROOM_BYTES = 1024
 _NOT_STORED = 10077
@@ -107,7 +108,20 @@ class Bus:
 
     @classmethod
     async def _dial(cls, url: str, credentials: Credentials, name: str, delay: float, seconds: float) -> Self:
+        """A broker that is reloading its accounts turns away whoever is logging in, so ask twice."""
         await asyncio.sleep(delay)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
+        try:
+            return await cls._log_in(url, credentials, name, seconds)
+        except (Unreachable, Refused):
+            if deadline - loop.time() < seconds / 2:
+                raise
+        await asyncio.sleep(_RELOAD_SECONDS)
+        return await cls._log_in(url, credentials, name, deadline - loop.time())
+
+    @classmethod
+    async def _log_in(cls, url: str, credentials: Credentials, name: str, seconds: float) -> Self:
         bus = cls(url, credentials.replicas)
         try:
             async with asyncio.timeout(seconds):
@@ -126,6 +140,8 @@ class Bus:
                     error_cb=bus._on_error,
                     closed_cb=bus._on_close,
                 )
+            if not bus.nats.is_connected:  # nats-py takes a hang-up during the login for a success
+                raise ConnectionResetError
         except BaseException as error:
             await bus.close()
             if "authorization" in str(error).lower():

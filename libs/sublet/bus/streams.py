@@ -1,14 +1,14 @@
 """The hub's streams: what they are, and reading them. Only the hub account may use this."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import nats.errors
 from nats.aio.msg import Msg
 from nats.js import api
-from nats.js.errors import NotFoundError
+from nats.js.errors import NotFoundError, ServiceUnavailableError
 
 from sublet.bus.connection import Bus, call
 from sublet.contracts import subjects
@@ -26,8 +26,12 @@ ROSTER_SUBJECT = "roster"
 LOG_SUBJECTS = "log.*.*.*.*"
 FLEET_SUBJECTS = f"$KV.{subjects.FLEET_BUCKET}.>"
 
+_T = TypeVar("_T")
+
 _FETCH_BYTES = 2**19
 _API_SECONDS = 3
+_INSIST_SECONDS = 0.4
+_INSIST_TRIES = 25
 _SUBMISSIONS_BYTES = 2**28
 _NO_MESSAGE = 10037
 _DAY = 86400
@@ -84,6 +88,32 @@ def _configs(log_bytes: int) -> list[api.StreamConfig]:
     ]
 
 
+async def _insist(bus: Bus, ask: Callable[[], Awaitable[_T]]) -> _T:
+    """The first answer to a request that is safe to repeat.
+
+    A cluster drops requests while it elects, and may put a new consumer on a server that has just died.
+    Waiting out each such silence would make a failover several times as long.
+    """
+    if bus.replicas == 1:
+        return await ask()
+    tries: set[asyncio.Future[_T]] = set()
+    try:
+        for _ in range(_INSIST_TRIES):
+            tries.add(asyncio.ensure_future(ask()))
+            done, tries = await asyncio.wait(
+                tries, timeout=_INSIST_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            for result in sorted(done, key=lambda it: it.exception() is not None):
+                if not isinstance(result.exception(), TimeoutError | ServiceUnavailableError):
+                    return result.result()
+            await asyncio.sleep(_INSIST_SECONDS if done else 0)
+        raise TimeoutError
+    finally:
+        for spare in tries:
+            if not spare.cancel():
+                spare.exception()
+
+
 class Streams:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -116,7 +146,7 @@ class Streams:
         """The newest message's sequence number and body, from the stream's leader."""
         with self._bus.translating():
             try:
-                message = await self._js.get_last_msg(stream, subject)
+                message = await _insist(self._bus, lambda: self._js.get_last_msg(stream, subject))
             except NotFoundError as error:
                 if error.err_code != _NO_MESSAGE:
                     raise
@@ -154,7 +184,7 @@ class Streams:
             num_replicas=1,
         )
         with self._bus.translating():
-            consumer = await self._js.add_consumer(stream, config)
+            consumer = await _insist(self._bus, lambda: self._js.add_consumer(stream, config))
             puller = await self._js.pull_subscribe_bind(consumer.name, stream)
             try:
                 left, delivered, batch, largest = consumer.num_pending or 0, 0, 4, 1
@@ -197,7 +227,6 @@ class Streams:
 
         config = api.ConsumerConfig(
             filter_subject=subject,
-            deliver_subject=self._bus.nats.new_inbox(),
             deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
             opt_start_seq=after + 1,
             ack_policy=api.AckPolicy.NONE,
@@ -207,8 +236,12 @@ class Streams:
             num_replicas=1,
         )
         with self._bus.translating():
-            await self._bus.nats.subscribe(config.deliver_subject or "", cb=deliver)
-            await self._js.add_consumer(stream, config)
+            # Each try has a subject of its own. Only the one that is then listened to delivers.
+            inbox = self._bus.nats.new_inbox
+            made = await _insist(
+                self._bus, lambda: self._js.add_consumer(stream, config.evolve(deliver_subject=inbox()))
+            )
+            await self._bus.nats.subscribe(made.config.deliver_subject or "", cb=deliver)
         while heard and not broken.is_set():
             heard = False
             with suppress(TimeoutError):
