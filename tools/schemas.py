@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from sublet.contracts import access, api, backup, gpus, jobs, journal, leases, node
+from sublet.contracts import access, api, backup, gpus, health, jobs, journal, leases, node, sensor
 from sublet.contracts.base import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent.parent / "schemas"
@@ -31,7 +31,10 @@ MESSAGES: dict[str, Any] = {
     "gpu_event": gpus.GpuEvent,
     "training_resumed": gpus.TrainingResumed,
     "journal_batch": journal.Batch,
-    "sensor_link": node.Reading | node.Holds,
+    "sensor_link": node.FromSensor | node.ToSensor,
+    "sensor_request": sensor.SensorRequest,
+    "sensor_reply": sensor.SensorReply,
+    "pulse": health.Pulse,
     "owner_request": node.OwnerRequest,
     "owner_reply": node.OwnerReply,
     "control_request": node.ControlRequest,
@@ -53,6 +56,11 @@ CHANNELS = {
     "fleet": Channel("$KV.fleet.{node}.gpus", "node_report", "Sensor to the fleet bucket."),
     "gpuIdle": Channel("gpu.idle.{node}", "gpu_event", "Sensor: a GPU's idle window began, or ended."),
     "gpuBusy": Channel("gpu.busy.{node}", "gpu_event", "Sensor: a GPU cannot be lent."),
+    "gpuPulse": Channel("gpu.pulse.{node}", "pulse", "Sensor: a pulse has finished."),
+    "gpuQuarantine": Channel("gpu.quarantine.{node}", "gpu_event", "Sensor: a GPU's faults changed."),
+    "health": Channel(
+        "health.{node}", "sensor_request", "Scheduler to sensor, for an admin.", reply="sensor_reply"
+    ),
     "training": Channel("training.resumed.{node}", "training_resumed", "Owner to executor."),
     "journal": Channel("journal", "journal_batch", "Scheduler to its journal."),
 }

@@ -12,12 +12,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from sublet import paths
+from sublet.contracts.health import MAX_RUNS
 from sublet.contracts.leases import Pin
 from sublet.errors import SubletError
 from sublet.listening import split_address
 from sublet.units import parse_duration, parse_size
 
 _TRAINPULSE_ONLY = ("interval", "mode", "history_size", "rules", "diagnoses")
+# Variables that GPU validators already go by. Sublet's own names override them.
+_PUBLISHED_VARIABLES = ("IDLE_TEMP_MAX", "PULSE_THRESHOLD_MS", "PULSE_CV_MAX", "P2P_MIN_GBS")
 
 
 def _split(value: object) -> object:
@@ -88,6 +91,47 @@ class Guests(_Section):
     max_processes: int | None = Field(default=None, ge=0, le=2**22)
 
 
+class Health(_Section):
+    mode: Literal["enforce", "observe"] = "enforce"
+    # None follows harvest.allow_exec.
+    pulse: bool | None = None
+    require_pulse: bool = False
+    interval: Seconds = 86400
+    recheck: Seconds = Field(default=300, gt=0)
+    clear_after: int = Field(default=2, ge=1, le=100)
+    runs: int = Field(default=5, ge=1, le=MAX_RUNS)
+    pulse_timeout: Seconds = Field(default=120, ge=1, le=86400)
+    poll: Seconds = Field(default=5, ge=0.05, le=3600)
+    directory: str | None = None
+    breaker_pct: float = Field(default=25, ge=0, le=100)
+    max_lifetime_ecc: int = Field(default=100, ge=0)
+    idle_temp_max: float = Field(default=70, gt=0, le=200)
+    cool_down: Seconds = 300
+    slowdown_for: Seconds = 60
+    # None takes the published limit for each model.
+    pulse_threshold_ms: float | None = Field(default=None, gt=0, le=1e9)
+    pulse_cv_max: float = Field(default=0.2, gt=0, le=100)
+    p2p_min_gbs: float = Field(default=5, ge=0, le=1e6)
+    min_clock_pct: float = Field(default=50, ge=0, le=100)
+    slow_pct: float = Field(default=15, gt=0, le=1e6)
+    check_ecc: bool = True
+    check_lifetime_ecc: bool = True
+    check_remap: bool = True
+    check_xid: bool = True
+    check_recovery: bool = True
+    check_temperature: bool = True
+    check_slowdown: bool = True
+    check_lost: bool = True
+    check_latency: bool = True
+    check_variance: bool = True
+    check_clock: bool = True
+    check_copy: bool = True
+    check_result: bool = True
+    check_completion: bool = True
+    check_history: bool = True
+    check_siblings: bool = True
+
+
 def _default_node_dir() -> str:
     if os.environ.get("SUBLET_STATE"):
         return os.path.join(paths.state_dir(), paths.NODE_DIR)
@@ -148,14 +192,19 @@ class Config(_Section):
     guests: Guests = Guests()
     gateway: Gateway = Gateway()
     harvest: Harvest = Harvest()
+    health: Health = Health()
     node: Node = Field(default_factory=Node)
     scheduler: Scheduler = Scheduler()
     nats: Nats = Nats()
     ports: Ports = Ports()
 
+    @property
+    def pulses(self) -> bool:
+        return self.harvest.allow_exec if self.health.pulse is None else self.health.pulse
+
     def token(self) -> str | None:
         if not self.auth_token_file:
-            return self.auth_token or None
+            return self.auth_token.strip() or None
         try:
             return Path(self.auth_token_file).read_text("utf-8-sig").strip() or None
         except (OSError, ValueError) as error:
@@ -186,6 +235,11 @@ def load(
     layers = [
         ("the defaults", defaults or {}),
         (str(path), _from_file(path, say) if path else {}),
+        *(
+            (it, {f"health.{it.lower()}": os.environ[it]})
+            for it in _PUBLISHED_VARIABLES
+            if os.environ.get(it)
+        ),
         *((variable(key), {key: value}) for key, value in _from_environment().items()),
         ("the command line", {key: value for key, value in (flags or {}).items() if value is not None}),
     ]
@@ -200,7 +254,7 @@ def load(
             (data.setdefault(section, {}) if section else data)[name] = value
             origins[key] = origin
     try:
-        return Config.model_validate(data)
+        config = Config.model_validate(data)
     except ValidationError as invalid:
         problems = []
         for error in invalid.errors():
@@ -208,6 +262,11 @@ def load(
             cause = error.get("ctx", {}).get("error") or f"{error['msg']}, not {error['input']!r}"
             problems.append(f"{origins.get(key, 'config')}: {key}: {cause}")
         raise SubletError("\n".join(problems)) from None
+    if config.health.require_pulse and config.harvest.allow_exec and not config.pulses:
+        raise SubletError(
+            "health.require_pulse with health.pulse = false would lend nothing; leave one of them out"
+        )
+    return config
 
 
 def _suggest(name: str, known: list[str]) -> str:
@@ -219,7 +278,10 @@ def _suggest(name: str, known: list[str]) -> str:
 def _from_environment() -> dict[str, str]:
     known = {variable(key): key for key in keys()}
     for name in os.environ:
-        if name.startswith(("SUBLET_HARVEST_", "SUBLET_SCHEDULER_", "SUBLET_GUESTS_")) and name not in known:
+        if (
+            name.startswith(("SUBLET_HARVEST_", "SUBLET_SCHEDULER_", "SUBLET_GUESTS_", "SUBLET_HEALTH_"))
+            and name not in known
+        ):
             raise SubletError(f"unknown variable {name}; {_suggest(name, list(known))}")
     return {key: os.environ[name] for name, key in known.items() if os.environ.get(name)}
 

@@ -3,6 +3,8 @@
 import os
 
 FLEET_NODE_DIR = "/run/sublet"
+# For what a fleet's node must remember across a reboot.
+FLEET_KEPT_DIR = "/var/lib/sublet"
 
 # In a state folder.
 CONNECT_FILE = "connect.json"
@@ -14,6 +16,7 @@ NODE_DIR = "node"
 CLAIMS_DIR = "claims"
 CONTROL_SOCKET = "control.sock"
 GUESTS_LOCK = "guests.lock"
+HEALTH_SOCKET = "health.sock"
 OWNER_SOCKET = "owner.sock"
 SENSOR_SOCKET = "sensor.sock"
 SIMULATED_DIR = "simulated"

@@ -8,12 +8,18 @@ import fcntl
 import json
 import os
 from collections.abc import Iterable
+from typing import Literal
 
-from sublet import paths
+from sublet import paths, procs
 from sublet.errors import SubletError
 
 MEMORY_BYTES = 80 * 2**30
+MODEL = "Simulated GPU"
 FOLDER_VARIABLE = "SUBLET_SIMULATED"
+_IMPAIRMENT_FILE = ".impairment"
+
+# The first four show only in a pulse.
+Impairment = Literal["slow", "stalling", "link", "wrong", "ecc", "hot", "none"]
 
 
 def _gpu_folders() -> list[str]:
@@ -26,6 +32,14 @@ def _gpu_folders() -> list[str]:
     raise SubletError("there are no simulated GPUs here; start some with: sublet up --simulate 4")
 
 
+def _folder_of(gpu: int | str) -> str:
+    folders = _gpu_folders()
+    for folder in folders:
+        if str(gpu) in os.path.basename(folder).split("_"):
+            return folder
+    raise SubletError(f"there is no simulated GPU {gpu!r}; they are numbered 0 to {len(folders) - 1}")
+
+
 def occupy(
     gpus: Iterable[int | str] | None = None, *, memory_bytes: int = 2**30, utilization_pct: int = 100
 ) -> list[int]:
@@ -33,12 +47,9 @@ def occupy(
 
     `gpus` are the node's indices or UUIDs. The default is CUDA_VISIBLE_DEVICES, or else GPU 0.
     """
-    folders = _gpu_folders()
     descriptors = []
     for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",") if gpus is None else gpus:
-        folder = next((f for f in folders if str(gpu) in os.path.basename(f).split("_")), None)
-        if folder is None:
-            raise SubletError(f"there is no simulated GPU {gpu!r}; they are numbered 0 to {len(folders) - 1}")
+        folder = _folder_of(gpu)
         name = os.urandom(8).hex()
         draft = os.path.join(folder, f".{name}")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
@@ -49,3 +60,17 @@ def occupy(
         os.set_inheritable(descriptor, True)
         descriptors.append(descriptor)
     return descriptors
+
+
+def impair(gpus: Iterable[int | str], impairment: Impairment) -> None:
+    """Give simulated GPUs a fault for the health checks to find. "none" mends them, as a reset would."""
+    for gpu in gpus:
+        paths.write_atomically(os.path.join(_folder_of(gpu), _IMPAIRMENT_FILE), impairment.encode(), 0o644)
+
+
+def impairment_in(gpu_folder: str) -> str:
+    return procs.read(os.path.join(gpu_folder, _IMPAIRMENT_FILE)).decode(errors="replace") or "none"
+
+
+def impairment_of(gpu: int | str) -> str:
+    return impairment_in(_folder_of(gpu))

@@ -17,8 +17,9 @@ _COMMANDS = {
         "cluster": ["up", "status", "gpus"],
         "fleet": ["doctor", "drain", "undrain", "backup", "restore"],
     },
+    "Check GPUs": {"health": ["health", "pulse", "pulses", "quarantine"]},
     "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "user"]},
-    "Try it without a GPU": {"cluster": ["demo"], "owners": ["occupy"]},
+    "Try it without a GPU": {"cluster": ["demo"], "owners": ["occupy"], "health": ["impair"]},
 }
 _ARGUMENTS = {
     **dict.fromkeys(["run", "submit", "claim"], "-- COMMAND..."),
@@ -26,6 +27,8 @@ _ARGUMENTS = {
     **dict.fromkeys(["wait", "cancel"], "IDS..."),
     **dict.fromkeys(["drain", "undrain"], "NODE"),
     **dict.fromkeys(["backup", "restore"], "FILE"),
+    **dict.fromkeys(["health", "pulse", "pulses"], "[NODE]"),
+    "impair": "FAULT",
     "broker": "FOLDER",
     "occupy": "[-- COMMAND...]",
 }

@@ -24,13 +24,14 @@ def inert(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def show(data: object, flag: bool) -> None:
+def show(data: object, flag: bool, view: str = "") -> None:
+    """`view` picks among the ways that some data has of being shown as text."""
     if wants_json(flag):
         print(msgspec.json.format(msgspec.json.encode(data)).decode())
     else:
         from sublet_cli import render
 
-        render.show(data)
+        render.show(data, view)
 
 
 def note(text: str) -> None:

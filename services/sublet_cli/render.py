@@ -4,6 +4,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from statistics import median
 from typing import Any
 
 from rich.console import Console
@@ -14,6 +15,7 @@ from sublet.contracts.api import Cancelled, Drains, Explanation, Status
 from sublet.contracts.backup import BackupEnd
 from sublet.contracts.checks import Check, Listed
 from sublet.contracts.gpus import Gpu
+from sublet.contracts.health import GpuPulse, Pulse
 from sublet.contracts.jobs import Attempt, Job
 from sublet.contracts.node import Claim
 from sublet.units import format_duration, format_size, plural
@@ -24,6 +26,9 @@ COLOURS = {
     "succeeded": "green",
     "released": "green",
     "ok": "green",
+    "passed": "green",
+    "suspect": "yellow",
+    "could_not_run": "yellow",
     "warn": "yellow",
     "leased": "cyan",
     "running": "cyan",
@@ -56,15 +61,15 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return grid
 
 
-def show(data: object) -> None:
-    for part in _parts(data):
+def show(data: object, view: str = "") -> None:
+    for part in _parts(data, view):
         console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
         with console.capture() as captured:
             console.print(Text(inert(part)) if isinstance(part, str) else part)
         print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
 
 
-def _parts(data: Any) -> list[Table | str]:
+def _parts(data: Any, view: str) -> list[Table | str]:
     match data:
         case Job():
             return _job(data)
@@ -98,6 +103,17 @@ def _parts(data: Any) -> list[Table | str]:
             return [f"broke claim {data.id} of {data.user} (PID {data.pid})"]
         case [Job(), *_]:
             return [table(["ID", "STATE", "TRIES", "TIME", "NAME", "REASON"], map(_job_row, data))]
+        case Pulse():
+            return [table(["GPU", "MODEL", "RESULT", "COPY", "DETAIL"], map(_pulse_row, data.gpus))]
+        case [Pulse(), *_]:
+            past = (
+                [_clock(it.at), it.node, gpu.index, it.trigger, state(gpu.outcome), _finding(gpu)]
+                for it in data
+                for gpu in it.gpus
+            )
+            return [table(["WHEN", "NODE", "GPU", "WHY", "RESULT", "DETAIL"], past)]
+        case [Gpu(), *_] if view == "health":
+            return [table(["NODE", "GPU", "HEALTH", "TEMP", "PULSED", "DETAIL"], map(_health_row, data))]
         case [Gpu(), *_]:
             return _gpus(list(data))
         case [Claim(), *_]:
@@ -201,9 +217,53 @@ def _gpus(gpus: list[Gpu]) -> list[Table | str]:
         memory = None if used is None or total is None else f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB"
         use = None if gpu.utilization_pct is None else f"{gpu.utilization_pct}%"
         model = gpu.model and gpu.model.removeprefix("NVIDIA ")
-        return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason]
+        shown_only = "".join(
+            f"; not enforced: {it.text}" for it in gpu.health.faults[:1] if not gpu.health.quarantine
+        )
+        return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason + shown_only]
 
     return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(row, gpus))]
+
+
+def _finding(gpu: GpuPulse) -> str:
+    return f"{gpu.reason}: {gpu.detail}" if gpu.reason else gpu.detail
+
+
+def _pulse_row(gpu: GpuPulse) -> list[object]:
+    speeds = [it.gb_per_second or 0 for it in gpu.copies]
+    model = gpu.model and gpu.model.removeprefix("NVIDIA ")
+    return [
+        gpu.index,
+        model,
+        state(gpu.outcome),
+        f"{median(speeds):.3g} GB/s" if speeds else None,
+        _finding(gpu),
+    ]
+
+
+def _health_row(gpu: Gpu) -> list[object]:
+    health, last = gpu.health, gpu.health.last_pulse
+    clears = {
+        "passes": "clears by itself",
+        "reset": "clears after a reset",
+        "person": "until cleared by hand",
+    }
+    details = [f"{it.text} ({clears[it.clears] if it.enforced else 'not enforced'})" for it in health.faults]
+    if last and not details:
+        details.append(
+            f"the pulse could not run: {last.detail}" if last.outcome == "could_not_run" else last.detail
+        )
+    word = "quarantined" if health.quarantine else "suspect" if health.faults else "ok"
+    if gpu.state == "unknown":
+        word, details = "unknown", [gpu.reason, *details]
+    return [
+        gpu.node,
+        gpu.index,
+        state(word),
+        None if health.temperature_c is None else f"{health.temperature_c} °C",
+        f"{_ago(last.at)} ago" if last else None,
+        "; ".join([*details, *health.notes]) or None,
+    ]
 
 
 def _services(status: Status) -> Table:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from sublet import paths, sockets
 from sublet.contracts.base import encode
+from sublet.contracts.jobs import LogChunk
 from sublet.contracts.leases import Launch, LeaseEnded
 from sublet.contracts.node import (
     ControlReply,
@@ -58,16 +59,13 @@ class Control:
     def open_output(self, lease_id: str) -> Output:
         """There may be no broker to store it, so only its end is kept, in the lease's record."""
 
-        def keep() -> None:
-            while chunk := output.next_chunk():
-                if lease := self._leases.get(lease_id):
-                    self._leases[lease_id] = replace(
-                        lease, output=(lease.output + chunk.text)[-_OUTPUT_KEPT_BYTES:]
-                    )
-                output.stored()
+        def keep(chunk: LogChunk) -> None:
+            if lease := self._leases.get(lease_id):
+                self._leases[lease_id] = replace(
+                    lease, output=(lease.output + chunk.text)[-_OUTPUT_KEPT_BYTES:]
+                )
 
-        output = Output(1, 2**62, keep)
-        return output
+        return Output.kept_by(keep, 2**62)
 
     def ended(self, outcome: LeaseEnded) -> None:
         self._leases[outcome.lease_id] = replace(

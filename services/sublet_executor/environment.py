@@ -10,6 +10,7 @@ from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import Grant
 from sublet_executor import devices, leftovers
 from sublet_executor.caps import Caps, Enforcement, Limits
+from sublet_executor.lease import PULSE_EPOCH
 from sublet_executor.policy import Policy
 
 _CREDENTIALS = (
@@ -28,13 +29,11 @@ class Environment:
         self._policy = policy
         self._caps = caps
         self._mark = {leftovers.MARKER: leftovers.mark(config.node.directory)}
-        if personal:
-            settings = {variable(key) for key in keys()}
-            base = {
-                k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS) and k not in settings
-            }
-        else:
-            base = {name: os.environ[name] for name in _MINIMAL if name in os.environ}
+        settings = {variable(key) for key in keys()}
+        self._own = {
+            k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS) and k not in settings
+        }
+        base = self._own if personal else {name: os.environ[name] for name in _MINIMAL if name in os.environ}
         # Python holds back what it prints into a pipe, and output is meant to be live.
         self._base = {"PATH": _DEFAULT_PATH, "PYTHONUNBUFFERED": "1", **base}
         if config.node.simulate:
@@ -45,6 +44,8 @@ class Environment:
         self._default_cwd = os.getcwd() if personal else None
 
     def limits(self, grant: Grant, gpus: Sequence[Gpu]) -> Limits:
+        if grant.epoch == PULSE_EPOCH:
+            return Limits(0, 0, 0)
         return self._caps.limits(grant.launch, len(grant.gpus), len(gpus))
 
     def enforcement(self, grant: Grant, gpus: Sequence[Gpu], cgroup: Path | None) -> Enforcement:
@@ -55,14 +56,15 @@ class Environment:
     def orders(
         self, grant: Grant, gpus: Sequence[Gpu], gpu_count: int, cgroup: Path | None, traceparent: str
     ) -> dict[str, object]:
-        """As `sublet_executor.launch` reads them."""
-        launch, sandbox = grant.launch, self._policy.sandbox
-        account = self._policy.account_of(launch.user)
+        """As `sublet_executor.launch` reads them. A pulse is Sublet's own code, and runs as the node does."""
+        launch, pulse = grant.launch, grant.epoch == PULSE_EPOCH
+        sandbox = None if pulse else self._policy.sandbox
+        account = None if pulse else self._policy.account_of(launch.user)
         enforcement = self.enforcement(grant, gpus, cgroup)
         env = {
             **self._base,
             **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
-            **launch.env,
+            **(self._own if pulse else launch.env),
             "CUDA_VISIBLE_DEVICES": ",".join(self._device_names(grant, gpus, gpu_count)),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "SUBLET_JOB_ID": launch.job_id,
@@ -70,7 +72,7 @@ class Environment:
             "TRACEPARENT": traceparent,
             **self._mark,
         }
-        allowed = self._config.guests.allow_commands
+        allowed = None if pulse else self._config.guests.allow_commands
         return {
             "command": list(launch.command),
             "cwd": launch.cwd or self._default_cwd,
@@ -79,6 +81,8 @@ class Environment:
             "asked_for": list(launch.env),
             "allow": None if allowed is None else list(allowed),
             "account": account and (account.uid, account.gid, account.groups),
+            # A pulse that waited for the CPU would look like a GPU that stalls.
+            "gives_way": not pulse,
             "writes": enforcement.writes,
             "cores": enforcement.cores,
             "sandbox": sandbox

@@ -71,7 +71,8 @@ def _confine(orders: dict[str, Any]) -> None:
         _write(path, value)
     if orders["cores"]:
         os.sched_setaffinity(0, orders["cores"])
-    _give_way()
+    if orders["gives_way"]:
+        _give_way()
     if orders["account"]:
         uid, gid, groups = orders["account"]
         os.setgroups(groups)

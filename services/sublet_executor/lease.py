@@ -5,7 +5,8 @@
 A lease only moves right, and may skip a phase. Stopping lasts until every process of the guest is
 gone; the outcome is reported then, so that the job can move on. Returning lasts until a later reading
 shows none of the guest's memory; only then are the GPUs free. The first cause to stop a lease is its
-outcome. An event that does not fit the phase is late or repeated, and changes nothing.
+outcome, except that a GPU's fault excuses a command's failure, whose report therefore waits for one
+reading. An event that does not fit the phase is late or repeated, and changes nothing.
 """
 
 from msgspec import Struct
@@ -27,6 +28,9 @@ from sublet.units import format_duration
 
 # In a grant that the node made itself. No scheduler has it.
 DIRECT_EPOCH = -1
+PULSE_EPOCH = -2
+# A command that failed has its outcome held this long at most, for the sensor to say if the GPU was to blame.
+_BLAME_SECONDS = 1.0
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -68,6 +72,8 @@ class Stopping(Struct, frozen=True):
 
 class Returning(Struct, frozen=True):
     gone_at: float
+    # How the command failed, while that is not yet reported.
+    failure: Cause | None = None
 
 
 class Lease(Struct, frozen=True, kw_only=True):
@@ -89,7 +95,19 @@ class Lease(Struct, frozen=True, kw_only=True):
 
     @property
     def direct(self) -> bool:
-        return self.grant.epoch == DIRECT_EPOCH
+        return self.grant.epoch < 0
+
+    @property
+    def pulse(self) -> bool:
+        return self.grant.epoch == PULSE_EPOCH
+
+    @property
+    def awaits_blame(self) -> bool:
+        return isinstance(self.phase, Returning) and self.phase.failure is not None
+
+    @property
+    def tenant(self) -> str:
+        return "a health pulse" if self.pulse else f"job {self.grant.launch.job_id}"
 
     @property
     def phase_name(self) -> LeasePhase:
@@ -177,10 +195,11 @@ Effect = Contain | Execute | Terminate | Kill | HandedBack | LeaseEvent
 
 def begin(grant: Grant, rules: Rules, now: Now) -> tuple[Lease, list[Effect]]:
     limit = grant.time_limit_seconds
+    cap = grant.duration_seconds if grant.epoch == PULSE_EPOCH else rules.max_lease_ttl_seconds
     lease = Lease(
         grant=grant,
         held=frozenset(grant.gpus),
-        expires_at=now.clock + min(grant.duration_seconds, rules.max_lease_ttl_seconds),
+        expires_at=now.clock + min(grant.duration_seconds, cap),
         limit_at=None if limit is None else now.clock + limit,
     )
     return lease, [Contain(grant)]
@@ -196,6 +215,13 @@ def step(lease: Lease, event: Event, rules: Rules, now: Now) -> tuple[Lease | No
         case Starting() | Running(), Exited():
             # The keeper kills whatever the command left behind, unasked.
             return replace(lease, phase=Stopping(_exit_cause(lease, event), now.clock, killed=True)), []
+        case Stopping(cause=failure) as phase, Stop(Cause(reason="quarantined") as cause) if _excusable(
+            lease, failure
+        ):
+            return replace(lease, phase=replace(phase, cause=replace(cause, exit_code=failure.exit_code))), []
+        case Returning(gone_at, Cause() as failure), Stop(Cause(reason="quarantined") as cause):
+            excused = replace(cause, exit_code=failure.exit_code)
+            return replace(lease, phase=Returning(gone_at)), [_outcome(lease, excused, now)]
         case _, Stop(cause, grace):
             return _stop(lease, cause, grace, now)
         case Starting() | Running(), Renewed(until) if rules.renew and not lease.direct:
@@ -210,14 +236,19 @@ def step(lease: Lease, event: Event, rules: Rules, now: Now) -> tuple[Lease | No
         ):
             lease = replace(lease, phase=replace(phase, reported=True), stuck=True)
             return lease, [_outcome(lease, phase.cause, now)]
+        case Stopping(cause=cause, reported=False), Gone() if _excusable(lease, cause):
+            return replace(lease, phase=Returning(now.clock, cause)), []
         case Stopping() as phase, Gone():
             effects: list[Effect] = [] if phase.reported else [_outcome(lease, phase.cause, now)]
             if not lease.executed:
                 return None, effects + _returned(lease, now)
             return replace(lease, phase=Returning(now.clock)), effects
-        case Returning(gone_at), SeenClean(uuid, read_at) if read_at > gone_at:
-            held = lease.held - {uuid}
-            return (replace(lease, held=held), []) if held else (None, _returned(lease, now))
+        case Returning(gone_at, unreported), SeenClean(uuid, read_at) if read_at > gone_at:
+            if held := lease.held - {uuid}:
+                return replace(lease, held=held), []
+            return None, [*([_outcome(lease, unreported, now)] if unreported else []), *_returned(lease, now)]
+        case Returning(gone_at, Cause() as failure), Tick() if now.clock >= gone_at + _BLAME_SECONDS:
+            return replace(lease, phase=Returning(gone_at)), [_outcome(lease, failure, now)]
         case Returning(gone_at), Tick() if now.clock >= gone_at + rules.stuck_after_seconds:
             return replace(lease, stuck=True), []
     return lease, []
@@ -234,6 +265,10 @@ def never_ran(lease_id: str, cause: Cause, now: Now) -> LeaseEnded:
         exit_code=cause.exit_code,
         owner_signal=cause.owner_signal,
     )
+
+
+def _excusable(lease: Lease, cause: Cause) -> bool:
+    return (cause.status, cause.reason) == ("failed", "exited") and not lease.direct
 
 
 def _outcome(lease: Lease, cause: Cause, now: Now) -> LeaseEnded:

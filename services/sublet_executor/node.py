@@ -22,9 +22,10 @@ from sublet.contracts.leases import (
     Recorded,
     Release,
     Renew,
+    SetBreaker,
     SetDrains,
 )
-from sublet.contracts.node import STALE_READING_SECONDS, DeviceView, Offered, Reading
+from sublet.contracts.node import STALE_READING_SECONDS, DeviceView, Offered, Reading, StartPulse
 from sublet_executor import devices, lease
 from sublet_executor.lease import Cause, Effect, Lease, Rules, Stop
 
@@ -58,6 +59,7 @@ class Node:
         self.owner_seen_at: dict[str, float] = {}
         self.offered: dict[str, Offered] = {}
         self.drains: tuple[Drain, ...] = ()
+        self.overruled: tuple[str, ...] = ()
         self.epoch = 0
         self.gpu_count = 0
         self._rules = rules
@@ -108,6 +110,7 @@ class Node:
                 HeldLease(it.id, tuple(sorted(it.held)), it.phase_name, it.direct)
                 for it in self.leases.values()
             ),
+            overruled=self.overruled,
         )
 
     # The scheduler.
@@ -128,6 +131,8 @@ class Node:
                 return self.begin(command, now)
             case SetDrains(drains=drains):
                 return self.drain(drains, now)
+            case SetBreaker(overruled=overruled):
+                self.overruled = overruled
             case Renew(start_id=self._start_id):
                 renewed = lease.Renewed(command.node_clock + command.duration_seconds)
                 return [effect for it in command.lease_ids for effect in self.step(it, renewed, now)]
@@ -144,7 +149,7 @@ class Node:
         self.drains, effects = drains, []
         for it in list(self.leases.values()):
             for drain in drains:
-                if any(map(drain.covers, self.indices(it.held))):
+                if any(map(drain.covers, self.indices(it.held))) and (drain.detach or not it.pulse):
                     stop = Stop(Cause("preempted", "drained", drain.reason), self._rules.stop_grace_seconds)
                     effects += self.step(it.id, stop, now)
         return effects
@@ -157,20 +162,40 @@ class Node:
         problem = f"there is no GPU {index}" if index is not None else "no GPU has been read yet"
         for gpu in sorted(self.gpus, key=lambda gpu: (-(gpu.idle_seconds or 0), gpu.index)):
             if index in (None, gpu.index):
-                grant = Grant(
-                    lease.DIRECT_EPOCH,
-                    lease_id=lease_id,
-                    gpus=(gpu.uuid,),
-                    launch=launch,
-                    start_id=self._start_id,
-                    node_clock=now.clock,
-                    duration_seconds=seconds,
-                    time_limit_seconds=seconds,
-                )
+                grant = self._own_grant(lease.DIRECT_EPOCH, lease_id, (gpu.uuid,), launch, seconds, now)
                 if not (refusal := self._refusal(grant, now)):
                     return grant
                 problem = refusal.detail if index is not None else f"no GPU is harvestable ({refusal.detail})"
         return problem
+
+    def pulse_grant(self, asked: StartPulse, python: str, now: Now) -> Grant | str:
+        """The sensor has judged the GPUs free. All that is left to check is what it has not heard yet."""
+        for uuid in asked.gpus:
+            if self._closing or not self._fresh(uuid, now):
+                return "the node is stopping, or cannot see the GPU"
+            if any(uuid in it.held for it in self.leases.values()):
+                return "a guest came first"
+            claimed = any(uuid in hold.uuids for hold in self.claims.values())
+            if claimed or self.owner_seen_at.get(uuid, -math.inf) >= asked.decided_at:
+                return "the owner came first"
+        # The process ends itself when a step hangs. This is for one that is stuck too deep for that.
+        seconds = 2 * asked.timeout_seconds + 3 * len(asked.gpus) * (asked.runs + len(asked.gpus))
+        launch = Launch(job_id="pulse", attempt=1, user="", command=asked.command(python))
+        return self._own_grant(lease.PULSE_EPOCH, asked.lease_id, asked.gpus, launch, seconds, now)
+
+    def _own_grant(
+        self, epoch: int, lease_id: str, gpus: tuple[str, ...], launch: Launch, seconds: float, now: Now
+    ) -> Grant:
+        return Grant(
+            epoch,
+            lease_id=lease_id,
+            gpus=gpus,
+            launch=launch,
+            start_id=self._start_id,
+            node_clock=now.clock,
+            duration_seconds=seconds,
+            time_limit_seconds=seconds,
+        )
 
     def begin(self, grant: Grant, now: Now) -> list[Effect]:
         self.leases[grant.lease_id], effects = lease.begin(grant, self._rules, now)
@@ -262,6 +287,10 @@ class Node:
             effects += self._evict(
                 {uuid}, "process", f"the owner returned to GPU {index}: {reading.owner}", now
             )
+        if fault := reading.gpu.health.quarantine:
+            cause = Cause("preempted", "quarantined", f"GPU {index} was quarantined ({fault.text})")
+            for lease_id in [it.id for it in self.leases.values() if uuid in it.held and not it.pulse]:
+                effects += self.step(lease_id, Stop(cause, self._rules.stop_grace_seconds), now)
         for it in list(self.leases.values()):
             if it.id in reading.guests and uuid not in it.grant.gpus:
                 self.leases[it.id] = replace(it, held=it.held | {uuid})
@@ -269,6 +298,8 @@ class Node:
                 effects += self.step(it.id, Stop(Cause("failed", "wrong_gpu", detail)), now)
             elif uuid in it.held and not reading.readable:
                 effects += self.step(it.id, _blind(reading.gpu.reason), now)
+            elif it.awaits_blame and not (reading.checked or it.wanted):
+                continue
             elif uuid in it.held and it.id not in reading.guests and not reading.residue:
                 effects += self.step(it.id, lease.SeenClean(uuid, reading.read_at), now)
         return effects
@@ -332,6 +363,15 @@ class Node:
             claim_id, now
         )
 
+    def caution(self, hold: Hold) -> str | None:
+        """What an owner should know before starting on these GPUs."""
+        unfit = (
+            f"GPU {gpu.index} is quarantined ({fault.text})"
+            for gpu in self.gpus
+            if (fault := gpu.health.quarantine) and gpu.uuid in hold.selection.uuids
+        )
+        return "; ".join(filter(None, (hold.selection.doubt, *unfit))) or None
+
     def still_held(self, claim_id: str, now: Now) -> list[str]:
         """What stands between a claim and its GPUs, in words."""
         starting = now.clock - self._began < FIRST_READING_SECONDS
@@ -343,13 +383,12 @@ class Node:
             holders = [it for it in self.leases.values() if uuid in it.held]
             name = f"GPU {self._readings[uuid].gpu.index}"
             for it in holders:
-                job = f"job {it.grant.launch.job_id}"
                 if it.phase_name != "returning":
-                    held.append(f"{name} still has processes of {job}")
+                    held.append(f"{name} still has processes of {it.tenant}")
                 elif reading and reading.readable:
-                    held.append(f"{name} still has memory of {job}")
+                    held.append(f"{name} still has memory of {it.tenant}")
                 else:
-                    held.append(f"{name} cannot be read, so it may still have memory of {job}")
+                    held.append(f"{name} cannot be read, so it may still have memory of {it.tenant}")
             if reading and reading.guests and not holders:
                 held.append(f"{name} still has memory of an earlier guest")
         return sorted(held)

@@ -40,6 +40,18 @@ class Output:
         self._over_bytes = 0
         self._pipes: dict[int, OutputStream] = {}
 
+    @classmethod
+    def kept_by(cls, keep: Callable[[LogChunk], None], cap_bytes: int) -> "Output":
+        """For output that stays on the node."""
+
+        def on_data() -> None:
+            while chunk := output.next_chunk():
+                keep(chunk)
+                output.stored()
+
+        output = cls(1, cap_bytes, on_data)
+        return output
+
     def open_pipe(self, stream: OutputStream) -> int:
         """Returns the end for the guest, which the caller closes."""
         ours, theirs = os.pipe()

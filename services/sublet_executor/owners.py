@@ -120,7 +120,9 @@ class Owners:
             elif self._node.is_met(claim_id, now()):
                 del self._waiting[peer]
                 peer.tell(
-                    ClaimReady(self._node.indices(hold.selection.uuids), hold.evicted, hold.selection.doubt)
+                    ClaimReady(
+                        self._node.indices(hold.selection.uuids), hold.evicted, self._node.caution(hold)
+                    )
                 )
 
     def on_request(self, peer: _Peer, line: bytes) -> None:

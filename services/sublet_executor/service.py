@@ -22,7 +22,7 @@ from sublet.contracts.leases import (
     LeaseReturned,
     LeaseStarted,
 )
-from sublet.contracts.node import Guest, Holds, Reading
+from sublet.contracts.node import FromSensor, Guest, Holds, PulseEnded, StartPulse
 from sublet.link import Link
 from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
@@ -37,6 +37,7 @@ from sublet_executor.outbox import Outbox
 from sublet_executor.output import Output
 from sublet_executor.owners import Owners
 from sublet_executor.policy import Policy
+from sublet_executor.pulses import Pulses
 from sublet_executor.telemetry import Telemetry
 from sublet_executor.uplink import Handlers, Uplink
 
@@ -46,7 +47,7 @@ _IDLE_TICK_SECONDS = 1.0
 _PAPERWORK_DELAY_SECONDS = 0.01
 _LAST_WORDS_SECONDS = 2.0
 
-_decode_reading = msgspec.json.Decoder(Reading).decode
+_decode_sensor = msgspec.json.Decoder(FromSensor).decode
 
 
 class Executor:
@@ -101,6 +102,7 @@ class Executor:
         )
         self._owners.find_new_claims()
         self._control = Control(folder, self._node, self._policy, self._apply, self.uplink.pass_on)
+        self._pulses = Pulses(self._node, self._apply, self._answer_sensor)
         self._direct: set[str] = set()
 
     async def keep_time(self) -> None:
@@ -171,11 +173,14 @@ class Executor:
             sock, _ = self._sensor_listener.accept()
             if self._sensor:
                 self._sensor.close()
-            self._sensor, self._told_sensor = Link(sock, self._on_reading, self._on_sensor_lost), None
+            self._sensor, self._told_sensor = Link(sock, self._on_sensor_line, self._on_sensor_lost), None
             self._tell_sensor()
 
-    def _on_reading(self, line: bytes) -> None:
-        effects = self._node.reading(_decode_reading(line), now())
+    def _on_sensor_line(self, line: bytes) -> None:
+        if isinstance(message := _decode_sensor(line), StartPulse):
+            self._pulses.start(message)
+            return
+        effects = self._node.reading(message, now())
         if not self._gpus_known.is_set() and len(self._node.gpus) == self._node.gpu_count:
             self._gpus_known.set()
             self.uplink.status_soon()
@@ -208,15 +213,15 @@ class Executor:
             self._loop.call_soon(self._settle)
 
     def _contain(self, grant: Grant) -> None:
-        lease_id = grant.lease_id
+        lease_id, pulse = grant.lease_id, grant.lease_id in self._pulses
         if self._node.leases[lease_id].direct:
             self._direct.add(lease_id)
             self._telemetry.traceparents[lease_id] = tracing.new_trace()
-            output = self._control.open_output(lease_id)
+            output = (self._pulses if pulse else self._control).open_output(lease_id)
         else:
             output = self.uplink.open_output(grant, self._harvest.max_log_size)
         self._output_of[lease_id] = output
-        if not self._policy.serves(grant.launch.user):
+        if not (pulse or self._policy.serves(grant.launch.user)):
             self._never_start(lease_id, f"the node does not run jobs of {grant.launch.user}")
             return
         pipes = []
@@ -275,9 +280,14 @@ class Executor:
             return
         self.uplink.status_soon()  # all that the scheduler needs to know is which GPUs are held
         if isinstance(event, LeaseEnded):
-            self._control.ended(event)
+            (self._pulses if event.lease_id in self._pulses else self._control).ended(event)
         elif isinstance(event, LeaseReturned):
             self._direct.remove(event.lease_id)
+
+    def _answer_sensor(self, ended: PulseEnded) -> None:
+        self._tell_sensor()
+        if self._sensor:
+            self._sensor.send(encode(ended))
 
     def _tell_sensor(self) -> None:
         node = self._node
@@ -287,6 +297,7 @@ class Executor:
             owner_seen_at=dict(node.owner_seen_at),
             offered=dict(node.offered),
             drains=node.drains,
+            overruled=node.overruled,
         )
         if self._sensor and holds != self._told_sensor:
             self._sensor.send(encode(holds))
@@ -300,6 +311,8 @@ class Executor:
             gpus=tuple(it.held),
             phase=it.phase_name,
             stuck=it.stuck,
+            pulse=it.pulse,
+            failed=it.awaits_blame,
             keeper_pid=cell.pid if cell else None,
             pid=cell.guest_pid if cell else None,
         )

@@ -7,7 +7,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
-from sublet_executor.lease import Contain, Effect, HandedBack, Kill, Terminate
+from sublet_executor.lease import PULSE_EPOCH, Contain, Effect, HandedBack, Kill, Terminate
 from sublet_executor.node import Node
 
 log = logging.getLogger(__name__)
@@ -60,8 +60,14 @@ class Telemetry:
             case HandedBack(signal, seconds):
                 _HANDBACK.labels(signal).observe(seconds)
 
+    def _is_pulse(self, lease_id: str) -> bool:
+        """The sensor tells of those."""
+        return lease_id in self._times and self._times[lease_id].grant.epoch == PULSE_EPOCH
+
     def _ended(self, outcome: LeaseEnded, at: float) -> None:
         lease_id = outcome.lease_id
+        if self._is_pulse(lease_id):
+            return
         _ENDED.labels(outcome.status, outcome.reason).inc()
         fields = {"lease_id": lease_id, "status": outcome.status, "reason": outcome.reason}
         if times := self._times.get(lease_id):
@@ -80,7 +86,7 @@ class Telemetry:
     def _span(
         self, name: str, lease_id: str, start: float, end: float, **attributes: str | float | None
     ) -> None:
-        if self._tracer.enabled:
+        if self._tracer.enabled and not self._is_pulse(lease_id):
             parent = self.traceparents[lease_id]
             attributes |= {"node": self._name, "lease_id": lease_id}
             self._tracer.record(name, tracing.child(parent, name), parent, start, end, attributes)

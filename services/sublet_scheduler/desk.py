@@ -6,14 +6,18 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from typing import TypeVar
 
 import msgspec
 
 from sublet.bus.connection import Bus, Incoming, Refused
-from sublet.bus.streams import LOGS, SUBMISSIONS, Streams
+from sublet.bus.streams import GPU_EVENTS, LOGS, SUBMISSIONS, Streams
 from sublet.contracts import api, subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job, LogChunk
+from sublet.contracts.node import Denied
+from sublet.contracts.sensor import SensorReply
 from sublet.errors import JobNotFound, Unreachable
 from sublet.service import now
 from sublet_scheduler.limits import Pace
@@ -22,7 +26,10 @@ from sublet_scheduler.state import State
 
 log = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
+
 _CATCH_UP_SECONDS = 3.0
+_SENSOR_SECONDS = 6.0
 
 _decode = msgspec.json.Decoder(api.Request).decode
 
@@ -91,6 +98,10 @@ class Desk:
                     name="scheduler", pid=os.getpid(), running=True, node=socket.gethostname()
                 )
                 return api.Status((broker, scheduler, *queries.node_services()))
+            case api.AskSensor():
+                return queries.refusal_for(request.node) or await self._ask_sensor(request)
+            case api.ListPulses():
+                return await self._read_pulses(request)
             case api.ListGpus():
                 reply = queries.gpus(request)
             case api.ReadLog():
@@ -111,7 +122,7 @@ class Desk:
 
     async def _catch_up(self, request: api.Request) -> None:
         """A job exists once the broker has acknowledged it, which can be before it has arrived here."""
-        if isinstance(request, api.ListGpus | api.GetStatus | api.DrainGpus | api.ForgetNode):
+        if not isinstance(request, api.JobRequest):
             return
         if isinstance(request, api.ListJobs | api.CancelJobs) or request.job_id not in self._state.jobs:
             acknowledged = await self._streams.last_sequence(SUBMISSIONS)
@@ -124,14 +135,39 @@ class Desk:
         if attempt is None:
             return api.LogPage((), request.cursor, more=False)
         subject = subjects.log(attempt.node, job.user, job.id, attempt.number)
-        chunks: list[LogChunk] = []
-        cursor, size = request.cursor, 0
-        async with aclosing(self._streams.read(LOGS, subject, after=cursor)) as messages:
+        return api.LogPage(*await self._page(LOGS, subject, request.cursor, LogChunk))
+
+    async def _read_pulses(self, request: api.ListPulses) -> api.Pulses:
+        subject = subjects.gpu_event("pulse", request.node) if request.node else "gpu.pulse.*"
+        return api.Pulses(
+            *await self._page(GPU_EVENTS, subject, request.cursor, Pulse, now().wall - request.within_seconds)
+        )
+
+    async def _page(
+        self, stream: str, subject: str, cursor: int, kind: type[_T], since: float = 0
+    ) -> tuple[tuple[_T, ...], int, bool]:
+        """What comes after the cursor, the next cursor, and whether there is more."""
+        found: list[_T] = []
+        size = 0
+        async with aclosing(self._streams.read(stream, subject, after=cursor)) as messages:
             async for message in messages:
                 size += len(message.data)
-                if chunks and size > PAGE_BYTES:
-                    return api.LogPage(tuple(chunks), cursor, more=True)
+                if size > PAGE_BYTES and size > len(message.data):
+                    return tuple(found), cursor, True
                 cursor = message.sequence
                 with suppress(*DECODE_ERRORS):
-                    chunks.append(msgspec.json.decode(message.data, type=LogChunk))
-        return api.LogPage(tuple(chunks), cursor, more=False)
+                    if message.stored_at >= since:
+                        found.append(msgspec.json.decode(message.data, type=kind))
+        return tuple(found), cursor, False
+
+    async def _ask_sensor(self, request: api.AskSensor) -> api.Reply:
+        try:
+            answer = await self._bus.request(
+                subjects.sensor(request.node), encode(request.request), _SENSOR_SECONDS
+            )
+            reply: SensorReply = msgspec.json.decode(answer, type=SensorReply)
+        except (Unreachable, *DECODE_ERRORS):
+            return api.Failure(
+                "unavailable", f"the sensor of {request.node} does not answer; see: sublet status"
+            )
+        return api.Failure("bad_request", reply.error) if isinstance(reply, Denied) else reply

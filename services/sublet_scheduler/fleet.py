@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, NodeReport
+from sublet.contracts.health import THRESHOLD_CHECKS
 from sublet.contracts.journal import Hardware, NodeRecord
 from sublet.contracts.leases import Drain, ExecutorStatus
 from sublet.units import format_duration
@@ -32,6 +33,8 @@ class NodeView:
         self.returned_early: set[str] = set()
         # GPUs that the node took back or refused, and when by its clock. A later report clears them.
         self.doubted: dict[str, float] = {}
+        # The check and the GPU's model, for each fault that rests on a threshold.
+        self.failing: list[tuple[str, str | None]] = []
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -50,6 +53,12 @@ class NodeView:
             return
         self.report, self.report_heard_at = report, now
         self.doubted = {uuid: at for uuid, at in self.doubted.items() if at >= report.node_clock}
+        self.failing = [
+            (it.check, gpu.model)
+            for gpu in report.gpus
+            for it in gpu.health.faults
+            if it.check in THRESHOLD_CHECKS
+        ]
         known = dict(enumerate(self.hardware))
         self.hardware = tuple(
             known.get(gpu.index, Hardware(gpu.model, None))
@@ -107,7 +116,7 @@ class NodeView:
             return replace(
                 gpu, state="leased", reason=f"lent to job {job_id}", lease_id=lease_id, job_id=job_id
             )
-        if gpu.state == "idle":
+        if gpu.state == "idle" and gpu.lendable_in_seconds:
             wait = self.wait_seconds(gpu, now)
             return replace(gpu, lendable_in_seconds=wait, reason=f"can be lent in {format_duration(wait)}")
         if gpu.state == "harvestable" and self.status and not self.status.lending:

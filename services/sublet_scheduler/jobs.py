@@ -21,6 +21,8 @@ QUICK_EVICTION_SECONDS = 10.0
 _FREE_QUICK_EVICTIONS = 2
 _MAX_BACKOFF_SECONDS = 60.0
 KEPT_ATTEMPTS = 100
+# A job that dies with a GPU more often than this may be what breaks them.
+_EXCUSED_FAILURES = 3
 
 _FIELDS = [field.name for field in msgspec.structs.fields(Submission)]
 _EXAMPLE = '{"command": ["python", "x.py"]}'
@@ -109,7 +111,11 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
     job = replace(job, attempts=job.attempts[:-1] + (() if never_ran else (attempt,)))
     if job.cancel_reason:
         return _finish(job, "cancelled", job.cancel_reason, at)
-    match outcome.reason:
+    excused = sum(it.reason == "quarantined" and it.exit_code is not None for it in job.attempts)
+    to_blame = (
+        outcome.reason == "quarantined" and outcome.exit_code is not None and excused > _EXCUSED_FAILURES
+    )
+    match "exited" if to_blame else outcome.reason:
         case "refused":
             return replace(job, state="queued", reason="")
         case "exited" if outcome.exit_code == 0:
@@ -126,7 +132,11 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
             return replace(_finish(job, "failed", detail, at), exit_code=outcome.exit_code)
     if not job.requeue:
         return _finish(job, "failed", f"{detail}; it was submitted with --no-requeue", at)
-    quick = outcome.status == "preempted" and at - (attempt.started_at or at) < QUICK_EVICTION_SECONDS
+    quick = (
+        outcome.status == "preempted"
+        and outcome.reason != "quarantined"
+        and at - (attempt.started_at or at) < QUICK_EVICTION_SECONDS
+    )
     return replace(job, state="queued", reason="", quick_evictions=job.quick_evictions + 1 if quick else 0)
 
 

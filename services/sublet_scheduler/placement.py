@@ -96,13 +96,17 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
         )
     if drain := node.drain_on(gpu.index):
         return Obstacle(Kind.UNKNOWN, f"was {drain.reason}")
-    if gpu.lendable_in_seconds is None:
+    if gpu.lendable_in_seconds is None and gpu.idle_seconds is None:
         if gpu.state == "claimed":
             return Obstacle(Kind.OWNER, f"is {gpu.reason}")
         return Obstacle(Kind.OWNER if gpu.state == "busy" else Kind.UNKNOWN, f"is {gpu.state}: {gpu.reason}")
-    if lease_id := node.held.get(gpu.uuid):
-        job_id = node.open.get(lease_id)
-        return Obstacle(Kind.GUEST, f"is lent to job {job_id}" if job_id else "is being emptied")
+    lease_id = node.held.get(gpu.uuid)
+    if lease_id and (job_id := node.open.get(lease_id)):
+        return Obstacle(Kind.GUEST, f"is lent to job {job_id}")
+    if gpu.lendable_in_seconds is None:
+        return Obstacle(Kind.SETTLING, f"is {gpu.state}: {gpu.reason}")
+    if lease_id:
+        return Obstacle(Kind.GUEST, "is being emptied")
     if needs.memory_bytes > (gpu.lendable_memory_bytes or 0):
         return Obstacle(Kind.MEMORY, f"has only {format_size(gpu.lendable_memory_bytes or 0)} free")
     if gpu.lendable_in_seconds:

@@ -93,12 +93,18 @@ class Queries:
             page += self._state.nodes[name].shown(self._now.clock)
         return api.Gpus(tuple(page))
 
-    def drain(self, request: api.DrainGpus | api.ForgetNode) -> api.Drains | api.Failure:
-        node = self._state.nodes.get(request.node)
+    def refusal_for(self, node: str) -> api.Failure | None:
+        """Why the caller may not give this node orders."""
         if not self._admin:
             return api.Failure("forbidden", "only an admin may do that; use the admin's credentials")
-        if node is None:
-            return api.Failure("bad_request", f"there is no node {request.node[:80]!r}; see: sublet gpus")
+        if node not in self._state.nodes:
+            return api.Failure("bad_request", f"there is no node {node[:80]!r}; see: sublet gpus")
+        return None
+
+    def drain(self, request: api.DrainGpus | api.ForgetNode) -> api.Drains | api.Failure:
+        if refusal := self.refusal_for(request.node):
+            return refusal
+        node = self._state.nodes[request.node]
         if isinstance(request, api.ForgetNode):
             self._state.forget(node.name, self._now)
             return api.Drains(node.name, ())

@@ -135,6 +135,7 @@ class Term:
             if moment.clock - ticked_at >= _TICK_SECONDS / 2:
                 ticked_at = moment.clock
                 self._state.tick(moment)
+                self._telemetry.note_breaker(self._state.overruled)
             commit, self._next_commit = self._next_commit, asyncio.Event()
             decisions = self._state.take(moment)
             changed = {change.after.id: change.after for change in decisions.changes}
@@ -204,9 +205,9 @@ class Scheduler:
         settings = self._context.config.scheduler
         journal = Journal(bus, streams, self._standby.name)
         replayed = await journal.take_over(now().wall, after)
-        state = State(
-            replayed.epoch, Rules(settings.node_timeout, settings.history, settings.jobs_per_user), now()
-        )
+        breaker_pct = self._context.config.health.breaker_pct
+        rules = Rules(settings.node_timeout, settings.history, settings.jobs_per_user, breaker_pct)
+        state = State(replayed.epoch, rules, now())
         state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
         replayed.jobs.clear()
         log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})

@@ -25,11 +25,12 @@ from sublet.contracts.leases import (
     Recorded,
     Release,
     Renew,
+    SetBreaker,
     SetDrains,
 )
 from sublet.units import format_duration
-from sublet_scheduler import jobs, placement
-from sublet_scheduler.fleet import NodeView
+from sublet_scheduler import breaker, jobs, placement
+from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
 from sublet_scheduler.limits import History, Quotas
 from sublet_scheduler.placement import Needs, Offer
 from sublet_scheduler.waiting import Waiting
@@ -43,6 +44,7 @@ class Rules(NamedTuple):
     node_timeout_seconds: float
     history: int
     jobs_per_user: int
+    breaker_pct: float = 100
 
 
 class Change(NamedTuple):
@@ -70,7 +72,10 @@ class State:
         # Kept apart, so that a flood of rubbish cannot push anybody's real jobs out of the history.
         self._rejected = History(_REJECTED_KEPT)
         self._grants = 0
-        self._ticked_at = now.clock
+        self._began = self._ticked_at = now.clock
+        # Each is a check and a model.
+        self.overruled: frozenset[tuple[str, str | None]] = frozenset()
+        self._breaker_is_stale = False
         self._decisions = Decisions([], {}, [])
 
     def restore(
@@ -127,13 +132,15 @@ class State:
         self._lose(self.nodes[name], f"{name} was removed from the fleet", now)
         del self.nodes[name]
         self._decisions.nodes[name] = None
+        self._breaker_is_stale = True
 
     # Nodes.
 
     def report(self, name: str, report: NodeReport, now: Now) -> None:
         node = self._node(name, now)
-        hardware = node.hardware
+        hardware, failing = node.hardware, node.failing
         node.take_report(report, now.clock)
+        self._breaker_is_stale |= (node.hardware, node.failing) != (hardware, failing)
         if node.hardware != hardware:
             self._decisions.nodes[name] = node.record
         if node.status is None:
@@ -163,6 +170,11 @@ class State:
                 self._lose(node, f"{node.name} was silent for {format_duration(silence)}", now)
         self._ticked_at = now.clock
         self.waiting.wake(now.clock)
+        if self._breaker_is_stale:
+            before, self._breaker_is_stale = self.overruled, False
+            self.overruled = breaker.tripped(self.nodes.values(), self._rules.breaker_pct)
+            for node in self.nodes.values() if self.overruled != before else ():
+                self._send(node.name, SetBreaker(self.epoch, breaker.overruled_on(node, self.overruled)))
 
     def _node(self, name: str, now: Now) -> NodeView:
         if name not in self.nodes:
@@ -184,6 +196,10 @@ class State:
     def _reconcile(self, node: NodeView, status: ExecutorStatus, now: Now) -> None:
         phases = {lease.lease_id: lease.phase for lease in status.leases if not lease.direct}
         self._send(node.name, SetDrains(self.epoch, node.drains))  # every status gets at least this answer
+        overruled = breaker.overruled_on(node, self.overruled)
+        # A new leader has not heard of every fault yet, so at first it closes no breaker.
+        if overruled != status.overruled and (overruled or now.clock - self._began > QUIET_SECONDS):
+            self._send(node.name, SetBreaker(self.epoch, overruled))
         renew = []
         for lease_id, job_id in node.open.items():
             job = self.jobs[job_id]

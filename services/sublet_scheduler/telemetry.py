@@ -20,6 +20,9 @@ _WAIT = Histogram(
     "From entering the queue to a grant",
     buckets=(*SECONDS_BUCKETS, 300, 1800, 7200),
 )
+_BREAKER = Gauge(
+    "sublet_health_breaker_open", "1 while a check quarantines no GPU of a model", ["check", "model"]
+)
 LEADER = Gauge("sublet_scheduler_leader", "1 on the scheduler that leads, 0 on a standby")
 JOURNAL_WRITE = Histogram(
     "sublet_journal_write_seconds", "To store one batch of decisions", buckets=SECONDS_BUCKETS
@@ -35,6 +38,8 @@ class Telemetry:
         self._tracer = tracer
         # Jobs whose submitter sent no trace, so that the first span is the scheduler's to record.
         self.untraced: set[str] = set()
+        self._overruled: frozenset[tuple[str, str | None]] = frozenset()
+        _BREAKER.clear()
         for state in ("queued", "running"):
             _JOBS.labels(state).set(0)
         for job in jobs:
@@ -61,6 +66,15 @@ class Telemetry:
                 f"job {job.state}",
                 extra=_about(job) | fields,
             )
+
+    def note_breaker(self, overruled: frozenset[tuple[str, str | None]]) -> None:
+        for check, model in overruled ^ self._overruled:
+            is_open = (check, model) in overruled
+            _BREAKER.labels(check, model or "").set(is_open)
+            log.warning(
+                f"health breaker {'opened' if is_open else 'closed'}", extra={"check": check, "model": model}
+            )
+        self._overruled = overruled
 
     def _queued(self, job: Job, until: float) -> None:
         since = (job.attempts[-1].ended_at if job.attempts else None) or job.submitted_at

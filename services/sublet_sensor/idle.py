@@ -8,9 +8,11 @@ Anything else that cannot be explained is the owner, and a failed or missing rea
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.gpus import Gpu, GpuState
+from sublet.contracts.health import Health
 from sublet.contracts.leases import Drain
 from sublet.contracts.node import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
 from sublet.units import format_duration, format_size
@@ -23,6 +25,8 @@ LINGER_SECONDS = 2.0
 # entry in the list. For this long such traces on a leased GPU are taken to be the guest's.
 BENEFIT_OF_DOUBT_SECONDS = 2.0
 FIRST_LOOK_SECONDS = 0.5
+# With the index, this stands in for the UUID of a GPU that has never answered.
+NAMELESS = "unknown-"
 _LAST_MOMENT_SECONDS = 0.1
 
 
@@ -56,14 +60,39 @@ class _Finding(Struct, frozen=True, kw_only=True):
     residue: bool = False
     # An owner is on the GPU, but paused.
     resident: bool = False
+    # All that shows an owner is utilization, with no process and no memory behind it.
+    phantom: bool = False
+
+
+class Vacancy(NamedTuple):
+    """Whether a pulse may have a GPU. Unlike a guest, it may have one that is quarantined or drained."""
+
+    obstacle: str | None
+    idle_seconds: float = 0
+    # It is free, or all that is in the way is a first reading or the last pulse.
+    passing: bool = True
+    # No owner has been seen since the sensor started.
+    untouched: bool = False
+    drained: bool = False
+
+    def allows(self, quiet_seconds: float) -> bool:
+        return self.obstacle is None and self.idle_seconds >= quiet_seconds
+
+    def soon(self, quiet_seconds: float, within_seconds: float) -> bool:
+        return self.passing and (
+            self.obstacle is not None or self.idle_seconds + within_seconds >= quiet_seconds
+        )
 
 
 class IdleClock:
     """One GPU. Feed it `hold` and `observe`, and read `gpu` or `reading`."""
 
     def __init__(self, node: str, index: int, rules: Rules, now: float) -> None:
-        self.identity = Identity(uuid=f"unknown-{index}")
+        self.identity = Identity(uuid=f"{NAMELESS}{index}")
         self.guest: Guest | None = None
+        # The health checks set these two. `withheld` is why a sound GPU is not lent just yet.
+        self.health = Health()
+        self.withheld: str | None = None
         self._node = node
         self._index = index
         self._rules = rules
@@ -79,6 +108,10 @@ class IdleClock:
         self._pause = Pause(rules.idle_utilization_pct)
         self._disturbed_at = now
         self._honoured: Offered | None = None
+        self._untouched = True
+        self._worked_at = now
+        # Since when it has read 100% with no process and no memory, as a kill in mid-kernel can leave it.
+        self.wedged_since: float | None = None
 
     @property
     def in_owners_use(self) -> bool:
@@ -94,6 +127,10 @@ class IdleClock:
         return self._holds.offered.get(self.identity.uuid) if self._holds else None
 
     @property
+    def owner_paused(self) -> bool:
+        return self._finding.resident or self.offer is not None
+
+    @property
     def drain(self) -> Drain | None:
         return (
             next((it for it in self._holds.drains if it.covers(self._index)), None) if self._holds else None
@@ -102,6 +139,32 @@ class IdleClock:
     @property
     def may_detach(self) -> bool:
         return bool(self.drain and self.drain.detach and not self.guest)
+
+    def unused_seconds(self, now: float) -> float:
+        """Since anybody's work last warmed it."""
+        return now - self._worked_at
+
+    def vacancy(self, now: float) -> Vacancy:
+        finding, guest, drain = self._finding, self.guest, self.drain
+        if self._read_at is None or self._holds is None:
+            return Vacancy("the node has only just started")
+        if guest:
+            return Vacancy(_free_state(guest, 0)[1], passing=guest.pulse and not guest.stuck)
+        wedged = finding.phantom and self.wedged_since is not None
+        obstacle = (
+            ("the driver has stopped answering" if now - self._read_at > STALE_READING_SECONDS else None)
+            or finding.unknown
+            or self._claim()
+            or (drain.reason if drain and drain.detach else None)
+            or (None if wedged else finding.owner)
+            or finding.unfit
+            or ("its owner is paused on it" if finding.resident else None)
+            or ("a guest's memory is still on it" if finding.guests else None)
+        )
+        seen = self._holds.owner_seen_at.get(self.identity.uuid)
+        since = max(self.wedged_since if wedged and self.wedged_since else self._idle_since, seen or 0)
+        untouched = self._untouched and seen is None
+        return Vacancy(obstacle, max(self._read_at - since, 0), not obstacle, untouched, drain is not None)
 
     def hold(self, holds: Holds | None, now: float) -> bool:
         """None means that the executor has gone. Returns whether anything changed for this GPU."""
@@ -131,6 +194,7 @@ class IdleClock:
             if not (self.guest or self._finding.guests):
                 headroom = self._rules.headroom_bytes if self._finding.resident else 0
                 self._lendable_memory = (sample.memory_free_bytes or 0) - headroom
+            self._note_use(sample, read_at)
         if self._finding.unknown or self._finding.owner or self._finding.unfit:
             self._disturbed_at = read_at
         # The owner may have been there until just before this reading.
@@ -158,6 +222,8 @@ class IdleClock:
                 over = over or last_sign <= offer.since < self._read_at
             wait = 0.0 if over else max(window - idle_seconds, _LAST_MOMENT_SECONDS)
             state, reason = _free_state(guest, wait)
+            if self.withheld and not wait:
+                state, reason, wait = (state, reason, None) if guest else ("idle", self.withheld, None)
         return Gpu(
             node=self._node,
             index=self._index,
@@ -173,13 +239,14 @@ class IdleClock:
             idle_seconds=idle_seconds,
             lendable_in_seconds=wait,
             lease_id=guest.lease_id if guest else None,
-            job_id=guest.job_id if guest else None,
+            job_id=guest.job_id if guest and not guest.pulse else None,
             drained=self.drain is not None,
             minor_number=self.identity.minor_number,
             pci_bus_id=self.identity.pci_bus_id,
+            health=self.health,
         )
 
-    def reading(self, gpu_count: int, now: float) -> Reading | None:
+    def reading(self, gpu_count: int, now: float, checked: bool = False) -> Reading | None:
         """A GPU that has never answered is reported too, so that the executor does not wait for it."""
         if self._read_at is None and now - self._began < FIRST_LOOK_SECONDS:
             return None
@@ -188,10 +255,26 @@ class IdleClock:
             gpu_count=gpu_count,
             read_at=self._began if self._read_at is None else self._read_at,
             readable=self._finding.unknown is None,
-            owner=self._finding.owner or self._finding.unfit,
+            owner=None if self._finding.phantom else self._finding.owner or self._finding.unfit,
             guests=self._finding.guests,
             residue=self._finding.residue,
+            checked=checked,
         )
+
+    def _note_use(self, sample: Sample, now: float) -> None:
+        finding, busy = self._finding, (sample.utilization_pct or 0) > self._rules.idle_utilization_pct
+        self._untouched = self._untouched and not (finding.owner or finding.resident or self._claim())
+        # A resident owner keeps the clocks up, and the GPU warm. A pulse is too short to matter.
+        if not (self.guest and self.guest.pulse) and (
+            busy or finding.owner or finding.guests or finding.resident
+        ):
+            self._worked_at = now
+        if sample.utilization_pct != 100 or (not self.guest and (sample.processes or finding.residue)):
+            self.wedged_since = None
+        elif not self.guest:
+            self.wedged_since = self.wedged_since or now
+        elif not self.guest.pulse:
+            self.wedged_since = None
 
     def _find_guest(self) -> None:
         guests = self._holds.guests if self._holds else ()
@@ -211,13 +294,18 @@ class IdleClock:
 
     def _obstacle(self, stale: bool) -> tuple[GpuState, str] | None:
         finding, guest = self._finding, self.guest
+        if found := self.health.quarantine:
+            return "quarantined", found.text
         if stale:
             return "unknown", "the driver has stopped answering"
         if finding.unknown:
             return "unknown", f"{self.drain.reason}; {finding.unknown}" if self.drain else finding.unknown
         if guest and guest.stuck:
             what = "will not die" if guest.phase == "stopping" else "is gone, but its memory is not back"
-            return "quarantined", f"stuck: the guest of job {guest.job_id} {what}"
+            return (
+                "quarantined",
+                f"stuck: {'the pulse' if guest.pulse else f'the guest of job {guest.job_id}'} {what}",
+            )
         if claim := self._claim():
             return "claimed", claim
         if self.drain:
@@ -269,8 +357,13 @@ class IdleClock:
             owner, self._last_guest_at = _describe(owners), None
         elif residue and not self._maybe_guests(self._residue_since, now):
             owner = f"{format_size(excess)} is in use by no listed process"
+        elif guest and guest.pulse and self._finding.phantom:  # only a look after the pulse can tell
+            return replace(self._finding, guests=guests, residue=residue)
         else:
             owner = None if guest or guests else self._utilization(sample, now)
+            return _Finding(
+                owner=owner, guests=guests, residue=residue, phantom=bool(owner and not processes)
+            )
         return _Finding(owner=owner, guests=guests, residue=residue)
 
     def _attribute(self, process: Process, now: float) -> _Known | None:
@@ -306,18 +399,22 @@ class IdleClock:
                 self._last_guest_at = None
             return None
         # Killing a process mid-kernel can leave an empty GPU reading 100% until its next use.
-        if recent or (self._last_guest_at is not None and not sample.processes):
+        if not self._finding.phantom and (
+            recent or (self._last_guest_at is not None and not sample.processes)
+        ):
             return None
         self._last_guest_at = None
         if sample.processes:
             return f"utilization is {sample.utilization_pct}%"
         return (
             f"utilization reads {sample.utilization_pct}% with no process and no memory; "
-            "if it stays so, running any CUDA program to its end resets the counter"
+            "if it stays so, a pulse or any other CUDA program resets the counter"
         )
 
 
 def _free_state(guest: Guest | None, wait: float) -> tuple[GpuState, str]:
+    if guest and guest.pulse:
+        return "leased", "running a health pulse"
     if guest:
         leaving = guest.phase in ("stopping", "returning")
         return "leased", f"job {guest.job_id} is leaving" if leaving else f"lent to job {guest.job_id}"

@@ -2,19 +2,24 @@
 
 import os
 import time
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from ctypes import byref
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import pynvml
 from msgspec.structs import replace
 
 from sublet import procs
+from sublet.contracts.health import Conditions, Vitals
 from sublet.errors import SubletError
-from sublet_sensor.samples import Identity, Process, Sample, Unreadable
+from sublet_sensor.samples import Identity, Lost, Process, Sample, Unreadable
 
 # The kernel gives the host's PID namespace this fixed inode number.
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _RECENT_SECONDS = 1.0
+_RECOVERY_ACTION_FIELD = 230
+_XIDS_PER_READING = 64
 _ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _TRY_SIMULATED = "to try Sublet without one, run: sublet up --simulate 4"
 _COMPUTE_MODES: dict[int | None, Literal["shared", "prohibited"]] = {
@@ -36,7 +41,108 @@ def _optional(call: Callable[..., Any], *arguments: object) -> Any:
             tries -= 1
             # A process list can outgrow the buffer that was sized for it a moment ago.
             if error.value != pynvml.NVML_ERROR_INSUFFICIENT_SIZE or not tries:
-                raise Unreadable(f"the driver says: {error}") from None
+                kind = Lost if error.value == pynvml.NVML_ERROR_GPU_IS_LOST else Unreadable
+                raise kind(f"the driver says: {error}") from None
+
+
+def _extra(name: str, *arguments: object) -> Any:
+    """A reading that lending can do without. It may need root, or be newer than this nvidia-ml-py."""
+    try:
+        return _optional(getattr(pynvml, name), *arguments) if hasattr(pynvml, name) else None
+    except Lost:
+        raise
+    except Unreadable:
+        return None
+
+
+def _listen_for_xids(handle: object) -> object | None:
+    """Xids from before this call are never delivered."""
+    if not (_extra("nvmlDeviceGetSupportedEventTypes", handle) or 0) & pynvml.nvmlEventTypeXidCriticalError:
+        return None
+    events: object | None = _extra("nvmlEventSetCreate")
+    try:
+        pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
+    except pynvml.NVMLError:
+        _extra("nvmlEventSetFree", events)
+        return None
+    return events
+
+
+def _xids(events: object) -> Iterator[int]:
+    for _ in range(_XIDS_PER_READING):
+        if (event := _extra("nvmlEventSetWait_v2", events, 0)) is None:  # a timeout is the usual answer
+            return
+        yield event.eventData
+
+
+def _sram_threshold_exceeded(handle: object) -> bool | None:
+    if not hasattr(pynvml, "c_nvmlEccSramErrorStatus_v1_t"):
+        return None
+    status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    answered = _extra("nvmlDeviceGetSramEccErrorStatus", handle, byref(status)) is not None
+    return bool(status.bThresholdExceeded) if answered else None
+
+
+def _vitals(handle: object, events: object | None) -> Vitals:
+    def errors(counter: int) -> Any:
+        return _extra(
+            "nvmlDeviceGetTotalEccErrors", handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, counter
+        )
+
+    def either(new: str, old: str, *arguments: object) -> Any:
+        reading = _extra(new, handle, *arguments)
+        return _extra(old, handle, *arguments) if reading is None else reading
+
+    # Before Ampere, bad pages are retired instead.
+    rows = _extra("nvmlDeviceGetRemappedRows", handle)
+    pending = rows[2] if rows else _extra("nvmlDeviceGetRetiredPagesPendingStatus", handle)
+    fields = _extra("nvmlDeviceGetFieldValues", handle, [_RECOVERY_ACTION_FIELD])
+    return Vitals(
+        ecc_volatile=errors(pynvml.NVML_VOLATILE_ECC),
+        ecc_lifetime=errors(pynvml.NVML_AGGREGATE_ECC),
+        # After the counts, so that the Xid which says that an error was contained never comes later than it.
+        xids=None if events is None else tuple(_xids(events)),
+        remap_pending=None if pending is None else bool(pending),
+        remap_failed=bool(rows[3]) if rows else None,
+        sram_threshold_exceeded=_sram_threshold_exceeded(handle),
+        recovery_action=fields[0].value.uiVal
+        if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS
+        else None,
+        temperature_c=either(
+            "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
+        ),
+        clock_reasons=either(
+            "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
+        ),
+    )
+
+
+class Card(NamedTuple):
+    """A GPU, as the pulse's process needs it."""
+
+    pci_bus_id: str | None
+    conditions: Conditions
+    sm_clock_mhz: Callable[[], int | None]
+
+
+def cards(uuids: Iterable[str]) -> Iterator[Card]:
+    pynvml.nvmlInit()
+    for uuid in uuids:
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+        pci, milliwatts = (
+            _extra("nvmlDeviceGetPciInfo_v3", handle),
+            _extra("nvmlDeviceGetEnforcedPowerLimit", handle),
+        )
+        conditions = Conditions(
+            model=_extra("nvmlDeviceGetName", handle),
+            driver=_extra("nvmlSystemGetDriverVersion"),
+            max_sm_clock_mhz=_extra("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
+            power_limit_watts=milliwatts and milliwatts / 1000,
+            shared=_extra("nvmlDeviceGetVirtualizationMode", handle)
+            == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+        )
+        clock = partial(_extra, "nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM)
+        yield Card(pci.busId if pci else None, conditions, clock)
 
 
 def _processes(handle: object) -> tuple[Process, ...] | None:
@@ -86,12 +192,16 @@ def _with_utilization(handle: object, processes: tuple[Process, ...]) -> tuple[P
 class Nvml:
     def __init__(self) -> None:
         self._handles: dict[int, object] = {}
+        self._events: dict[int, object | None] = {}
         self._private_pids = in_private_pid_namespace()
         self._let_go = False
 
     def let_go(self) -> None:
         if not self._let_go:
-            self._handles, self._let_go = {}, True
+            for events in self._events.values():
+                if events is not None:
+                    _extra("nvmlEventSetFree", events)
+            self._handles, self._events, self._let_go = {}, {}, True
             _optional(pynvml.nvmlShutdown)
 
     def open(self) -> int:
@@ -123,7 +233,15 @@ class Nvml:
             model=_optional(pynvml.nvmlDeviceGetName, handle),
             minor_number=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
             pci_bus_id=pci.busId if pci else None,
+            serial=_extra("nvmlDeviceGetSerial", handle),
+            vbios=_extra("nvmlDeviceGetVbiosVersion", handle),
         )
+
+    def vitals(self, index: int) -> Vitals:
+        handle = self._handles[index]
+        if index not in self._events:
+            self._events[index] = _listen_for_xids(handle)
+        return _vitals(handle, self._events[index])
 
     def sample(self, index: int, per_process: bool) -> Sample:
         handle = self._handles[index]

@@ -19,10 +19,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sublet import procs
-from sublet_sensor.samples import Driver, Identity, Process, Sample, Unreadable
+from sublet.contracts.health import Vitals
+from sublet_sensor.samples import Driver, Identity, Lost, Process, Sample, Unreadable
 
 log = logging.getLogger(__name__)
 
+DETACHED = "Sublet has let go of the driver, so the GPU can be reset"
 _STALL_SECONDS = 0.05
 
 
@@ -32,6 +34,9 @@ class Look(NamedTuple):
     read_at: float
     # Or the reason why there is none.
     sample: Sample | str
+    # Only now and then.
+    vitals: Vitals | None = None
+    lost: bool = False
 
 
 def _with_lineage(process: Process) -> Process:
@@ -49,7 +54,9 @@ def _with_lineage(process: Process) -> Process:
 
 
 class Poller:
-    def __init__(self, driver: Driver, count: int, deliver: Callable[[list[Look]], None]) -> None:
+    def __init__(
+        self, driver: Driver, count: int, vitals_seconds: float, deliver: Callable[[list[Look]], None]
+    ) -> None:
         self._driver = driver
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
@@ -61,6 +68,9 @@ class Poller:
         self.per_process = False
         self.detached: frozenset[int] = frozenset()
         self._attached = set(range(count))
+        self._vitals_seconds = vitals_seconds
+        self._vitals_due = [-math.inf] * count
+        self._urgent: set[int] = set()
         self._identities: dict[int, Identity] = {}
         self._todo: deque[int] = deque()
         self._done: deque[Look] = deque()
@@ -70,9 +80,13 @@ class Poller:
     def pace(self, index: int, interval_seconds: float) -> None:
         self._intervals[index] = interval_seconds
 
+    def want_vitals(self, index: int) -> None:
+        self._vitals_due[index] = -math.inf
+
     def ask(self, at_once: Iterable[int] = ()) -> None:
         """Look at what is due. `at_once` get a look that begins after this call."""
         for index in at_once:
+            self._urgent.add(index)
             self._asked_at[index] = -math.inf
         now = time.monotonic()
         answered = [index for index in range(len(self._intervals)) if index not in self._unanswered]
@@ -113,28 +127,41 @@ class Poller:
             with suppress(IndexError):
                 while True:
                     index = self._todo.popleft()
-                    self._progress_at = read_at = time.monotonic()
-                    sample = self._look(index)
-                    self._done.append(Look(index, self._identities.get(index), read_at, sample))
+                    self._progress_at = time.monotonic()
+                    self._done.append(self._look(index))
             with suppress(RuntimeError):  # the event loop has closed
                 self._loop.call_soon_threadsafe(self._turn)
 
-    def _look(self, index: int) -> Sample | str:
+    def _look(self, index: int) -> Look:
+        read_at, vitals, lost = time.monotonic(), None, False
+        # An owner may be waiting on an urgent look, so vitals that are merely due wait for the next.
+        due = self._vitals_due[index]
+        with_vitals = due == -math.inf or (due <= read_at and index not in self._urgent)
+        self._urgent.discard(index)
         try:
-            if index in self.detached:
-                if index in self._attached:
-                    self._attached, self._identities = set(), {}
-                    self._driver.let_go()
-                return "Sublet has let go of the driver, so the GPU can be reset"
-            if index not in self._identities:
-                self._attached.add(index)
-                self._identities[index] = self._driver.identify(index)
-            sample = self._driver.sample(index, self.per_process)
+            sample = self._sample(index)
+            if with_vitals and not isinstance(sample, str):
+                self._vitals_due[index] = read_at + self._vitals_seconds
+                vitals = self._driver.vitals(index)
         except Unreadable as error:
-            return str(error)
+            sample, lost = str(error), isinstance(error, Lost)
         except Exception as error:
             log.debug("a reading failed", exc_info=True)
-            return f"the reading failed: {error!r}"
+            sample = f"the reading failed: {error!r}"
+        if isinstance(sample, str):  # it is not lent again before its health is known
+            self.want_vitals(index)
+        return Look(index, self._identities.get(index), read_at, sample, vitals, lost)
+
+    def _sample(self, index: int) -> Sample | str:
+        if index in self.detached:
+            if index in self._attached:
+                self._attached, self._identities = set(), {}
+                self._driver.let_go()
+            return DETACHED
+        if index not in self._identities:
+            self._attached.add(index)
+            self._identities[index] = self._driver.identify(index)
+        sample = self._driver.sample(index, self.per_process)
         if sample.processes:
             return replace(sample, processes=tuple(map(_with_lineage, sample.processes)))
         return sample

@@ -1,19 +1,31 @@
-"""The sensor on the bus: the node's key in the fleet bucket, and idle and busy events."""
+"""The sensor on the bus: the node's key in the fleet bucket, and events."""
 
 import asyncio
 import os
 from collections import deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from sublet.bus.connection import Bus, NoResponders
 from sublet.contracts import subjects
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, GpuEvent, NodeReport
+from sublet.contracts.health import Pulse
 from sublet.service import first_of, now, pause
 
 _MIN_SECONDS_BETWEEN_REPORTS = 0.05
 _EVENTS_KEPT_OFFLINE = 1000
 _RETRY_SECONDS = 0.1
+_PULSE_BYTES = 2**19
+
+
+def within_a_message(pulse: Pulse) -> Pulse:
+    """Of a very long pulse, the verdicts travel and the raw measurements do not."""
+    if len(encode(pulse)) <= _PULSE_BYTES:
+        return pulse
+    bare = (replace(it, runs=(), copies=(), confirming_runs=(), confirming_copies=()) for it in pulse.gpus)
+    return replace(pulse, gpus=tuple(bare))
 
 
 class Publisher:
@@ -22,15 +34,15 @@ class Publisher:
         self._gpus = gpus
         self._start_id = os.urandom(8).hex()
         self._changed = asyncio.Event()
-        self._events: deque[tuple[str, str, GpuEvent]] = deque(maxlen=_EVENTS_KEPT_OFFLINE)
+        self._events: deque[tuple[str, str, GpuEvent | Pulse]] = deque(maxlen=_EVENTS_KEPT_OFFLINE)
         self._new_event = asyncio.Event()
 
     def report_soon(self) -> None:
         self._changed.set()
 
-    def announce(self, kind: str, gpu: Gpu) -> None:
-        subject = subjects.gpu_event(kind, self._node)
-        self._events.append((subject, os.urandom(12).hex(), GpuEvent(gpu, now().wall)))
+    def announce(self, kind: str, news: Gpu | Pulse) -> None:
+        event = GpuEvent(news, now().wall) if isinstance(news, Gpu) else within_a_message(news)
+        self._events.append((subjects.gpu_event(kind, self._node), os.urandom(12).hex(), event))
         self._new_event.set()
 
     async def session(self, bus: Bus) -> None:

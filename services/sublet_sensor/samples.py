@@ -4,6 +4,8 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from sublet.contracts.health import Vitals
+
 
 class Identity(Struct, frozen=True, kw_only=True):
     uuid: str
@@ -11,6 +13,8 @@ class Identity(Struct, frozen=True, kw_only=True):
     simulated: bool = False
     minor_number: int | None = None
     pci_bus_id: str | None = None
+    serial: str | None = None
+    vbios: str | None = None
 
 
 class Process(Struct, frozen=True, kw_only=True):
@@ -45,6 +49,10 @@ class Unreadable(Exception):
     """The driver gave an error. The message is the reason to show."""
 
 
+class Lost(Unreadable):
+    """The GPU has fallen off the bus."""
+
+
 class Driver(Protocol):
     """Any call may block for ever, so each is made from a thread that nothing waits for."""
 
@@ -55,6 +63,9 @@ class Driver(Protocol):
 
     def sample(self, index: int, per_process: bool) -> Sample:
         """`per_process` asks for each process's utilization too."""
+
+    def vitals(self, index: int) -> Vitals:
+        """Raises only `Lost`: health that cannot be read does not blind the sensor."""
 
     def let_go(self) -> None:
         """Detach from every GPU. `identify` attaches to one again."""

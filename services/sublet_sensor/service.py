@@ -1,28 +1,38 @@
-"""The sensor's shell: looks go into the idle clocks, and what they say goes to the executor and the fleet."""
+"""The sensor's shell: looks go into the idle clocks and the ward, and what they say goes to the executor and the fleet."""
 
 import asyncio
 import concurrent.futures
 import logging
+import math
+import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from sublet import paths, sockets
+from sublet import paths, procs, sockets
+from sublet.bus.connection import Bus
 from sublet.bus.session import stay_connected
 from sublet.config import Config
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.node import Holds
+from sublet.contracts.node import Holds, ToSensor
 from sublet.errors import SubletError
 from sublet.link import Link
 from sublet.owner.lockfile import GuestMark
-from sublet.service import Context, first_of
+from sublet.service import Context, first_of, now, pause
 from sublet_sensor import metrics
+from sublet_sensor.desk import Desk
+from sublet_sensor.health import rules as health_rules
+from sublet_sensor.health.clinic import Clinic
+from sublet_sensor.health.store import Store
+from sublet_sensor.health.ward import Ward
 from sublet_sensor.idle import IdleClock, Rules
-from sublet_sensor.poller import Look, Poller
+from sublet_sensor.news import News
+from sublet_sensor.poller import DETACHED, Look, Poller
 from sublet_sensor.publisher import Publisher
 from sublet_sensor.samples import Driver
 
@@ -36,39 +46,75 @@ _POLL_BUSY_SECONDS = 1.0
 # The fleet hears of a change this much later than the executor, so as not to compete with a hand-back.
 _SHOW_DELAY_SECONDS = 0.005
 _OPEN_SECONDS = 60
+_SAVE_SECONDS = 10
 _REDIAL_SECONDS = 0.05
 
-_decode_holds = msgspec.json.Decoder(Holds).decode
+_decode = msgspec.json.Decoder(ToSensor).decode
+
+
+def _idle_rules(config: Config) -> Rules:
+    harvest = config.harvest
+    return Rules(
+        idle_utilization_pct=harvest.idle_utilization_pct,
+        idle_window_seconds=harvest.idle_window,
+        unexplained_memory_bytes=harvest.unexplained_memory,
+        display_programs=harvest.display_programs,
+        display_memory_bytes=harvest.display_memory,
+        quiet=harvest.idle_rule == "quiet",
+        headroom_bytes=harvest.quiet_headroom,
+        lend_exclusive=harvest.lend_exclusive,
+        lend_in_pid_namespace=harvest.lend_in_pid_namespace,
+    )
+
+
+def rules_of_health(config: Config) -> health_rules.Rules:
+    given = config.health.model_dump()
+    return health_rules.Rules(
+        enforcing=config.health.mode == "enforce",
+        pulses=config.pulses,
+        idle_window=config.harvest.idle_window,
+        off=frozenset(
+            key.removeprefix("check_") for key, on in given.items() if key.startswith("check_") and not on
+        ),
+        **{key: given[key] for key in health_rules.Rules.__struct_fields__ if key in given},
+    )
 
 
 class Sensor:
     def __init__(self, config: Config, driver: Driver, count: int) -> None:
-        harvest = config.harvest
-        rules = Rules(
-            idle_utilization_pct=harvest.idle_utilization_pct,
-            idle_window_seconds=harvest.idle_window,
-            unexplained_memory_bytes=harvest.unexplained_memory,
-            display_programs=harvest.display_programs,
-            display_memory_bytes=harvest.display_memory,
-            quiet=harvest.idle_rule == "quiet",
-            headroom_bytes=harvest.quiet_headroom,
-            lend_exclusive=harvest.lend_exclusive,
-            lend_in_pid_namespace=harvest.lend_in_pid_namespace,
-        )
+        rules, health, name = _idle_rules(config), rules_of_health(config), config.node.name
+        self._config = config
         self._folder = config.node.directory
         self._link: Link | None = None
         self._guest_mark = GuestMark(self._folder)
-        self._clocks = [IdleClock(config.node.name, index, rules, time.monotonic()) for index in range(count)]
-        self._shown: dict[int, tuple[object, ...]] = {}
-        self._announced: dict[int, str] = {}
-        self.publisher = Publisher(config.node.name, self.gpus)
-        self._poller = Poller(driver, count, self._on_looks)
+        self._clocks = [IdleClock(name, index, rules, time.monotonic()) for index in range(count)]
+        self._store = Store(config)
+        boot_id = procs.read("/proc/sys/kernel/random/boot_id").decode().strip()
+        self._ward = Ward(
+            Clinic(name, health, os.urandom(4).hex()), health, self._clocks, boot_id, self._store.saved
+        )
+        self.desk = Desk(config, self._ward, self._store, self.gpus, self._advance)
+        self._publisher = Publisher(name, self.gpus)
+        self._news = News(self._publisher)
+        self._poller = Poller(driver, count, config.health.poll, self._on_looks)
         self._quiet = self._poller.per_process = rules.quiet
         self._show_timer: asyncio.TimerHandle | None = None
+        self._health_changed = asyncio.Event()
 
     def gpus(self) -> tuple[Gpu, ...]:
-        now = time.monotonic()
-        return tuple(clock.gpu(now) for clock in self._clocks)
+        moment = time.monotonic()
+        return tuple(clock.gpu(moment) for clock in self._clocks)
+
+    async def session(self, bus: Bus) -> None:
+        await first_of(self._publisher.session(bus), self.desk.session(bus))
+
+    async def keep_saved(self) -> None:
+        while True:
+            await pause(self._health_changed, _SAVE_SECONDS)
+            try:
+                await self._store.save(self._ward.kept)
+            except SubletError as error:
+                log.warning("cannot save the GPUs' health", extra={"error": str(error)})
 
     async def talk_to_executor(self) -> None:
         while True:
@@ -78,50 +124,88 @@ class Sensor:
                 await asyncio.sleep(_REDIAL_SECONDS)
                 continue
             closed = asyncio.Event()
-            self._link = Link(sock, lambda line: self._on_holds(_decode_holds(line)), closed.set)
+            self._link = Link(sock, self._on_line, closed.set)
             await closed.wait()
             self._link = None
+            self._ward.pulse_ended(None, now())
             self._on_holds(None)
 
     async def notice_hangs(self) -> None:
         """A GPU that hangs delivers nothing, so its change of state has to be looked for."""
         while True:
             await asyncio.sleep(_POLL_BUSY_SECONDS)
-            self._tell(gpu.index for gpu in self.gpus() if gpu.state == "unknown")
+            self._tell(
+                gpu.index for gpu in self.gpus() if gpu.utilization_pct is None or gpu.state == "unknown"
+            )
 
     def _on_looks(self, looks: list[Look]) -> None:
         # The executor names a guest before the guest runs. Hear that before judging what was seen.
         if self._link:
             self._link.catch_up()
+        moment = now()
         for look in looks:
             clock = self._clocks[look.gpu_index]
             clock.identify(look.identity or clock.identity)
             clock.observe(look.sample, look.read_at)
-        self._tell(look.gpu_index for look in looks)
+            health = clock.health
+            self._ward.look(
+                look.gpu_index, look.vitals, moment, lost=look.lost, detached=look.sample == DETACHED
+            )
+            if clock.health.faults != health.faults:
+                self._health_changed.set()
+        self._tell(
+            (look.gpu_index for look in looks), checked=[look.gpu_index for look in looks if look.vitals]
+        )
         self._guest_mark.show(any(clock.shows_a_guest for clock in self._clocks))
 
+    def _on_line(self, line: bytes) -> None:
+        if isinstance(message := _decode(line), Holds):
+            self._on_holds(message)
+        else:
+            self._ward.pulse_ended(message, now())
+            self._advance()
+
     def _on_holds(self, holds: Holds | None) -> None:
-        now = time.monotonic()
+        moment = time.monotonic()
         look_now: list[int] = []
         changed: list[int] = []
         for index, clock in enumerate(self._clocks):
             before = clock.guest
-            if clock.hold(holds, now):
+            if clock.hold(holds, moment):
                 guest = clock.guest
+                if guest and guest.failed:
+                    self._poller.want_vitals(index)
                 gone = guest and guest.phase == "returning" and guest != before
                 (look_now if gone or (clock.offer and not guest) else changed).append(index)
         self._poller.per_process = self._quiet or bool(holds and holds.offered)
         if holds:  # while the executor is away, what was let go stays so
             self._poller.detached = frozenset(n for n, clock in enumerate(self._clocks) if clock.may_detach)
+            self._ward.overrule(holds.overruled)
         self._tell(changed)
         self._poller.ask(at_once=look_now)
 
-    def _tell(self, indices: Iterable[int]) -> None:
-        now, lines = time.monotonic(), []
+    def _advance(self) -> None:
+        changed, start = self._ward.advance(now())
+        if changed:
+            self._health_changed.set()
+            self._tell(changed)
+        if start and self._link:
+            timeout, simulated = (
+                math.ceil(self._config.health.pulse_timeout),
+                bool(self._config.node.simulate),
+            )
+            self._link.send(encode(replace(start, timeout_seconds=timeout, simulated=simulated)))
+        for pulse in self._ward.clinic.take_finished():
+            self._news.of_pulse(pulse)
+
+    def _tell(self, indices: Iterable[int], checked: Collection[int] = ()) -> None:
+        moment, lines = time.monotonic(), []
         for index in indices:
             clock = self._clocks[index]
             self._poller.pace(index, _poll_interval(clock))
-            if reading := clock.reading(len(self._clocks), now):
+            if clock.guest and clock.guest.failed:
+                self._poller.want_vitals(index)
+            if reading := clock.reading(len(self._clocks), moment, index in checked):
                 lines.append(encode(reading))
         if lines and self._link:
             self._link.send(b"\n".join(lines))
@@ -132,23 +216,10 @@ class Sensor:
             self._show_timer = asyncio.get_running_loop().call_later(_SHOW_DELAY_SECONDS, self._show_all)
 
     def _show_all(self) -> None:
+        self._advance()
         self._show_timer = None
         for gpu in self.gpus():
-            self._show(gpu)
-
-    def _show(self, gpu: Gpu) -> None:
-        # The reason of an idle GPU is a countdown. Only a countdown that starts again is news.
-        began = round(time.monotonic() - (gpu.idle_seconds or 0))
-        shown = (gpu.state, began if gpu.state == "idle" else gpu.reason, gpu.lease_id)
-        if self._shown.get(gpu.index) == shown:
-            return
-        self._shown[gpu.index] = shown
-        self.publisher.report_soon()
-        state = "harvestable" if gpu.state == "leased" else gpu.state
-        if self._announced.get(gpu.index, "unknown") != state:
-            self._announced[gpu.index] = state
-            self.publisher.announce("busy" if gpu.idle_seconds is None else "idle", gpu)
-            log.info("gpu changed", extra={"gpu": gpu.index, "state": state, "reason": gpu.reason})
+            self._news.of_gpu(gpu)
 
 
 def _poll_interval(clock: IdleClock) -> float:
@@ -199,7 +270,9 @@ async def _sense(context: Context) -> None:
     await first_of(
         sensor.talk_to_executor(),
         sensor.notice_hangs(),
-        stay_connected(context.credentials, f"sensor {config.node.name}", sensor.publisher.session),
+        sensor.keep_saved(),
+        sensor.desk.serve_here(),
+        stay_connected(context.credentials, f"sensor {config.node.name}", sensor.session),
     )
 
 

@@ -7,8 +7,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from sublet.contracts.health import Vitals
 from sublet.owner.lockfile import is_locked
-from sublet.simulated import MEMORY_BYTES
+from sublet.simulated import MEMORY_BYTES, MODEL, impairment_in
 from sublet_sensor.samples import Identity, Process, Sample, Unreadable
 
 
@@ -28,10 +29,20 @@ class Simulated:
         return len(self._uuids)
 
     def identify(self, index: int) -> Identity:
-        return Identity(uuid=self._uuids[index], model="Simulated GPU", simulated=True)
+        return Identity(uuid=self._uuids[index], model=MODEL, simulated=True)
 
     def let_go(self) -> None:
         """Nothing is held between readings."""
+
+    def vitals(self, index: int) -> Vitals:
+        impairment = impairment_in(self._gpu_folders[index])
+        return Vitals(
+            ecc_volatile=int(impairment == "ecc"),
+            remap_pending=False,
+            temperature_c=85 if impairment == "hot" else 35,
+            clock_reasons=0,
+            xids=(),
+        )
 
     def sample(self, index: int, per_process: bool) -> Sample:
         folder = self._gpu_folders[index]

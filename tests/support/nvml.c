@@ -13,11 +13,13 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, MAX_PROCESSES = 64, TEXT = 96, PATH = 1024 };
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, MAX_PROCESSES = 64, TEXT = 96, PATH = 1024 };
 typedef unsigned long long u64;
 typedef struct { unsigned pid; u64 memory; unsigned instance[2]; } Process;
 typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
 typedef struct { unsigned pid; u64 time; unsigned percent[4]; } Use;
+typedef struct { unsigned id, scope; long long time, latency; unsigned type, code; u64 value; } Field;
+typedef struct { long gpu; u64 type, data; unsigned instance[2]; } Event;
 typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
 
 /* A handle is the GPU's index plus one. Handle 0 is the driver itself. */
@@ -139,4 +141,52 @@ int nvmlDeviceGetMemoryInfo_v2(long gpu, Memory *memory) {
     memory->reserved = 500ULL << 20;
     memory->free = memory->total - memory->reserved - memory->used;
     return OK;
+}
+
+/* Health. */
+
+static int wide(long gpu, const char *name, u64 *result) {
+    unsigned narrow;
+    int code = number(gpu, name, &narrow);
+    if (code == OK) *result = narrow;
+    return code;
+}
+
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { return strcpy(text, "580.65.06"), OK; }
+int nvmlDeviceGetSerial(long gpu, char *text, unsigned size) { return value(gpu, "serial", text); }
+int nvmlDeviceGetTemperature(long gpu, int sensor, unsigned *c) { return number(gpu, "temperature", c); }
+int nvmlDeviceGetClockInfo(long gpu, int kind, unsigned *mhz) { return number(gpu, "clock", mhz); }
+int nvmlDeviceGetMaxClockInfo(long gpu, int kind, unsigned *mhz) { return number(gpu, "max_clock", mhz); }
+int nvmlDeviceGetCurrentClocksEventReasons(long gpu, u64 *bits) { return wide(gpu, "clock_reasons", bits); }
+int nvmlDeviceGetSupportedEventTypes(long gpu, u64 *types) { return wide(gpu, "event_types", types); }
+
+int nvmlDeviceGetTotalEccErrors(long gpu, int uncorrected, int lifetime, u64 *count) {
+    return uncorrected ? wide(gpu, lifetime ? "ecc_lifetime" : "ecc_volatile", count) : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetRemappedRows(long gpu, unsigned *corrected, unsigned *others, unsigned *pending, unsigned *failed) {
+    return number(gpu, "remap_failed", failed), number(gpu, "remap_pending", pending);
+}
+
+int nvmlDeviceGetFieldValues(long gpu, int count, Field *field) {
+    field->code = field->id == 230 ? wide(gpu, "recovery_action", &field->value) : NOT_SUPPORTED;
+    return OK;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
+    char text[TEXT];
+    for (*handle = 1; value(*handle, "uuid", text) == OK; ++*handle)
+        if (!strcmp(text, uuid)) return OK;
+    return NOT_FOUND;
+}
+
+/* An event set holds the GPU that it listens to. The file "xid" is delivered once. */
+int nvmlEventSetCreate(long **set) { return *set = calloc(1, sizeof **set), OK; }
+int nvmlEventSetFree(long *set) { return free(set), OK; }
+int nvmlDeviceRegisterEvents(long gpu, u64 types, long *set) { return *set = gpu, OK; }
+
+int nvmlEventSetWait_v2(long *set, Event *event, unsigned milliseconds) {
+    char path[PATH];
+    if (wide(*set, "xid", &event->data) != OK) return TIMEOUT;
+    return unlink(path_of(path, *set, "xid")), OK;
 }

@@ -19,6 +19,11 @@ class StandIn:
     def __init__(self, root, library_folder, count):
         self.root = root
         self.env = {"STAND_IN_NVML": str(root), "LD_LIBRARY_PATH": str(library_folder)}
+        # With this as well, a pulse runs its own routine.
+        self.with_cupy = self.env | {
+            "PYTHONPATH": str(Path(__file__).with_name("numpy_cupy")),
+            "P2P_MIN_GBS": "0.01",
+        }
         self._held = []
         for index in range(count):
             for kind in ("compute", "graphics", "mps"):
@@ -27,6 +32,10 @@ class StandIn:
                 index, uuid=self.uuid(index), name="NVIDIA H100 80GB HBM3", pci=f"00000000:1{index}:00.0"
             )
             self.set(index, minor=index, compute_mode=0, utilization=0, unlisted_mib=3, lists="yes")
+            self.set(
+                index, ecc_volatile=0, ecc_lifetime=0, remap_pending=0, remap_failed=0, recovery_action=0
+            )
+            self.set(index, temperature=33, clock_reasons=1, event_types=8, clock=1980, max_clock=1980)
         self.set(None, init=0, count=count)
 
     @staticmethod

@@ -41,7 +41,7 @@ class Life:
         return effects
 
     def outcome(self, clock):
-        ended = self(clock, Gone())[0]
+        ended = (self(clock, Gone()) or self(clock + 1, Tick()))[0]
         return ended.status, ended.reason, ended.exit_code
 
 
@@ -139,3 +139,32 @@ def test_in_any_order_a_lease_runs_once_ends_once_and_yields_to_its_owner(script
         assert PHASES.index(life.lease.phase_name) >= PHASES.index(before.phase_name)
         if event is OWNER:
             assert life.lease.phase_name == "returning" or life.lease.phase.killed
+
+
+QUARANTINE = Stop(Cause("preempted", "quarantined", "Xid 79"), grace_seconds=10)
+
+
+def test_a_failure_is_reported_once_a_reading_has_cleared_the_gpu_of_blame():
+    life = Life()
+    assert life(1, Exited(1)) + life(1, Gone()) + life(1.5, Tick()) == []
+    ended, returned = life(1.6, SeenClean("GPU-0", 1.5))
+    assert (ended.reason, ended.exit_code, returned) == ("exited", 1, LeaseReturned("a"))
+
+
+def test_a_fault_of_the_gpu_excuses_a_failure_whichever_is_heard_of_first():
+    for events in (
+        [QUARANTINE, Exited(1), Gone()],
+        [Exited(1), QUARANTINE, Gone()],
+        [Exited(1), Gone(), QUARANTINE],
+    ):
+        life = Life()
+        effects = [effect for event in events for effect in life(1, event)]
+        assert (effects[-1].status, effects[-1].reason) == ("preempted", "quarantined")
+        assert life(3, SeenClean("GPU-0", 2)) == [LeaseReturned("a")]
+
+
+def test_a_quarantine_does_not_take_back_a_success():
+    life = Life()
+    life(1, Exited(0))
+    life(1, QUARANTINE)
+    assert life.outcome(1) == ("released", "exited", 0)

@@ -104,6 +104,11 @@ def render(settings: BrokerSettings, members: Iterable[Member], folder: Path, st
     for member in members:
         users = [{"user": login(member), "password": member.password}]
         accounts[login(member)] = {"users": users, "imports": _imports(member), "limits": _LIMITS}
+        if member.role == "node":
+            accounts[login(member)]["exports"] = [
+                {"service": subjects.sensor(member.name), "accounts": [HUB]}
+            ]
+            accounts[HUB]["imports"].append(_service(subjects.sensor(member.name), account=login(member)))
     config: _Entry = {
         "server_name": settings.name,
         "host": settings.listen,

@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from typing import Self, Unpack
 
 from sublet.bus.connection import Full, NoResponders
-from sublet.client import local, submission
+from sublet.client import local, sensor, submission
 from sublet.client.line import Line, PathLike, encoded
 from sublet.client.submission import Command, JobOptions
 from sublet.client.watch import Watch
@@ -16,8 +16,17 @@ from sublet.contracts import api, subjects
 from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import Gpu, TrainingResumed
+from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job, JobState, LogChunk, Submission
 from sublet.contracts.node import BreakClaim, Claim, ListClaims
+from sublet.contracts.sensor import (
+    ClearQuarantine,
+    GetHealth,
+    NodeHealth,
+    PulseProgress,
+    SensorRequest,
+    SetQuarantine,
+)
 from sublet.errors import JobNotFound, JobRejected, Unreachable
 from sublet.telemetry import tracing
 
@@ -185,6 +194,41 @@ class AsyncClient:
 
     async def undrain(self, node: str, gpus: Iterable[int] = ()) -> api.Drains:
         return await self._line.ask(api.DrainGpus(node, tuple(gpus), undo=True), api.Drains)
+
+    async def health(self, node: str | None = None) -> NodeHealth:
+        """Straight from a node's sensor. Here and below, no `node` is this machine's, and another is for admins."""
+        return await self._ask_sensor(node, GetHealth(), NodeHealth)
+
+    async def pulse(
+        self, node: str | None = None, gpus: Iterable[int] = (), *, runs: int | None = None
+    ) -> Pulse:
+        """Have a node pulse its GPUs, and wait. Those that are in use come back as `could_not_run`."""
+        return await sensor.pulse(lambda request: self._ask_sensor(node, request, PulseProgress), gpus, runs)
+
+    async def quarantine(
+        self, node: str | None = None, gpus: Iterable[int] = (), *, reason: str = ""
+    ) -> NodeHealth:
+        """Lend these GPUs no more, until `clear_quarantine`. Their jobs are stopped and requeued."""
+        return await self._ask_sensor(node, SetQuarantine(tuple(gpus), reason), NodeHealth)
+
+    async def clear_quarantine(self, node: str | None = None, gpus: Iterable[int] = ()) -> NodeHealth:
+        return await self._ask_sensor(node, ClearQuarantine(tuple(gpus)), NodeHealth)
+
+    async def pulses(self, node: str = "", *, within_seconds: float = 7 * 86400) -> list[Pulse]:
+        """Past pulses of one node or of all, oldest first."""
+        found: list[Pulse] = []
+        page = api.Pulses((), 0, more=True)
+        while page.more:
+            page = await self._line.ask(api.ListPulses(node, within_seconds, page.cursor), api.Pulses)
+            found += page.pulses
+        return found
+
+    async def _ask_sensor(
+        self, node: str | None, request: SensorRequest, expected: type[sensor.Reply]
+    ) -> sensor.Reply:
+        if node is None:
+            return await asyncio.to_thread(sensor.ask, sensor.node_here(self._state), request, expected)
+        return await self._line.ask(api.AskSensor(node, request), expected)
 
     async def training_resumed(self, node: str, gpus: Iterable[int | str] = ()) -> None:
         """Tell a node that its owner is at work. This needs an owner's or an admin's credentials."""

@@ -6,8 +6,10 @@ from msgspec import Meta, Struct
 
 from sublet.contracts.base import Message
 from sublet.contracts.gpus import Gpu
+from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job, JobState, LogChunk
 from sublet.contracts.leases import Drain
+from sublet.contracts.sensor import NodeHealth, PulseProgress, SensorRequest
 
 
 class Failure(Message, frozen=True):
@@ -77,6 +79,27 @@ class ForgetNode(Message, frozen=True):
     node: str
 
 
+class AskSensor(Message, frozen=True):
+    """For admins. Replies as the node's sensor does."""
+
+    node: str
+    request: SensorRequest
+
+
+class ListPulses(Message, frozen=True):
+    """Replies with `Pulses`, oldest first."""
+
+    node: Annotated[str, Meta(max_length=64)] = ""
+    within_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 1e9
+    cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+
+
+class Pulses(Message, frozen=True):
+    pulses: tuple[Pulse, ...]
+    cursor: int
+    more: bool
+
+
 class Drains(Message, frozen=True):
     node: str
     drains: tuple[Drain, ...]
@@ -134,7 +157,18 @@ class Status(Message, frozen=True):
     services: tuple[Service, ...]
 
 
-Request = (
-    GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog | ListGpus | GetStatus | DrainGpus | ForgetNode
+JobRequest = GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog
+Request = JobRequest | ListGpus | GetStatus | DrainGpus | ForgetNode | AskSensor | ListPulses
+Reply = (
+    Failure
+    | Jobs
+    | Cancelled
+    | Explanation
+    | LogPage
+    | Gpus
+    | Status
+    | Drains
+    | NodeHealth
+    | PulseProgress
+    | Pulses
 )
-Reply = Failure | Jobs | Cancelled | Explanation | LogPage | Gpus | Status | Drains

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from sublet.contracts.base import Id, Text, Versioned
+from sublet.contracts.health import Health
 
 GpuState = Literal["busy", "idle", "harvestable", "leased", "claimed", "quarantined", "unknown"]
 
@@ -35,6 +36,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     drained: bool = False
     minor_number: int | None = None
     pci_bus_id: Id | None = None
+    health: Health = Health()
 
 
 class NodeReport(Versioned, frozen=True):
@@ -47,7 +49,7 @@ class NodeReport(Versioned, frozen=True):
 
 
 class GpuEvent(Versioned, frozen=True):
-    """A GPU became idle, finished its idle window, or stopped being idle. Leases are not events."""
+    """A GPU became idle, finished its idle window, or stopped being idle; or its faults changed. Leases are not events."""
 
     gpu: Gpu
     at: float

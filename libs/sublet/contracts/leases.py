@@ -27,6 +27,7 @@ EndReason = Literal[
     "executor_stalled",
     "node_stopping",
     "drained",
+    "quarantined",
     "refused",  # the command never ran
     "lost",  # nobody knows what the command did
 ]
@@ -104,6 +105,12 @@ class SetDrains(Command, frozen=True):
     drains: tuple[Drain, ...]
 
 
+class SetBreaker(Command, frozen=True):
+    """The health checks that fail on so much of the fleet that they quarantine nothing."""
+
+    overruled: tuple[str, ...]
+
+
 class Hello(Command, frozen=True):
     """Send a status, and every outcome not yet recorded."""
 
@@ -112,7 +119,7 @@ class HeldLease(Struct, frozen=True):
     lease_id: Id
     gpus: Annotated[tuple[Id, ...], Meta(max_length=64)]
     phase: LeasePhase
-    # Taken over the node's own HTTP API, and so none of the scheduler's business.
+    # Taken over the node's own HTTP API, or for a pulse, and so none of the scheduler's business.
     direct: bool = False
 
 
@@ -131,6 +138,7 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     # What comes with each leased GPU. Null is no cap.
     cpus_per_gpu: float | None = None
     memory_per_gpu_bytes: int | None = None
+    overruled: tuple[str, ...] = ()
 
 
 class LeaseStarted(Message, frozen=True):
@@ -161,5 +169,5 @@ class LeaseReturned(Message, frozen=True):
     handback_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
-LeaseCommand = Grant | Renew | Release | Recorded | SetDrains | Hello
+LeaseCommand = Grant | Renew | Release | Recorded | SetDrains | SetBreaker | Hello
 LeaseEvent = ExecutorStatus | LeaseStarted | LeaseEnded | LeaseReturned

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from sublet.contracts.base import Message
+from sublet.contracts.base import Message, encode
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.leases import Drain, LeasePhase, LeaseStatus
+from sublet.contracts.leases import Drain, EndReason, LeasePhase, LeaseStatus
 
 # A reading older than this says nothing: the GPU is unknown, and its guest is evicted.
 STALE_READING_SECONDS = 5.0
@@ -24,6 +24,34 @@ class Reading(Message, frozen=True, kw_only=True):
     guests: tuple[str, ...] = ()
     # Memory is in use that no listed process accounts for.
     residue: bool = False
+    # This look included the passive health checks.
+    checked: bool = False
+
+
+class StartPulse(Message, frozen=True, kw_only=True):
+    """Sensor to executor, which answers with `PulseEnded` even if it refuses."""
+
+    lease_id: str
+    gpus: tuple[str, ...]
+    runs: int
+    copies: bool
+    # An owner's signal after this is one that the sensor has not weighed.
+    decided_at: float
+    # For the start-up, and for each step after it.
+    timeout_seconds: int = 120
+    simulated: bool = False
+
+    def command(self, python: str) -> tuple[str, ...]:
+        return python, "-P", "-m", "sublet_sensor.pulse", encode(self).decode()
+
+
+class PulseEnded(Message, frozen=True, kw_only=True):
+    lease_id: str
+    reason: EndReason
+    detail: str
+    exit_code: int | None = None
+    output: str = ""
+    errors: str = ""
 
 
 class Guest(Struct, frozen=True, kw_only=True):
@@ -32,6 +60,9 @@ class Guest(Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...]
     phase: LeasePhase
     stuck: bool = False
+    pulse: bool = False
+    # Its command failed. If the GPU is to blame, the next reading must say so.
+    failed: bool = False
     # Every descendant of the keeper belongs to the guest. `pid` is the command itself.
     keeper_pid: int | None = None
     pid: int | None = None
@@ -54,6 +85,8 @@ class Holds(Message, frozen=True):
     owner_seen_at: dict[str, float] = {}
     offered: dict[str, Offered] = {}
     drains: tuple[Drain, ...] = ()
+    # The checks that the fleet's breaker overrules.
+    overruled: tuple[str, ...] = ()
 
 
 class DeviceView(Struct, frozen=True, kw_only=True):
@@ -174,6 +207,8 @@ class Overview(Message, frozen=True):
     executor_pid: int
 
 
+FromSensor = Reading | StartPulse
+ToSensor = Holds | PulseEnded
 ControlRequest = GetOverview | TrainingSample | StartDirectLease | EndDirectLease
 ControlReply = Overview | DirectLease | Denied
 OwnerRequest = TakeClaim | MakeOffer | ListClaims | BreakClaim

@@ -54,3 +54,7 @@ def log(node: str, user: str, job_id: str, attempt: int) -> str:
 
 def job_event(user: str, job_id: str) -> str:
     return f"{OUT}.{token(user)}.job.{job_id}"
+
+
+def sensor(node: str) -> str:
+    return f"health.{token(node)}"

@@ -116,15 +116,21 @@ async def _first_readings(login: Credentials) -> list[Gpu]:
     async with AsyncClient(credentials=login) as client:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_READINGS_SECONDS):
-                while not gpus or any(gpu.state == "unknown" and _passing(gpu.reason) for gpu in gpus):
+                while not gpus or any(map(_settling, gpus)):
                     await asyncio.sleep(0.02)
                     with suppress(Unreachable):
                         gpus = await client.gpus()
     return gpus
 
 
-def _passing(reason: str) -> bool:
-    return "executor" in reason or "first reading" in reason
+def _settling(gpu: Gpu) -> bool:
+    if gpu.state == "unknown":
+        return "executor" in gpu.reason or "first reading" in gpu.reason
+    # A real pulse takes seconds, and jobs can queue meanwhile.
+    pulsing = gpu.state == "leased" and gpu.job_id is None
+    return gpu.simulated and (
+        pulsing or (gpu.health.pulse_due and gpu.state == "idle" and not gpu.health.last_pulse)
+    )
 
 
 def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool) -> None:

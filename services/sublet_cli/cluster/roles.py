@@ -44,9 +44,10 @@ async def _run(config: Config, orders: Orders, *names: str) -> None:
 
 async def node(file: Path | None, simulate: int | None) -> None:
     config, orders = _load(file, {"node.simulate": simulate})
-    if not config.harvest.enabled:
+    if not config.harvest.enabled and (config.harvest.allow_exec or not config.health.pulse):
         raise SubletError(
-            "Sublet is off; set harvest.enabled to observe, and harvest.allow_exec as well to lend"
+            "Sublet is off; set harvest.enabled to observe, and harvest.allow_exec as well to lend; "
+            "health.pulse alone only checks the GPUs"
         )
     if config.harvest.allow_exec and not (orders.credentials.user if orders.credentials else config.token()):
         raise SubletError(

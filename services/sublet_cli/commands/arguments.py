@@ -10,6 +10,7 @@ from sublet.units import parse_duration
 
 CommandWords = Annotated[str, Parameter(help="The program and its arguments, after `--`.")]
 ConfigFile = Annotated[Path | None, Parameter(metavar="FILE", help="Settings, in TOML or JSON.")]
+Gpus = Annotated[str | None, Parameter(metavar="LIST", help="Indices, like 0,1. Default: the whole node.")]
 Simulate = Annotated[
     int | None, Parameter(metavar="N", help="Use this many simulated GPUs, and no real ones.")
 ]
@@ -20,3 +21,10 @@ def duration(flag: str, text: str) -> float:
         return parse_duration(text)
     except ValueError as error:
         raise SubletError(f"{flag}: {error}") from None
+
+
+def indices(text: str | None) -> list[int]:
+    words = [] if text is None else [word.strip() for word in text.split(",")]
+    if not all(word.isascii() and word.isdigit() and len(word) < 6 for word in words):
+        raise SubletError(f"--gpu: {text!r} is not a list of indices, like 0,1")
+    return [int(word) for word in words]

@@ -11,7 +11,7 @@ from sublet.contracts.access import Credentials, Member
 from sublet.contracts.checks import Listed
 from sublet.errors import SubletError
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile, Simulate
+from sublet_cli.commands.arguments import ConfigFile, Gpus, Simulate, indices
 from sublet_cli.fleet import members
 from sublet_cli.fleet.folder import ADMIN, Folder, new_member
 from sublet_cli.output import JsonFlag
@@ -21,7 +21,6 @@ Fleet = Annotated[
 ]
 Name = Annotated[str, Parameter(help="Letters, digits and _ . @ -")]
 NodeName = Annotated[str, Parameter(help="As in sublet gpus.")]
-Gpus = Annotated[str | None, Parameter(metavar="LIST", help="Indices, like 0,1. Default: the whole node.")]
 GuestUser = Annotated[
     str | None,
     Parameter(
@@ -157,13 +156,6 @@ _add_remove_and_list(node, is_node=True)
 _add_remove_and_list(user, is_node=False)
 
 
-def _indices(text: str | None) -> list[int]:
-    words = [] if text is None else [word.strip() for word in text.split(",")]
-    if not all(word.isascii() and word.isdigit() and len(word) < 6 for word in words):
-        raise SubletError(f"--gpu: {text!r} is not a list of indices, like 0,1")
-    return [int(word) for word in words]
-
-
 async def drain(
     node: NodeName,
     /,
@@ -177,13 +169,13 @@ async def drain(
 ) -> None:
     """Take a node or some of its GPUs out of lending. Their jobs are stopped and requeued."""
     async with sublet.AsyncClient() as client:
-        output.show(await client.drain(node, _indices(gpu), reason=reason, detach=detach), json)
+        output.show(await client.drain(node, indices(gpu), reason=reason, detach=detach), json)
 
 
 async def undrain(node: NodeName, /, *, gpu: Gpus = None, json: JsonFlag = False) -> None:
     """Lend a drained node or GPU again."""
     async with sublet.AsyncClient() as client:
-        output.show(await client.undrain(node, _indices(gpu)), json)
+        output.show(await client.undrain(node, indices(gpu)), json)
 
 
 def _hub(fleet: Path | None) -> Credentials:

@@ -1,0 +1,184 @@
+"""What is wrong with a GPU, and what a pulse measured."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from sublet.contracts.base import Id, Text, UnixTime, Versioned
+
+PassiveCheck = Literal["ecc", "lifetime_ecc", "remap", "xid", "recovery", "temperature", "slowdown", "lost"]
+PulseCheck = Literal["latency", "variance", "clock", "copy", "result", "completion"]
+Check = Literal[PassiveCheck, PulseCheck, "manual"]
+FaultReason = Literal[
+    "pre_flight_failure",
+    "hardware_fault",
+    "hardware_slowdown",
+    "latency_threshold_exceeded",
+    "high_variance",
+    "clock_degraded",
+    "interconnect_degraded",
+    "wrong_result",
+    "pulse_error",
+    "manual",
+]
+PulseOutcome = Literal["passed", "failed", "could_not_run"]
+Trigger = Literal["join", "boot", "schedule", "event", "recheck", "request"]
+
+REASONS: dict[Check, FaultReason] = {
+    "ecc": "pre_flight_failure",
+    "lifetime_ecc": "pre_flight_failure",
+    "remap": "pre_flight_failure",
+    "temperature": "pre_flight_failure",
+    "xid": "hardware_fault",
+    "recovery": "hardware_fault",
+    "lost": "hardware_fault",
+    "slowdown": "hardware_slowdown",
+    "latency": "latency_threshold_exceeded",
+    "variance": "high_variance",
+    "clock": "clock_degraded",
+    "copy": "interconnect_degraded",
+    "result": "wrong_result",
+    "completion": "pulse_error",
+    "manual": "manual",
+}
+# These rest on a number that somebody chose, so a breaker may overrule them. The rest are the hardware's own word.
+THRESHOLD_CHECKS: frozenset[Check] = frozenset(
+    ("lifetime_ecc", "temperature", "latency", "variance", "clock", "copy", "completion")
+)
+MAX_RUNS = 100
+
+
+def trips_breaker(failing: int, total: int, failing_nodes: int, breaker_pct: float) -> bool:
+    """Whether so much fails one check that the check is likelier to be wrong than the hardware."""
+    return failing_nodes >= 2 and failing * 100 > total * breaker_pct
+
+
+class Fault(Struct, frozen=True, kw_only=True):
+    check: Check
+    reason: FaultReason
+    detail: Text
+    # The values and the limits behind it. Each name ends in its unit.
+    measured: Annotated[dict[Id, float], Meta(max_length=8)] = {}
+    since: UnixTime = 0
+    # What it waits for. A fault that waited for a reset, or for a reading to change, then waits for passes.
+    clears: Literal["passes", "reset", "person"] = "passes"
+    # False while the node only observes, or the breaker overrules this check.
+    enforced: bool = True
+    # For a copy: the GPUs at the other end.
+    peers: Annotated[tuple[Id, ...], Meta(max_length=64)] = ()
+
+    @property
+    def text(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+
+class LastPulse(Struct, frozen=True):
+    at: UnixTime
+    outcome: PulseOutcome
+    detail: Text
+    mean_ms: float | None = None
+    cv: float | None = None
+
+
+class Health(Struct, frozen=True, kw_only=True):
+    """A GPU is quarantined while it has a fault that is enforced."""
+
+    faults: Annotated[tuple[Fault, ...], Meta(max_length=16)] = ()
+    # Worth knowing, and no reason not to lend.
+    notes: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()
+    temperature_c: int | None = None
+    last_pulse: LastPulse | None = None
+    pulse_due: bool = False
+
+    @property
+    def quarantine(self) -> Fault | None:
+        return next((fault for fault in self.faults if fault.enforced), None)
+
+
+class Vitals(Struct, frozen=True, kw_only=True):
+    """The driver's readings on a GPU's health. One that the hardware does not have is null."""
+
+    # Uncorrectable errors since the driver was loaded, and over the GPU's life.
+    ecc_volatile: int | None = None
+    ecc_lifetime: int | None = None
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    sram_threshold_exceeded: bool | None = None
+    recovery_action: int | None = None
+    temperature_c: int | None = None
+    clock_reasons: int | None = None
+    # Those that came since the last reading.
+    xids: tuple[int, ...] | None = None
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    """Five timed passes. A pass is `products` matrix products, and its time is that of one."""
+
+    passes_ms: Annotated[tuple[Annotated[float, Meta(gt=0)], ...], Meta(min_length=2)]
+    products: int = 1
+    sm_clock_mhz: int | None = None
+    correct: bool = True
+
+
+class Copy(Struct, frozen=True, kw_only=True):
+    source: Id
+    target: Id
+    # Null if the copy did not finish.
+    gb_per_second: float | None
+    peer_access: bool = False
+    intact: bool = True
+
+
+class Conditions(Struct, frozen=True, kw_only=True):
+    """What sets a healthy GPU's speed. Only pulses under equal conditions are compared."""
+
+    model: str | None = None
+    driver: str | None = None
+    cupy: str | None = None
+    max_sm_clock_mhz: int | None = None
+    power_limit_watts: float | None = None
+    # A vGPU shares its hardware, so its times say nothing.
+    shared: bool = False
+
+
+class GpuPulse(Struct, frozen=True, kw_only=True):
+    """One GPU's part in a pulse: the verdict, and all that it rests on."""
+
+    index: int
+    uuid: Id
+    model: str | None = None
+    simulated: bool = False
+    pci_bus_id: str | None = None
+    serial: str | None = None
+    vbios: str | None = None
+    outcome: PulseOutcome
+    # The first fault's, if it failed.
+    reason: FaultReason | None = None
+    detail: str = ""
+    faults: tuple[Fault, ...] = ()
+    # Medians over the runs.
+    mean_ms: float | None = None
+    cv: float | None = None
+    sm_clock_mhz: float | None = None
+    limits: dict[str, float] = {}
+    # Checks that were switched off, or had nothing to go on.
+    skipped: tuple[Check, ...] = ()
+    conditions: Conditions | None = None
+    vitals: Vitals | None = None
+    runs: tuple[Run, ...] = ()
+    copies: tuple[Copy, ...] = ()
+    # From the second process, which runs only when the first found something.
+    confirming_runs: tuple[Run, ...] = ()
+    confirming_copies: tuple[Copy, ...] = ()
+
+
+class Pulse(Versioned, frozen=True, kw_only=True):
+    """The body of `gpu.pulse.<node>`, and what `sublet pulse --json` prints."""
+
+    node: Text
+    at: UnixTime
+    trigger: Trigger
+    # Failed if any GPU failed, else passed if any passed.
+    outcome: PulseOutcome
+    sublet_version: str
+    gpus: tuple[GpuPulse, ...]

@@ -1,0 +1,55 @@
+"""Requests that a node's sensor answers, on its health socket or on `health.<node>`. With no `gpus`, all are meant."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from sublet.contracts.base import Id, Message
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.health import MAX_RUNS, Pulse
+from sublet.contracts.node import Denied
+
+_Indices = Annotated[tuple[int, ...], Meta(max_length=64)]
+
+
+class GetHealth(Message, frozen=True):
+    """Replies with `NodeHealth`."""
+
+
+class RequestPulse(Message, frozen=True):
+    """Replies with `PulseProgress`. Send it again, under the same id, until that has the pulse."""
+
+    id: Id
+    gpus: _Indices = ()
+    runs: Annotated[int, Meta(ge=1, le=MAX_RUNS)] | None = None
+
+
+class SetQuarantine(Message, frozen=True):
+    """Replies with `NodeHealth`, once it is on disk."""
+
+    gpus: _Indices = ()
+    reason: Annotated[str, Meta(max_length=300)] = ""
+
+
+class ClearQuarantine(Message, frozen=True):
+    """Replies with `NodeHealth`, once it is on disk."""
+
+    gpus: _Indices = ()
+
+
+class NodeHealth(Message, frozen=True):
+    gpus: tuple[Gpu, ...]
+    # Whether this node runs pulses.
+    pulses: bool
+    # Whether faults quarantine, or are only shown.
+    enforcing: bool
+    # Every GPU has had its first passive checks, or has had time to.
+    checked: bool
+
+
+class PulseProgress(Message, frozen=True):
+    pulse: Pulse | None = None
+
+
+SensorRequest = GetHealth | RequestPulse | SetQuarantine | ClearQuarantine
+SensorReply = NodeHealth | PulseProgress | Denied

@@ -1,0 +1,95 @@
+"""The sensor's desk for requests about health: on a socket for the node's own user, and on the bus for admins."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import msgspec
+
+from sublet import paths, sockets
+from sublet.bus.connection import Bus, Incoming
+from sublet.config import Config
+from sublet.contracts import subjects
+from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.node import STALE_READING_SECONDS, Denied
+from sublet.contracts.sensor import (
+    GetHealth,
+    NodeHealth,
+    PulseProgress,
+    RequestPulse,
+    SensorReply,
+    SensorRequest,
+)
+from sublet.errors import SubletError
+from sublet.service import now
+from sublet_sensor.health.store import Store
+from sublet_sensor.health.ward import Ward
+from sublet_sensor.publisher import within_a_message
+
+_decode = msgspec.json.Decoder(SensorRequest).decode
+
+
+class Desk:
+    def __init__(
+        self,
+        config: Config,
+        ward: Ward,
+        store: Store,
+        gpus: Callable[[], tuple[Gpu, ...]],
+        advance: Callable[[], None],
+    ) -> None:
+        self._config = config
+        self._ward = ward
+        self._store = store
+        self._gpus = gpus
+        self._advance = advance
+        self._began = time.monotonic()
+        self._listener = sockets.listen(config.node.directory, paths.HEALTH_SOCKET, 0o600)
+
+    async def serve_here(self) -> None:
+        async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with suppress(OSError, ValueError, RuntimeError):  # it hung up, or its line has no end
+                while line := await reader.readline():
+                    writer.write(encode(await self._answer(line, local=True)) + b"\n")
+                    await writer.drain()
+            writer.close()
+
+        with closing(await asyncio.start_server(talk, sock=self._listener)):
+            await asyncio.Future()
+
+    async def session(self, bus: Bus) -> None:
+        requests: asyncio.Queue[Incoming] = asyncio.Queue()
+        await bus.subscribe(subjects.sensor(self._config.node.name), requests.put_nowait)
+        while message := await requests.get():
+            reply = await self._answer(message.data, local=False)
+            if isinstance(reply, PulseProgress) and reply.pulse:
+                reply = PulseProgress(within_a_message(reply.pulse))
+            if message.reply:
+                await bus.publish(message.reply, encode(reply))
+
+    async def _answer(self, line: bytes, local: bool) -> SensorReply:
+        config = self._config
+        try:
+            request = _decode(line)
+        except DECODE_ERRORS as error:
+            return Denied(f"the node did not understand the request: {error}")
+        if isinstance(request, RequestPulse) and not (local or config.pulses):
+            return Denied(
+                f"{config.node.name} runs no pulses; set health.pulse there, or run sublet pulse on it"
+            )
+        checked = self._ward.checked or time.monotonic() - self._began > STALE_READING_SECONDS
+        if not isinstance(request, GetHealth):
+            if not checked:
+                await asyncio.sleep(0.02)
+                return await self._answer(line, local)
+            reply = self._ward.ask(request, now())
+            self._advance()
+            if reply:
+                return reply
+            try:
+                await self._store.save(self._ward.kept)
+            except SubletError as error:
+                return Denied(f"it is in force, but would not survive a restart: {error}")
+        return NodeHealth(self._gpus(), config.pulses, config.health.mode == "enforce", checked)

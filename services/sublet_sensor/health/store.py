@@ -1,0 +1,69 @@
+"""What a node remembers of its GPUs' health, in one file."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+
+from sublet import paths
+from sublet.config import Config
+from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.errors import SubletError
+from sublet_sensor.health.record import Kept
+
+log = logging.getLogger(__name__)
+
+
+class Saved(Versioned, frozen=True):
+    # By UUID.
+    gpus: dict[str, Kept]
+
+
+def _folder(config: Config) -> str:
+    """A fleet's node works in /run, which a reboot empties."""
+    node_dir, named = config.node.directory, config.health.directory
+    folder = named or (paths.FLEET_KEPT_DIR if node_dir == paths.FLEET_NODE_DIR else node_dir)
+    try:
+        os.makedirs(folder, exist_ok=True)
+        problem = None if os.access(folder, os.W_OK) else "Permission denied"
+    except OSError as error:
+        problem = error.strerror
+    if problem and (named or folder == node_dir):
+        setting = "health.directory" if named else "node.directory"
+        raise SubletError(f"cannot use {folder}: {problem}; set {setting} to a folder of this user's")
+    if problem:
+        log.warning("quarantines will not survive a reboot; set health.directory", extra={"error": problem})
+    return node_dir if problem else folder
+
+
+class Store:
+    def __init__(self, config: Config) -> None:
+        self._path = Path(_folder(config), "health.json")
+        self._writer = ThreadPoolExecutor(1)
+        self.saved: Mapping[str, Kept] = self._load()
+
+    async def save(self, gpus: dict[str, Kept]) -> None:
+        if gpus != self.saved:
+            job = self._writer.submit(paths.write_atomically, self._path, encode(Saved(gpus)))
+            try:
+                await asyncio.wrap_future(job)
+            except OSError as error:
+                raise SubletError(f"cannot write {self._path}: {error.strerror}") from None
+            self.saved = gpus
+
+    def _load(self) -> dict[str, Kept]:
+        try:
+            data = self._path.read_bytes()
+            if msgspec.json.decode(data, type=Versioned).v > FORMAT_VERSION:
+                raise SubletError(f"{self._path} was written by a newer Sublet; upgrade this one")
+            return msgspec.json.decode(data, type=Saved).gpus
+        except FileNotFoundError:
+            return {}
+        except (OSError, *DECODE_ERRORS) as error:
+            raise SubletError(
+                f"cannot read {self._path} ({error}); mend it, or delete it to forget this node's quarantines"
+            ) from None

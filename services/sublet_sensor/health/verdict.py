@@ -1,0 +1,262 @@
+"""The verdict on a pulse.
+
+A run fails on a published limit, or by being slower than the GPU's own past or than its siblings. A failed
+run only raises a suspicion. The GPU fails when a second process finds fault with it too.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean, median, pstdev
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sublet.contracts.health import Check, Conditions, Copy, Fault, GpuPulse, Run
+from sublet_sensor.health.rules import Rules, fault
+from sublet_sensor.pulse.lines import Measurements
+
+# Of both processes' runs. A healthy GPU has a bad run now and then, when its host is busy.
+_FAILING_SHARE = 0.25
+# Copies vary more than products do, and a link that has degraded loses half its speed or more.
+_COPY_SHARE_OF_PAST = 0.6
+# Low enough that a narrower slot is no fault.
+_COPY_SHARE_OF_SIBLINGS = 0.4
+_FEWEST_FOR_COPY_SIBLINGS = 4
+# The first that failed names the verdict. Being merely slower than usual comes after these.
+_ORDER: tuple[Check, ...] = ("result", "completion", "latency", "variance", "clock", "copy")
+
+
+class Baseline(Struct, frozen=True):
+    """What a GPU did in a pulse that it passed."""
+
+    conditions: Conditions
+    mean_ms: float
+    sm_clock_mhz: float | None = None
+    # To each other GPU, by UUID.
+    gb_per_second: dict[str, float] = {}
+
+
+class _Reference(NamedTuple):
+    whose: str
+    mean_ms: float
+    sm_clock_mhz: float | None
+
+
+def variation(run: Run) -> float:
+    return pstdev(run.passes_ms) / fmean(run.passes_ms)
+
+
+def _middle(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def summary(conditions: Conditions, runs: Sequence[Run], copies: Iterable[Copy] = ()) -> Baseline:
+    speeds = {it.target: it.gb_per_second for it in copies if it.gb_per_second}
+    mean_ms = median(fmean(run.passes_ms) for run in runs)
+    return Baseline(conditions, mean_ms, _middle(run.sm_clock_mhz for run in runs), speeds)
+
+
+class Judge:
+    """`history` has every GPU of the node, each with the pulses that it passed, oldest first."""
+
+    def __init__(self, rules: Rules, history: Mapping[str, Sequence[Baseline]]) -> None:
+        self._rules = rules
+        self._history = history
+
+    def suspects(self, found: Measurements) -> set[str]:
+        return {uuid for uuid in self._history if self._faults(uuid, found)}
+
+    def verdict(self, gpu: GpuPulse, first: Measurements, second: Measurements | None) -> GpuPulse:
+        """Fills in a GPU's entry. `second` is the confirming process, which there must be if it is a suspect."""
+        uuid = gpu.uuid
+        again = second or Measurements()
+        gpu = replace(
+            gpu,
+            runs=first.runs.get(uuid, ()),
+            copies=first.copies_of(uuid),
+            confirming_runs=again.runs.get(uuid, ()),
+            confirming_copies=again.copies_of(uuid),
+            conditions=first.conditions.get(uuid),
+        )
+        suspicions = self._faults(uuid, first)
+        runs = gpu.runs + gpu.confirming_runs
+        if gpu.conditions and runs:
+            typical = summary(gpu.conditions, runs)
+            gpu = replace(
+                gpu,
+                mean_ms=typical.mean_ms,
+                cv=median(map(variation, runs)),
+                sm_clock_mhz=typical.sm_clock_mhz,
+                limits=self._limits(uuid, gpu.conditions, first),
+                skipped=self._skipped(gpu, gpu.conditions),
+            )
+        if not (suspicions or runs):
+            return replace(gpu, outcome="could_not_run", detail=first.why_not(uuid))
+        if not suspicions:
+            return replace(gpu, outcome="passed", detail=_passed(gpu))
+        doubt = suspicions[0].detail
+        faults = self._confirmed(suspicions, self._faults(uuid, again), len(runs))
+        if faults:
+            return replace(
+                gpu, outcome="failed", reason=faults[0].reason, detail=faults[0].detail, faults=faults
+            )
+        if not gpu.confirming_runs:
+            return replace(
+                gpu, outcome="could_not_run", detail=f"{again.why_not(uuid)}, before confirming: {doubt}"
+            )
+        return replace(gpu, outcome="passed", detail=f"{_passed(gpu)}; a second run did not confirm: {doubt}")
+
+    def _confirmed(self, first: list[Fault], second: list[Fault], runs: int) -> tuple[Fault, ...]:
+        """A stall shows as a slow run or as an uneven one, so the checks on timing confirm each other."""
+
+        def kind(found: Fault) -> str:
+            return "timing" if found.check in ("latency", "variance", "clock") else found.check
+
+        both = {kind(it) for it in first} & {kind(it) for it in second}
+        if sum(kind(it) == "timing" for it in first + second) < _FAILING_SHARE * runs:
+            both.discard("timing")
+        kept = [it for it in first + second if kind(it) in both]
+        counts = Counter(it.check for it in kept)
+        kept.sort(
+            key=lambda it: (
+                it.check not in ("result", "completion"),
+                -counts[it.check],
+                _ORDER.index(it.check),
+            )
+        )
+        return tuple({it.check: it for it in reversed(kept)}.values())[::-1]
+
+    def _faults(self, uuid: str, found: Measurements) -> list[Fault]:
+        """At most one on timing for each run."""
+        faults = []
+        if error := found.broke.get(uuid):
+            faults.append(fault("completion", error))
+        runs = found.runs.get(uuid, ())
+        if not all(run.correct for run in runs):
+            faults.append(fault("result", "a matrix product came out wrong", "person"))
+        if runs and not (conditions := found.conditions[uuid]).shared:
+            references = [*self._references(uuid, conditions, found)]
+            for run in runs:
+                on = (
+                    it for it in self._timing(run, conditions, references) if it.check not in self._rules.off
+                )
+                faults += [*on][:1]
+        faults += self._copy_faults(found).get(uuid, [])
+        return [it for it in faults if it.check not in self._rules.off]
+
+    def _timing(self, run: Run, conditions: Conditions, references: Sequence[_Reference]) -> Iterator[Fault]:
+        rules, mean, cv, clock = self._rules, fmean(run.passes_ms), variation(run), run.sm_clock_mhz
+        if mean > (limit := rules.threshold_ms(conditions.model)):
+            text = f"a product takes {mean:.3g} ms, over the limit of {limit:g}"
+            yield fault("latency", text, mean_ms=mean, limit_ms=limit, cv=cv)
+        if cv > rules.pulse_cv_max:
+            text = (
+                f"its times vary by {cv:.3f} around {mean:.3g} ms, over the limit of {rules.pulse_cv_max:g}"
+            )
+            yield fault("variance", text, cv=cv, limit_cv=rules.pulse_cv_max, mean_ms=mean)
+        if clock and (top := conditions.max_sm_clock_mhz) and clock * 100 < top * rules.min_clock_pct:
+            text = f"its clock is {clock} MHz under load, and its maximum is {top}"
+            yield fault("clock", text, sm_clock_mhz=clock, limit_mhz=top * rules.min_clock_pct / 100)
+        for whose, usual_ms, usual_mhz in references:
+            if mean > (limit := usual_ms * (1 + rules.slow_pct / 100)):
+                text = f"a product takes {mean:.3g} ms, {mean / usual_ms - 1:.0%} longer than {whose} {usual_ms:.3g}"
+                yield fault("latency", text, mean_ms=mean, limit_ms=limit, cv=cv)
+            # One reading of a clock that a power cap moves about says less than a time does.
+            if clock and usual_mhz and clock < (limit := usual_mhz / (1 + 2 * rules.slow_pct / 100)):
+                text = f"its clock is {clock} MHz under load, against {whose} {usual_mhz:.0f}"
+                yield fault("clock", text, sm_clock_mhz=clock, limit_mhz=limit)
+
+    def _past(self, uuid: str, conditions: Conditions | None) -> list[Baseline]:
+        return [it for it in self._history.get(uuid, ()) if it.conditions == conditions]
+
+    def _references(self, uuid: str, conditions: Conditions, found: Measurements) -> Iterator[_Reference]:
+        siblings = []
+        for other in self._history.keys() - {uuid}:
+            if found.runs.get(other) and found.conditions[other] == conditions:
+                siblings.append(summary(conditions, found.runs[other]))
+            else:
+                siblings += self._past(other, conditions)[-1:]
+        for switch, whose, baselines in (
+            ("history", "its own usual", self._past(uuid, conditions)),
+            ("siblings", "its siblings'", siblings),
+        ):
+            if baselines and switch not in self._rules.off:
+                clock = _middle(it.sm_clock_mhz for it in baselines)
+                yield _Reference(whose, median(it.mean_ms for it in baselines), clock)
+
+    def _copy_faults(self, found: Measurements) -> dict[str, list[Fault]]:
+        """A bad link is put down to the end that has more of them, and to both ends if they have as many."""
+        bad = {(it.source, it.target): why for it in found.copies if (why := self._bad_copy(it, found))}
+        blamed: dict[str, list[Fault]] = {}
+        while bad:
+            links = Counter(end for link in set(map(frozenset, bad)) for end in link)
+            for uuid in [uuid for uuid, count in links.items() if count == max(links.values())]:
+                own = sorted(
+                    (link for link in bad if uuid in link), key=lambda link: bad[link].clears != "person"
+                )
+                peers = tuple(sorted({end for link in own for end in link} - {uuid}))
+                blamed[uuid] = [replace(bad[own[0]], peers=peers)]
+            bad = {link: why for link, why in bad.items() if blamed.keys().isdisjoint(link)}
+        return blamed
+
+    def _bad_copy(self, copy: Copy, found: Measurements) -> Fault | None:
+        rules, speed, conditions = self._rules, copy.gb_per_second, found.conditions.get(copy.source)
+        if "copy" in rules.off:
+            return None
+        if speed is None:
+            return fault("copy", "a copy between it and another GPU did not finish")
+        if not copy.intact and "result" not in rules.off:
+            return fault("result", "a copy between it and another GPU delivered wrong bytes", "person")
+        if conditions and conditions.shared:
+            return None
+        floors = [(rules.p2p_min_gbs, f"under the limit of {rules.p2p_min_gbs:g}")]
+        usual = _middle(it.gb_per_second.get(copy.target) for it in self._past(copy.source, conditions))
+        if usual and "history" not in rules.off:
+            floors.append((usual * _COPY_SHARE_OF_PAST, f"against its own usual {usual:.3g}"))
+        floors += self._sibling_floor(copy.source, found)
+        for floor, text in floors:
+            if speed < floor:
+                detail = f"a copy between it and another GPU ran at {speed:.3g} GB/s, {text}"
+                return fault("copy", detail, gb_per_second=speed, limit_gb_per_second=floor)
+        return None
+
+    def _sibling_floor(self, uuid: str, found: Measurements) -> Iterator[tuple[float, str]]:
+        """Links differ by design, so only each GPU's best is compared, and only when every GPU took part."""
+        best: dict[str, float] = {}
+        for copy in found.copies:
+            best[copy.source] = max(best.get(copy.source, 0), copy.gb_per_second or 0)
+        alike = len({found.conditions.get(it) for it in best}) == 1
+        if (
+            alike
+            and len(best) == len(self._history) >= _FEWEST_FOR_COPY_SIBLINGS
+            and "siblings" not in self._rules.off
+        ):
+            others = min(speed for other, speed in best.items() if other != uuid)
+            if best[uuid] < (floor := others * _COPY_SHARE_OF_SIBLINGS):
+                yield floor, f"against its siblings' {others:.3g}"
+
+    def _limits(self, uuid: str, conditions: Conditions, found: Measurements) -> dict[str, float]:
+        rules = self._rules
+        relative = [
+            it.mean_ms * (1 + rules.slow_pct / 100) for it in self._references(uuid, conditions, found)
+        ]
+        return {
+            "mean_ms": min([rules.threshold_ms(conditions.model), *relative]),
+            "published_mean_ms": rules.threshold_ms(conditions.model),
+            "cv": rules.pulse_cv_max,
+            "gb_per_second": rules.p2p_min_gbs,
+            "sm_clock_pct": rules.min_clock_pct,
+        }
+
+    def _skipped(self, gpu: GpuPulse, conditions: Conditions) -> tuple[Check, ...]:
+        skipped = set(self._rules.off)
+        skipped |= {"latency", "variance", "clock"} if conditions.shared else set()
+        skipped |= set() if gpu.sm_clock_mhz else {"clock"}
+        skipped |= set() if gpu.copies else {"copy"}
+        return tuple(check for check in _ORDER if check in skipped)
+
+
+def _passed(gpu: GpuPulse) -> str:
+    return f"{gpu.mean_ms:.3g} ms a product, varying by {gpu.cv:.3f}"

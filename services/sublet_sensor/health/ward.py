@@ -1,0 +1,131 @@
+"""The health of a whole node: looks go into each GPU's record, and the records decide what is lent."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from sublet.contracts.base import Now
+from sublet.contracts.health import Vitals
+from sublet.contracts.node import Denied, PulseEnded, StartPulse
+from sublet.contracts.sensor import ClearQuarantine, PulseProgress, RequestPulse, SetQuarantine
+from sublet_sensor.health.clinic import Clinic, Patient
+from sublet_sensor.health.record import Kept, Record
+from sublet_sensor.health.rules import Rules
+from sublet_sensor.idle import NAMELESS, IdleClock
+
+# Utilization lags by up to a second, so 100% on an empty GPU means something only after this long.
+_WEDGED_SECONDS = 3.0
+
+
+class Ward:
+    def __init__(
+        self,
+        clinic: Clinic,
+        rules: Rules,
+        clocks: Sequence[IdleClock],
+        boot_id: str,
+        kept: Mapping[str, Kept],
+    ) -> None:
+        self.clinic = clinic
+        self._rules = rules
+        self._clocks = clocks
+        self._boot_id = boot_id
+        # It has GPUs that are absent just now, too.
+        self._kept = dict(kept)
+        self._records: dict[int, tuple[str, Record]] = {}
+        self._overruled: frozenset[str] = frozenset()
+        self._detached: set[int] = set()
+        self._wedged: set[int] = set()
+
+    @property
+    def kept(self) -> dict[str, Kept]:
+        return self._kept | {
+            uuid: it.kept for uuid, it in self._records.values() if not uuid.startswith(NAMELESS)
+        }
+
+    @property
+    def checked(self) -> bool:
+        return len(self._records) == len(self._clocks)
+
+    def look(self, index: int, vitals: Vitals | None, now: Now, *, lost: bool, detached: bool) -> None:
+        """After the GPU's clock has had the same look."""
+        record = self._record(index, now)
+        if detached:
+            self._detached.add(index)
+        elif lost:
+            record.lost(now)
+        elif vitals:
+            if index in self._detached:  # which is done for a reset, and the pulses will show if it helped
+                self._detached.remove(index)
+                record.was_reset(now)
+            record.observe(vitals, self._clocks[index].unused_seconds(now.clock), now)
+        self._show(index, record, now)
+
+    def overrule(self, checks: Iterable[str]) -> None:
+        self._overruled = frozenset(checks)
+
+    def advance(self, now: Now) -> tuple[list[int], StartPulse | None]:
+        """The GPUs whose health or readiness has changed, and the process to start, if there is one."""
+        for index, (_, record) in self._records.items():
+            record.overruled = self._overruled
+            record.tick(now)
+            # A pulse opens and closes a context, which resets a utilization counter that is stuck.
+            if (since := self._clocks[index].wedged_since) is None:
+                self._wedged.discard(index)
+            elif index not in self._wedged and now.clock - since >= _WEDGED_SECONDS:
+                self._wedged.add(index)
+                record.suspect()
+        start = self.clinic.next(self._patients(now), now)
+        return [index for index, (_, it) in self._records.items() if self._show(index, it, now)], start
+
+    def pulse_ended(self, ended: PulseEnded | None, now: Now) -> None:
+        """None means that the executor has gone."""
+        if ended:
+            self.clinic.ended(ended, self._patients(now), now)
+        else:
+            self.clinic.executor_lost(self._patients(now), now)
+
+    def ask(
+        self, request: RequestPulse | SetQuarantine | ClearQuarantine, now: Now
+    ) -> PulseProgress | Denied | None:
+        every = range(len(self._clocks))
+        if unknown := set(request.gpus) - set(every):
+            return Denied(f"there is no GPU {min(unknown)}; they are numbered 0 to {every[-1]}")
+        indices = sorted(set(request.gpus or every))
+        if isinstance(request, RequestPulse):
+            for index in indices:
+                self._record(index, now)
+            uuids = (self._clocks[index].identity.uuid for index in indices)
+            self.clinic.request(request.id, uuids, request.runs, now)
+            return PulseProgress(self.clinic.answers.get(request.id))
+        nameless = [index for index in indices if self._clocks[index].identity.uuid.startswith(NAMELESS)]
+        if nameless and isinstance(request, SetQuarantine):
+            return Denied(
+                f"the driver does not answer for GPU {nameless[0]}, so it is not lent anyway; name the others"
+            )
+        for index in indices:
+            if isinstance(request, SetQuarantine):
+                self._record(index, now).quarantine(request.reason or "set by an admin", now)
+            else:
+                self._record(index, now).clear()
+        return None
+
+    def _record(self, index: int, now: Now) -> Record:
+        uuid = self._clocks[index].identity.uuid
+        if index not in self._records or self._records[index][0] != uuid:
+            self._kept = self.kept
+            self._records[index] = uuid, Record(self._rules, self._boot_id, self._kept.get(uuid), now)
+            self._records[index][1].overruled = self._overruled
+        return self._records[index][1]
+
+    def _patients(self, now: Now) -> list[Patient]:
+        return [
+            Patient(index, self._clocks[index].identity, record, self._clocks[index].vacancy(now.clock))
+            for index, (_, record) in sorted(self._records.items())
+        ]
+
+    def _show(self, index: int, record: Record, now: Now) -> bool:
+        clock, health = self._clocks[index], record.shown(now)
+        # No pulse runs beside an owner who is paused, so none is waited for.
+        waits = (health.pulse_due or self.clinic.wants(clock.identity.uuid)) and not clock.owner_paused
+        before = clock.health, clock.withheld
+        clock.health, clock.withheld = health, "waiting for a health pulse" if waits else record.unproven()
+        return (clock.health, clock.withheld) != before

@@ -1,0 +1,116 @@
+"""`sublet pulse` with no cluster: the pulse's own routine, on NumPy and the stand-in driver."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import SUBLET, guest, until
+from tests.support.needs import need
+
+REAL_CUPY = Path(sys.prefix, "cupy")
+BIND_CALLS = """
+import functools, inspect, json, sys
+import cupy
+assert "status" in dir(cupy.cuda.runtime.CUDARuntimeError(0)) and issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
+assert "ptr" in dir(cupy.cuda.MemoryPointer) and "data" in dir(cupy.ndarray)
+assert [*inspect.signature(cupy.cuda.runtime.memcpyPeer).parameters] == ["dst", "dstDevice", "src", "srcDevice", "size"]
+for name, count, keywords in map(json.loads, sys.stdin):
+    found = functools.reduce(getattr, name.split("."), cupy)
+    if name == "cuda.Device":  # a C constructor has no signature, and needs no driver when given a number
+        assert found(*[1] * (count - 1)).id == 1
+    elif callable(found):
+        inspect.signature(found).bind(*[None] * (count - inspect.isclass(found)), **dict.fromkeys(keywords))
+"""
+
+
+def pulse(env, *flags):
+    done = subprocess.run(
+        [SUBLET, "pulse", "--json", *flags], env=os.environ | env, capture_output=True, text=True
+    )
+    return done.returncode, json.loads(done.stdout)
+
+
+def verdicts(evidence):
+    return [gpu["reason"] or gpu["outcome"] for gpu in evidence["gpus"]]
+
+
+def test_evidence_is_written_with_no_cluster_and_every_call_fits_the_real_cupy(driver):
+    gpus = driver(2)
+    gpus.set(0, serial="1654321")
+    code, evidence = pulse(gpus.with_cupy, "--runs", "10")
+    assert (code, evidence["v"], verdicts(evidence)) == (0, 1, ["passed", "passed"])
+    first = evidence["gpus"][0]
+    assert (first["serial"], first["conditions"]["driver"], first["vitals"]["temperature_c"]) == (
+        "1654321",
+        "580.65.06",
+        33,
+    )
+    # None of the slow first products is among the timed ones.
+    assert [run["passes_ms"] for run in first["runs"]] == [[pytest.approx(0.4)] * 5] * 10
+    assert (first["sm_clock_mhz"], first["limits"]["published_mean_ms"], first["skipped"]) == (1980, 35, [])
+    assert [(copy["intact"], copy["peer_access"]) for copy in first["copies"]] == [(True, True)] * 2
+
+    need(REAL_CUPY.exists(), f"needs CuPy itself: pip install --target {REAL_CUPY} cupy-cuda12x")
+    calls = (gpus.root / "calls").read_text()
+    assert len(calls.splitlines()) == 15
+    env = os.environ | {"PYTHONPATH": str(REAL_CUPY)}
+    subprocess.run([sys.executable, "-c", BIND_CALLS], input=calls, text=True, env=env, check=True)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "reason"),
+    [
+        ({"product_ms": 0.5}, "latency_threshold_exceeded"),
+        ({"clock": 900}, "clock_degraded"),
+        ({"pulse": "wrong"}, "wrong_result"),
+        ({"pulse": "error"}, "pulse_error"),
+        ({"pulse": "hang"}, "pulse_error"),
+    ],
+)
+def test_a_bad_gpu_fails_after_a_second_process_and_its_sibling_passes(driver, trouble, reason):
+    gpus = driver(2)
+    gpus.set(1, **trouble)
+    env = {"SUBLET_HEALTH_CHECK_COPY": "false"} | (
+        {"SUBLET_HEALTH_PULSE_TIMEOUT": "6"} if "hang" in trouble.values() else {}
+    )
+    code, evidence = pulse(gpus.with_cupy | env)
+    assert (code, verdicts(evidence)) == (3, ["passed", reason])
+    assert len(evidence["gpus"][0]["confirming_runs"]) == 10
+
+
+def test_a_copy_that_delivers_one_wrong_byte_fails_both_ends(driver):
+    gpus = driver(2)
+    gpus.set(1, pulse="bad_copy")
+    assert verdicts(pulse(gpus.with_cupy)[1]) == ["wrong_result"] * 2
+
+
+def test_a_pulse_that_cannot_run_is_neither_a_pass_nor_a_failure(driver):
+    gpus = driver(2)
+    gpus.set(1, ecc_lifetime=1001)
+    code, evidence = pulse(gpus.env, "--gpu", "0")
+    assert (code, verdicts(evidence)) == (4, ["could_not_run"])
+    assert (
+        evidence["gpus"][0]["detail"]
+        == "CuPy is not installed; install Sublet with its extra cuda12 or cuda13"
+    )
+
+    gpus.set(0, cuda_pci="0000:99:00.0")
+    code, evidence = pulse(gpus.with_cupy)
+    assert (code, verdicts(evidence)) == (3, ["could_not_run", "pre_flight_failure"])
+    assert "is at 0000:99:00.0" in evidence["gpus"][0]["detail"]
+
+
+def test_a_gpu_in_use_is_left_alone_and_a_hot_one_fails_after_its_cool_down(driver):
+    gpus = driver(2)
+    gpus.set(1, temperature=71)
+    with subprocess.Popen(guest("plain", 0), env=os.environ | gpus.env) as owner:
+        until(lambda: [*(gpus.root / "gpu0/compute").iterdir()])
+        _, evidence = pulse(gpus.with_cupy | {"SUBLET_HEALTH_COOL_DOWN": "1", "SUBLET_HEALTH_POLL": "0.1"})
+        owner.kill()
+    assert verdicts(evidence) == ["could_not_run", "pre_flight_failure"]
+    assert f"in use by PID {owner.pid}" in evidence["gpus"][0]["detail"]
+    assert not (gpus.root / "calls").exists()

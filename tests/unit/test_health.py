@@ -1,0 +1,215 @@
+"""Passive checks, the pulse's schedule, and quarantine."""
+
+from pathlib import Path
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from sublet import SubletError
+from sublet.config import Config
+from sublet.contracts.base import encode
+from sublet.contracts.health import Vitals
+from sublet.contracts.node import PulseEnded
+from sublet.contracts.sensor import ClearQuarantine, RequestPulse
+from sublet_sensor.health.store import Saved, Store
+from sublet_sensor.samples import Process
+from tests.support.samples import GIB, at
+from tests.support.ward import EMPTY, Host
+
+IN_USE = replace(
+    EMPTY, processes=(Process(pid=7, memory_bytes=GIB),), memory_used_bytes=GIB, utilization_pct=90
+)
+LENT = "harvestable"
+
+
+def settled(**options):
+    host = Host(**options).wait(6)
+    assert (set(host.states), [it.trigger for it in host.pulses]) == ({LENT}, ["join"])
+    host.pulses.clear()
+    return host
+
+
+def test_the_published_case_of_variation_fails_as_high_variance():
+    host = Host(count=1, model="NVIDIA A100-SXM4-80GB")
+    host.passes = [[25.488] * 4 + [193.048]]
+    (result,) = host.wait(3).pulses[0].gpus
+    assert (result.mean_ms, result.cv) == (pytest.approx(59), pytest.approx(1.136))
+    assert (host.states, bool(result.confirming_runs)) == (["high_variance"], True)
+    assert "1.136 around 59 ms" in host.gpu().reason
+
+
+def test_the_published_case_of_lifetime_errors_fails_before_any_pulse():
+    host = Host(count=1, model="NVIDIA A100-SXM4-80GB")
+    host.set(0, ecc_lifetime=1001)
+    assert (host.wait(1000).states, host.pulses) == (["pre_flight_failure"], [])
+    assert host.gpu().health.quarantine.measured == {"errors": 1001, "limit_errors": 100}
+    host.ward.ask(ClearQuarantine(), at(host.clock))
+    assert host.wait(10).states == [LENT]
+    host.set(0, ecc_lifetime=1002)
+    assert host.wait(1).states == ["pre_flight_failure"]
+
+
+@pytest.mark.parametrize(
+    ("model", "limit"), [("H100 PCIe", 35), ("H200", 35), ("A100-SXM4", 100), ("GB200", 15), ("A10", 500)]
+)
+def test_each_model_has_its_published_limit(model, limit):
+    host = Host(model=f"NVIDIA {model}", check_siblings=False)
+    host.passes = [[limit * 0.99] * 5, [limit * 1.01] * 5]
+    assert host.wait(6).states == [LENT, "latency_threshold_exceeded"]
+
+
+@pytest.mark.parametrize(
+    "vitals", [{"xids": (13, 31, 43, 45, 68)}, {"clock_reasons": 0x4}, {"clock_reasons": 0x20}]
+)
+def test_an_applications_xid_or_a_software_cap_is_no_fault(vitals):
+    host = settled()
+    host.set(0, **vitals)
+    assert (host.wait(600).states, host.pulses) == ([LENT] * 2, [])
+
+
+def test_an_unknown_xid_gets_a_pulse_before_the_next_guest():
+    host = settled()
+    host.set(0, xids=(109,))
+    assert (host.wait(3).states, [it.trigger for it in host.pulses]) == ([LENT] * 2, ["event"])
+
+
+def test_a_contained_error_clears_by_passes_and_another_waits_for_a_reset():
+    host = settled()
+    host.set(0, ecc_volatile=1, ecc_lifetime=1, xids=(94,))
+    host.set(1, ecc_volatile=1, ecc_lifetime=1, xids=(95,))
+    assert LENT not in host.wait(1).states
+    assert host.wait(1000).states == [LENT, "pre_flight_failure"]
+    host.set(1, ecc_volatile=0)
+    assert host.wait(1).states[1] == "pre_flight_failure"
+    assert host.wait(400).states == [LENT] * 2
+
+
+def test_a_power_brake_counts_only_when_it_lasts():
+    host = settled()
+    for bits in [0x88, 0x88, 0x1] * 5:
+        host.set(0, clock_reasons=bits)
+        assert host.wait(20).states[0] == LENT
+    host.set(0, clock_reasons=0x88)
+    assert (host.wait(62).states[0], "power brake" in host.gpu().reason) == ("hardware_slowdown", True)
+
+
+def test_heat_is_a_fault_only_after_the_cool_down():
+    host = settled()
+    host.samples[0] = IN_USE
+    host.set(0, temperature_c=83)
+    assert host.wait(600).states[0] == "busy"
+    host.samples[0] = EMPTY
+    assert [host.wait(299).states[0], host.wait(3).states[0]] == [LENT, "pre_flight_failure"]
+
+
+def test_a_card_that_reports_nothing_is_lent_and_says_what_was_not_checked():
+    host = Host(count=1)
+    host.vitals = [Vitals()]
+    host.set = lambda *_, **__: None
+    assert host.wait(6).states == [LENT]
+    assert host.gpu().health.notes == (
+        "not reported, so not checked: ECC, row remapping, Xids, temperature, slowdowns",
+    )
+
+
+def test_utilization_stuck_at_100_gets_one_pulse_which_frees_the_gpu():
+    host = settled()
+    host.samples[0] = replace(EMPTY, utilization_pct=100)
+    assert (host.wait(100).states[0], [it.trigger for it in host.pulses]) == ("busy", ["event"])
+    host.samples[0] = EMPTY
+    assert host.wait(7).states[0] == LENT
+
+
+def test_no_pulse_touches_a_gpu_in_use_or_claimed():
+    host = Host(count=3)
+    host.samples[0] = IN_USE
+    host.hold(claimed={"GPU-1": "claimed by olga"})
+    host.hold = lambda *guests: Host.hold(host, *guests, claimed={"GPU-1": "claimed by olga"})
+    host.wait(10).ward.ask(RequestPulse("r"), at(host.clock))
+    assert [[gpu.outcome for gpu in it.gpus] for it in host.wait(10).pulses] == [
+        ["passed"],
+        ["could_not_run", "could_not_run", "passed"],
+    ]
+
+
+def test_pulses_come_on_schedule_and_after_a_boot_but_not_after_a_restart():
+    host = settled(interval=100)
+    assert [it.trigger for it in host.wait(250).pulses] == ["schedule"] * 2
+    assert Host(kept=host.ward.kept, clock=host.clock).wait(20).pulses == []
+    assert [it.trigger for it in Host(kept=host.ward.kept, boot="next").wait(20).pulses] == ["boot"]
+
+
+def test_a_gpu_with_no_siblings_is_judged_by_its_own_past_which_a_slow_decline_does_not_move():
+    host = settled(count=1, interval=10)
+    host.wait(60)
+    for step in range(1, 11):
+        host.passes = [[0.4 * 1.02**step] * 5]
+        assert (host.wait(14).states == [LENT]) == (1.02**step < 1.15)
+
+
+def test_a_fault_clears_only_after_two_passes_in_a_row():
+    host, slow, usual = settled(interval=300), [0.5] * 5, [0.4] * 5
+    seen = []
+    for host.passes[1] in (slow, usual, slow, usual, usual):
+        count = len(host.pulses)
+        while not any(gpu.index == 1 for it in host.pulses[count:] for gpu in it.gpus):
+            host.wait(1)
+        seen.append(host.states[1] == LENT)
+    assert seen == [False, False, False, False, True]
+
+
+def test_a_bad_link_is_put_down_to_the_gpu_that_all_its_copies_share():
+    host = settled(count=4, interval=10)
+    host.speed = lambda *ends: 37 if 2 in ends else 370
+    assert host.wait(15).states == [LENT, LENT, "interconnect_degraded", LENT]
+
+
+@pytest.mark.parametrize(("settings", "state"), [({}, LENT), ({"require_pulse": True}, "idle")])
+def test_a_pulse_that_times_out_at_start_up_blames_no_gpu(settings, state):
+    host = Host(**settings)
+    host.run = lambda start: PulseEnded(lease_id=start.lease_id, reason="exited", detail="", exit_code=142)
+    assert (host.wait(200).states, [it.outcome for it in host.pulses]) == ([state] * 2, ["could_not_run"])
+    assert host.gpu().health.last_pulse.detail == "its process timed out at start-up"
+
+
+@pytest.mark.parametrize(
+    ("switch", "vitals"),
+    [
+        ("ecc", {"ecc_volatile": 1}),
+        ("lifetime_ecc", {"ecc_lifetime": 101}),
+        ("remap", {"remap_failed": True}),
+        ("xid", {"xids": (79,)}),
+        ("recovery", {"recovery_action": 1}),
+        ("temperature", {"temperature_c": 90}),
+        ("slowdown", {"clock_reasons": 0x40}),
+    ],
+)
+def test_each_check_has_its_own_switch(switch, vitals):
+    for on in (True, False):
+        host = Host(count=1, cool_down=1, slowdown_for=1, **{f"check_{switch}": on})
+        host.set(0, **vitals)
+        assert [it.check for it in host.wait(9).gpu().health.faults] == [switch] * on
+
+
+def test_the_breaker_overrules_a_threshold_but_never_the_hardwares_own_word():
+    host = settled(cool_down=0)
+    host.set(0, temperature_c=71)
+    host.set(1, xids=(79,))
+    host.ward.overrule(["temperature", "xid"])
+    assert host.wait(10).states == [LENT, "hardware_fault"]
+    host.ward.overrule([])
+    assert host.wait(1).states == ["pre_flight_failure", "hardware_fault"]
+
+
+def test_stored_health_opens_whole_and_a_damaged_or_newer_file_is_never_overwritten(tmp_path):
+    config, file = Config(node={"directory": str(tmp_path)}), tmp_path / "health.json"
+    stored = (Path(__file__).parents[1] / "stored/v1/health.json").read_bytes()
+    file.write_bytes(stored)
+    kept = Store(config).saved
+    assert msgspec.json.decode(encode(Saved(kept))) == msgspec.json.decode(stored)
+    assert Host(kept=kept, boot="next").wait(6).states == ["manual", LENT]
+    for data, advice in ((stored[:50], "delete it"), (b'{"v": 2}', "newer Sublet")):
+        file.write_bytes(data)
+        with pytest.raises(SubletError, match=advice):
+            Store(config)
