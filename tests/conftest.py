@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from sublet import SubletError
 from sublet_cli.cluster import nats_server as server
 from tests.support import stand_in
-from tests.support.cluster import Cluster, clean_environment
+from tests.support.cluster import Cluster, clean_environment, remove_cgroups_of
 from tests.support.fleet import Fleet
 from tests.support.needs import need_program
 
@@ -40,6 +40,7 @@ def _apart_from_the_machine(tmp_path):
     }
     with mock.patch.dict(os.environ, env, clear=True):
         yield
+    remove_cgroups_of(tmp_path)
 
 
 @pytest.fixture
@@ -68,6 +69,7 @@ def scratch():
     with tempfile.TemporaryDirectory(prefix="sublet-test-", dir="/var/tmp") as folder:
         os.chmod(folder, 0o755)
         yield Path(folder)
+        remove_cgroups_of(Path(folder))
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
     lease_id = node.held.get(gpu.uuid)
     if lease_id and (job_id := node.open.get(lease_id)):
         return Obstacle(Kind.GUEST, f"is lent to job {job_id}")
-    if gpu.lendable_in_seconds is None:
+    if gpu.lendable_in_seconds is None or (lease_id and gpu.lease_id == lease_id and not gpu.job_id):
         return Obstacle(Kind.SETTLING, f"is {gpu.state}: {gpu.reason}")
     if lease_id:
         return Obstacle(Kind.GUEST, "is being emptied")

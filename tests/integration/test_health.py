@@ -155,3 +155,26 @@ def test_observe_mode_shows_a_fault_and_lends_all_the_same(up):
     cluster.sublet("impair", "ecc")
     until(lambda: "not enforced: pre_flight_failure" in cluster.sublet("gpus").stdout)
     assert cluster.client.run(["true"]).state == "succeeded"
+
+
+def test_one_bad_threshold_does_not_take_a_fleet_out_and_only_an_admin_gives_orders(fleet):
+    site = fleet(nodes=("n1", "n2"))
+    site.start_broker("b1")
+    site.start_scheduler()
+    for name in ("n1", "n2"):
+        site.start_node(name, health_idle_temp_max=30, health_cool_down=0, health_poll=0.1)
+    until(
+        lambda: [[it.enforced for it in gpu.health.faults] for gpu in site.client().gpus()] == [[False]] * 4
+    )
+    site.until_harvestable(4)
+    assert "only an admin" in site.sublet("quarantine", "set", "n1", user="alice").stderr
+    site.client().quarantine("n2", [1])
+    site.until_harvestable(3)
+
+
+def test_health_is_checked_with_lending_off_and_no_broker(fleet):
+    site = fleet()
+    site.start("n1", "node", "--simulate", 2, state=site.folder / "n1", health_pulse=True)
+    with sublet.Client(state=site.folder / "n1") as client:
+        until(lambda: all(gpu.health.last_pulse for gpu in client.health().gpus))
+        assert client.pulse().outcome == "passed"

@@ -15,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import sublet
 from sublet import procs
+from sublet_executor import caps, cgroups
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
 GUESTS = Path(__file__).with_name("guests.py")
@@ -85,6 +86,15 @@ def clean_environment():
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
     return env | {f"SUBLET_PORTS_{name}": "0" for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER")}
+
+
+def remove_cgroups_of(folder):
+    """An executor that a test killed has left its cgroups for the next one, and none will come."""
+    for note in folder.glob("**/node/cgroup"):
+        made = Path(note.read_text())
+        for own in filter(None, map(cgroups.own_cgroup, caps.CONTROLLERS)):
+            cgroups.remove(own / made.name)
+        cgroups.remove(made)
 
 
 class Cluster:

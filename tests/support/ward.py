@@ -54,7 +54,7 @@ class Host:
         for _ in range(seconds):
             self.clock += 1
             self._look()
-            if start := self.ward.advance(at(self.clock))[1]:
+            while start := self.ward.advance(at(self.clock))[1]:
                 self.hold(
                     Guest(
                         lease_id=start.lease_id, job_id="pulse", gpus=start.gpus, phase="running", pulse=True
@@ -63,7 +63,6 @@ class Host:
                 self._look()
                 self.hold()
                 self.ward.pulse_ended(self.run(start), at(self.clock))
-                self.ward.advance(at(self.clock))
             self.pulses += self.ward.clinic.take_finished()
         return self
 

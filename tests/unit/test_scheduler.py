@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from sublet import JobNotFound
 from sublet.contracts import api
 from sublet.contracts.base import encode
+from sublet.contracts.health import Fault, Health
 from sublet.contracts.leases import (
     Grant,
     HeldLease,
@@ -15,6 +16,7 @@ from sublet.contracts.leases import (
     Recorded,
     Release,
     Renew,
+    SetBreaker,
     SetDrains,
 )
 from sublet_scheduler import jobs, limits
@@ -323,3 +325,41 @@ def test_a_users_queue_and_the_history_are_limited_by_their_stored_size(monkeypa
     desk.ask().cancel(api.CancelJobs(("1", "2")))
     desk.ask().cancel(api.CancelJobs((desk.submit(command=hollow),)))
     assert list(desk.state.jobs) == ["2", "3", "4"]
+
+
+def test_a_quarantine_costs_a_job_nothing_until_it_has_died_with_a_gpu_too_often():
+    def after(*exit_codes):
+        desk = Desk()
+        job_id = desk.submit()
+        for code in exit_codes:
+            (granted,) = desk.commands(Grant)
+            ended = outcome(granted.lease_id, "preempted", "quarantined", code, desk.clock, ran=1)
+            desk.hear(ended, LeaseReturned(granted.lease_id))
+            desk.wait(1)
+            desk.beat()
+        return desk.state.jobs[job_id].state
+
+    assert [after(*[None] * 6), after(1, 1, 1), after(1, 1, 1, 1)] == ["queued", "queued", "failed"]
+
+
+def test_the_breaker_opens_for_a_threshold_that_fails_much_of_one_model_on_several_nodes():
+    hot = Health(faults=(Fault(check="temperature", reason="pre_flight_failure", detail=""),))
+
+    def told(*failing, check=hot):
+        nodes = {
+            f"n{n}": [gpu(i, health=check if i < count else Health()) for i in range(4)]
+            for n, count in enumerate(failing)
+        }
+        desk.nodes = nodes | {"other": [gpu(0, model="L4")]}
+        desk.beat()
+        desk.wait(1)
+        commands = desk.state.take(at(desk.clock)).commands
+        return {name: it.overruled for name, it in commands if isinstance(it, SetBreaker) and it.overruled}
+
+    desk = Desk(other=[gpu(0, model="L4")])
+    desk.state = State(1, Rules(60, 100, 100, breaker_pct=25), at(0))
+    assert told(4, 0, 0) == told(2, 1, 0) == {}
+    assert told(4, 4, 4, check=Health(faults=(Fault(check="xid", reason="hardware_fault", detail=""),))) == {}
+    assert told(2, 2, 0) == dict.fromkeys(["n0", "n1", "n2"], ("temperature",))
+    told(0, 0, 0)
+    assert desk.state.overruled == frozenset()

@@ -4,9 +4,10 @@ A run fails on a published limit, or by being slower than the GPU's own past or 
 run only raises a suspicion. The GPU fails when a second process finds fault with it too.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from statistics import fmean, median, pstdev
+from statistics import fmean, median
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -44,7 +45,13 @@ class _Reference(NamedTuple):
 
 
 def variation(run: Run) -> float:
-    return pstdev(run.passes_ms) / fmean(run.passes_ms)
+    mean = fmean(run.passes_ms)
+    return math.sqrt(fmean([(it - mean) ** 2 for it in run.passes_ms])) / mean
+
+
+def _warm(runs: Sequence[Run]) -> Sequence[Run]:
+    """A process's very first pass may be slow in spite of the warm-up, and would be so again in the second."""
+    return [replace(runs[0], passes_ms=runs[0].passes_ms[1:]), *runs[1:]] if len(runs) > 1 else runs
 
 
 def _middle(values: Iterable[float | None]) -> float | None:
@@ -90,7 +97,7 @@ class Judge:
                 cv=median(map(variation, runs)),
                 sm_clock_mhz=typical.sm_clock_mhz,
                 limits=self._limits(uuid, gpu.conditions, first),
-                skipped=self._skipped(gpu, gpu.conditions),
+                skipped=self._skipped(gpu, typical),
             )
         if not (suspicions or runs):
             return replace(gpu, outcome="could_not_run", detail=first.why_not(uuid))
@@ -126,7 +133,7 @@ class Judge:
                 _ORDER.index(it.check),
             )
         )
-        return tuple({it.check: it for it in reversed(kept)}.values())[::-1]
+        return tuple({it.check: it for it in kept}.values())
 
     def _faults(self, uuid: str, found: Measurements) -> list[Fault]:
         """At most one on timing for each run."""
@@ -138,7 +145,7 @@ class Judge:
             faults.append(fault("result", "a matrix product came out wrong", "person"))
         if runs and not (conditions := found.conditions[uuid]).shared:
             references = [*self._references(uuid, conditions, found)]
-            for run in runs:
+            for run in _warm(runs):
                 on = (
                     it for it in self._timing(run, conditions, references) if it.check not in self._rules.off
                 )
@@ -250,10 +257,10 @@ class Judge:
             "sm_clock_pct": rules.min_clock_pct,
         }
 
-    def _skipped(self, gpu: GpuPulse, conditions: Conditions) -> tuple[Check, ...]:
+    def _skipped(self, gpu: GpuPulse, typical: Baseline) -> tuple[Check, ...]:
         skipped = set(self._rules.off)
-        skipped |= {"latency", "variance", "clock"} if conditions.shared else set()
-        skipped |= set() if gpu.sm_clock_mhz else {"clock"}
+        skipped |= {"latency", "variance", "clock"} if typical.conditions.shared else set()
+        skipped |= set() if typical.sm_clock_mhz else {"clock"}
         skipped |= set() if gpu.copies else {"copy"}
         return tuple(check for check in _ORDER if check in skipped)
 
