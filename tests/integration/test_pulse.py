@@ -17,13 +17,20 @@ import functools, inspect, json, sys
 import cupy
 assert "status" in dir(cupy.cuda.runtime.CUDARuntimeError(0)) and issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
 assert "ptr" in dir(cupy.cuda.MemoryPointer) and "data" in dir(cupy.ndarray)
-assert [*inspect.signature(cupy.cuda.runtime.memcpyPeer).parameters] == ["dst", "dstDevice", "src", "srcDevice", "size"]
+
+def signature(function):
+    try:
+        return inspect.signature(function)
+    except ValueError:  # Cython gives it as the docstring's first line, with C types
+        words = function.__doc__.partition("(")[2].partition(")")[0].split(",")
+        names = [word.partition("=")[0].split()[-1] + "=None" * ("=" in word) for word in words if word]
+        return inspect.signature(eval(f"lambda {','.join(names)}: None"))
+
+assert [*signature(cupy.cuda.runtime.memcpyPeer).parameters] == ["dst", "dstDevice", "src", "srcDevice", "size"]
 for name, count, keywords in map(json.loads, sys.stdin):
     found = functools.reduce(getattr, name.split("."), cupy)
-    if name == "cuda.Device":  # a C constructor has no signature, and needs no driver when given a number
-        assert found(*[1] * (count - 1)).id == 1
-    elif callable(found):
-        inspect.signature(found).bind(*[None] * (count - inspect.isclass(found)), **dict.fromkeys(keywords))
+    if callable(found) and not name.endswith("__"):
+        signature(found).bind(*[None] * (count - inspect.isclass(found)), **dict.fromkeys(keywords))
 """
 
 

@@ -100,7 +100,7 @@ def test_any_value_loads_or_names_its_key_and_survives_the_trip_to_a_service(key
 
 def test_the_manual_lists_every_setting_and_no_other():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    assert set(re.findall(r"^\| `([a-z_.]+)` \|", manual, re.MULTILINE)) == set(config.keys())
+    assert set(re.findall(r"^\| `([a-z0-9_.]+)` \|", manual, re.MULTILINE)) == set(config.keys())
 
 
 @pytest.mark.parametrize(
