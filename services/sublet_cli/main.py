@@ -1,4 +1,4 @@
-"""The entry point. An owner waits on `sublet claim`, so that starts without loading the parser."""
+"""The entry point. An owner waits on `sublet claim` and on Slurm's hooks, so those start without loading the parser."""
 
 import sys
 
@@ -10,6 +10,10 @@ def main() -> None:
 
         if (code := claim.run_if_plain(arguments[1:])) is not None:
             sys.exit(code)
+    elif arguments in (["slurm", "prolog"], ["slurm", "epilog"]):
+        from sublet_cli.slurm import hooks
+
+        sys.exit(hooks.run(arguments[1]))
 
     from sublet_cli import app
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.node import DeviceView
+from sublet.contracts.node import DeviceView, SlurmGpus
 
 
 class Selection(NamedTuple):
@@ -47,6 +47,8 @@ def seen_by(view: DeviceView, gpus: Sequence[Gpu], gpu_count: int, dev_filesyste
     """The GPUs that a claim means."""
     if view.gpus == ():
         return Selection(frozenset())
+    if view.slurm_gpus:
+        return _allocated(view.slurm_gpus, gpus, gpu_count)
     reachable = in_pci_order(gpus)
     doubt = None
     if not all_identified(gpus, gpu_count):
@@ -70,6 +72,32 @@ def seen_by(view: DeviceView, gpus: Sequence[Gpu], gpu_count: int, dev_filesyste
         return Selection(frozenset(gpu.uuid for gpu in chosen))
     doubt = doubt or f"{','.join(view.gpus or ())[:100]!r} is not among the {len(numbered)} that it can see"
     return Selection(frozenset(gpu.uuid for gpu in reachable), f"claimed every GPU in reach: {doubt}")
+
+
+def _allocated(job: SlurmGpus, gpus: Sequence[Gpu], gpu_count: int) -> Selection:
+    """Every GPU that a Slurm job's indices may turn out to mean."""
+    by_file = {gpu.index if gpu.simulated else gpu.minor_number: gpu for gpu in gpus}
+    files = job.files or sorted(minor for minor in by_file if minor is not None)
+    if not all_identified(gpus, gpu_count) or None in by_file:
+        doubt = "not every GPU on the node can be identified"
+    elif not by_file.keys() >= set(files):
+        doubt = "gres.conf names a device file that is no GPU's"
+    elif job.count not in (None, len(files)):
+        doubt = f"Slurm has {job.count} of the node's GPUs; name each with File= in gres.conf"
+    elif not job.confined and len({gpu.model for gpu in gpus}) > 1:
+        doubt = "CUDA numbers GPUs of different models by speed; set ConstrainDevices=yes"
+    elif not (job.orders and job.indices and all(0 <= index < len(files) for index in job.indices)):
+        doubt = f"the job's GPUs are not among the {len(files)} in gres.conf"
+    else:
+        listed = [by_file[minor] for minor in files]
+        orders = [listed if it == "files" else sorted(listed, key=lambda gpu: gpu.index) for it in job.orders]
+        orders += [] if job.confined else [in_pci_order(gpus)]
+        uuids = frozenset(order[index].uuid for order in orders for index in job.indices)
+        if len(uuids) == len(set(job.indices)):
+            return Selection(uuids)
+        fix = "AutoDetect=nvml" if job.confined else "ConstrainDevices=yes"
+        return Selection(uuids, f"claimed {len(uuids)} GPUs: Slurm's order may not be CUDA's; set {fix}")
+    return Selection(frozenset(gpu.uuid for gpu in gpus), f"claimed every GPU: {doubt}")
 
 
 def named_in_event(names: Iterable[int | str], gpus: Sequence[Gpu]) -> frozenset[str]:

@@ -61,6 +61,7 @@ class _Holder(NamedTuple):
     since: float
     # Set for a claim with no lock file, which lasts as long as this connection.
     peer: _Peer | None = None
+    slurm_job: str | None = None
 
 
 class Owners:
@@ -180,7 +181,14 @@ class Owners:
             return ClaimReady(())
         if not self._accounts.may_claim(peer.uid):
             return Denied(f"UID {peer.uid} is not in harvest.owners")
-        offered = self._node.offer(request.view, peer.uid, {peer.pid, *procs.ancestors(peer.pid)}, now())
+        # The claim that a prolog made for the caller's own job is the caller's too.
+        prologs = [
+            hold.pid
+            for hold in self._node.claims.values()
+            if (hold.view.slurm_job, hold.view.slurm_job_uid) == (request.view.slurm_job, peer.uid)
+        ]
+        lineage = {peer.pid, *procs.ancestors(peer.pid), *prologs}
+        offered = self._node.offer(request.view, peer.uid, lineage, now())
         if isinstance(offered, str):
             return Denied(offered)
         peer.offered |= offered
@@ -193,8 +201,11 @@ class Owners:
         return self._is_guest(pid) or (found.uid in self._guest_uids and procs.uid(pid) != found.uid)
 
     def _take(self, claim_id: str, request: TakeClaim, holder: _Holder) -> None:
+        view = request.view
+        if view.slurm_job_uid is not None and self._accounts.is_admin(holder.uid):
+            holder = holder._replace(slurm_job=view.slurm_job)
         self._holders[claim_id] = holder
-        self._apply(self._node.claim(claim_id, self._who(holder), request.view, now(), holder.pid))
+        self._apply(self._node.claim(claim_id, self._who(holder), view, now(), holder.pid))
         fields = {"claim_id": claim_id, "uid": holder.uid, "pid": holder.pid}
         self._log_later("claim taken", fields)
 
@@ -236,6 +247,8 @@ class Owners:
         )
 
     def _who(self, holder: _Holder) -> str:
+        if holder.slurm_job:
+            return f"Slurm job {holder.slurm_job[:20]}"
         return f"{self._accounts.name(holder.uid)} (PID {holder.pid})"
 
     def _rename(self) -> None:

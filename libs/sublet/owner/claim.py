@@ -49,6 +49,7 @@ def device_view(gpus: list[str] | None) -> dict[str, object]:
         ],
         "dev_filesystem": dev_filesystem,
         "in_slurm": "SLURM_JOB_ID" in os.environ,
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
     }
 
 
@@ -65,6 +66,10 @@ class _NodeClaim:
             self._lock = lockfile.take(node_dir, self._id, self._line)
         except OSError:  # a full disk, say: the connection holds the claim instead
             self._line = json.dumps({**request, "locked": False}).encode() + b"\n"
+
+    @property
+    def locked(self) -> bool:
+        return self._lock is not None
 
     def wait(self, deadline: float) -> dict[str, Any] | None:
         """The executor's last word by the deadline. None if no executor answers and no guest is left."""
@@ -143,19 +148,31 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         self.release()
 
+    @property
+    def locked(self) -> bool:
+        """False if a lock file could not be made, so that only a connection holds the claim."""
+        return all(node.locked for node in self._nodes)
+
     def acquire(self, *, across_exec: bool = False) -> Claim:
         """Evict guests and wait for their memory. `across_exec` hands the claim to the next program."""
+        view, node_dirs = device_view(self.wanted), paths.node_dirs(self._state)
+        return self.acquire_as(os.urandom(4).hex(), view, node_dirs, across_exec=across_exec)
+
+    def acquire_as(
+        self, claim_id: str, view: dict[str, object], node_dirs: list[str], *, across_exec: bool = False
+    ) -> Claim:
+        """`acquire`, for GPUs as somebody else sees them. `view` is a `DeviceView`."""
         began = time.monotonic()
         self._pid = os.getpid()
         request = {
             "type": "take_claim",
             "v": 1,
-            "id": os.urandom(4).hex(),
+            "id": claim_id,
             "pid": self._pid,
-            "view": device_view(self.wanted),
+            "view": view,
             "start_ticks": procs.start_ticks(self._pid) if across_exec else None,
         }
-        nodes = [_NodeClaim(node_dir, request) for node_dir in paths.node_dirs(self._state)]
+        nodes = [_NodeClaim(node_dir, request) for node_dir in node_dirs]
         self._nodes += nodes
         _held.add(self)
         try:

@@ -1,0 +1,42 @@
+"""Commands that slurmd runs."""
+
+import sys
+
+from cyclopts import App
+
+from sublet_cli import output
+from sublet_cli.commands.arguments import ConfigFile
+from sublet_cli.output import JsonFlag
+
+_DONE = {"drain": "drained", "resume": "resumed", "held_back": "not drained", "none": "left as it is"}
+
+slurm = App(name="slurm", help="Slurm's Prolog, Epilog and HealthCheckProgram.")
+
+
+@slurm.command(sort_key=0)
+def prolog() -> int:
+    """Claim a Slurm job's GPUs, and wait until they are empty. Exits with 0 even if Sublet is down."""
+    from sublet_cli.slurm import hooks
+
+    return hooks.run("prolog")
+
+
+@slurm.command(sort_key=1)
+def epilog() -> int:
+    """End a Slurm job's claim. Exits with 0 even if Sublet is down."""
+    from sublet_cli.slurm import hooks
+
+    return hooks.run("epilog")
+
+
+@slurm.command(sort_key=2)
+def health_check(*, config: ConfigFile = None, json: JsonFlag = False) -> None:
+    """Drain this node in Slurm while a GPU is quarantined, and resume it if it was Sublet that drained it."""
+    from sublet.config import load
+    from sublet_cli.slurm import health
+
+    verdict = health.check(load(config, say=output.note).health.breaker_pct)
+    if output.wants_json(json):
+        output.show(verdict, json)
+    elif verdict.action != "none" or sys.stderr.isatty():  # under slurmd, only news goes to the log
+        output.note(f"{verdict.node}: {_DONE[verdict.action]}: {verdict.reason}")

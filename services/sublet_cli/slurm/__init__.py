@@ -1,0 +1,1 @@
+"""What slurmd runs on a node: the prolog, the epilog and the health check."""
