@@ -12,7 +12,7 @@ from sublet_cli import output
 
 _COMMANDS = {
     "Run jobs": {"jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel"]},
-    "Own GPUs": {"owners": ["claim", "claims", "unclaim"]},
+    "Own GPUs": {"owners": ["claim", "claims", "unclaim"], "slurm": ["slurm"]},
     "Run a cluster": {
         "cluster": ["up", "status", "gpus"],
         "fleet": ["doctor", "drain", "undrain", "backup", "restore"],

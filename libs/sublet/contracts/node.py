@@ -1,5 +1,7 @@
 """Messages that stay on a node, one JSON object a line. Clocks here are the node's monotonic clock."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from sublet.contracts.base import Message, encode
@@ -89,6 +91,21 @@ class Holds(Message, frozen=True):
     overruled: tuple[str, ...] = ()
 
 
+class SlurmGpus(Struct, frozen=True, kw_only=True):
+    """A Slurm job's GPUs, as its prolog knows them."""
+
+    # Positions in Slurm's list of the node's GPUs.
+    indices: tuple[int, ...]
+    # The N of each /dev/nvidiaN in gres.conf. With none, Slurm has every GPU that it detects.
+    files: tuple[int, ...] = ()
+    # How many GPUs slurm.conf gives the node.
+    count: int | None = None
+    # Each order that the list may be in: that of `files`, or NVML's.
+    orders: tuple[Literal["files", "nvml"], ...] = ("files",)
+    # The job can open only its own device files. Otherwise CUDA takes the indices for its own.
+    confined: bool = False
+
+
 class DeviceView(Struct, frozen=True, kw_only=True):
     """The GPUs that a caller names, and all that decides what those names mean."""
 
@@ -100,6 +117,10 @@ class DeviceView(Struct, frozen=True, kw_only=True):
     # Differs from the node's when the caller has a /dev of its own, as in a container.
     dev_filesystem: int | None = None
     in_slurm: bool = False
+    slurm_job: str | None = None
+    # These two are set by a prolog, which claims on the job's behalf.
+    slurm_job_uid: int | None = None
+    slurm_gpus: SlurmGpus | None = None
 
 
 class TakeClaim(Message, frozen=True, kw_only=True):
