@@ -1,8 +1,10 @@
 # One image for every role. From the repository's root: docker build -f deploy/Dockerfile -t sublet .
 FROM python:3.13-slim-trixie AS build
+# With commas, as in --build-arg EXTRAS=kube,cuda12
+ARG EXTRAS=""
 COPY . /src
 RUN python -m venv /opt/sublet \
-    && /opt/sublet/bin/pip install --no-cache-dir --constraint /src/constraints.txt /src
+    && /opt/sublet/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
 
 FROM python:3.13-slim-trixie
 RUN apt-get update \
@@ -11,6 +13,7 @@ RUN apt-get update \
 # A new volume takes its owner from the folder that it is mounted on.
 RUN groupadd --gid 10001 sublet \
     && useradd --uid 10001 --gid 10001 --create-home sublet \
+    && useradd --uid 10002 --user-group --create-home sublet-guest \
     && install -d -o sublet -g sublet -m 0700 /fleet /var/lib/sublet \
     && install -d -o sublet -g sublet -m 0755 /run/sublet
 COPY --from=build /opt/sublet /opt/sublet

@@ -1,0 +1,30 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: sublet-scheduler
+spec:
+  replicas: 2 # a leader and a standby
+  selector:
+    matchLabels: {app.kubernetes.io/name: sublet-scheduler}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: sublet-scheduler}
+    spec:
+      containers:
+        - name: sublet
+          command: [sublet, scheduler, --config, /etc/sublet/folder/sublet.toml]
+          env:
+            - {name: SUBLET_METRICS_HOST, value: 0.0.0.0}
+            - {name: SUBLET_AUTH_TOKEN_FILE, value: /etc/sublet/token/token}
+          ports:
+            - {name: metrics, containerPort: 9879}
+          resources:
+            requests: {cpu: 250m, memory: 512Mi}
+          volumeMounts:
+            - {name: folder, mountPath: /etc/sublet/folder, readOnly: true}
+            - {name: token, mountPath: /etc/sublet/token, readOnly: true}
+      volumes:
+        - name: folder
+          secret: {secretName: sublet-scheduler, defaultMode: 0440}
+        - name: token
+          secret: {secretName: sublet-token, defaultMode: 0440}

@@ -1,0 +1,32 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: sublet-node
+  namespace: sublet
+spec:
+  template:
+    spec:
+      containers:
+        - name: node
+          env:
+            - {name: SUBLET_HARVEST_ENABLED, value: "true"}
+            - {name: SUBLET_HARVEST_ALLOW_EXEC, value: "true"}
+            - {name: SUBLET_NATS_CREDENTIALS, value: /etc/sublet/credentials.json}
+            - {name: SUBLET_GUEST_USER, value: sublet-guest}
+            # An unprivileged container cannot make the sandbox's namespaces, so guests share that account.
+            - {name: SUBLET_TRUST_GUESTS, value: "true"}
+          securityContext:
+            capabilities:
+              add: [SETUID, SETGID, KILL] # to start guests under their account, and to kill them
+          volumeMounts:
+            # Of all the nodes' credentials, the container gets its own.
+            - {name: credentials, mountPath: /etc/sublet/credentials.json, subPathExpr: $(NODE_NAME), readOnly: true}
+        - name: kube
+          volumeMounts:
+            # The kubelet's record of which pod has which GPU. Without it, any GPU pod claims the whole node.
+            - {name: devices, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
+      volumes:
+        - name: credentials
+          secret: {secretName: sublet-nodes, defaultMode: 0400}
+        - name: devices
+          hostPath: {path: /var/lib/kubelet/device-plugins}

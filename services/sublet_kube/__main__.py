@@ -1,0 +1,4 @@
+from sublet import service
+from sublet_kube.service import serve
+
+service.run("kube", serve)
