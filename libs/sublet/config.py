@@ -167,6 +167,12 @@ class Gateway(_Section):
     listen: Address = "127.0.0.1:9877"
 
 
+class Kube(_Section):
+    resources: Names = ("nvidia.com/gpu*", "nvidia.com/mig-*")
+    hold_limit: Seconds = Field(default=600, ge=1)
+    checkpoint: str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+
+
 class Ports(_Section):
     """For metrics, and the broker of `sublet up`. If a port is taken, or 0, any free one is used."""
 
@@ -174,6 +180,7 @@ class Ports(_Section):
     executor: Port = 9875
     sensor: Port = 9878
     scheduler: Port = 9879
+    kube: Port = 9880
 
 
 class Config(_Section):
@@ -193,6 +200,7 @@ class Config(_Section):
     gateway: Gateway = Gateway()
     harvest: Harvest = Harvest()
     health: Health = Health()
+    kube: Kube = Kube()
     node: Node = Field(default_factory=Node)
     scheduler: Scheduler = Scheduler()
     nats: Nats = Nats()

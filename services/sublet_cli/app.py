@@ -18,7 +18,7 @@ _COMMANDS = {
         "fleet": ["doctor", "drain", "undrain", "backup", "restore"],
     },
     "Check GPUs": {"health": ["health", "pulse", "pulses", "quarantine"]},
-    "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "user"]},
+    "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "kube", "user"]},
     "Try it without a GPU": {"cluster": ["demo"], "owners": ["occupy"], "health": ["impair"]},
 }
 _ARGUMENTS = {

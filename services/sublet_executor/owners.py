@@ -187,7 +187,8 @@ class Owners:
             for hold in self._node.claims.values()
             if (hold.view.slurm_job, hold.view.slurm_job_uid) == (request.view.slurm_job, peer.uid)
         ]
-        lineage = {peer.pid, *procs.ancestors(peer.pid), *prologs}
+        # PID 1 is everybody's ancestor, so a claim in its name, as for pods, is nobody's to set aside.
+        lineage = {peer.pid, *prologs, *(pid for pid in procs.ancestors(peer.pid) if pid != 1)}
         offered = self._node.offer(request.view, peer.uid, lineage, now())
         if isinstance(offered, str):
             return Denied(offered)

@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from sublet import config as configuration
@@ -64,6 +65,14 @@ async def alone(name: str, file: Path | None) -> None:
             "there is no broker to join; give --config from sublet init, or run everything: sublet up"
         )
     await _run(config, orders, name)
+
+
+async def kube(file: Path | None) -> None:
+    if not find_spec("lightkube"):
+        raise SubletError(
+            "the Kubernetes client is not installed; install Sublet with its extra: sublet[kube]"
+        )
+    await _run(*_load(file, {}), "kube")
 
 
 async def broker(folder: Path, store: Path) -> None:

@@ -98,6 +98,13 @@ async def gateway(*, config: ConfigFile = None) -> None:
     await roles.alone("gateway", config)
 
 
+async def kube(*, config: ConfigFile = None) -> None:
+    """Beside a node in Kubernetes: taint the Node while it is unhealthy, and claim GPUs for its pods."""
+    from sublet_cli.cluster import roles
+
+    await roles.kube(config)
+
+
 node = App(name="node", help="Run this machine as a node, or add, remove and list the fleet's nodes.")
 user = App(name="user", help="Add, remove and list the fleet's users.")
 
