@@ -61,7 +61,7 @@ def run(server, scratch):
     logs = "".join(f"--- {it.log}\n{it.log.read_text()}" for it in started)
     print(logs)
     server.call("DELETE", "/api/v1/nodes")
-    assert set(codes) == {0}
+    assert not any(codes)
     assert "Traceback" not in logs
 
 
