@@ -88,8 +88,8 @@ def _fault_line(gpu: Gpu, fault: Fault) -> str:
 
 def _clean_line(gpu: Gpu) -> str:
     pulse = gpu.health.last_pulse
-    if gpu.state == "unknown" and not (pulse and pulse.outcome == "passed"):
-        found = "shows no fault, and Sublet cannot tell its state"
+    if gpu.state == "unknown":
+        found = "shows no fault, but its state is unknown"
     elif pulse and pulse.outcome == "passed":
         found = "passed its last pulse"
     else:
@@ -102,7 +102,9 @@ def condition(health: NodeHealth, validating: bool, overruled: Collection[str]) 
     if not faults and (validating or not health.checked):
         return Condition("Unknown", "validating", "The GPUs are being checked.")
     if not faults:
-        return Condition("False", "passed", "\n".join(map(_clean_line, health.gpus)))
+        in_doubt = any(gpu.state == "unknown" for gpu in health.gpus)
+        status, reason = ("Unknown", "gpu_unknown") if in_doubt else ("False", "passed")
+        return Condition(status, reason, "\n".join(map(_clean_line, health.gpus)))
     lines = [_fault_line(gpu, fault) for gpu, fault in faults]
     spared = sorted({it.check for _, it in faults if it.check in overruled or not it.enforced})
     if not health.enforcing:

@@ -83,6 +83,12 @@ def test_the_condition_gives_the_reason_and_the_measured_values():
     )
 
 
+def test_a_gpu_that_cannot_be_read_has_not_passed():
+    (gpu,) = health(last_pulse=LastPulse(0, "passed", "")).gpus
+    shown = marks.condition(replace(health(), gpus=(gpu, replace(gpu, state="unknown"))), False, ())
+    assert (shown.status, shown.reason) == ("Unknown", "gpu_unknown")
+
+
 def test_a_silent_sensor_ends_a_hold_and_not_a_quarantine():
     failed = replace(showing("ecc"), taints=(OURS,))
     assert marks.without_sensor(failed) == (failed.condition, True)
