@@ -67,15 +67,15 @@ def run(server, scratch):
 
 @pytest.fixture
 def daemon(run):
-    """Starts the DaemonSet's pod on a Node. Returns its kube container, and the node's folder."""
+    """Starts the DaemonSet's pod on a Node. Returns its two containers, and the node's folder."""
 
     def start(node, **settings):
-        run("sublet-node", "node", node, **QUICK | settings)
+        worker = run("sublet-node", "node", node, **QUICK | settings)
         kube = run("sublet-node", "kube", node, **QUICK | settings)
         folder = kube.env["SUBLET_NODE_DIRECTORY"]
         until(lambda: ask(folder, GetHealth(), NodeHealth).checked, "the sensor")
         os.environ[simulated.FOLDER_VARIABLE] = f"{folder}/simulated"
-        return kube, folder
+        return worker, kube, folder
 
     return start
 
@@ -118,7 +118,7 @@ async def test_a_taint_that_another_wrote_meanwhile_is_never_overwritten(server,
 
 def test_each_ready_edge_runs_one_validation_and_the_taint_follows_the_verdict(server, daemon):
     node = KubeNode(server, "edges", THEIRS)
-    kube, folder = daemon(node, health_recheck=0.5, health_clear_after=1)
+    _, kube, folder = daemon(node, health_recheck=0.5, health_clear_after=1)
 
     began = node.turn_ready()
     node.until("False", "passed", tainted=False, saying="passed its last pulse")
@@ -152,7 +152,7 @@ def test_each_ready_edge_runs_one_validation_and_the_taint_follows_the_verdict(s
 
 def test_busy_gpus_are_judged_on_the_passive_checks(server, daemon):
     node = KubeNode(server, "busy")
-    kube, folder = daemon(node)
+    _, kube, folder = daemon(node)
     held = simulated.occupy([0, 1])
     try:
         until(lambda: {it.state for it in ask(folder, GetHealth(), NodeHealth).gpus} == {"busy"}, "busy GPUs")
@@ -230,9 +230,7 @@ def test_a_gpu_pod_evicts_the_guest_and_keeps_its_claim_through_outages(server, 
         until(lambda: tuple(it.state for it in lending.gpus()) == wanted, wanted)
 
     node = KubeNode(server, "lender")
-    kube, folder = daemon(
-        node, overlay="lending", health_pulse=False, guest_user="nobody" * (os.geteuid() == 0)
-    )
+    worker, kube, folder = daemon(node, overlay="lending", guest_user="nobody" * (os.geteuid() == 0))
     node.turn_ready()
     server.bind_pod("web", node.name, {"cpu": "1", "nvidia.com/gpu": "0"})
     server.bind_pod("elsewhere", "another", {"nvidia.com/gpu": "1"})
@@ -265,10 +263,13 @@ def test_a_gpu_pod_evicts_the_guest_and_keeps_its_claim_through_outages(server, 
     try:
         kube.kill()
         ask(folder, ClearQuarantine(), NodeHealth)
+        assert worker.stop() == 0
         kube.log.write_text("")
+        worker.start()
         kube.start()
         until(lambda: "cannot watch Pods" in kube.log.read_text(), "the service to miss the API server")
         until_states("harvestable", "claimed")
+        assert lending.run(["true"], cwd="/").state == "succeeded"
         # Another owner's pause is not the pod's.
         Path(folder).with_name("node").symlink_to(folder)
         with sublet.lend(state=Path(folder).parent):
