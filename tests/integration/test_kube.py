@@ -274,7 +274,7 @@ def test_a_gpu_pod_evicts_the_guest_and_keeps_its_claim_through_outages(server, 
         Path(folder).with_name("node").symlink_to(folder)
         with sublet.lend(state=Path(folder).parent):
             assert lending.run(["true"], cwd="/").state == "succeeded"
-            assert lending.gpus()[1].state == "claimed"
+            assert ask(folder, GetHealth(), NodeHealth).gpus[1].state == "claimed"
     finally:
         server.start()
     node.until("False", "passed", tainted=False)
