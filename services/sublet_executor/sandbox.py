@@ -30,9 +30,8 @@ class Sandbox:
             )
         self._simulated = os.path.join(os.path.realpath(config.node.directory), paths.SIMULATED_DIR)
         # Each with whether it is a folder. The guest's own process leaves out those that it cannot reach anyway.
-        self.hidden = [
-            (os.path.realpath(it), os.path.isdir(it)) for it in (config.node.directory, *secret_files)
-        ]
+        self.hidden = [(os.path.realpath(config.node.directory), True)]  # which may not have been made yet
+        self.hidden += [(os.path.realpath(it), os.path.isdir(it)) for it in secret_files]
         resolver = os.path.realpath("/etc/resolv.conf")
         network = ["--ro-bind-try", resolver, resolver] if config.guests.network else ["--unshare-net"]
         self._always = [*_BASE, *_APART, *network]

@@ -37,7 +37,10 @@ class News:
         self._shown[gpu.index] = shown
         self._publisher.report_soon()
         self._of_faults(gpu)
-        if gpu.idle_seconds is not None and gpu.lendable_in_seconds is None:  # a pulse is no change of hands
+        pulsing = gpu.state == "leased" and gpu.job_id is None
+        if pulsing or (
+            gpu.idle_seconds is not None and gpu.lendable_in_seconds is None
+        ):  # no change of hands
             return
         state = ("idle" if gpu.lendable_in_seconds else "harvestable") if gpu.state == "leased" else gpu.state
         if self._states.get(gpu.index, "unknown") != state:

@@ -48,7 +48,7 @@ def test_each_reason_for_not_lending_is_shown(driver, start):
         ({"utilization": NOT_SUPPORTED}, "unknown", "does not report utilization"),
         ({"unlisted_mib": NOT_SUPPORTED}, "unknown", "does not report memory"),
         ({"lists": "error 999"}, "unknown", "the driver says: Unknown Error"),
-        ({"every_call": GPU_IS_LOST}, "unknown", "GPU is lost"),
+        ({"every_call": GPU_IS_LOST}, "quarantined", "GPU is lost"),
         ({}, "busy", "MPS is running"),
         ({"mig": 0}, "harvestable", ""),
     ]
@@ -139,20 +139,24 @@ def test_a_gpu_that_reads_100_percent_after_a_kill_is_lent_again(driver, start):
     assert cluster.client.run(["true"]).state == "succeeded"
 
 
-@pytest.mark.parametrize(("fault", "reason"), [("hang", "stopped answering"), (GPU_IS_LOST, "GPU is lost")])
-def test_one_sick_gpu_loses_its_guest_and_does_not_blind_the_others(driver, start, fault, reason):
+@pytest.mark.parametrize(
+    ("fault", "ending", "state", "reason"),
+    [
+        ("hang", "gpu_unreadable", "unknown", "stopped answering"),
+        (GPU_IS_LOST, "quarantined", "quarantined", "GPU is lost"),
+    ],
+)
+def test_one_sick_gpu_loses_its_guest_and_does_not_blind_the_others(
+    driver, start, fault, ending, state, reason
+):
     """NVIDIA/NVSentinel#1576"""
     nvml = driver(2)
     cluster = start(nvml)
     (job, (evicted,)), (other, (spared,)) = cluster.start_guest("plain"), cluster.start_guest("plain")
     (sick,) = job.attempts[0].gpus
     nvml.set(sick, every_call=fault)
-    assert (cluster.until_ended(job.id).reason, alive(evicted), alive(spared)) == (
-        "gpu_unreadable",
-        False,
-        True,
-    )
-    cluster.until_gpu(sick, "unknown", reason)
+    assert (cluster.until_ended(job.id).reason, alive(evicted), alive(spared)) == (ending, False, True)
+    cluster.until_gpu(sick, state, reason)
     with cluster.claim(other.attempts[0].gpus):
         assert not alive(spared)
 

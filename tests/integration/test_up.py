@@ -114,7 +114,7 @@ async def test_the_sensor_keeps_the_bucket_current_and_stores_idle_and_busy_even
     events = []
     while not events or events[-1][0] != "busy":
         await asyncio.sleep(0.01)
-        stored = [it async for it in Streams(hub).read(GPU_EVENTS, "gpu.>")]
+        stored = [it async for it in Streams(hub).read(GPU_EVENTS, "gpu.>") if ".pulse." not in it.subject]
         events = [
             (it.subject.split(".")[1], msgspec.json.decode(it.data, type=GpuEvent).gpu.state) for it in stored
         ]

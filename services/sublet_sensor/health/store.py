@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,7 +30,8 @@ def _folder(config: Config) -> str:
     folder = named or (paths.FLEET_KEPT_DIR if node_dir == paths.FLEET_NODE_DIR else node_dir)
     try:
         os.makedirs(folder, exist_ok=True)
-        problem = None if os.access(folder, os.W_OK) else "Permission denied"
+        tempfile.TemporaryFile(dir=folder).close()
+        problem = None
     except OSError as error:
         problem = error.strerror
     if problem and (named or folder == node_dir):
