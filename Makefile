@@ -13,6 +13,7 @@ install: .venv/installed
 	@echo 'Installed. To put sublet on your PATH: . $(BIN)/activate'
 
 test: .venv/installed-dev
+	@$(BIN)/python -m compileall -q services libs tests/support
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev

@@ -6,7 +6,19 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from sublet.contracts import access, api, backup, gpus, health, jobs, journal, leases, node, sensor
+from sublet.contracts import (
+    access,
+    api,
+    backup,
+    checkpoints,
+    gpus,
+    health,
+    jobs,
+    journal,
+    leases,
+    node,
+    sensor,
+)
 from sublet.contracts.base import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent.parent / "schemas"
@@ -21,6 +33,9 @@ class Channel(NamedTuple):
 
 MESSAGES: dict[str, Any] = {
     "submission": jobs.Submission,
+    "retry": jobs.Retry,
+    "checkpoint_request": checkpoints.CheckpointRequest,
+    "checkpoint_answer": checkpoints.Answer,
     "job": jobs.Job,
     "log_chunk": jobs.LogChunk,
     "api_request": api.Request,
@@ -53,6 +68,12 @@ CHANNELS = {
     "storedOutput": Channel("log.{node}.{user}.{job}.{attempt}", "log_chunk", "Executor to the log stream."),
     "leaseCommands": Channel("lease.command.{node}", "lease_command", "Scheduler to executor."),
     "leaseEvents": Channel("lease.event.{node}", "lease_event", "Executor to scheduler."),
+    "checkpoints": Channel(
+        "checkpoint.{node}",
+        "checkpoint_request",
+        "Executor to scheduler. Bytes follow a newline.",
+        reply="checkpoint_answer",
+    ),
     "fleet": Channel("$KV.fleet.{node}.gpus", "node_report", "Sensor to the fleet bucket."),
     "gpuIdle": Channel("gpu.idle.{node}", "gpu_event", "Sensor: a GPU's idle window began, or ended."),
     "gpuBusy": Channel("gpu.busy.{node}", "gpu_event", "Sensor: a GPU cannot be lent."),

@@ -1,17 +1,15 @@
 """Configuration: a TOML or JSON file, overridden by SUBLET_* variables."""
 
 import difflib
-import json
 import os
 import socket
-import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from sublet import paths
+from sublet import documents, paths
 from sublet.contracts.health import MAX_RUNS
 from sublet.contracts.leases import Pin
 from sublet.errors import SubletError
@@ -48,6 +46,13 @@ def _address(text: str) -> str:
     return text
 
 
+def _absolute(text: str) -> str:
+    if not text.startswith("/") or "\0" in text:
+        raise ValueError(f"{text!r} is not an absolute path; write it like /scratch/sublet")
+    return text
+
+
+Folder = Annotated[str, AfterValidator(_absolute)]
 Address = Annotated[str, AfterValidator(_address)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Bytes = Annotated[int, BeforeValidator(parse_size)]
@@ -147,6 +152,15 @@ class Node(_Section):
     containment: Literal["auto", "cgroup", "subreaper"] = "auto"
     users: Names | None = None
     listen: Address = "127.0.0.1:9876"
+    cores: int | None = Field(default=None, ge=0, le=2**16)
+    address: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:-]{1,253}$")
+
+
+class Checkpoints(_Section):
+    shared: Folder | None = None
+    scratch: Folder | None = None
+    max_size: Bytes = Field(default=256 * 2**20, ge=0)
+    storage: Bytes = Field(default=4 * 2**30, ge=2**20)
 
 
 class Scheduler(_Section):
@@ -155,6 +169,7 @@ class Scheduler(_Section):
     # Longer than a node may be quiet and still get grants, or a lost job would be sent straight back.
     node_timeout: Seconds = Field(default=60, ge=11)
     history: int = Field(default=100_000, ge=1)
+    reserve_after: Seconds = 10
     log_storage: Bytes = Field(default=2**30, ge=2**20)
 
 
@@ -196,6 +211,7 @@ class Config(_Section):
     guest_user: str | None = None
     guest_users: Annotated[dict[str, str], BeforeValidator(_pairs)] = {}
     trust_guests: bool = False
+    checkpoints: Checkpoints = Checkpoints()
     guests: Guests = Guests()
     gateway: Gateway = Gateway()
     harvest: Harvest = Harvest()
@@ -287,7 +303,15 @@ def _from_environment() -> dict[str, str]:
     known = {variable(key): key for key in keys()}
     for name in os.environ:
         if (
-            name.startswith(("SUBLET_HARVEST_", "SUBLET_SCHEDULER_", "SUBLET_GUESTS_", "SUBLET_HEALTH_"))
+            name.startswith(
+                (
+                    "SUBLET_HARVEST_",
+                    "SUBLET_SCHEDULER_",
+                    "SUBLET_GUESTS_",
+                    "SUBLET_HEALTH_",
+                    "SUBLET_CHECKPOINTS_",
+                )
+            )
             and name not in known
         ):
             raise SubletError(f"unknown variable {name}; {_suggest(name, list(known))}")
@@ -295,7 +319,7 @@ def _from_environment() -> dict[str, str]:
 
 
 def _from_file(path: Path, say: Callable[[str], None]) -> dict[str, Any]:
-    data = _read(path)
+    data = documents.read(path, "config file", '{"harvest": {"enabled": true}}')
     if data.keys() & {"addr", *_TRAINPULSE_ONLY}:
         data = _from_trainpulse(data, lambda text: say(f"{path}: {text}"))
     flat = _flatten(data)
@@ -320,35 +344,6 @@ def _from_trainpulse(data: dict[str, Any], say: Callable[[str], None]) -> dict[s
             'a GPU with a paused trainer on it is not lent; harvest.idle_rule = "quiet" lends it, as TrainPulse does'
         )
     return {"harvest.renew": False} | flat
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise SubletError(f"cannot read the config file {path}: {error.strerror}") from None
-    try:
-        text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        raise SubletError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
-    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-    try:
-        data = json.loads(text, object_pairs_hook=_no_repeats) if is_json else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        hint = "" if is_json else '; text and durations need quotes, as in idle_window = "5m"'
-        raise SubletError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}{hint}") from None
-    if not isinstance(data, dict):
-        raise SubletError(f'{path} must hold one JSON object, like {{"harvest": {{"enabled": true}}}}')
-    return data
-
-
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    seen: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in seen:
-            raise ValueError(f"{key!r} is given twice")
-        seen[key] = value
-    return seen
 
 
 def _flatten(data: dict[str, Any]) -> dict[str, Any]:

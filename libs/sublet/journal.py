@@ -3,6 +3,7 @@
 Each message is stored only if it follows the last one that this writer knows of, which also shuts out
 a scheduler that has been replaced. A snapshot is no special thing: every record is written again, a
 few at a time between ordinary batches, and then all that came before the first of them is dropped.
+A batch that is too large for one message counts only if all of its messages were stored.
 """
 
 import time
@@ -11,6 +12,7 @@ from contextlib import aclosing
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from sublet.bus.connection import Bus, Fenced
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
@@ -47,6 +49,10 @@ def decode_batch(data: bytes, sequence: int) -> Batch:
         ) from None
 
 
+def _with_lines(job: Job, earlier: Job | None) -> Job:
+    return replace(job, lines=earlier.lines) if earlier and earlier.lines and not job.lines else job
+
+
 def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
     start = size = 0
     for index, job in enumerate(jobs):
@@ -72,6 +78,8 @@ class Journal:
         self._records = 0
         self._snapshot_from: int | None = None
         self._snapshot_jobs: list[str] = []
+        # Arrays whose lines are in a record that no snapshot under way will drop.
+        self._lines_written: set[str] = set()
 
     @property
     def in_snapshot(self) -> bool:
@@ -80,14 +88,19 @@ class Journal:
     async def replay(self) -> Replayed:
         jobs: dict[str, Job] = {}
         nodes: dict[str, NodeRecord | None] = {}
+        whole: list[Batch] = []
         async with aclosing(self._streams.read(JOURNAL, JOURNAL_SUBJECT)) as messages:
             async for message in messages:
                 if self._sequence and message.sequence != self._sequence + 1:
                     raise Unreachable("the journal was compacted while it was being read")
                 batch = decode_batch(message.data, message.sequence)
-                jobs.update((job.id, job) for job in batch.jobs)
-                nodes.update(batch.nodes)
-                self._epoch, self._last_submission = batch.epoch, batch.last_submission
+                whole = [*(whole if batch.epoch == self._epoch else ()), batch]
+                self._epoch = batch.epoch
+                if not batch.more:
+                    for part in whole:
+                        jobs.update((job.id, _with_lines(job, jobs.get(job.id))) for job in part.jobs)
+                        nodes.update(part.nodes)
+                    whole, self._last_submission = [], batch.last_submission
                 self._sequence = message.sequence
                 self._records += 1 + len(batch.jobs)
         return Replayed(self._epoch, self._last_submission, jobs, nodes)
@@ -117,19 +130,25 @@ class Journal:
             await self._streams.drop_before(SUBMISSIONS, self._last_submission + 1)
             self._submissions_dropped = self._last_submission
 
-    async def write(self, jobs: Sequence[Job], nodes: Mapping[str, NodeRecord | None]) -> None:
-        """New jobs must come in order of id, so that any prefix of the messages is a consistent state."""
+    async def write(
+        self, jobs: Sequence[Job], nodes: Mapping[str, NodeRecord | None], last_submission: int = 0
+    ) -> None:
         names = list(nodes)
         for start in range(0, len(names), _NODES_PER_MESSAGE):
             await self._append((), {name: nodes[name] for name in names[start : start + _NODES_PER_MESSAGE]})
-        for part in _in_messages(jobs):
-            self._last_submission = max(self._last_submission, *(int(job.id) for job in part))
-            await self._append(part, {})
+        self._last_submission = max(self._last_submission, last_submission)
+        parts = [
+            *_in_messages([replace(it, lines=None) if it.id in self._lines_written else it for it in jobs])
+        ]
+        self._lines_written.update(job.id for job in jobs if job.lines)
+        for part in parts:
+            await self._append(part, {}, more=part is not parts[-1])
 
     def snapshot_step(self, jobs: Mapping[str, Job]) -> list[Job]:
         """The records to write again after this batch, if a snapshot is due or under way."""
         if not self.in_snapshot and self._records > max(_MIN_RECORDS_BEFORE_SNAPSHOT, 3 * len(jobs)):
             self._snapshot_from, self._snapshot_jobs, self._records = self._sequence + 1, list(jobs), 0
+            self._lines_written.clear()
         step = self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
         del self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
         return [jobs[job_id] for job_id in step if job_id in jobs]
@@ -142,8 +161,13 @@ class Journal:
             await self._streams.drop_before(JOURNAL, self._snapshot_from)
             self._snapshot_from = None
 
-    async def _append(self, jobs: tuple[Job, ...], nodes: dict[str, NodeRecord | None]) -> None:
-        batch, began = Batch(self._epoch, self._last_submission, jobs, nodes, self._leader), time.monotonic()
+    async def _append(
+        self, jobs: tuple[Job, ...], nodes: dict[str, NodeRecord | None], more: bool = False
+    ) -> None:
+        batch, began = (
+            Batch(self._epoch, self._last_submission, jobs, nodes, self._leader, more),
+            time.monotonic(),
+        )
         self._sequence = await self._bus.store(
             JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=3
         )

@@ -52,6 +52,15 @@ def node_dirs(state: str | os.PathLike[str] | None = None) -> list[str]:
     return [path for path in (FLEET_NODE_DIR, personal) if os.path.isdir(path)] or [personal]
 
 
+def kept_dir(node_dir: str) -> str:
+    """A fleet's node works in /run, which is memory. What is large or must outlast a reboot goes here, if it may."""
+    return (
+        FLEET_KEPT_DIR
+        if node_dir == FLEET_NODE_DIR and (os.geteuid() == 0 or os.access(FLEET_KEPT_DIR, os.W_OK))
+        else node_dir
+    )
+
+
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
     """Replace a file so that a reader, or a power cut, finds the old one or the new one."""
     draft = f"{os.fspath(path)}.{os.getpid()}.tmp"

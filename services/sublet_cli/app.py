@@ -11,7 +11,9 @@ from sublet.errors import SubletError
 from sublet_cli import output
 
 _COMMANDS = {
-    "Run jobs": {"jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel"]},
+    "Run jobs": {
+        "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"]
+    },
     "Own GPUs": {"owners": ["claim", "claims", "unclaim"], "slurm": ["slurm"]},
     "Run a cluster": {
         "cluster": ["up", "status", "gpus"],
@@ -23,10 +25,10 @@ _COMMANDS = {
 }
 _ARGUMENTS = {
     **dict.fromkeys(["run", "submit", "claim"], "-- COMMAND..."),
-    **dict.fromkeys(["job", "logs", "why", "unclaim"], "ID"),
+    **dict.fromkeys(["job", "logs", "why", "retry", "unclaim"], "ID"),
     **dict.fromkeys(["wait", "cancel"], "IDS..."),
     **dict.fromkeys(["drain", "undrain"], "NODE"),
-    **dict.fromkeys(["backup", "restore"], "FILE"),
+    **dict.fromkeys(["backup", "restore", "layout"], "FILE"),
     **dict.fromkeys(["health", "pulse", "pulses"], "[NODE]"),
     "impair": "FAULT",
     "broker": "FOLDER",

@@ -11,12 +11,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from sublet import sweeps
 from sublet.contracts.api import Cancelled, Drains, Explanation, Status
 from sublet.contracts.backup import BackupEnd
 from sublet.contracts.checks import Check, Listed
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import GpuPulse, Pulse
 from sublet.contracts.jobs import Attempt, Job
+from sublet.contracts.layouts import Layout, Plan
 from sublet.contracts.node import Claim
 from sublet.units import format_duration, format_size, plural
 from sublet_cli.output import inert
@@ -73,6 +75,8 @@ def _parts(data: Any, view: str) -> list[Table | str]:
     match data:
         case Job():
             return _job(data)
+        case Plan():
+            return _plan(data)
         case Explanation():
             return _explanation(data)
         case Status():
@@ -152,9 +156,9 @@ def _job_row(job: Job) -> list[object]:
     name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
     last = job.attempts[-1] if job.attempts else None
     return [
-        job.id,
+        f"{job.id}[{job.array.size}]" if job.array else job.id,
         state(job.state),
-        last.number if last else 0,
+        last.number if last else None if job.array else 0,
         _ran_for(last) if last else None,
         name,
         job.reason,
@@ -163,7 +167,7 @@ def _job_row(job: Job) -> list[object]:
 
 def _job(job: Job) -> list[Table | str]:
     needs = [
-        plural(job.gpus, "GPU"),
+        _layout(job.layout) if job.layout else plural(job.gpus, "GPU"),
         job.gpu_model,
         job.gpu_memory_bytes and f"{format_size(job.gpu_memory_bytes)} free",
     ]
@@ -178,6 +182,13 @@ def _job(job: Job) -> list[Table | str]:
         "folder": job.cwd,
         "variables": ", ".join(job.env) or None,
         "needs": ", ".join(str(need) for need in needs if need) if job.command else None,
+        "tasks": job.array and f"{job.array.indices[:200]}; see: sublet jobs --array {job.id}",
+        "at once": job.array and job.array.limit,
+        "after": ", ".join(job.after) or None,
+        "priority": job.priority or None,
+        "key": job.key,
+        "checkpoint": job.checkpoint
+        and f"{format_size(job.checkpoint.size_bytes)}, from attempt {job.checkpoint.attempt}",
         "time limit": format_duration(job.ttl_seconds) if job.ttl_seconds else None,
         "retries": f"{job.retries_used} of {job.retries} used" if job.retries else None,
         "submitted": _clock(job.submitted_at),
@@ -189,6 +200,32 @@ def _job(job: Job) -> list[Table | str]:
     ]
     if job.attempts:
         parts += ["", table(["TRY", "STATUS", "TIME", "WHERE", "END"], map(_attempt_row, job.attempts))]
+    if job.attempts and (last := job.attempts[-1].parts):
+        rows = ([it.node, _numbers(it.gpus), it.cores, sweeps.as_text(it.ranks)] for it in last)
+        parts += ["", table(["NODE", "GPUS", "CORES", "RANKS"], rows)]
+    return parts
+
+
+def _layout(layout: Layout) -> str:
+    usual = Layout()
+    given = {name: getattr(layout, name) for name in Layout.__struct_fields__}
+    return ", ".join(
+        f"{name} = {value}"
+        for name, value in given.items()
+        if name == "cpu_processes" or value != getattr(usual, name)
+    )
+
+
+def _plan(plan: Plan) -> list[Table | str]:
+    ranks = f"{plural(plan.ranks, 'MPI rank' if plan.mpi else 'rank')} of {plural(plan.threads_per_process, 'thread')}"
+    total = f"{ranks}: {plural(plan.cores, 'core')} and {plural(plan.gpus, 'GPU')}, on {plural(plan.nodes, 'node')}"
+    rows = ([number, it.cores, it.gpus, sweeps.as_text(it.ranks)] for number, it in enumerate(plan.per_node))
+    parts: list[Table | str] = [total, "", table(["NODE", "CORES", "GPUS", "RANKS"], rows)]
+    if not all(it.gpus for it in plan.per_node):
+        parts += [
+            "",
+            "A node with no GPU in use still holds one, since cores are lent only along with a GPU.",
+        ]
     return parts
 
 
@@ -250,9 +287,12 @@ def _health_row(gpu: Gpu) -> list[object]:
     }
     details = [f"{it.text} ({clears[it.clears] if it.enforced else 'not enforced'})" for it in health.faults]
     if last and not details:
-        details.append(
-            f"the pulse could not run: {last.detail}" if last.outcome == "could_not_run" else last.detail
-        )
+        how = {
+            "passed": "",
+            "failed": "cleared since its pulse failed: ",
+            "could_not_run": "the pulse could not run: ",
+        }
+        details.append(how[last.outcome] + last.detail)
     word = "quarantined" if health.quarantine else "suspect" if health.faults else "ok"
     if gpu.state == "unknown":
         word, details = "unknown", [gpu.reason, *details]

@@ -6,6 +6,7 @@ guest is pinned to some cores, and its keeper counts its memory and processes tw
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -92,10 +93,23 @@ class Caps:
             (_DEFAULT_PROCESSES if share else 0) if guests.max_processes is None else guests.max_processes,
         )
 
+    @property
+    def host_cores(self) -> int:
+        return len(self._cores)
+
+    def lent_cores(self, gpu_count: int) -> int:
+        """Unless `node.cores` says, those that come with the GPUs."""
+        return min(math.ceil(self.per_gpu(gpu_count).cpus * gpu_count) or len(self._cores), len(self._cores))
+
+    def cpus_of(self, lent: Iterable[int]) -> list[int]:
+        """Cores are lent from the last down, since the first take more of the host's own work."""
+        return sorted({self._cores[-1 - core % len(self._cores)] for core in lent})
+
     def limits(self, launch: Launch, gpus: int, gpu_count: int) -> Limits:
         """A job may ask for less than comes with its GPUs, and never gets more."""
         each = self.per_gpu(gpu_count)
-        cpus = min(filter(None, (launch.cpus, each.cpus * gpus)), default=0)
+        # Ranks are pinned to cores of their own instead.
+        cpus = 0 if launch.ranks else min(filter(None, (launch.cpus, each.cpus * gpus)), default=0)
         return Limits(
             cpus,
             min(filter(None, (launch.memory_bytes, each.memory_bytes * gpus)), default=0),
@@ -119,5 +133,5 @@ class Caps:
             else:
                 left[name] = int(value)
         count = min(math.ceil(limits.cpus), len(self._cores)) if left["cpu"] else 0
-        cores = [self._cores[-1 - (first_gpu * count + n) % len(self._cores)] for n in range(count)]
+        cores = self.cpus_of(range(first_gpu * count, (first_gpu + 1) * count))
         return Enforcement(writes, cores, Limits(0, left["memory"], left["pids"]))

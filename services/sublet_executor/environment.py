@@ -8,9 +8,10 @@ from sublet import paths, simulated
 from sublet.config import Config, keys, variable
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import Grant
-from sublet_executor import devices, leftovers
+from sublet_executor import devices, leftovers, ranks
 from sublet_executor.caps import Caps, Enforcement, Limits
-from sublet_executor.lease import PULSE_EPOCH
+from sublet_executor.folders import Folders
+from sublet_executor.lease import PULSE_EPOCH, Execute
 from sublet_executor.policy import Policy
 
 _CREDENTIALS = (
@@ -54,22 +55,38 @@ class Environment:
         )
 
     def orders(
-        self, grant: Grant, gpus: Sequence[Gpu], gpu_count: int, cgroup: Path | None, traceparent: str
+        self,
+        start: Execute,
+        gpus: Sequence[Gpu],
+        gpu_count: int,
+        cgroup: Path | None,
+        traceparent: str,
+        folders: Folders,
     ) -> dict[str, object]:
         """As `sublet_executor.launch` reads them. A pulse is Sublet's own code, and runs as the node does."""
+        grant = start.grant
         launch, pulse = grant.launch, grant.epoch == PULSE_EPOCH
         sandbox = None if pulse else self._policy.sandbox
         account = None if pulse else self._policy.account_of(launch.user)
         enforcement = self.enforcement(grant, gpus, cgroup)
+        visible = self._device_names(grant, gpus, gpu_count)
+        described = mpi = None
+        if launch.ranks and start.first_node:
+            described = ranks.describe(
+                launch.ranks, visible, start.cores, self._caps.cpus_of, start.first_node
+            )
+            if launch.ranks.mpi and folders.temporary:
+                mpi = ranks.under_mpi(launch.ranks, described, start.first_node, folders.temporary)
         env = {
             **self._base,
             **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
             **(self._own if pulse else launch.env),
-            "CUDA_VISIBLE_DEVICES": ",".join(self._device_names(grant, gpus, gpu_count)),
+            "CUDA_VISIBLE_DEVICES": ",".join(visible),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "SUBLET_JOB_ID": launch.job_id,
             "SUBLET_ATTEMPT": str(launch.attempt),
             "TRACEPARENT": traceparent,
+            **({"SUBLET_CHECKPOINT_DIR": folders.checkpoint} if folders.checkpoint else {}),
             **self._mark,
         }
         allowed = None if pulse else self._config.guests.allow_commands
@@ -84,12 +101,15 @@ class Environment:
             # A pulse that waited for the CPU would look like a GPU that stalls.
             "gives_way": not pulse,
             "writes": enforcement.writes,
-            "cores": enforcement.cores,
+            "cores": self._caps.cpus_of(start.cores) if start.cores else enforcement.cores,
+            "ranks": described,
+            "mpi": mpi,
             "sandbox": sandbox
             and {
                 "program": sandbox.program,
                 "mounts": sandbox.mounts(launch.user),
-                "hidden": sandbox.hidden,
+                "hidden": [*sandbox.hidden, *((folder, True) for folder in folders.others)],
+                "own": [folder for folder in (folders.checkpoint, folders.temporary) if folder],
                 "devices": sandbox.devices([gpu for gpu in gpus if gpu.uuid in grant.gpus]),
                 "sets_argv0": sandbox.sets_argv0,
                 "env": self._mark,

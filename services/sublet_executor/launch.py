@@ -14,6 +14,7 @@ import signal
 from fnmatch import fnmatchcase
 
 from sublet import procs
+from sublet_executor import foreman
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +25,17 @@ _NICE = 10
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "ppc64le": 273, "s390x": 282}
 _LOWEST_BEST_EFFORT = 2 << 13 | 7
 # Each makes a loader or an interpreter run code that the allowlist never saw.
-_LOADER_PREFIXES = ("LD_", "BASH_FUNC_", "PERL5", "CUDA_INJECTION", "PYTHON")
+_LOADER_PREFIXES = (
+    "LD_",
+    "BASH_FUNC_",
+    "PERL5",
+    "CUDA_INJECTION",
+    "PYTHON",
+    "OMPI_",
+    "OPAL_",
+    "PMIX_",
+    "PRTE_",
+)
 _LOADER_NAMES = (
     *(
         "GLIBC_TUNABLES",
@@ -106,6 +117,7 @@ def _sandboxed(sandbox: dict[str, Any], program: str, command: list[str], env: d
     for path, is_folder in sandbox["hidden"]:
         if os.path.exists(path):
             arguments += ["--tmpfs", path] if is_folder else ["--ro-bind", os.devnull, path]
+    arguments += [word for folder in sandbox["own"] for word in ("--bind", folder, folder)]
     arguments += [*sandbox["devices"], "--chdir", os.getcwd()]
     arguments += ["--argv0", command[0]] if sandbox["sets_argv0"] else []
     for name, value in env.items():
@@ -131,13 +143,35 @@ def execute(orders: dict[str, Any]) -> None:
             "could_not_start", 126, f"cannot enter the working folder {orders['cwd']}: {error.strerror}"
         ) from None
     env["PWD"] = orders["cwd"] or os.getcwd()
+
+    def become(program: str, words: list[str], more: dict[str, str], cores: list[int]) -> None:
+        if cores:
+            os.sched_setaffinity(0, cores)
+        if sandbox := orders["sandbox"]:
+            os.execve(sandbox["program"], _sandboxed(sandbox, program, words, env | more), sandbox["env"])
+        os.execve(program, words, env | more)
+
     try:
         program = _find(command[0], env)
         if orders["allow"] is not None:
             program = _allowed(program, orders["allow"], orders["asked_for"])
             env["PATH"] = orders["node_path"]  # or an allowed script would run the job's own `python`
-        if sandbox := orders["sandbox"]:
-            os.execve(sandbox["program"], _sandboxed(sandbox, program, command, env), sandbox["env"])
-        os.execve(program, command, env)
+        if mpi := orders["mpi"]:
+            try:
+                mpirun = _find("mpirun", env)
+            except FileNotFoundError:
+                raise CannotRun(
+                    "could_not_start", 127, "an MPI job needs Open MPI's mpirun on its PATH"
+                ) from None
+            env.update({**mpi["defaults"], **env, **mpi["env"], "PATH": f"{mpi['folder']}:{env['PATH']}"})
+            foreman.run_mpi(
+                mpi,
+                [mpirun, *mpi["arguments"], program, *command[1:]],
+                lambda words, *rest: become(words[0], words, *rest),
+            )
+        elif orders["ranks"]:
+            foreman.run_ranks(orders["ranks"], command, lambda *rest: become(program, *rest))
+        else:
+            become(program, command, {}, [])
     except (OSError, ValueError) as error:
         raise CannotRun("could_not_start", *procs.exec_failure(command[0], error)) from None

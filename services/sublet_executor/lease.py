@@ -13,6 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sublet.contracts.base import MAX_TEXT_CHARACTERS, Now
+from sublet.contracts.layouts import Rendezvous
 from sublet.contracts.leases import (
     EndReason,
     Grant,
@@ -88,6 +89,9 @@ class Lease(Struct, frozen=True, kw_only=True):
     # When an owner first asked for one of its GPUs, and how.
     wanted: tuple[float, OwnerSignal] | None = None
     stuck: bool = False
+    # With ranks: which of the node's lent cores are its own, and, once it is reserved, where its peers can find it.
+    cores: tuple[int, ...] = ()
+    rendezvous: Rendezvous | None = None
 
     @property
     def id(self) -> str:
@@ -128,6 +132,13 @@ _PHASE_NAMES: dict[type, LeasePhase] = {
 class Contained(Struct, frozen=True):
     """The first process is in its containment, and waits for leave to execute."""
 
+    # Given for a lease with ranks, which is then reserved until `AllReserved`.
+    rendezvous: Rendezvous | None = None
+
+
+class AllReserved(Struct, frozen=True):
+    first_node: Rendezvous
+
 
 class Executed(Struct, frozen=True): ...
 
@@ -161,7 +172,7 @@ class Renewed(Struct, frozen=True):
 class Tick(Struct, frozen=True): ...
 
 
-Event = Contained | Executed | Exited | Stop | Gone | SeenClean | Renewed | Tick
+Event = Contained | AllReserved | Executed | Exited | Stop | Gone | SeenClean | Renewed | Tick
 
 
 # Effects. Those that are messages go to the scheduler.
@@ -173,6 +184,8 @@ class Contain(Struct, frozen=True):
 
 class Execute(Struct, frozen=True):
     grant: Grant
+    cores: tuple[int, ...] = ()
+    first_node: Rendezvous | None = None
 
 
 class Terminate(Struct, frozen=True):
@@ -193,12 +206,13 @@ class HandedBack(Struct, frozen=True):
 Effect = Contain | Execute | Terminate | Kill | HandedBack | LeaseEvent
 
 
-def begin(grant: Grant, rules: Rules, now: Now) -> tuple[Lease, list[Effect]]:
+def begin(grant: Grant, rules: Rules, now: Now, cores: tuple[int, ...] = ()) -> tuple[Lease, list[Effect]]:
     limit = grant.time_limit_seconds
     cap = grant.duration_seconds if grant.epoch == PULSE_EPOCH else rules.max_lease_ttl_seconds
     lease = Lease(
         grant=grant,
         held=frozenset(grant.gpus),
+        cores=cores,
         expires_at=now.clock + min(grant.duration_seconds, cap),
         limit_at=None if limit is None else now.clock + limit,
     )
@@ -208,6 +222,12 @@ def begin(grant: Grant, rules: Rules, now: Now) -> tuple[Lease, list[Effect]]:
 def step(lease: Lease, event: Event, rules: Rules, now: Now) -> tuple[Lease | None, list[Effect]]:
     """The lease after this event, or None once its GPUs are returned, and what to do about it."""
     match lease.phase, event:
+        case Starting(), Contained(rendezvous) if lease.grant.launch.ranks:
+            return replace(lease, rendezvous=rendezvous), []
+        case Starting(), AllReserved(first_node) if lease.rendezvous:
+            return replace(lease, phase=Running(), executed=True), [
+                Execute(lease.grant, lease.cores, first_node)
+            ]
         case Starting(), Contained():
             return replace(lease, phase=Running(), executed=True), [Execute(lease.grant)]
         case Running() | Stopping(), Executed() if lease.executed and lease.started_at is None:

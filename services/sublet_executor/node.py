@@ -24,6 +24,7 @@ from sublet.contracts.leases import (
     Renew,
     SetBreaker,
     SetDrains,
+    Start,
 )
 from sublet.contracts.node import STALE_READING_SECONDS, DeviceView, Offered, Reading, StartPulse
 from sublet_executor import devices, lease
@@ -62,6 +63,7 @@ class Node:
         self.overruled: tuple[str, ...] = ()
         self.epoch = 0
         self.gpu_count = 0
+        self.cores: int | None = None
         self._rules = rules
         self._start_id = start_id
         self._dev_filesystem = dev_filesystem
@@ -107,10 +109,13 @@ class Node:
             renews=self._rules.renew,
             max_lease_ttl_seconds=self._rules.max_lease_ttl_seconds,
             leases=tuple(
-                HeldLease(it.id, tuple(sorted(it.held)), it.phase_name, it.direct)
+                HeldLease(
+                    it.id, tuple(sorted(it.held)), it.phase_name, it.direct, len(it.cores), it.rendezvous
+                )
                 for it in self.leases.values()
             ),
             overruled=self.overruled,
+            cores=self.cores,
         )
 
     # The scheduler.
@@ -129,6 +134,8 @@ class Node:
                 if refusal := self._refusal(command, now):
                     return [lease.never_ran(lease_id, refusal, now)]
                 return self.begin(command, now)
+            case Start(lease_id=lease_id):
+                return self.step(lease_id, lease.AllReserved(command.rendezvous), now)
             case SetDrains(drains=drains):
                 return self.drain(drains, now)
             case SetBreaker(overruled=overruled):
@@ -198,8 +205,13 @@ class Node:
         )
 
     def begin(self, grant: Grant, now: Now) -> list[Effect]:
-        self.leases[grant.lease_id], effects = lease.begin(grant, self._rules, now)
+        cores = self._free_cores()[: _cores_for(grant)] if grant.launch.ranks else ()
+        self.leases[grant.lease_id], effects = lease.begin(grant, self._rules, now, cores)
         return effects
+
+    def _free_cores(self) -> tuple[int, ...]:
+        taken = {core for it in self.leases.values() for core in it.cores}
+        return tuple(core for core in range(self.cores or 0) if core not in taken)
 
     def release(self, lease_id: str, detail: str, now: Now) -> list[Effect]:
         return self.step(
@@ -216,6 +228,8 @@ class Node:
             problem = "the grant arrived too late"
         elif not grant.gpus or len(set(grant.gpus)) != len(grant.gpus):
             problem = "the grant must name each of its GPUs once"
+        elif grant.launch.ranks and _cores_for(grant) > len(self._free_cores()):
+            problem = "too few of its cores are free"
         for uuid in grant.gpus:
             problem = problem or self._unavailable(uuid, now)
         return Cause("failed", "refused", problem) if problem else None
@@ -415,6 +429,11 @@ class Node:
         stop = Stop(cause, self._rules.evict_grace_seconds)
         hit = [it.id for it in self.leases.values() if not it.held.isdisjoint(uuids)]
         return [effect for lease_id in hit for effect in self.step(lease_id, stop, now)]
+
+
+def _cores_for(grant: Grant) -> int:
+    ranks = grant.launch.ranks
+    return len(ranks.own) * ranks.threads if ranks else 0
 
 
 def _blind(why: str) -> Stop:

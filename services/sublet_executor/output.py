@@ -66,7 +66,7 @@ class Output:
             self._read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
             self._close(pipe)
         if dropped := self._over_bytes - sum(map(len, self._tail.values())):
-            self._note(f"{format_size(dropped)} of output was dropped here")
+            self.note(f"{format_size(dropped)} of output was dropped here")
         self._queued.extend((stream, bytearray(data)) for stream, data in self._tail.items())
         self._tail = {}
         self.finished = True
@@ -136,13 +136,13 @@ class Output:
         if data:
             if not self._over_bytes:
                 cap = format_size(self._cap_bytes)
-                self._note(
-                    f"output has reached the cap of {cap}; its last lines follow when the attempt ends"
-                )
+                self.note(f"output has reached the cap of {cap}; its last lines follow when the attempt ends")
             self._over_bytes += len(data)
             # Each stream keeps its own end, so that a flood on one does not push out the other's.
             self._tail[stream] = (self._tail.get(stream, b"") + data)[-(self._tail_bytes // 2) :]
 
-    def _note(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        if self.finished:
+            return
         self._queued.append(("sublet", bytearray(f"[sublet] {text}\n".encode())))
         self._on_data()

@@ -21,16 +21,21 @@ from sublet.contracts.leases import (
     LeaseEnded,
     LeaseReturned,
     LeaseStarted,
+    Start,
 )
 from sublet.contracts.node import FromSensor, Guest, Holds, PulseEnded, StartPulse
+from sublet.errors import SubletError
 from sublet.link import Link
 from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
-from sublet_executor import home, lease
+from sublet_executor import home, lease, ranks
 from sublet_executor.caps import Caps
+from sublet_executor.checkpoints import Checkpoints, Workspace
 from sublet_executor.containment import Cell, Cells
 from sublet_executor.control import Control
+from sublet_executor.courier import Courier
 from sublet_executor.environment import Environment
+from sublet_executor.folders import Folders
 from sublet_executor.lease import Cause, Effect, Rules
 from sublet_executor.node import Node
 from sublet_executor.outbox import Outbox
@@ -63,11 +68,16 @@ class Executor:
             stop_grace_seconds=harvest.stop_grace,
             stuck_after_seconds=harvest.stuck_after,
         )
+        self._config = config
         self._harvest = harvest
         self._loop = asyncio.get_running_loop()
         self._policy = Policy(config, context.personal, context.credentials is not None, context.secret_files)
         cgroup = home.move_in(config)
         self._caps = Caps(config.guests, context.personal, cgroup)
+        if (config.node.cores or 0) > self._caps.host_cores and not config.node.simulate:
+            raise SubletError(
+                f"node.cores is over the {self._caps.host_cores} that this process may use; lower it"
+            )
         self._environment = Environment(config, context.personal, self._policy, self._caps)
         self._cells = Cells(folder, cgroup, list(self._caps.version_1.values()))
         self._drains = home.SavedDrains(folder)
@@ -86,6 +96,11 @@ class Executor:
         heartbeat = min(HEARTBEAT_SECONDS, harvest.max_lease_ttl / 4)
         self.uplink = Uplink(config.node.name, self.outbox, handlers, heartbeat, rules.lending)
 
+        courier = Courier(config.node.name, lambda: self.uplink.bus)
+        self._checkpoints = Checkpoints(config, courier) if rules.lending else None
+        self._workspace_of: dict[str, Workspace] = {}
+        # Leases that have one of their process and their folders, and wait for the other.
+        self._half_ready: set[str] = set()
         self._cell_of: dict[str, Cell] = {}
         self._output_of: dict[str, Output] = {}
         self._paperwork: deque[tuple[Effect, float]] = deque()
@@ -145,6 +160,7 @@ class Executor:
         return replace(
             self._node.status(os.getpid(), now()),
             users=self._policy.users,
+            network=self._policy.sandbox is None or self._config.guests.network,
             cpus_per_gpu=each.cpus or None,
             memory_per_gpu_bytes=each.memory_bytes or None,
         )
@@ -153,6 +169,8 @@ class Executor:
 
     def _on_command(self, command: LeaseCommand, traceparent: str | None) -> None:
         drains = self._node.drains
+        if isinstance(command, Start):
+            self._owners.find_new_claims()
         effects = self._node.command(command, now())
         if isinstance(command, Grant) and command.lease_id in self._node.leases:
             self._telemetry.traceparents.setdefault(command.lease_id, traceparent or tracing.new_trace())
@@ -165,8 +183,21 @@ class Executor:
 
     def _on_guest(self, lease_id: str, event: lease.Event) -> None:
         if isinstance(event, lease.Contained):
+            if lease_id in self._workspace_of:
+                self._half_ready ^= {lease_id}
+            if lease_id in self._half_ready or lease_id not in self._node.leases:
+                return
             self._owners.find_new_claims()
+            if self._node.leases[lease_id].cores:
+                event = lease.Contained(ranks.rendezvous(self._config.node.address or self.uplink.address))
+                self.uplink.status_soon()
         self._apply(self._node.step(lease_id, event, now()))
+
+    def _on_workspace(self, lease_id: str, problem: str | None) -> None:
+        self._on_guest(
+            lease_id,
+            lease.Stop(Cause("failed", "could_not_start", problem, 126)) if problem else lease.Contained(),
+        )
 
     def _accept_sensor(self) -> None:
         with suppress(BlockingIOError):
@@ -182,6 +213,8 @@ class Executor:
             return
         effects = self._node.reading(message, now())
         if not self._gpus_known.is_set() and len(self._node.gpus) == self._node.gpu_count:
+            cores = self._config.node.cores
+            self._node.cores = self._caps.lent_cores(self._node.gpu_count) if cores is None else cores
             self._gpus_known.set()
             self.uplink.status_soon()
         self._apply(effects)
@@ -204,8 +237,8 @@ class Executor:
                     self._cell_of[lease_id].terminate()
                 case lease.Contain(grant):
                     self._contain(grant)
-                case lease.Execute(grant):
-                    self._execute(grant)
+                case lease.Execute():
+                    self._execute(effect)
                 case LeaseReturned(lease_id=lease_id) if lease_id in self._cell_of:
                     self._cells.give_back(self._cell_of.pop(lease_id))
         if not self._settling:
@@ -233,6 +266,15 @@ class Executor:
             cell.contain(pipes[0], pipes[1], watched, partial(self._on_guest, lease_id))
         except OSError as error:  # out of processes or descriptors: the node's trouble, not the job's
             self._never_start(lease_id, f"the node cannot start it: {error}")
+        else:
+            if self._checkpoints and lease_id not in self._direct:
+                account, on_ready = (
+                    self._policy.account_of(grant.launch.user),
+                    partial(self._on_workspace, lease_id),
+                )
+                self._workspace_of[lease_id] = Workspace(
+                    self._checkpoints, grant, account, output.note, on_ready
+                )
         finally:
             for pipe in pipes:
                 os.close(pipe)
@@ -241,11 +283,19 @@ class Executor:
         self._on_guest(lease_id, lease.Stop(Cause("failed", "refused", why)))
         self._on_guest(lease_id, lease.Gone())
 
-    def _execute(self, grant: Grant) -> None:
+    def _execute(self, start: lease.Execute) -> None:
         self._tell_sensor()
+        grant, workspace = start.grant, self._workspace_of.get(start.grant.lease_id)
         cell, gpus = self._cell_of[grant.lease_id], self._node.gpus
         traceparent = self._telemetry.traceparents[grant.lease_id]
-        orders = self._environment.orders(grant, gpus, self._node.gpu_count, cell.cgroup, traceparent)
+        folders = (
+            workspace.folders
+            if workspace
+            else Folders(others=(self._checkpoints.scratch,) if self._checkpoints else ())
+        )
+        orders = self._environment.orders(
+            start, gpus, self._node.gpu_count, cell.cgroup, traceparent, folders
+        )
         cell.execute(orders, self._environment.limits(grant, gpus))
 
     def _settle(self) -> None:
@@ -268,6 +318,12 @@ class Executor:
         self._tell_sensor()
         while self._paperwork:
             effect, at = self._paperwork.popleft()
+            if isinstance(effect, LeaseEnded) and (
+                workspace := self._workspace_of.pop(effect.lease_id, None)
+            ):
+                self._half_ready.discard(effect.lease_id)
+                if workspace.close(effect, partial(self.uplink.saved, effect.lease_id)):
+                    self.uplink.saving.add(effect.lease_id)
             if isinstance(effect, LeaseEnded) and (output := self._output_of.pop(effect.lease_id, None)):
                 effect = replace(effect, output_chunks=output.finish())
             if isinstance(effect, LeaseStarted | LeaseEnded | LeaseReturned):

@@ -48,7 +48,10 @@ class Uplink:
     def __init__(
         self, node: str, outbox: Outbox, handlers: Handlers, heartbeat_seconds: float, lending: bool
     ) -> None:
-        self.connected = False
+        self.bus: Bus | None = None
+        self.address = "127.0.0.1"
+        # Leases whose outcomes wait for their checkpoints.
+        self.saving: set[str] = set()
         self._heard = False
         self._node = node
         # Message ids are shared by the whole stream, so one that could be guessed could be taken first.
@@ -66,6 +69,15 @@ class Uplink:
         self._status_due = asyncio.Event()
         self._output_due = asyncio.Event()
 
+    @property
+    def connected(self) -> bool:
+        return self.bus is not None
+
+    def saved(self, lease_id: str) -> None:
+        self.saving.discard(lease_id)
+        if outcome := self._outbox.outcomes.get(lease_id):
+            self.send(outcome)
+
     def open_output(self, grant: Grant, cap_bytes: int) -> Output:
         launch = grant.launch
         output = Output(launch.attempt, cap_bytes, self._output_due.set)
@@ -79,7 +91,7 @@ class Uplink:
         """An outcome is sent until it is recorded. Anything else is made good by the next status."""
         if isinstance(event, LeaseEnded):
             self._outbox.add(event)
-            if event.lease_id in self._outputs:
+            if event.lease_id in self._outputs or event.lease_id in self.saving:
                 return  # it follows the output, so whoever sees the outcome can read the whole log
         if self.connected:
             self._unsent.append(event)
@@ -100,7 +112,7 @@ class Uplink:
                 "so anyone who can reach it could run commands here; turn on its authentication"
             )
         await bus.subscribe(subjects.lease_command(self._node), self._on_command)
-        self.connected = True
+        self.bus, self.address = bus, bus.own_address
         try:
             await first_of(
                 self._beat(),
@@ -111,7 +123,7 @@ class Uplink:
                 self._doubt_silence(bus),
             )
         finally:
-            self.connected = False
+            self.bus = None
             self._unsent.clear()
 
     def _on_command(self, message: Incoming) -> None:

@@ -9,6 +9,7 @@ from contextlib import aclosing, suppress
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.bus.streams import GPU_EVENTS, LOGS, SUBMISSIONS, Streams
@@ -124,7 +125,7 @@ class Desk:
         """A job exists once the broker has acknowledged it, which can be before it has arrived here."""
         if not isinstance(request, api.JobRequest):
             return
-        if isinstance(request, api.ListJobs | api.CancelJobs) or request.job_id not in self._state.jobs:
+        if isinstance(request, api.ListJobs | api.CancelJobs) or not self._state.book.find(request.job_id):
             acknowledged = await self._streams.last_sequence(SUBMISSIONS)
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 while self._state.last_submission < acknowledged:
@@ -134,31 +135,41 @@ class Desk:
         attempt = next((it for it in job.attempts if it.number == request.attempt), None)
         if attempt is None:
             return api.LogPage((), request.cursor, more=False)
-        subject = subjects.log(attempt.node, job.user, job.id, attempt.number)
-        return api.LogPage(*await self._page(LOGS, subject, request.cursor, LogChunk))
+        nodes = {part.node for part in attempt.leases}
+        subject = subjects.log(attempt.node if len(nodes) == 1 else None, job.user, job.id, attempt.number)
+        found, cursor, more = await self._page(LOGS, subject, request.cursor, LogChunk)
+        # Only a node that has the attempt may speak for it.
+        chunks = (
+            replace(chunk, node=node)
+            for where, chunk in found
+            if (node := subjects.name_in(where, 1)) in nodes
+        )
+        return api.LogPage(tuple(chunks), cursor, more)
 
     async def _read_pulses(self, request: api.ListPulses) -> api.Pulses:
         subject = subjects.gpu_event("pulse", request.node) if request.node else "gpu.pulse.*"
+        since = now().wall - request.within_seconds
+        found, cursor, more = await self._page(GPU_EVENTS, subject, request.cursor, Pulse, since)
         return api.Pulses(
-            *await self._page(GPU_EVENTS, subject, request.cursor, Pulse, now().wall - request.within_seconds)
+            tuple(replace(it, node=subjects.name_in(where, 2)) for where, it in found), cursor, more
         )
 
     async def _page(
         self, stream: str, subject: str, cursor: int, kind: type[_T], since: float = 0
-    ) -> tuple[tuple[_T, ...], int, bool]:
-        """What comes after the cursor, the next cursor, and whether there is more."""
-        found: list[_T] = []
+    ) -> tuple[list[tuple[str, _T]], int, bool]:
+        """What comes after the cursor, with its subjects; the next cursor; and whether there is more."""
+        found: list[tuple[str, _T]] = []
         size = 0
         async with aclosing(self._streams.read(stream, subject, after=cursor)) as messages:
             async for message in messages:
                 size += len(message.data)
                 if size > PAGE_BYTES and size > len(message.data):
-                    return tuple(found), cursor, True
+                    return found, cursor, True
                 cursor = message.sequence
                 with suppress(*DECODE_ERRORS):
                     if message.stored_at >= since:
-                        found.append(msgspec.json.decode(message.data, type=kind))
-        return tuple(found), cursor, False
+                        found.append((message.subject, msgspec.json.decode(message.data, type=kind)))
+        return found, cursor, False
 
     async def _ask_sensor(self, request: api.AskSensor) -> api.Reply:
         try:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, NodeReport
 from sublet.contracts.health import THRESHOLD_CHECKS
 from sublet.contracts.journal import Hardware, NodeRecord
-from sublet.contracts.leases import Drain, ExecutorStatus
+from sublet.contracts.leases import Drain, ExecutorStatus, HeldLease
 from sublet.units import format_duration
 
 # A sensor or an executor not heard for this long is no basis for a grant.
@@ -26,10 +26,12 @@ class NodeView:
         # Remembered in the journal, so that a job for a node that is down is not refused.
         self.hardware: tuple[Hardware, ...] = ()
         self.drains: tuple[Drain, ...] = ()
+        self.cores = 0
         # The job of each lease whose attempt is open.
         self.open: dict[str, str] = {}
         # The lease on each GPU, from its grant until its memory is back.
         self.held: dict[str, str] = {}
+        self.cores_held: dict[str, int] = {}
         self.returned_early: set[str] = set()
         # GPUs that the node took back or refused, and when by its clock. A later report clears them.
         self.doubted: dict[str, float] = {}
@@ -42,7 +44,21 @@ class NodeView:
 
     @property
     def record(self) -> NodeRecord:
-        return NodeRecord(self.hardware, self.drains)
+        return NodeRecord(self.hardware, self.drains, self.cores)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """$CPN and $GPN."""
+        return self.cores, len(self.hardware)
+
+    def free_cores(self) -> int:
+        return max(self.cores - sum(self.cores_held.values()), 0)
+
+    def lease(self, lease_id: str) -> HeldLease | None:
+        """As the node last told of it."""
+        return (
+            next((it for it in self.status.leases if it.lease_id == lease_id), None) if self.status else None
+        )
 
     def drain_on(self, index: int) -> Drain | None:
         return next((drain for drain in self.drains if drain.covers(index)), None)
@@ -77,10 +93,17 @@ class NodeView:
         self.status, self.status_heard_at, self.silent_since = status, now, now
         ours = {uuid: lease_id for uuid, lease_id in self.held.items() if lease_id in self.open}
         self.held = {uuid: lease.lease_id for lease in status.leases for uuid in lease.gpus} | ours
+        our_cores = {lease_id: cores for lease_id, cores in self.cores_held.items() if lease_id in self.open}
+        self.cores_held = {it.lease_id: it.cores for it in status.leases if it.cores} | our_cores
+        self.cores = self.cores if status.cores is None else status.cores
         return True
 
     def let_go(self, lease_id: str) -> None:
         self.held = {uuid: holder for uuid, holder in self.held.items() if holder != lease_id}
+        self.cores_held.pop(lease_id, None)
+
+    def idle_since(self, gpu: Gpu) -> float:
+        return self.report_heard_at - (gpu.idle_seconds or 0)
 
     def idle_seconds(self, gpu: Gpu, now: float) -> float:
         return (gpu.idle_seconds or 0) + now - self.report_heard_at

@@ -6,54 +6,20 @@ A job has at most one open attempt. It stays queued until a node reports that th
 attempt that the node refused leaves no trace. Only the job's own failures use up its retries.
 """
 
-import difflib
+from msgspec.structs import replace
 
-import msgspec
-from msgspec.structs import asdict, replace
-
-from sublet.contracts.base import DECODE_ERRORS
-from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Attempt, Job, JobState, Submission
+from sublet.contracts.jobs import Attempt, Job, JobState
 from sublet.contracts.leases import LeaseEnded
-from sublet.units import format_size
 
 # An attempt that is evicted this soon achieved little. From the third in a row, the job waits.
 QUICK_EVICTION_SECONDS = 10.0
 _FREE_QUICK_EVICTIONS = 2
 _MAX_BACKOFF_SECONDS = 60.0
 KEPT_ATTEMPTS = 100
+# Older attempts keep only their first node, so that a record fits in a message.
+_KEPT_PARTS = 512
 # A job that dies with a GPU more often than this may be what breaks them.
 _EXCUSED_FAILURES = 3
-
-_FIELDS = [field.name for field in msgspec.structs.fields(Submission)]
-_EXAMPLE = '{"command": ["python", "x.py"]}'
-
-
-def admit(job_id: str, user: str, body: bytes, traceparent: str, at: float) -> Job:
-    """The job that a submission becomes: queued, or rejected with the cause."""
-    job = Job(id=job_id, user=user, state="queued", submitted_at=at, traceparent=traceparent)
-    if len(body) > MAX_SUBMISSION_BYTES:
-        sizes = f"{len(body)} bytes, over the limit of {format_size(MAX_SUBMISSION_BYTES)}"
-        return reject(job, f"the submission is {sizes}; put large arguments in a file", at)
-    try:
-        asked = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=Submission)
-    except msgspec.ValidationError as error:
-        return reject(job, f"the submission is not valid: {_with_advice(str(error)[:300])}", at)
-    except DECODE_ERRORS as error:
-        return reject(
-            job, f"the submission is not JSON ({str(error)[:200]}); send an object like {_EXAMPLE}", at
-        )
-    return replace(job, **asdict(asked) | {"v": job.v, "ttl_seconds": asked.ttl_seconds or None})
-
-
-def _with_advice(problem: str) -> str:
-    if "unknown field" in problem:
-        name = problem.partition("`")[2].rstrip("`")
-        close = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.7)
-        close = close or [field for field in _FIELDS if len(name) > 2 and field.startswith(name)]
-        return f"{problem}; " + (f"did you mean `{close[0]}`?" if close else f"use {', '.join(_FIELDS)}")
-    if "command" in problem or "`object`" in problem:
-        return f"{problem}; send an object like {_EXAMPLE}"
-    return problem
 
 
 def reject(job: Job, reason: str, at: float) -> Job:
@@ -65,8 +31,11 @@ def next_attempt_number(job: Job) -> int:
 
 
 def granted(job: Job, attempt: Attempt) -> Job:
-    attempts = (*job.attempts[1 - KEPT_ATTEMPTS :], attempt)
-    return replace(job, attempts=attempts, reason=f"starting on {attempt.place}")
+    attempts, parts = [attempt], len(attempt.parts)
+    for older in reversed(job.attempts[1 - KEPT_ATTEMPTS :]):
+        parts += len(older.parts)
+        attempts.append(older if parts <= _KEPT_PARTS else replace(older, parts=()))
+    return replace(job, attempts=tuple(reversed(attempts)), reason=f"starting on {attempt.place}")
 
 
 def started(job: Job, at: float) -> Job:
@@ -142,7 +111,8 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
 
 def handed_back(job: Job, lease_id: str, seconds: float) -> Job:
     attempts = (
-        replace(it, handback_seconds=seconds) if it.lease_id == lease_id else it for it in job.attempts
+        replace(it, handback_seconds=seconds) if any(part.lease_id == lease_id for part in it.leases) else it
+        for it in job.attempts
     )
     return replace(job, attempts=tuple(attempts))
 
@@ -153,4 +123,4 @@ def backoff_seconds(job: Job) -> float:
 
 
 def _finish(job: Job, state: JobState, reason: str, at: float) -> Job:
-    return replace(job, state=state, reason=reason, ended_at=at)
+    return replace(job, state=state, reason=reason, ended_at=at, checkpoint=None)

@@ -13,7 +13,7 @@ _BURST_SECONDS = 2
 
 def size(job: Job) -> int:
     """What was submitted, as the journal stores it."""
-    return len(encode((job.command, job.env, job.cwd)))
+    return len(encode((job.command, job.env, job.cwd))) + len(job.lines or b"")
 
 
 class History:

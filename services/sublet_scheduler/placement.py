@@ -1,13 +1,16 @@
 """Which GPUs a job gets: those idle longest, among those that fit. `sublet why` asks the same questions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from typing import NamedTuple
 
+from sublet import layout as layouts
 from sublet.contracts.api import GpuVerdict
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import Hardware
+from sublet.contracts.layouts import Layout, Share
 from sublet.units import format_duration, format_size, plural
 from sublet_scheduler.fleet import NodeView
 
@@ -22,17 +25,19 @@ class Needs(NamedTuple):
     user: str | None = None
     cpus: float = 0
     host_memory_bytes: int = 0
+    layout: Layout | None = None
 
     @classmethod
     def of(cls, job: Job) -> "Needs":
         return cls(
-            job.gpus,
+            1 if job.layout else job.gpus,
             job.gpu_memory_bytes or 0,
             job.gpu_model or "",
             job.ttl_seconds or 0,
             job.user,
             job.cpus or 0,
             job.memory_bytes or 0,
+            job.layout,
         )
 
     def suits_model(self, model: str | None) -> bool:
@@ -50,13 +55,14 @@ class Kind(IntEnum):
 
     WINDOW = 1
     SETTLING = 2
-    GUEST = 3
-    OWNER = 4
-    UNKNOWN = 5
-    OBSERVING = 6
-    MEMORY = 7
-    TIME = 8
-    MODEL = 9
+    RESERVED = 3
+    GUEST = 4
+    OWNER = 5
+    UNKNOWN = 6
+    OBSERVING = 7
+    MEMORY = 8
+    TIME = 9
+    MODEL = 10
 
 
 class Obstacle(NamedTuple):
@@ -71,7 +77,18 @@ class Offer(NamedTuple):
     gpu: Gpu
 
 
-_ANY_JOB = Needs(1, 0, "", 0)
+class Pick(NamedTuple):
+    node: NodeView
+    gpus: list[Gpu]
+    share: Share | None = None
+
+
+class Choice(NamedTuple):
+    picks: list[Pick]
+    counts: layouts.Counts | None = None
+
+
+ANY_JOB = Needs(1, 0, "", 0)
 
 
 def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | None:
@@ -94,6 +111,8 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
         return Obstacle(
             Kind.MODEL, f"comes with only {format_size(status.memory_per_gpu_bytes)} of host memory"
         )
+    if needs.layout and not status.network and needs.layout != Layout(cpu_threads=needs.layout.cpu_threads):
+        return Obstacle(Kind.MODEL, "is on a node whose sandbox gives ranks no network (guests.network)")
     if drain := node.drain_on(gpu.index):
         return Obstacle(Kind.UNKNOWN, f"was {drain.reason}")
     if gpu.lendable_in_seconds is None and gpu.idle_seconds is None:
@@ -117,25 +136,64 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
     return None
 
 
-def offers(nodes: Iterable[NodeView], now: float) -> list[Offer]:
-    """Every GPU that could be lent now, longest idle first."""
-    free = [Offer(node, gpu) for node in nodes for gpu in node.gpus if not obstacle(_ANY_JOB, node, gpu, now)]
-    return sorted(free, key=lambda it: (-it.node.idle_seconds(it.gpu, now), it.node.name, it.gpu.index))
+def choose(needs: Needs, ranked: Iterable[Offer], cores_of: Callable[[NodeView], int]) -> Choice | None:
+    """Of GPUs that suit the job, best first. If one node can take it, the one whose worst GPU of the set is best."""
+    by_node: dict[NodeView, list[Gpu]] = {}
+    for node, gpu in ranked:
+        gpus = by_node.setdefault(node, [])
+        gpus.append(gpu)
+        if needs.layout:
+            if choice := _lay_out(needs.layout, {node: gpus}, cores_of):
+                return choice
+        elif len(gpus) == needs.gpus:
+            return Choice([Pick(node, sorted(gpus, key=lambda it: it.index))])
+    if needs.layout is None:
+        return None
+    # $CPN and $GPN must mean the same on every node of a job.
+    kinds: dict[object, dict[NodeView, list[Gpu]]] = {}
+    for node in sorted(by_node, key=lambda it: (-len(by_node[it]), -cores_of(it))):
+        kinds.setdefault(layouts.depends_on_node(needs.layout) and node.size, {})[node] = by_node[node]
+    return next(filter(None, (_lay_out(needs.layout, nodes, cores_of) for nodes in kinds.values())), None)
 
 
-def choose(needs: Needs, ranked: Iterable[Offer], now: float) -> list[Offer] | None:
-    """All on one node: the one whose least idle GPU of the set has been idle longest."""
-    by_node: dict[str, list[Offer]] = {}
-    for offer in ranked:
-        if not obstacle(needs, offer.node, offer.gpu, now):
-            chosen = by_node.setdefault(offer.node.name, [])
-            chosen.append(offer)
-            if len(chosen) == needs.gpus:
-                return sorted(chosen, key=lambda it: it.gpu.index)
-    return None
+def _lay_out(
+    layout: Layout, free: dict[NodeView, list[Gpu]], cores_of: Callable[[NodeView], int]
+) -> Choice | None:
+    nodes = list(free)
+    try:
+        counts = layouts.resolve(layout, *nodes[0].size)
+    except ValueError:
+        return None
+    if (shares := layouts.pack(counts, ((cores_of(it), len(free[it])) for it in nodes))) is None:
+        return None
+    # Cores are lent only along with a GPU, whose owner can then take them back.
+    picks = [
+        Pick(nodes[at], sorted(free[nodes[at]][: max(share.gpus, 1)], key=lambda it: it.index), share)
+        for at, share in shares.items()
+    ]
+    return Choice(picks, counts)
 
 
-def impossibility(needs: Needs, nodes: Iterable[NodeView]) -> str | None:
+def _no_room_for(layout: Layout, sizes: Collection[tuple[tuple[int, int], int]]) -> str | None:
+    """Each node is given by its size, and by how many of its GPUs suit the job."""
+    problem = None
+    for size in sorted({size for size, _ in sizes}):
+        alike = [(it[0], gpus) for it, gpus in sizes if it == size or not layouts.depends_on_node(layout)]
+        try:
+            needed = layouts.plan(layout, *size).nodes
+            kind = f"{plural(size[0], 'core')} and {plural(size[1], 'GPU')}"
+            problem = f"it needs {plural(needed, 'node')} with {kind}, and the fleet has fewer"
+        except ValueError as error:
+            problem = str(error)
+        with suppress(ValueError):
+            if layouts.pack(
+                layouts.resolve(layout, *size), sorted(alike, key=lambda it: it[::-1], reverse=True)
+            ):
+                return None
+    return f"its layout does not fit the fleet: {problem}"
+
+
+def impossibility(needs: Needs, nodes: Collection[NodeView]) -> str | None:
     """Why no node ever seen could run the job. What is not known gets the benefit of the doubt."""
     fleet = {node.hardware for node in nodes if node.hardware}
     if not fleet:
@@ -146,6 +204,13 @@ def impossibility(needs: Needs, nodes: Iterable[NodeView]) -> str | None:
         return roomy and (gpu.model is None or needs.suits_model(gpu.model))
 
     most = max(sum(map(fits, hardware)) for hardware in fleet)
+    if (
+        most
+        and needs.layout
+        and all(node.cores or (node.status and node.status.cores == 0) for node in nodes if node.hardware)
+    ):
+        sizes_and_gpus = [(node.size, count) for node in nodes if (count := sum(map(fits, node.hardware)))]
+        return _no_room_for(needs.layout, sizes_and_gpus)
     if most >= needs.gpus:
         return None
     if most:
@@ -172,9 +237,15 @@ class Verdict(NamedTuple):
         return GpuVerdict(self.node.name, self.gpu.index, self.obstacle.text if self.obstacle else None)
 
 
-def verdicts(needs: Needs, nodes: Iterable[NodeView], now: float) -> list[Verdict]:
+def verdicts(
+    needs: Needs, nodes: Iterable[NodeView], now: float, reserved: Callable[[str], Obstacle | None]
+) -> list[Verdict]:
     """Every GPU, the closest to taking the job first."""
-    found = [Verdict(node, gpu, obstacle(needs, node, gpu, now)) for node in nodes for gpu in node.gpus]
+    found = [
+        Verdict(node, gpu, obstacle(needs, node, gpu, now) or reserved(node.name))
+        for node in nodes
+        for gpu in node.gpus
+    ]
     return sorted(found, key=lambda it: (it.distance, it.node.name, it.gpu.index))
 
 
@@ -191,6 +262,12 @@ def summary(needs: Needs, ranked: Sequence[Verdict]) -> str:
     """One line on why a job waits: the obstacle that stands between it and its nearest chance."""
     if not ranked:
         return "no node has reported any GPUs yet"
+    if needs.layout:
+        free = [Offer(it.node, it.gpu) for it in ranked if it.obstacle is None]
+        if choose(needs, free, NodeView.free_cores):
+            return "about to be placed"
+        cores = sum(node.free_cores() for node in {it.node for it in free})
+        return f"its ranks do not fit on what is free: {plural(len(free), 'GPU')} and {plural(cores, 'core')}"
     last = next(_completing(needs, ranked), None)
     if last is None:
         return f"no node that is reporting has {plural(needs.gpus, 'GPU')}"

@@ -12,7 +12,7 @@ from sublet.contracts.jobs import Job
 from sublet.contracts.leases import Drain
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
-from sublet_scheduler import placement
+from sublet_scheduler import arrays, placement
 from sublet_scheduler.fleet import QUIET_SECONDS
 from sublet_scheduler.placement import Needs
 from sublet_scheduler.state import State
@@ -23,7 +23,7 @@ _EXPLAINED_GPUS = 32
 
 
 def without_secrets(job: Job) -> Job:
-    return replace(job, env=dict.fromkeys(job.env, "***")) if job.env else job
+    return replace(job, env=dict.fromkeys(job.env, "***"), lines=None) if job.env or job.lines else job
 
 
 class Queries:
@@ -40,7 +40,7 @@ class Queries:
         job = (
             next(self._newest_first(only_mine=True), None)
             if job_id == "last"
-            else self._state.jobs.get(job_id)
+            else self._state.book.find(job_id)
         )
         if job and (self._admin or job.user == self._user):
             return job
@@ -52,10 +52,14 @@ class Queries:
         return api.Jobs((self._shown(self.find(request.job_id)),))
 
     def jobs(self, request: api.ListJobs) -> api.Jobs:
+        listed, position = self._newest_first(request.only_mine or not self._admin), 0
+        if request.array_id is not None:
+            tasks = self._state.book.tasks_of(self.find(request.array_id))
+            listed, position = iter(sorted(tasks, key=lambda it: it.order, reverse=True)), 1
         wanted = (
             job
-            for job in self._newest_first(request.only_mine or not self._admin)
-            if (request.before is None or int(job.id) < request.before)
+            for job in listed
+            if (request.before is None or job.order[position] < request.before)
             and (not request.states or job.state in request.states)
         )
         page, size = [], 0
@@ -71,18 +75,15 @@ class Queries:
         unfinished = tuple(job_id for job_id, job in found.items() if not job.finished)
         reason = f"cancelled by {self._user}" + (f": {request.reason}" if request.reason else "")
         for job_id in unfinished:
-            if job_id in self._state.jobs:
-                self._state.cancel(job_id, reason, self._now)
+            self._state.cancel(job_id, reason, self._now)
         return api.Cancelled(unfinished)
 
     def explain(self, request: api.ExplainJob) -> api.Explanation:
         job = self._shown(self.find(request.job_id))
         if job.finished or job.open_attempt:
             return api.Explanation(job.id, job.state, job.reason)
-        nearest = placement.verdicts(Needs.of(job), self._state.nodes.values(), self._now.clock)[
-            :_EXPLAINED_GPUS
-        ]
-        ahead = self._state.waiting.ahead_of(int(job.id))
+        nearest = self._verdicts(job)[:_EXPLAINED_GPUS]
+        ahead = self._state.book.waiting.ahead_of(job)
         return api.Explanation(job.id, job.state, job.reason, ahead, tuple(it.public() for it in nearest))
 
     def gpus(self, request: api.ListGpus) -> api.Gpus:
@@ -132,22 +133,55 @@ class Queries:
                 yield api.Service(name=service, pid=pid, running=running, node=name)
 
     def _newest_first(self, only_mine: bool) -> Iterator[Job]:
-        return (job for job in reversed(self._state.jobs.values()) if not only_mine or job.user == self._user)
+        return (job for job in self._state.book.newest_first() if not only_mine or job.user == self._user)
 
     def _shown(self, job: Job) -> Job:
-        if not (job.finished or job.open_attempt):
+        if job.array and not job.finished:
+            stalled = not job.array.running and (job.waiting_for or arrays.wants_a_gpu(job.array))
+            job = replace(job, reason=job.array.tally + (f"; {self._why_waiting(job)}" if stalled else ""))
+        elif not (job.finished or job.open_attempt):
             job = replace(job, reason=self._why_waiting(job))
         return without_secrets(job)
 
+    def _verdicts(self, job: Job) -> list[placement.Verdict]:
+        needs, now = Needs.of(job), self._now.clock
+
+        def kept_from_it(node: str) -> placement.Obstacle | None:
+            kept = self._state.reservations.bars(needs, node, now)
+            if (
+                kept is None
+                or (other := self._state.jobs.get(kept.job_id)) is None
+                or Needs.of(other) == needs
+            ):
+                return None
+            short = (
+                f"; a job with --time under {format_duration(left)} may run first"
+                if (left := kept.due_at - now) >= 1
+                else ""
+            )
+            return placement.Obstacle(
+                placement.Kind.RESERVED, f"is kept for job {kept.job_id}, which is larger{short}"
+            )
+
+        return placement.verdicts(needs, self._state.nodes.values(), now, kept_from_it)
+
     def _why_waiting(self, job: Job) -> str:
-        if resting := self._state.waiting.resting.get(int(job.id)):
+        if job.waiting_for:
+            return f"it runs after {'job' if len(job.waiting_for) == 1 else 'jobs'} {', '.join(job.waiting_for[:10])}"
+        array = (
+            self._state.jobs[job.array_id].array if job.array_id and job.id not in self._state.jobs else None
+        )
+        if array:
+            return "its turn in the array has not come" + (
+                f" ({array.limit} run at once)" if array.limit else ""
+            )
+        if resting := self._state.book.waiting.resting.get(job.id):
             left = format_duration(max(resting[0] - self._now.clock, 0.1))
             return (
                 f"evicted soon after starting, {job.quick_evictions} times in a row; it tries again in {left}"
             )
         needs = Needs.of(job)
         if needs not in self._summaries:
-            ranked = placement.verdicts(needs, self._state.nodes.values(), self._now.clock)
-            self._summaries[needs] = placement.summary(needs, ranked)
-        ahead = self._state.waiting.ahead_of(int(job.id))
+            self._summaries[needs] = placement.summary(needs, self._verdicts(job))
+        ahead = self._state.book.waiting.ahead_of(job)
         return self._summaries[needs] + (f" ({plural(ahead, 'job')} ahead)" if ahead else "")

@@ -10,6 +10,7 @@ import msgspec
 from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.bus.session import stay_connected
 from sublet.bus.streams import FLEET, FLEET_SUBJECTS, SUBMISSIONS, Stored, Streams
+from sublet.config import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import NodeReport
@@ -25,6 +26,7 @@ from sublet_scheduler.fleet import QUIET_SECONDS
 from sublet_scheduler.limits import Pace
 from sublet_scheduler.queries import without_secrets
 from sublet_scheduler.state import Decisions, Rules, State
+from sublet_scheduler.vault import Vault
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ class Term:
         self._desk = Desk(
             bus, streams, state, Pace(context.config.scheduler.requests_per_second), self._committed
         )
+        self._vault = Vault(bus, state, context.config.checkpoints, self._committed)
         self._work = asyncio.Event()
         self._next_commit = asyncio.Event()
         self._new_node = asyncio.Event()
@@ -58,6 +61,7 @@ class Term:
             self._commit_until_stopped(),
             self._streams.follow(SUBMISSIONS, submissions, self._state.last_submission, self._on_submission),
             self._desk.serve(),
+            self._vault.serve(),
             self._look_after_nodes(),
         )
 
@@ -138,11 +142,12 @@ class Term:
                 self._telemetry.note_breaker(self._state.overruled)
             commit, self._next_commit = self._next_commit, asyncio.Event()
             decisions = self._state.take(moment)
+            last_submission = self._state.last_submission
             changed = {change.after.id: change.after for change in decisions.changes}
             again = self._journal.snapshot_step(self._state.jobs)
             if changed or again or decisions.nodes:
                 with telemetry.JOURNAL_WRITE.time():
-                    await self._journal.write([*changed.values(), *again], decisions.nodes)
+                    await self._journal.write([*changed.values(), *again], decisions.nodes, last_submission)
             if now().clock - self._journal.written_at >= HEARTBEAT_SECONDS:
                 await self._journal.mark()
             await self._act(decisions)
@@ -151,6 +156,8 @@ class Term:
             commit.set()
             for change in decisions.changes:
                 self._telemetry.note(change, moment.wall)
+                if change.after.finished and change.before and change.before.checkpoint:
+                    self._vault.sweep_due.set()
             await self._journal.drop_old_submissions()
             if self._journal.in_snapshot:
                 await self._journal.finish_snapshot(
@@ -166,6 +173,18 @@ class Term:
             if isinstance(command, Grant) and (job := self._state.jobs.get(command.launch.job_id)):
                 headers = {tracing.HEADER: telemetry.lease_span(job, command.lease_id)}
             await self._bus.publish(subjects.lease_command(node), encode(command), headers)
+
+
+def _rules(config: Config) -> Rules:
+    settings = config.scheduler
+    return Rules(
+        settings.node_timeout,
+        settings.history,
+        settings.jobs_per_user,
+        breaker_pct=config.health.breaker_pct,
+        reserve_after_seconds=settings.reserve_after,
+        shared_checkpoints=config.checkpoints.shared,
+    )
 
 
 class Scheduler:
@@ -202,12 +221,9 @@ class Scheduler:
 
     async def _lead(self, bus: Bus, streams: Streams, after: int) -> None:
         """Being fenced ends the session too, and with it this term's subscriptions."""
-        settings = self._context.config.scheduler
         journal = Journal(bus, streams, self._standby.name)
         replayed = await journal.take_over(now().wall, after)
-        breaker_pct = self._context.config.health.breaker_pct
-        rules = Rules(settings.node_timeout, settings.history, settings.jobs_per_user, breaker_pct)
-        state = State(replayed.epoch, rules, now())
+        state = State(replayed.epoch, _rules(self._context.config), now())
         state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
         replayed.jobs.clear()
         log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})

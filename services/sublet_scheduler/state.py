@@ -7,9 +7,12 @@ each status from an executor is compared with the journal's view, and answered w
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from sublet.contracts.base import Now
+from sublet.contracts.checkpoints import Checkpoint
 from sublet.contracts.gpus import NodeReport
-from sublet.contracts.jobs import Attempt, Job
+from sublet.contracts.jobs import Attempt, Job, Part
 from sublet.contracts.journal import NodeRecord
 from sublet.contracts.leases import (
     Drain,
@@ -27,17 +30,19 @@ from sublet.contracts.leases import (
     Renew,
     SetBreaker,
     SetDrains,
+    Start,
 )
 from sublet.units import format_duration
-from sublet_scheduler import breaker, jobs, placement
+from sublet_scheduler import arrays, breaker, gangs, jobs, placement
+from sublet_scheduler.book import Book, Change
 from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
-from sublet_scheduler.limits import History, Quotas
-from sublet_scheduler.placement import Needs, Offer
-from sublet_scheduler.waiting import Waiting
+from sublet_scheduler.market import Market
+from sublet_scheduler.placement import Choice, Needs
+from sublet_scheduler.reservations import Reservations
+from sublet_scheduler.shares import Shares
 
 # A longer gap between ticks means that the scheduler itself stalled, and could not have heard anyone.
 _STALL_SECONDS = 3.0
-_REJECTED_KEPT = 1000
 
 
 class Rules(NamedTuple):
@@ -45,11 +50,10 @@ class Rules(NamedTuple):
     history: int
     jobs_per_user: int
     breaker_pct: float = 100
-
-
-class Change(NamedTuple):
-    before: Job | None
-    after: Job
+    reserve_after_seconds: float = 10
+    shared_checkpoints: str | None = None
+    half_life_seconds: float = 86400
+    weights: Mapping[str, float] = {}
 
 
 class Decisions(NamedTuple):
@@ -62,21 +66,22 @@ class State:
     def __init__(self, epoch: int, rules: Rules, now: Now) -> None:
         self.epoch = epoch
         self.last_submission = 0
-        # In order of id.
-        self.jobs: dict[str, Job] = {}
+        self.book = Book(rules.history, rules.jobs_per_user, self._on_change)
         self.nodes: dict[str, NodeView] = {}
-        self.waiting = Waiting()
+        self.shares = Shares(rules.half_life_seconds, rules.weights)
+        self.reservations = Reservations(rules.reserve_after_seconds, lambda job_id: self.jobs[job_id])
+        self._market = Market()
         self._rules = rules
-        self._quotas = Quotas(rules.jobs_per_user)
-        self._finished = History(rules.history)
-        # Kept apart, so that a flood of rubbish cannot push anybody's real jobs out of the history.
-        self._rejected = History(_REJECTED_KEPT)
         self._grants = 0
         self._began = self._ticked_at = now.clock
         # Each is a check and a model.
         self.overruled: frozenset[tuple[str, str | None]] = frozenset()
         self._breaker_is_stale = False
         self._decisions = Decisions([], {}, [])
+
+    @property
+    def jobs(self) -> dict[str, Job]:
+        return self.book.jobs
 
     def restore(
         self,
@@ -89,17 +94,33 @@ class State:
         for name, record in nodes.items():
             if record:
                 node = self._node(name, now)
-                node.hardware, node.drains = record.hardware, record.drains
-        self.jobs = {job.id: job for job in sorted(stored, key=lambda job: int(job.id))}
-        for job in sorted(self.jobs.values(), key=lambda job: job.ended_at or 0):
-            self._index(None, job, now)
+                node.hardware, node.drains, node.cores = record.hardware, record.drains, record.cores
+        self.book.restore(stored, now)
+        for job in self.jobs.values():
+            for it in job.attempts:
+                gpus = sum(len(part.gpus) for part in it.leases)
+                self.shares.recall(
+                    job.user, gpus, now.wall - it.granted_at, now.wall - (it.ended_at or now.wall), now.clock
+                )
         self._decisions.commands.extend((name, Hello(self.epoch)) for name in self.nodes)
 
     def take(self, now: Now) -> Decisions:
         """Place what can be placed, and hand over all that was decided since the last call."""
-        if self.waiting and (free := placement.offers(self.nodes.values(), now.clock)):
-            self.waiting.serve(lambda job_id, needs: self._place(self.jobs[str(job_id)], needs, free, now))
-        decisions, self._decisions = self._decisions, Decisions([], {}, [])
+        waiting = self.book.waiting
+        self.reservations.begin_round(waiting.__contains__)
+        if waiting:
+            self._market.refresh(now.clock)
+            if self._market:
+                waiting.serve(
+                    lambda user: self.shares.rank(user, now.clock),
+                    lambda job_id, needs: self._place(self.jobs[job_id], needs, now),
+                    lambda: bool(self._market),
+                )
+        decisions, self._decisions = (
+            self._decisions._replace(changes=self.book.changes),
+            Decisions([], {}, []),
+        )
+        self.book.changes = []
         return decisions
 
     # Users.
@@ -108,29 +129,28 @@ class State:
         if sequence <= self.last_submission:
             return
         self.last_submission = sequence
-        job = jobs.admit(str(sequence), user, body, traceparent, at)
-        reason = self._quotas.excess(job) or placement.impossibility(Needs.of(job), self.nodes.values())
-        if reason and not job.finished:
-            job = jobs.reject(job, reason, now.wall)
-        self._put(job, now)
+        blank = Job(id=str(sequence), user=user, state="queued", submitted_at=at, traceparent=traceparent)
+        self.book.submit(
+            blank, body, lambda job: placement.impossibility(Needs.of(job), self.nodes.values()), now
+        )
 
     def cancel(self, job_id: str, reason: str, now: Now) -> None:
-        job = jobs.cancel(self.jobs[job_id], reason, now.wall)
-        self._put(job, now)
-        if attempt := job.open_attempt:
-            self._send(attempt.node, Release(self.epoch, attempt.lease_id, job.cancel_reason or reason))
+        if job := self.book.find(job_id):
+            self.book.cancel(job, reason, now)
 
     # Admins.
 
     def set_drains(self, name: str, drains: tuple[Drain, ...]) -> None:
         node = self.nodes[name]
         node.drains = drains
+        self._market.changed(node)
         self._decisions.nodes[name] = node.record
         self._send(name, SetDrains(self.epoch, drains))
 
     def forget(self, name: str, now: Now) -> None:
         self._lose(self.nodes[name], f"{name} was removed from the fleet", now)
         del self.nodes[name]
+        self._market.forget(name)
         self._decisions.nodes[name] = None
         self._breaker_is_stale = True
 
@@ -150,16 +170,26 @@ class State:
         node = self._node(name, now)
         match event:
             case ExecutorStatus():
+                if event.cores is not None and event.cores != node.cores:
+                    self._decisions.nodes[name] = replace(node.record, cores=event.cores)
                 if node.take_status(event, now.clock):
                     self._reconcile(node, event, now)
             case LeaseStarted(lease_id=lease_id) if lease_id in node.open:
-                self._put(jobs.started(self.jobs[node.open[lease_id]], event.at), now)
+                self.book.put(jobs.started(self.jobs[node.open[lease_id]], event.at), now)
             case LeaseEnded(lease_id=lease_id):
                 if lease_id in node.open:  # otherwise it is a repeat, or too late: the first outcome stands
                     self._end(node, event, now)
                 self._send(name, Recorded(self.epoch, lease_id))
             case LeaseReturned(lease_id=lease_id):
                 self._returned(node, lease_id, event.handback_seconds, now)
+
+    def job_on(self, name: str, lease_id: str) -> Job | None:
+        """None once the lease's attempt is over, so that nothing more is taken from it."""
+        node = self.nodes.get(name)
+        return self.jobs[node.open[lease_id]] if node and lease_id in node.open else None
+
+    def checkpointed(self, job_id: str, checkpoint: Checkpoint, now: Now) -> None:
+        self.book.put(replace(self.jobs[job_id], checkpoint=checkpoint), now)
 
     def tick(self, now: Now) -> None:
         stalled = now.clock - self._ticked_at > _STALL_SECONDS
@@ -169,7 +199,7 @@ class State:
             elif node.open and (silence := now.clock - node.silent_since) > self._rules.node_timeout_seconds:
                 self._lose(node, f"{node.name} was silent for {format_duration(silence)}", now)
         self._ticked_at = now.clock
-        self.waiting.wake(now.clock)
+        self.book.waiting.wake(now.clock)
         if self._breaker_is_stale:
             before, self._breaker_is_stale = self.overruled, False
             self.overruled = breaker.tripped(self.nodes.values(), self._rules.breaker_pct)
@@ -177,8 +207,10 @@ class State:
                 self._send(node.name, SetBreaker(self.epoch, breaker.overruled_on(node, self.overruled)))
 
     def _node(self, name: str, now: Now) -> NodeView:
+        """A node that is about to change."""
         if name not in self.nodes:
             self.nodes[name] = NodeView(name, now.clock)
+        self._market.changed(self.nodes[name])
         return self.nodes[name]
 
     def _lose(self, node: NodeView, detail: str, now: Now) -> None:
@@ -203,14 +235,17 @@ class State:
         renew = []
         for lease_id, job_id in node.open.items():
             job = self.jobs[job_id]
-            if job.cancel_reason:
-                self._send(node.name, Release(self.epoch, lease_id, job.cancel_reason))
+            if reason := gangs.why_stop(job):
+                self._send(node.name, Release(self.epoch, lease_id, reason))
             elif lease_id not in phases:
-                self._send(node.name, self._grant(job, status))
+                part = next(it for it in job.attempts[-1].leases if it.lease_id == lease_id)
+                self._send(node.name, self._grant(job, part, status))
             else:
                 renew.append(lease_id)
+                if job.layout and phases[lease_id] == "starting":
+                    self._start_if_reserved(job.attempts[-1])
             if phases.get(lease_id) == "running":
-                self._put(jobs.started(job, now.wall), now)
+                self.book.put(jobs.started(job, now.wall), now)
         if renew and status.renews:
             ttl = status.max_lease_ttl_seconds
             self._send(node.name, Renew(self.epoch, tuple(renew), status.start_id, status.node_clock, ttl))
@@ -218,11 +253,33 @@ class State:
             if lease_id not in node.open and phase in ("starting", "running"):
                 self._send(node.name, Release(self.epoch, lease_id, "its job has moved on"))
 
+    def _start_if_reserved(self, attempt: Attempt) -> None:
+        """It is worked out from the nodes' own word each time, so a new leader needs no record of it."""
+        held = [
+            self.nodes[it.node].lease(it.lease_id) if it.node in self.nodes else None for it in attempt.parts
+        ]
+        places = [it.rendezvous for it in held if it and it.rendezvous]
+        # A node that has finished already shows that all were reserved.
+        waiting = [
+            it
+            for it, lease in zip(attempt.parts, held, strict=True)
+            if not (it.outcome or (lease and lease.rendezvous))
+        ]
+        if waiting:
+            return
+        first = held[0].rendezvous if held[0] and held[0].rendezvous else places[0]
+        if first.address.startswith("127.") and not all(it.address.startswith("127.") for it in places):
+            first = replace(first, address=attempt.node)
+        for part, lease in zip(attempt.parts, held, strict=True):
+            if lease and lease.phase == "starting":
+                self._send(part.node, Start(self.epoch, part.lease_id, first))
+
     def _end(self, node: NodeView, outcome: LeaseEnded, now: Now) -> None:
         job = self.jobs[node.open[outcome.lease_id]]
         if outcome.reason == "refused" or outcome.status == "preempted":
-            node.doubted.update(dict.fromkeys(job.attempts[-1].gpu_uuids, outcome.node_clock))
-        self._put(jobs.ended(job, outcome), now)
+            part = next(it for it in job.attempts[-1].leases if it.lease_id == outcome.lease_id)
+            node.doubted.update(dict.fromkeys(part.gpu_uuids, outcome.node_clock))
+        self.book.put(gangs.ended(job, outcome), now)
         never_held = outcome.started_at is None and outcome.reason in ("refused", "cancelled", "lost")
         if never_held or outcome.lease_id in node.returned_early:
             node.returned_early.discard(outcome.lease_id)
@@ -234,34 +291,67 @@ class State:
         else:
             node.let_go(lease_id)
         job = self.jobs.get(_job_of(lease_id))
-        if job and handback_seconds is not None and any(it.node == node.name for it in job.attempts):
-            self._put(jobs.handed_back(job, lease_id, handback_seconds), now)
+        if (
+            job
+            and handback_seconds is not None
+            and any(part.node == node.name for it in job.attempts for part in it.leases)
+        ):
+            self.book.put(jobs.handed_back(job, lease_id, handback_seconds), now)
 
     # Placement.
 
-    def _place(self, job: Job, needs: Needs, free: list[Offer], now: Now) -> bool:
-        chosen = placement.choose(needs, free, now.clock)
-        if chosen is None or (status := chosen[0].node.status) is None:
-            return False
-        for offer in chosen:
-            free.remove(offer)
-        self._grants += 1
-        attempt = Attempt(
-            number=jobs.next_attempt_number(job),
-            lease_id=f"lease_{job.id}_{self.epoch:x}_{self._grants}",
-            node=chosen[0].node.name,
-            gpus=tuple(it.gpu.index for it in chosen),
-            gpu_uuids=tuple(it.gpu.uuid for it in chosen),
-            simulated=chosen[0].gpu.simulated,
-            granted_at=now.wall,
-            executor_start_id=status.start_id,
+    def _place(self, job: Job, needs: Needs, now: Now) -> bool:
+        suitable = (
+            it
+            for it in self._market
+            if not (
+                self.reservations.bars(needs, it.node.name, now.clock)
+                or placement.obstacle(needs, *it, now.clock)
+            )
         )
-        job = jobs.granted(job, attempt)
-        self._put(job, now)
-        self._send(attempt.node, self._grant(job, status))
+        if (choice := placement.choose(needs, suitable, NodeView.free_cores)) is None:
+            self.reservations.blocked(job.id, needs, self.nodes.values(), now)
+            return False
+        if job.array:
+            job = arrays.task(job, arrays.next_index(job.array))
+        job = jobs.granted(job, self._attempt(job, choice, now))
+        self.book.put(job, now)
+        for part, pick in zip(job.attempts[-1].leases, choice.picks, strict=True):
+            if pick.node.status:
+                self._send(part.node, self._grant(job, part, pick.node.status))
+        self._market.refresh(now.clock)
         return True
 
-    def _grant(self, job: Job, status: ExecutorStatus) -> Grant:
+    def _attempt(self, job: Job, choice: Choice, now: Now) -> Attempt:
+        parts = []
+        for node, gpus, share in choice.picks:
+            self._grants += 1
+            part = Part(
+                node=node.name,
+                lease_id=f"lease_{job.id}_{self.epoch:x}_{self._grants}",
+                gpus=tuple(it.index for it in gpus),
+                gpu_uuids=tuple(it.uuid for it in gpus),
+                executor_start_id=node.status.start_id if node.status else "",
+            )
+            parts.append(replace(part, ranks=share.ranks, cores=share.cores) if share else part)
+        first, counts = parts[0], choice.counts
+        attempt = Attempt(
+            number=jobs.next_attempt_number(job),
+            lease_id=first.lease_id,
+            node=first.node,
+            gpus=first.gpus,
+            gpu_uuids=first.gpu_uuids,
+            simulated=choice.picks[0].gpus[0].simulated,
+            granted_at=now.wall,
+            executor_start_id=first.executor_start_id,
+        )
+        if counts is None:
+            return attempt
+        return replace(
+            attempt, parts=tuple(parts), gpu_ranks=counts.gpu_ranks, gpus_per_rank=counts.gpus_per_rank
+        )
+
+    def _grant(self, job: Job, part: Part, status: ExecutorStatus) -> Grant:
         """A grant sent again still names the executor it was made for, so that no other starts it."""
         attempt = job.attempts[-1]
         launch = Launch(
@@ -274,13 +364,19 @@ class State:
             pin=job.pin,
             cpus=job.cpus,
             memory_bytes=job.memory_bytes,
+            ranks=gangs.ranks_of(job.layout, attempt, part) if job.layout else None,
+            checkpoint=job.checkpoint,
+            shared_checkpoints=self._rules.shared_checkpoints,
+            # With the time in it, a job of another cluster that has the same id has another key.
+            checkpoint_key=f"{job.id}-{int(job.submitted_at * 1000):x}",
+            first_lease_id=attempt.lease_id,
         )
         return Grant(
             self.epoch,
-            lease_id=attempt.lease_id,
-            gpus=attempt.gpu_uuids,
+            lease_id=part.lease_id,
+            gpus=part.gpu_uuids,
             launch=launch,
-            start_id=attempt.executor_start_id,
+            start_id=part.executor_start_id,
             node_clock=status.node_clock,
             duration_seconds=status.max_lease_ttl_seconds,
             time_limit_seconds=job.ttl_seconds,
@@ -291,34 +387,28 @@ class State:
     def _send(self, node: str, command: LeaseCommand) -> None:
         self._decisions.commands.append((node, command))
 
-    def _put(self, job: Job, now: Now) -> None:
-        before = self.jobs.get(job.id)
-        if job != before:
-            self.jobs[job.id] = job
-            self._decisions.changes.append(Change(before, job))
-            self._index(before, job, now)
+    def _on_change(self, before: Job | None, job: Job, now: Now) -> None:
+        """Keep the nodes' open leases in step with a job, and stop those that it no longer wants."""
+        were, are = _open_leases(before), _open_leases(job)
+        for lease_id in were.keys() - are.keys():
+            del self._node(were[lease_id].node, now).open[lease_id]
+            self.shares.hold(job.user, -len(were[lease_id].gpus), now.clock)
+        for lease_id, part in are.items():
+            if lease_id not in were:
+                node = self._node(part.node, now)
+                node.open[lease_id] = job.id
+                node.held.update(dict.fromkeys(part.gpu_uuids, lease_id))
+                node.cores_held.update({lease_id: part.cores} if part.cores else {})
+                self.shares.hold(job.user, len(part.gpus), now.clock)
+        if are and before and (reason := gangs.why_stop(job)) and not gangs.why_stop(before):
+            for lease_id, part in are.items():
+                self._send(part.node, Release(self.epoch, lease_id, reason))
 
-    def _index(self, before: Job | None, job: Job, now: Now) -> None:
-        """Keep the queue, the nodes' open leases and the history in step with a job."""
-        was_open, is_open = before.open_attempt if before else None, job.open_attempt
-        if was_open and not is_open:
-            del self.nodes[was_open.node].open[was_open.lease_id]
-        if is_open and not was_open:
-            node = self._node(is_open.node, now)
-            node.open[is_open.lease_id] = job.id
-            node.held.update(dict.fromkeys(is_open.gpu_uuids, is_open.lease_id))
-        was_waiting = before is not None and not (before.finished or was_open)
-        is_waiting = not (job.finished or is_open)
-        if was_waiting and not is_waiting:
-            self.waiting.remove(int(job.id), Needs.of(job))
-        if is_waiting and not was_waiting:
-            rest = jobs.backoff_seconds(job)
-            self.waiting.add(int(job.id), Needs.of(job), now.clock + rest if rest else None)
-        self._quotas.count(job, (not job.finished) - (before is not None and not before.finished))
-        if job.finished and not (before and before.finished):
-            for job_id in (self._rejected if job.state == "rejected" else self._finished).add(job):
-                del self.jobs[job_id]
+
+def _open_leases(job: Job | None) -> dict[str, Part]:
+    attempt = job and job.open_attempt
+    return {it.lease_id: it for it in attempt.leases if it.outcome is None} if attempt else {}
 
 
 def _job_of(lease_id: str) -> str:
-    return lease_id.removeprefix("lease_").partition("_")[0]
+    return lease_id.removeprefix("lease_").rsplit("_", 2)[0]

@@ -8,7 +8,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from sublet.contracts.jobs import Attempt, Job
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
-from sublet_scheduler.state import Change
+from sublet_scheduler.book import Change
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,9 @@ class Telemetry:
         for state in ("queued", "running"):
             _JOBS.labels(state).set(0)
         for job in jobs:
-            if not job.finished:
+            if job.array:
+                _JOBS.labels("queued").inc(_unrecorded(job))
+            elif not job.finished:
                 _JOBS.labels(job.state).inc()
 
     def note(self, change: Change, at: float) -> None:
@@ -51,6 +53,9 @@ class Telemetry:
         if before is None and job.id in self.untraced:
             self.untraced.remove(job.id)
             self._tracer.record("submit", job.traceparent, None, job.submitted_at, at, _about(job))
+        if job.array:  # its tasks are the jobs that count
+            _JOBS.labels("queued").inc(_unrecorded(job) - _unrecorded(before))
+            return
         was_open, is_open = before.open_attempt if before else None, job.open_attempt
         if before and not before.finished and not was_open and (is_open or job.finished):
             self._queued(before, is_open.granted_at if is_open else at)
@@ -100,6 +105,10 @@ class Telemetry:
             error = attempt.detail if attempt.status in ("failed", "lost") else None
             span, end = lease_span(job, attempt.lease_id), attempt.ended_at or attempt.granted_at
             self._tracer.record("lease", span, job.traceparent, attempt.granted_at, end, attributes, error)
+
+
+def _unrecorded(job: Job | None) -> int:
+    return job.array.unrecorded if job and job.array and not (job.finished or job.array.stopped) else 0
 
 
 def _about(job: Job) -> dict[str, str]:

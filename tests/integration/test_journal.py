@@ -8,8 +8,7 @@ from sublet.bus.streams import JOURNAL, Streams
 from sublet.contracts.journal import Hardware, NodeRecord
 from sublet.credentials import from_url
 from sublet.journal import Journal
-from sublet_scheduler import jobs
-from tests.support.samples import TRACE, body
+from tests.support.samples import admitted, body
 
 
 @pytest.fixture
@@ -27,7 +26,7 @@ async def take_over(hub):
 
 
 def made(count, **fields):
-    return {str(n): jobs.admit(str(n), "alice", body(**fields), TRACE, 0) for n in range(1, count + 1)}
+    return {str(n): admitted(str(n), body(**fields)) for n in range(1, count + 1)}
 
 
 async def test_a_writer_that_was_replaced_cannot_write(hub):

@@ -9,7 +9,10 @@ import sublet
 from sublet import credentials, procs
 from sublet.bus.connection import Bus
 from sublet.contracts.access import Credentials
-from tests.support.cluster import SUBLET, clean_environment, free_port, until
+from tests.support.cluster import AS_NOBODY, SUBLET, clean_environment, free_port, until
+
+# For a node whose guests must run this Python, which another account may not be able to read.
+AS_THIS_USER = {"guest_user": "", "prefix": AS_NOBODY if os.geteuid() == 0 else ()}
 
 
 class Fleet:
@@ -82,6 +85,8 @@ class Fleet:
         usual = {"state": self.folder / name, "harvest_allow_exec": True, "harvest_idle_window": 0.2}
         if "guest_users" not in settings:
             usual |= {"guest_user": "nobody" * (os.geteuid() == 0), "trust_guests": True}
+        if settings.get("prefix") is AS_NOBODY:
+            self.folder.chmod(0o777)
         self.start(
             name,
             "node",
@@ -98,6 +103,16 @@ class Fleet:
         self.start_scheduler(**scheduler or {})
         self.start_node(**node)
         return self.until_harvestable(node.get("gpus", 2))
+
+    def up_with_nodes(self, *names, gpus=2, **settings):
+        self.start_broker("b1")
+        self.start_scheduler()
+        for name in names:
+            self.start_node(name, gpus, **settings)
+        return self.until_harvestable(gpus * len(names))
+
+    def claim(self, node, **options):
+        return sublet.claim(state=self.folder / node, **{"strict": True} | options)
 
     def until_harvestable(self, count):
         def ready():

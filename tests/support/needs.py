@@ -1,7 +1,10 @@
 """What a test needs of the machine. Lacking it, the test skips and says how to get it; in CI it fails."""
 
+import importlib.util
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +18,16 @@ def need(present, advice):
 
 def need_program(name, package):
     need(shutil.which(name), f"needs {name}; on Debian or Ubuntu: sudo apt install {package}")
+
+
+def torch_variables():
+    """PyTorch is kept apart, so that only the tests that need it pay for it."""
+    folder = Path(sys.prefix, "torch")
+    need(
+        folder.exists() or importlib.util.find_spec("torch"),
+        f"needs PyTorch: pip install --target {folder} torch",
+    )
+    return {"PYTHONPATH": str(folder), "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def need_root():

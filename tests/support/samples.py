@@ -4,9 +4,11 @@ import json
 
 from sublet.contracts.base import Now
 from sublet.contracts.gpus import Gpu, NodeReport
+from sublet.contracts.jobs import Job
 from sublet.contracts.leases import ExecutorStatus, Grant, Launch, LeaseEnded
 from sublet.contracts.node import Reading
 from sublet_executor import lease
+from sublet_scheduler import admission
 from sublet_sensor import idle
 
 GIB = 2**30
@@ -80,6 +82,12 @@ def outcome(lease_id, status="released", reason="exited", exit_code=0, clock=0, 
     times = {"node_clock": clock, "ended_at": at(clock).wall, "started_at": ran and at(clock - ran).wall}
     return LeaseEnded(
         lease_id=lease_id, status=status, reason=reason, detail=reason, exit_code=exit_code, **times
+    )
+
+
+def admitted(job_id, data):
+    return admission.admit(
+        Job(id=job_id, user="alice", state="queued", submitted_at=0, traceparent=TRACE), data
     )
 
 

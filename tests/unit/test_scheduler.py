@@ -20,63 +20,9 @@ from sublet.contracts.leases import (
     SetDrains,
 )
 from sublet_scheduler import jobs, limits
-from sublet_scheduler.queries import Queries
 from sublet_scheduler.state import Rules, State
-from tests.support.samples import GIB, TRACE, at, body, gpu, outcome, report, status
-
-
-class Desk:
-    """A scheduler that hears every message twice."""
-
-    def __init__(self, history=100, jobs_per_user=100, **nodes):
-        self.clock = 0
-        self.nodes = nodes or {"n1": [gpu(0)]}
-        self.state = State(1, Rules(60, history, jobs_per_user), at(0))
-        self.beat()
-
-    def beat(self, **changes):
-        for name, gpus in self.nodes.items():
-            self.state.report(name, report(gpus, self.clock), at(self.clock))
-            self.state.lease_event(name, status(self.clock, **changes), at(self.clock))
-
-    def wait(self, seconds):
-        for _ in range(seconds):
-            self.clock += 1
-            self.state.tick(at(self.clock))
-
-    def submit(self, user="alice", **fields):
-        sequence = self.state.last_submission + 1
-        for _ in range(2):
-            self.state.submit(sequence, user, body(**fields), TRACE, 0, at(self.clock))
-        return str(sequence)
-
-    def hear(self, *events, node="n1"):
-        for event in events * 2:
-            self.state.lease_event(node, event, at(self.clock))
-
-    def commands(self, kind):
-        return [
-            command for _, command in self.state.take(at(self.clock)).commands if isinstance(command, kind)
-        ]
-
-    def placed(self):
-        return [(it.launch.job_id, *it.gpus) for it in self.commands(Grant)]
-
-    def lease(self, job_id="1"):
-        return self.state.jobs[job_id].attempts[-1].lease_id
-
-    def end(self, job_id="1", *how, **details):
-        lease_id = self.lease(job_id)
-        self.hear(outcome(lease_id, *how, clock=self.clock, **details), LeaseReturned(lease_id))
-        self.wait(1)
-        self.beat()
-        return self.state.jobs[job_id]
-
-    def ask(self, user="alice", admin=False):
-        return Queries(self.state, user, admin, at(self.clock))
-
-    def why(self, job_id="1"):
-        return self.ask().explain(api.ExplainJob(job_id)).reason
+from tests.support.desk import Desk
+from tests.support.samples import GIB, admitted, at, body, gpu, outcome
 
 
 def test_jobs_go_in_order_to_the_gpus_idle_longest():
@@ -284,7 +230,7 @@ def test_history_drops_the_oldest_finished_jobs_only():
     ],
 )
 def test_a_bad_submission_becomes_a_rejected_job_that_names_the_cause(data, cause):
-    job = jobs.admit("1", "alice", data, TRACE, 0)
+    job = admitted("1", data)
     assert job.state == "rejected"
     assert cause in job.reason
 
@@ -298,7 +244,7 @@ JSON = st.recursive(
     st.binary() | st.dictionaries(st.sampled_from(jobs._FIELDS) | st.text(), JSON).map(lambda it: body(**it))
 )
 def test_any_submission_becomes_a_job_that_can_be_stored(data):
-    job = jobs.admit("1", "alice", data, TRACE, 0)
+    job = admitted("1", data)
     assert job.state == "queued" or (job.state == "rejected" and job.reason)
     assert len(encode(job)) < len(data) + 2000
 

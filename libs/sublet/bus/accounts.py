@@ -51,6 +51,7 @@ def _imports(member: Member) -> list[_Entry]:
         return [
             _stream(subjects.lease_command(member.name)),
             _service(subjects.lease_event(member.name)),
+            _service(subjects.checkpoint(member.name)),
             _service(subjects.fleet_key(member.name)),
             _service(subjects.gpu_event("*", member.name)),
             _service(subjects.training_resumed(member.name)),
@@ -77,6 +78,7 @@ def _hub_exports() -> list[_Entry]:
         f"{subjects.ADMIN_API}.*.*",
         "training.resumed.*",
         "lease.event.*",
+        "checkpoint.*",
         f"$KV.{subjects.FLEET_BUCKET}.>",
         "gpu.*.*",
         "log.>",

@@ -176,6 +176,12 @@ class Bus:
         """Whether the broker turns away clients that have no credentials."""
         return bool(self.nats._server_info.get("auth_required"))
 
+    @property
+    def own_address(self) -> str:
+        """This host's, on the network that leads to the broker."""
+        writer = getattr(self.nats._transport, "_io_writer", None)
+        return str(writer.get_extra_info("sockname")[0]) if writer else "127.0.0.1"
+
     async def close(self) -> None:
         with suppress(OSError, RuntimeError, nats.errors.Error):
             async with asyncio.timeout(CONNECT_SECONDS):

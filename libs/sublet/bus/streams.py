@@ -19,6 +19,8 @@ JOURNAL = "JOURNAL"
 LOGS = "LOGS"
 GPU_EVENTS = "GPU_EVENTS"
 ROSTER = "ROSTER"
+CHECKPOINT_BUCKET = "checkpoints"
+CHECKPOINTS = f"OBJ_{CHECKPOINT_BUCKET}"
 FLEET = f"KV_{subjects.FLEET_BUCKET}"
 
 JOURNAL_SUBJECT = "journal"
@@ -121,6 +123,18 @@ class Streams:
 
     async def create(self, log_bytes: int, update: bool = True) -> None:
         await asyncio.gather(*(self._ensure(config, update) for config in _configs(log_bytes)))
+
+    async def create_checkpoints(self, most_bytes: int) -> None:
+        """An object store."""
+        kinds = [f"$O.{CHECKPOINT_BUCKET}.{kind}.>" for kind in "CM"]
+        config = api.StreamConfig(
+            name=CHECKPOINTS,
+            subjects=kinds,
+            max_bytes=most_bytes,
+            discard=api.DiscardPolicy.NEW,
+            allow_rollup_hdrs=True,
+        )
+        await self._ensure(config, update=True)
 
     async def create_roster(self) -> None:
         await self._ensure(api.StreamConfig(name=ROSTER, subjects=[ROSTER_SUBJECT], max_msgs=1), update=False)

@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from typing import Self, Unpack
 
+from msgspec.structs import replace
+
 from sublet.bus.connection import Full, NoResponders
 from sublet.client import local, sensor, submission
 from sublet.client.line import Line, PathLike, encoded
@@ -17,7 +19,7 @@ from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import Gpu, TrainingResumed
 from sublet.contracts.health import Pulse
-from sublet.contracts.jobs import Job, JobState, LogChunk, Submission
+from sublet.contracts.jobs import MAX_SWEEP_BYTES, Job, JobState, LogChunk, Retry, Submission
 from sublet.contracts.node import BreakClaim, Claim, ListClaims
 from sublet.contracts.sensor import (
     ClearQuarantine,
@@ -75,9 +77,16 @@ class AsyncClient:
         """
         return await self.enqueue(submission.build(command, options), check=check)
 
-    async def enqueue(self, asked: Submission, *, check: bool = True) -> str:
+    async def enqueue(self, asked: Submission | Retry, *, check: bool = True) -> str:
         """As `submit`, for a submission that is already made. Nothing of the caller's surroundings is added."""
+        if isinstance(asked, Submission):
+            check = check or asked.key is not None  # only the scheduler knows if it is a repeat
+            if "last" in asked.after:
+                last = (await self.job("last")).id
+                asked = replace(asked, after=tuple(last if it == "last" else it for it in asked.after))
         body = encoded(asked)
+        if isinstance(asked, Submission) and asked.packed_lines and len(body) > MAX_SWEEP_BYTES:
+            raise JobRejected("the lines are too long for one array, even compressed; split the file")
         tracer, span, began = tracing.Tracer("client"), tracing.new_trace(), time.time()
         job_id = str(await self._store(body, {tracing.HEADER: span} if tracer.enabled else {}))
         tracer.record("submit", span, None, began, time.time(), {"job_id": job_id})
@@ -86,7 +95,12 @@ class AsyncClient:
                 job = await self.job(job_id)
                 if job.state == "rejected":
                     raise JobRejected(f"job {job_id} was rejected: {job.reason}")
+                return job.id
         return job_id
+
+    async def retry(self, job_id: JobId, *, failed: bool = False) -> str:
+        """Queue a new job like one that has finished. With `failed`, only an array's tasks that did not succeed."""
+        return await self.enqueue(Retry((await self.job(job_id)).id, failed))
 
     async def run(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         """Submit a job and wait for it to finish. Leaving early, by cancellation, cancels the job."""
@@ -102,14 +116,20 @@ class AsyncClient:
         return (await self._line.ask(api.GetJob(str(job_id)), api.Jobs)).jobs[0]
 
     async def jobs(
-        self, *, states: Iterable[JobState] = (), limit: int | None = None, only_mine: bool = False
+        self,
+        *,
+        states: Iterable[JobState] = (),
+        limit: int | None = None,
+        only_mine: bool = False,
+        array: JobId | None = None,
     ) -> list[Job]:
-        """Oldest first. With `limit`, the newest so many."""
+        """Oldest first. With `limit`, the newest so many. With `array`, its tasks that have had their turn."""
         found: list[Job] = []
         wanted, more = tuple(states), True
         while more and (limit is None or len(found) < limit):
             left = None if limit is None else limit - len(found)
-            request = api.ListJobs(wanted, int(found[-1].id) if found else None, left, only_mine)
+            before = found[-1].order[array is not None] if found else None
+            request = api.ListJobs(wanted, before, left, only_mine, None if array is None else str(array))
             page = await self._line.ask(request, api.Jobs)
             found += page.jobs
             more = page.more

@@ -1,11 +1,12 @@
 """From a caller's arguments and surroundings to the body of a submission."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypedDict
 
 import msgspec
 
+from sublet import layout, sweeps
 from sublet.contracts.jobs import Submission
 from sublet.contracts.leases import Pin
 from sublet.errors import JobRejected
@@ -32,6 +33,14 @@ class JobOptions(TypedDict, total=False):
     pin: Pin | None
     cpus: float | None
     mem: int | str | None
+    array: str | None
+    # The lines themselves.
+    each_line: Iterable[str] | None
+    max_fails: int | None
+    after: Iterable[str | int]
+    priority: int
+    key: str | None
+    layout: Mapping[str, int | float | str | bool | None] | None
 
 
 def build(command: Command, options: JobOptions) -> Submission:
@@ -42,13 +51,27 @@ def build(command: Command, options: JobOptions) -> Submission:
     if not command:
         raise JobRejected("there is no command; give one after --, like: sublet run -- python train.py")
     memory, time, mem = options.get("gpu_memory"), options.get("time"), options.get("mem")
+    lines, after, description = options.get("each_line"), options.get("after") or (), options.get("layout")
+    if isinstance(lines, str | os.PathLike):
+        raise JobRejected(
+            'give each_line as a list of lines, like Path("rates.txt").read_text().splitlines()'
+        )
     try:
+        packed = None if lines is None else sweeps.pack([str(line) for line in lines])
+        if packed or options.get("array") is not None:
+            sweeps.parse(str(options.get("array") or ""), len(sweeps.unpack(packed)) if packed else None)
+        if description is not None:
+            layout.parse(description)
         fields = {
             **{key: value for key, value in options.items() if key in Submission.__struct_fields__},
             "command": [os.fspath(word) for word in command],
             "cwd": os.path.abspath(os.path.expanduser(options.get("cwd") or ".")),
             "env": {name: os.environ[name] for name in _CARRIED if name in os.environ}
             | dict(options.get("env") or {}),
+            "each_line": None,
+            "packed_lines": packed,
+            "after": [str(it) for it in ([after] if isinstance(after, str | int) else after)],
+            "layout": None if description is None else dict(description),
             "gpu_memory_bytes": None if memory is None else parse_size(memory),
             "memory_bytes": None if mem is None else parse_size(mem),
             "ttl_seconds": None if time is None else parse_duration(time),

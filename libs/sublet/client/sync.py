@@ -105,6 +105,7 @@ class Client:
             future.cancel()
 
     submit = _blocking(AsyncClient.submit)
+    retry = _blocking(AsyncClient.retry)
     run = _blocking(AsyncClient.run)
     job = _blocking(AsyncClient.job)
     jobs = _blocking(AsyncClient.jobs)

@@ -2,17 +2,20 @@
 
 import asyncio
 import codecs
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
+from sublet import sweeps
 from sublet.bus.connection import Incoming
 from sublet.client.line import Line
 from sublet.contracts import api, subjects
 from sublet.contracts.base import DECODE_ERRORS
-from sublet.contracts.jobs import Attempt, Job, LogChunk, OutputStream
-from sublet.errors import Unreachable
+from sublet.contracts.jobs import Array, Attempt, Job, LogChunk, OutputStream
+from sublet.errors import JobNotFound, Unreachable
 
 _ASK_AGAIN_SECONDS = 1.0
 _OUTAGE_SECONDS = 300.0
@@ -29,12 +32,14 @@ class Watch:
         self._output = output
         self._only_attempt = only_attempt
         self._job: Job | None = None
-        # How far the output has been given: the attempt, the next chunk, and the place in the stream.
+        # How far the output has been given: the attempt, each node's next chunk, and the place in the stream.
         self._attempt = only_attempt or 1
-        self._index = 0
+        self._index: dict[str, int] = {}
+        self._tasks_given = 0
         self._cursor = 0
+        self._following = False
         self._mid_line = False
-        self._half_characters: dict[OutputStream, bytes] = {}
+        self._half_characters: dict[tuple[str, OutputStream], bytes] = {}
         self._heard_at: float | None = None
 
     @property
@@ -48,8 +53,8 @@ class Watch:
 
     async def to_the_end(self) -> AsyncGenerator[Job | LogChunk, None]:
         """An outage is waited out, except at the first request."""
-        loop = asyncio.get_running_loop()
-        if not (self._job_id.isascii() and self._job_id.isdigit() and len(self._job_id) < 20):
+        loop, self._following = asyncio.get_running_loop(), True
+        if not re.fullmatch(r"[0-9]{1,19}(_[0-9]{1,9})?", self._job_id):
             self._job_id = (await self._fetch()).id
         while True:
             live: asyncio.Queue[Incoming] = asyncio.Queue(_LIVE_BACKLOG)
@@ -88,24 +93,29 @@ class Watch:
             except TimeoutError:
                 return
             if message.subject.startswith(f"{subjects.OUT}.job."):
-                if (job := msgspec.json.decode(message.data, type=Job)).finished:
+                if (job := msgspec.json.decode(message.data, type=Job)).finished or (
+                    job.array and job.array.running
+                ):
+                    job = job if job.finished or not job.array else replace(job, reason=job.array.tally)
                     async for news in self._take(job):
                         yield news
                 elif job != self._job:
                     return  # it may be older than the last answer, and it lacks the reason for waiting
                 continue
             # Only the node that has the attempt may speak for it.
-            attempt = job.open_attempt
-            if attempt is None or subjects.name_in(message.subject, 4) != attempt.node:
+            attempt, node = job.open_attempt, subjects.name_in(message.subject, 4)
+            if attempt is None or all(part.node != node for part in attempt.leases):
                 continue
             try:
                 chunk = msgspec.json.decode(message.data, type=LogChunk)
             except DECODE_ERRORS:
                 continue
-            if (chunk.attempt, chunk.index) == (self._attempt, self._index):
-                self._cursor = int(message.headers.get("Nats-Sequence", self._cursor))
-                yield self._give(chunk)
-            elif (chunk.attempt, chunk.index) > (self._attempt, self._index):
+            expected = self._attempt, self._index.get(node, 0)
+            if (chunk.attempt, chunk.index) == expected:
+                if len(attempt.leases) == 1:  # or else another node's chunk before it may have been missed
+                    self._cursor = int(message.headers.get("Nats-Sequence", self._cursor))
+                yield self._give(replace(chunk, node=node))
+            elif (chunk.attempt, chunk.index) > expected:
                 return
 
     async def _fetch(self) -> Job:
@@ -121,39 +131,66 @@ class Watch:
             if attempt.number >= self._attempt and self._only_attempt in (None, attempt.number):
                 async for chunk in self._read(attempt):
                     yield chunk
+        if job.array and self._output:
+            async for chunk in self._read_tasks(job, job.array):
+                yield chunk
         if job != self._job:
             self._job = job
             yield job
 
+    async def _read_tasks(self, job: Job, array: Array) -> AsyncIterator[LogChunk]:
+        """Each task's whole output in turn, once it has finished."""
+        while self._tasks_given < array.reached:
+            task = Watch(self._line, f"{job.id}_{sweeps.indices(array.indices)[self._tasks_given]}", True)
+            with suppress(JobNotFound):  # history has dropped it
+                found = await task._fetch()
+                if self._following and not found.finished:
+                    return
+                yield LogChunk(0, 0, "sublet", f"[sublet] task {found.id}\n".encode())
+                async for news in task._take(found):
+                    if isinstance(news, LogChunk):
+                        yield news
+            self._tasks_given += 1
+
     async def _read(self, attempt: Attempt) -> AsyncIterator[LogChunk]:
         self._attempt = attempt.number
+        counts = {it.node: it.outcome.output_chunks if it.outcome else None for it in attempt.parts}
+        counts = counts or {attempt.node: attempt.output_chunks}
         more = attempt.started_at is not None or attempt.status != "running"
-        while more and self._index != attempt.output_chunks:
+        while more and any(self._index.get(node, 0) != count for node, count in counts.items()):
             page = await self._line.ask(api.ReadLog(self._job_id, attempt.number, self._cursor), api.LogPage)
             for chunk in page.chunks:
-                if chunk.index > self._index:
-                    yield self._give(LogChunk(attempt.number, chunk.index - 1, "sublet", _MISSING))
-                if chunk.index >= self._index:
+                if chunk.index > self._index.get(chunk.node, 0):
+                    yield self._give(
+                        LogChunk(attempt.number, chunk.index - 1, "sublet", _MISSING, chunk.node)
+                    )
+                if chunk.index >= self._index.get(chunk.node, 0):
                     yield self._give(chunk)
             self._cursor, more = page.cursor, page.more
         if attempt.status != "running":
-            for stream, rest in self._half_characters.items():
+            for (node, stream), rest in self._half_characters.items():
                 if rest:
                     self._mid_line = True
-                    yield LogChunk(attempt.number, self._index - 1, stream, rest)
+                    yield LogChunk(attempt.number, self._index[node] - 1, stream, rest, node)
             self._half_characters = {}
-            if attempt.output_chunks is not None and self._index < attempt.output_chunks:
-                yield self._give(LogChunk(attempt.number, attempt.output_chunks - 1, "sublet", _MISSING))
-            yield self._give(LogChunk(attempt.number, self._index, "sublet", attempt.last_line.encode()))
-            self._attempt, self._index, self._cursor = attempt.number + 1, 0, 0
+            for node, count in counts.items():
+                if count is not None and self._index.get(node, 0) < count:
+                    yield self._give(LogChunk(attempt.number, count - 1, "sublet", _MISSING, node))
+            index = self._index.get(attempt.node, 0)
+            yield self._give(
+                LogChunk(attempt.number, index, "sublet", attempt.last_line.encode(), attempt.node)
+            )
+            self._attempt, self._index, self._cursor = attempt.number + 1, {}, 0
 
     def _give(self, chunk: LogChunk) -> LogChunk:
-        if chunk.stream == "sublet" and self._mid_line:
-            chunk = LogChunk(chunk.attempt, chunk.index, "sublet", b"\n" + chunk.data)
-        self._index = chunk.index + 1
+        self._index[chunk.node], source = chunk.index + 1, (chunk.node, chunk.stream)
         # A character that was cut in two goes with the next chunk, so that each chunk's text is whole.
-        data = self._half_characters.get(chunk.stream, b"") + chunk.data
+        data = (
+            b"\n" * (chunk.stream == "sublet" and self._mid_line)
+            + self._half_characters.get(source, b"")
+            + chunk.data
+        )
         whole = len(data) - len(data[-3:]) + codecs.utf_8_decode(data[-3:], "ignore", False)[1]
-        self._half_characters[chunk.stream] = data[whole:]
+        self._half_characters[source] = data[whole:]
         self._mid_line = not data[:whole].endswith(b"\n") if whole else self._mid_line
-        return LogChunk(chunk.attempt, chunk.index, chunk.stream, data[:whole])
+        return replace(chunk, data=data[:whole])

@@ -30,6 +30,8 @@ class ListJobs(Message, frozen=True):
     before: int | None = None
     limit: Annotated[int, Meta(ge=1)] | None = None
     only_mine: bool = False
+    # Instead, the tasks of this array that have had their turn. `before` is then an index.
+    array_id: str | None = None
 
 
 class CancelJobs(Message, frozen=True):

@@ -5,12 +5,16 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from sublet.contracts.base import FORMAT_VERSION, Versioned
-from sublet.contracts.leases import EndReason, LeaseStatus, OwnerSignal, Pin
+from sublet.contracts.checkpoints import Checkpoint
+from sublet.contracts.layouts import Layout
+from sublet.contracts.leases import EndReason, LeaseEnded, LeaseStatus, OwnerSignal, Pin
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled", "expired", "rejected"]
 OutputStream = Literal["stdout", "stderr", "sublet"]
 
 MAX_SUBMISSION_BYTES = 128 * 1024
+# For one that has lines.
+MAX_SWEEP_BYTES = 512 * 1024
 
 # The node sets these for each attempt.
 GUEST_VARIABLES = (
@@ -18,6 +22,7 @@ GUEST_VARIABLES = (
     "CUDA_DEVICE_ORDER",
     "SUBLET_JOB_ID",
     "SUBLET_ATTEMPT",
+    "SUBLET_CHECKPOINT_DIR",
     "SUBLET_GUEST_OF",
     "TRACEPARENT",
 )
@@ -44,6 +49,19 @@ class Submission(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
     # Caps on the host's cores and memory. Null takes the node's default.
     cpus: Annotated[float, Meta(ge=0.01, le=10**6)] | None = None
     memory_bytes: Annotated[int, Meta(ge=2**24, le=2**60)] | None = None
+    # Tasks like "1-500%20". Each may have a line: given as they are, or joined by newlines and packed with zlib.
+    array: Annotated[str, Meta(max_length=2**16)] | None = None
+    each_line: tuple[str, ...] | None = None
+    packed_lines: bytes | None = None
+    # When more tasks than this have failed, the rest are cancelled.
+    max_fails: Annotated[int, Meta(ge=0, le=10**9)] | None = None
+    after: Annotated[tuple[_Label, ...], Meta(max_length=1000)] = ()
+    # Among the user's own jobs, the higher goes first.
+    priority: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
+    # A second submission of the user's with this key is the first one's job.
+    key: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+    # In any of the spellings in docs/layouts.md.
+    layout: dict[str, int | float | str | bool | None] | None = None
     v: Annotated[int, Meta(ge=1, le=FORMAT_VERSION)] = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -58,6 +76,62 @@ class Submission(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, 
                 raise ValueError(f"{name!r} in `env` is not a variable's name")
             if name in GUEST_VARIABLES:
                 raise ValueError(f"{name} is set by Sublet for each attempt; leave it out of `env`")
+
+
+class Retry(Struct, frozen=True, forbid_unknown_fields=True):
+    """Also a body of `job.submit`: a new job like one that has finished."""
+
+    retry: _Label
+    # Of an array, only the tasks that did not succeed.
+    failed: bool = False
+    v: Annotated[int, Meta(ge=1, le=FORMAT_VERSION)] = FORMAT_VERSION
+
+
+class Array(Struct, frozen=True, kw_only=True):
+    """An array's progress. A task gets a record of its own, with the id ARRAY_INDEX, when its turn comes."""
+
+    indices: str
+    size: int
+    limit: int | None = None
+    max_fails: int | None = None
+    has_lines: bool = False
+    # Its tasks, by state. An expired one counts as failed.
+    queued: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    # How many of the indices have had their turn, those after them that have a record even so, and
+    # how many records are unfinished.
+    reached: int = 0
+    early: tuple[int, ...] = ()
+    active: int = 0
+    # Why no more tasks will start.
+    stopped: str | None = None
+
+    @property
+    def unrecorded(self) -> int:
+        return self.size - self.reached - len(self.early)
+
+    @property
+    def tally(self) -> str:
+        counts = {
+            name: getattr(self, name) for name in ("running", "queued", "succeeded", "failed", "cancelled")
+        }
+        return ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+
+
+class Part(Struct, frozen=True, kw_only=True):
+    """An attempt's lease on one node."""
+
+    node: str
+    lease_id: str
+    gpus: tuple[int, ...]
+    gpu_uuids: tuple[str, ...]
+    executor_start_id: str
+    ranks: tuple[int, ...] = ()
+    cores: int = 0
+    outcome: LeaseEnded | None = None
 
 
 class Attempt(Struct, frozen=True, kw_only=True):
@@ -81,9 +155,29 @@ class Attempt(Struct, frozen=True, kw_only=True):
     # How many chunks of output it wrote, if its node lived to say.
     output_chunks: int | None = None
     executor_start_id: str
+    # For a job with a layout: every node, with the one named above first; and what the layout came to there.
+    parts: tuple[Part, ...] = ()
+    gpu_ranks: int = 0
+    gpus_per_rank: int = 0
+
+    @property
+    def leases(self) -> tuple[Part, ...]:
+        return self.parts or (
+            Part(
+                node=self.node,
+                lease_id=self.lease_id,
+                gpus=self.gpus,
+                gpu_uuids=self.gpu_uuids,
+                executor_start_id=self.executor_start_id,
+            ),
+        )
 
     @property
     def place(self) -> str:
+        if len(self.parts) > 1:
+            names = [part.node for part in self.parts]
+            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+            return ("simulated " if self.simulated else "") + f"nodes {', '.join(names[:4])}{more}"
         kind = ("simulated " if self.simulated else "") + ("GPU" if len(self.gpus) == 1 else "GPUs")
         return f"{kind} {','.join(map(str, self.gpus))} of {self.node}"
 
@@ -118,6 +212,13 @@ class Job(Versioned, frozen=True, kw_only=True):
     pin: Pin | None = None
     cpus: float | None = None
     memory_bytes: int | None = None
+    priority: int = 0
+    key: str | None = None
+    after: tuple[str, ...] = ()
+    layout: Layout | None = None
+    array: Array | None = None
+    # An array's packed lines. Users do not get them back, and the journal does not repeat them.
+    lines: bytes | None = None
     # Progress.
     submitted_at: float
     ended_at: float | None = None
@@ -125,6 +226,22 @@ class Job(Versioned, frozen=True, kw_only=True):
     quick_evictions: int = 0
     cancel_reason: str | None = None
     traceparent: str
+    # Those of `after` that have yet to succeed.
+    waiting_for: tuple[str, ...] = ()
+    # The ids of the latest submissions that repeated its key. Each names this job too.
+    repeats: tuple[str, ...] = ()
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def array_id(self) -> str | None:
+        """Of the array that this is a task of."""
+        return self.id.partition("_")[0] if "_" in self.id else None
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """By age. An array comes after its tasks."""
+        number, _, index = self.id.partition("_")
+        return int(number), int(index) if index else 2**62
 
     @property
     def finished(self) -> bool:
@@ -149,6 +266,8 @@ class LogChunk(Versioned, frozen=True):
     index: int
     stream: OutputStream
     data: bytes
+    # Where it was printed. Set for readers, from the subject.
+    node: str = ""
 
     @property
     def text(self) -> str:

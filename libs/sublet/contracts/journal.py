@@ -19,6 +19,7 @@ class NodeRecord(Struct, frozen=True):
 
     hardware: tuple[Hardware, ...] = ()
     drains: tuple[Drain, ...] = ()
+    cores: int = 0
 
 
 class Batch(Versioned, frozen=True):
@@ -32,3 +33,5 @@ class Batch(Versioned, frozen=True):
     nodes: dict[str, NodeRecord | None] = {}
     # Who wrote it. Empty if the writer is stepping down.
     leader: str = ""
+    # It counts only together with the next message, which must be of the same epoch.
+    more: bool = False

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from sublet.contracts.base import Id, Message, Text, UnixTime
+from sublet.contracts.checkpoints import Checkpoint
+from sublet.contracts.layouts import Ranks, Rendezvous
 
 Outcome = Literal["released", "expired", "preempted", "failed"]
 LeaseStatus = Literal["running", Outcome]
@@ -28,6 +30,7 @@ EndReason = Literal[
     "node_stopping",
     "drained",
     "quarantined",
+    "gang_broken",  # one node of several took its lease back as the others started
     "refused",  # the command never ran
     "lost",  # nobody knows what the command did
 ]
@@ -45,6 +48,13 @@ class Launch(Struct, frozen=True, kw_only=True):
     pin: Pin | None = None
     cpus: float | None = None
     memory_bytes: int | None = None
+    ranks: Ranks | None = None
+    # What the attempt starts from: an object, or else what is under the fleet's shared folder, by this name.
+    checkpoint: Checkpoint | None = None
+    shared_checkpoints: str | None = None
+    checkpoint_key: str = ""
+    # Of the attempt's first node. With one node, the lease's own.
+    first_lease_id: str = ""
 
 
 class Drain(Struct, frozen=True):
@@ -75,6 +85,13 @@ class Grant(Command, frozen=True, kw_only=True):
     node_clock: float
     duration_seconds: float
     time_limit_seconds: float | None = None
+
+
+class Start(Command, frozen=True):
+    """Every node of the job has reserved its part."""
+
+    lease_id: str
+    rendezvous: Rendezvous
 
 
 class Renew(Command, frozen=True):
@@ -121,6 +138,9 @@ class HeldLease(Struct, frozen=True):
     phase: LeasePhase
     # Taken over the node's own HTTP API, or for a pulse, and so none of the scheduler's business.
     direct: bool = False
+    cores: int = 0
+    # Set once a lease with ranks is reserved.
+    rendezvous: Rendezvous | None = None
 
 
 class ExecutorStatus(Message, frozen=True, kw_only=True):
@@ -139,6 +159,9 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     cpus_per_gpu: float | None = None
     memory_per_gpu_bytes: int | None = None
     overruled: tuple[str, ...] = ()
+    # How many cores it lends to jobs with ranks, once it knows, and whether their ranks can reach each other.
+    cores: Annotated[int, Meta(ge=0, le=2**16)] | None = None
+    network: bool = True
 
 
 class LeaseStarted(Message, frozen=True):
@@ -169,5 +192,5 @@ class LeaseReturned(Message, frozen=True):
     handback_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
-LeaseCommand = Grant | Renew | Release | Recorded | SetDrains | SetBreaker | Hello
+LeaseCommand = Grant | Start | Renew | Release | Recorded | SetDrains | SetBreaker | Hello
 LeaseEvent = ExecutorStatus | LeaseStarted | LeaseEnded | LeaseReturned

@@ -48,8 +48,9 @@ def fleet_key(node: str) -> str:
     return f"$KV.{FLEET_BUCKET}.{token(node)}.gpus"
 
 
-def log(node: str, user: str, job_id: str, attempt: int) -> str:
-    return f"log.{token(node)}.{token(user)}.{job_id}.{attempt}"
+def log(node: str | None, user: str, job_id: str, attempt: int) -> str:
+    """With no node, of any."""
+    return f"log.{'*' if node is None else token(node)}.{token(user)}.{job_id}.{attempt}"
 
 
 def job_event(user: str, job_id: str) -> str:
@@ -58,3 +59,7 @@ def job_event(user: str, job_id: str) -> str:
 
 def sensor(node: str) -> str:
     return f"health.{token(node)}"
+
+
+def checkpoint(node: str) -> str:
+    return f"checkpoint.{token(node)}"

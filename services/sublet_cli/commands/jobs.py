@@ -1,26 +1,26 @@
 """Commands for people with jobs."""
 
 import asyncio
-import os
 import re
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from cyclopts import Parameter
 
+from sublet import layout as layouts
+from sublet.client import jobfile
 from sublet.client.aio import AsyncClient
-from sublet.client.submission import JobOptions
 from sublet.contracts.api import Cancelled
 from sublet.contracts.jobs import Job, JobState, LogChunk
-from sublet.contracts.leases import Pin
 from sublet.errors import SubletError, Unreachable
 from sublet_cli import output
 from sublet_cli.commands.arguments import CommandWords, duration
+from sublet_cli.commands.job_flags import JobFlags
 from sublet_cli.output import JsonFlag
 
 _TABLE_ROWS = 50
@@ -28,61 +28,10 @@ _MAX_RANGE = 100_000
 _CANCEL_PATIENCE_SECONDS = 15
 _PROGRESS_COLUMNS = 20
 
-JobId = Annotated[str, Parameter(help="A job's id, or `last`.")]
+JobId = Annotated[str, Parameter(help="A job's id, a task's like `7_12`, or `last`.")]
 JobIds = Annotated[
     str, Parameter(help="Ids like `7` or `1,3,5-8`, or `last`, or `all` of yours that are unfinished.")
 ]
-
-
-@Parameter(name="*")
-@dataclass(kw_only=True)
-class JobFlags:
-    gpus: int = 1
-    "How many GPUs, all on one node."
-    gpu_memory: Annotated[str | None, Parameter(metavar="SIZE")] = None
-    "Free memory that each GPU must have, like 16GiB."
-    gpu_model: str | None = None
-    "Part of the model's name, like H100."
-    cpus: float | None = None
-    "A cap on the host's cores. Default: what the node gives with each GPU."
-    mem: Annotated[str | None, Parameter(metavar="SIZE")] = None
-    "A cap on the host's memory, like 32GiB. Default: what the node gives with each GPU."
-    time: Annotated[str | None, Parameter(metavar="DURATION")] = None
-    "Stop an attempt after this long, like 90s, 2h or 1:30:00."
-    name: str | None = None
-    "A name to know the job by."
-    cwd: Path | None = None
-    "The working folder, if not this one."
-    env: Annotated[list[str] | None, Parameter(metavar="NAME[=VALUE]")] = None
-    "Set a variable, or pass on yours by its name alone. May be repeated."
-    retries: int = 0
-    "Run it again this many times if it fails. Evictions never count."
-    no_requeue: bool = False
-    "Fail rather than run again after an eviction."
-    pin: Pin | None = None
-    "How CUDA_VISIBLE_DEVICES names the GPUs. Some programs, such as older vLLM, need index."
-
-    def options(self) -> JobOptions:
-        env = {}
-        for entry in self.env or ():
-            name, given, value = entry.partition("=")
-            if not given and name not in os.environ:
-                raise SubletError(f"--env {name}: there is no such variable here; write --env {name}=VALUE")
-            env[name] = value if given else os.environ[name]
-        return JobOptions(
-            gpus=self.gpus,
-            gpu_memory=self.gpu_memory,
-            gpu_model=self.gpu_model,
-            time=self.time,
-            name=self.name,
-            cwd=self.cwd,
-            env=env,
-            retries=self.retries,
-            requeue=not self.no_requeue,
-            pin=self.pin,
-            cpus=self.cpus,
-            mem=self.mem,
-        )
 
 
 def parse_ids(words: tuple[str, ...]) -> list[str]:
@@ -90,7 +39,7 @@ def parse_ids(words: tuple[str, ...]) -> list[str]:
     for word in (part.strip() for given in words for part in given.split(",")):
         found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
-        if word in ("last", "all"):
+        if word in ("last", "all") or re.fullmatch(r"[0-9]{1,18}_[0-9]{1,9}", word):
             ids.append(word)
         elif 0 < len(span) <= _MAX_RANGE:
             ids += map(str, span)
@@ -121,12 +70,47 @@ async def submit(*command: CommandWords, flags: JobFlags | None = None, json: Js
     The job gets this folder, PATH, and the active virtualenv or conda environment. Example:
     `sublet submit --gpus 2 --time 4h -- python train.py --lr 0.1`
     """
+    words, options = (flags or JobFlags()).job(command)
     async with AsyncClient() as client:
-        job_id = await client.submit(command, **(flags or JobFlags()).options())
+        _show_id(await client.submit(words, **options), json)
+
+
+def _show_id(job_id: str, json: bool) -> None:
     if output.wants_json(json):
         output.show({"id": job_id}, json)
     else:
         print(job_id)
+
+
+async def retry(
+    id: JobId,
+    /,
+    *,
+    failed: Annotated[bool, Parameter(help="Only the tasks that failed, expired or were cancelled.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Queue a finished job or array again, and print the new id."""
+    async with AsyncClient() as client:
+        _show_id(await client.retry(id, failed=failed), json)
+
+
+def layout(
+    file: Annotated[Path, Parameter(help="A job file. It needs no command.")],
+    /,
+    *,
+    cores_per_node: Annotated[int, Parameter(help="$CPN: the cores that a node lends.")],
+    gpus_per_node: Annotated[int, Parameter(help="$GPN.")] = 8,
+    json: JsonFlag = False,
+) -> None:
+    """Show how a job's ranks would be laid out on nodes of one size, without running it."""
+    if cores_per_node < 1 or gpus_per_node < 0:
+        raise SubletError("--cores-per-node must be at least 1, and --gpus-per-node at least 0")
+    options = jobfile.read(file)[1]
+    try:
+        described = options.get("layout") or {"gpus_per_rank": options.get("gpus", 1)}
+        output.show(layouts.plan(layouts.parse(described), cores_per_node, gpus_per_node), json)
+    except ValueError as error:
+        raise SubletError(f"{file}: {error}") from None
 
 
 async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonFlag = False) -> int:
@@ -140,8 +124,9 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
     for number in (signal.SIGTERM, signal.SIGHUP):
         if task and signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    words, options = (flags or JobFlags()).job(command)
     async with AsyncClient() as client:
-        job_id = await client.submit(command, check=False, **(flags or JobFlags()).options())
+        job_id = await client.submit(words, check=False, **options)
         try:
             finished = await _follow(client, job_id, as_json)
         except (asyncio.CancelledError, BrokenPipeError):
@@ -175,6 +160,9 @@ async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
                         _write(item, as_json=False, to_stderr=as_json or item.stream != "stdout")
                 elif item.finished:
                     return item
+                elif item.array:
+                    if sys.stderr.isatty() or not item.array.running:
+                        line.set(f"{_bar([item])}array {job_id}: {item.reason}")
                 elif item.open_attempt:
                     line.clear()
                 else:
@@ -192,14 +180,17 @@ async def jobs(
     limit: Annotated[
         int | None, Parameter(help="The newest so many; 0 is all. Default: 50, or all as JSON.")
     ] = None,
+    array: Annotated[
+        str | None, Parameter(metavar="ID", help="Instead, this array's tasks that have had their turn.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """List jobs, each with the reason for its state."""
+    """List jobs, each with the reason for its state. An array is one row."""
     if limit is not None and limit < 0:
         raise SubletError("--limit cannot be negative; 0 lists every job")
     cut = _TABLE_ROWS if limit is None and not output.wants_json(json) else None
     async with AsyncClient() as client:
-        found = await client.jobs(states=state or (), limit=cut + 1 if cut else limit or None)
+        found = await client.jobs(states=state or (), limit=cut + 1 if cut else limit or None, array=array)
     output.show(found[-cut:] if cut else found, json)
     if cut and len(found) > cut:
         output.note(f"these are the newest {cut}; --limit 0 lists them all")
@@ -248,10 +239,12 @@ async def wait(
         found = [await client.job(job_id) for job_id in wanted if job_id != "all"]
         if "all" in wanted:
             found += await client.jobs(states=("queued", "running"), only_mine=True)
+        done, total = 0, _count(found)[1]
         try:
             async with asyncio.timeout(None if timeout is None else duration("--timeout", timeout)):
                 for known in found:
-                    finished.append(await _wait_for(client, known, line, _bar(len(finished), len(found))))
+                    finished.append(await _wait_for(client, known, line, (done, total - _count([known])[1])))
+                    done += _count([known])[1]
         except TimeoutError:
             raise SubletError(
                 f"job {found[len(finished)].id} has not finished after {timeout}; it goes on"
@@ -262,18 +255,27 @@ async def wait(
     return next((it.exit_status for it in finished if it.exit_status), 0)
 
 
-async def _wait_for(client: AsyncClient, known: Job, line: output.StatusLine, bar: str) -> Job:
+async def _wait_for(
+    client: AsyncClient, known: Job, line: output.StatusLine, *others: tuple[int, int]
+) -> Job:
     if not known.finished:
         async with aclosing(client.watch(known.id, output=False)) as news:
             async for item in news:
                 if isinstance(item, Job):
                     known = item
                     if sys.stderr.isatty():
-                        line.set(f"{bar}job {item.id} is {item.state}: {item.reason}")
+                        line.set(f"{_bar([item], *others)}job {item.id} is {item.state}: {item.reason}")
     return known
 
 
-def _bar(done: int, total: int) -> str:
+def _count(jobs: Sequence[Job]) -> tuple[int, int]:
+    """How many jobs and tasks have finished, and how many there are."""
+    done = sum(it.array.size - it.array.queued - it.array.running if it.array else it.finished for it in jobs)
+    return done, sum(it.array.size if it.array else 1 for it in jobs)
+
+
+def _bar(jobs: Sequence[Job], *others: tuple[int, int]) -> str:
+    done, total = map(sum, zip(_count(jobs), *others, strict=True))
     filled = _PROGRESS_COLUMNS * done // total
     return f"[{'#' * filled:.<{_PROGRESS_COLUMNS}}] {done}/{total}  " if total > 1 else ""
 
@@ -292,7 +294,8 @@ async def cancel(
             unfinished = await client.jobs(states=("queued", "running")) if cancelled else []
             try:
                 async with asyncio.timeout(_CANCEL_PATIENCE_SECONDS):
-                    for job_id in {it.id for it in unfinished}.intersection(cancelled):
+                    tasks = [it for it in cancelled if "_" in it]
+                    for job_id in {it.id for it in unfinished}.intersection(cancelled).union(tasks):
                         await client.wait(job_id)
             except TimeoutError:
                 output.note("some are still stopping; see: sublet jobs")

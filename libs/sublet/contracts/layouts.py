@@ -1,0 +1,68 @@
+"""Jobs made of ranks, on one node or several. `sublet.layout` makes these, and says what they come to."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sublet.contracts.base import Id, Text
+
+# A number, or an expression over $CPN and $GPN.
+Count = int | str
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """A description, in one spelling. There are as many ranks as the larger count of processes."""
+
+    cpu_processes: Count = 1
+    cpu_threads: Count = 1
+    # The first so many ranks have GPUs.
+    gpu_processes: Count = 1
+    gpus_per_rank: Count = 1
+    ranks_per_node: Count | None = None
+    mpi: bool = False
+    # Each rank sees all that the job has on its node, as under torchrun.
+    see_all_gpus: bool = False
+
+
+class Share(Struct, frozen=True):
+    """What one node takes."""
+
+    ranks: tuple[int, ...]
+    cores: int
+    gpus: int
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """What `sublet layout` prints."""
+
+    nodes: int
+    cores: int
+    gpus: int
+    threads_per_process: int
+    ranks: int
+    mpi: bool
+    per_node: tuple[Share, ...]
+
+
+class Ranks(Struct, frozen=True, kw_only=True):
+    """One lease's part of a job. The lease is only reserved, until `Start`."""
+
+    own: tuple[int, ...]
+    threads: int
+    gpu_ranks: int
+    gpus_per_rank: int
+    # This node's number in the job, and that of each rank's node.
+    node_rank: int
+    node_of: tuple[int, ...]
+    mpi: bool = False
+    see_all_gpus: bool = False
+
+
+class Rendezvous(Struct, frozen=True):
+    """Where the first node of a job is to be found."""
+
+    address: Text
+    port: Annotated[int, Meta(ge=0, le=65535)]
+    # Where it hands out MPI's daemons' commands, to whoever knows the secret.
+    launch_port: Annotated[int, Meta(ge=0, le=65535)]
+    secret: Id

@@ -1,0 +1,103 @@
+"""The flags that describe a job, and how they combine with a job file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+from cyclopts import Parameter
+
+from sublet.client import jobfile
+from sublet.client.submission import JobOptions
+from sublet.contracts.leases import Pin
+from sublet.errors import SubletError
+
+_LAYOUT_FLAGS = ("ranks", "cores_per_rank", "gpus_per_rank", "ranks_per_node", "mpi", "see_all_gpus")
+_PLAIN_FLAGS = (
+    *("gpus", "gpu_memory", "gpu_model", "cpus", "mem", "time", "name", "cwd", "retries", "pin"),
+    *("array", "max_fails", "priority", "key"),
+)
+
+_Count = Annotated[str | None, Parameter(metavar="N")]
+
+
+@Parameter(name="*")
+@dataclass(kw_only=True)
+class JobFlags:
+    file: Annotated[Path | None, Parameter(metavar="FILE")] = None
+    "A job file, in TOML or JSON. Flags and a command given here override it."
+    gpus: int | None = None
+    "How many GPUs, all on one node. Default: 1. With --ranks, how many ranks have one."
+    gpu_memory: Annotated[str | None, Parameter(metavar="SIZE")] = None
+    "Free memory that each GPU must have, like 16GiB."
+    gpu_model: str | None = None
+    "Part of the model's name, like H100."
+    cpus: float | None = None
+    "A cap on the host's cores. Default: what the node gives with each GPU."
+    mem: Annotated[str | None, Parameter(metavar="SIZE")] = None
+    "A cap on the host's memory, like 32GiB. Default: what the node gives with each GPU."
+    time: Annotated[str | None, Parameter(metavar="DURATION")] = None
+    "Stop an attempt after this long, like 90s, 2h or 1:30:00."
+    name: str | None = None
+    "A name to know the job by."
+    cwd: Path | None = None
+    "The working folder, if not this one."
+    env: Annotated[list[str] | None, Parameter(metavar="NAME[=VALUE]")] = None
+    "Set a variable, or pass on yours by its name alone. May be repeated."
+    retries: int | None = None
+    "Run it again this many times if it fails. Evictions never count."
+    no_requeue: bool = False
+    "Fail rather than run again after an eviction."
+    pin: Pin | None = None
+    "How CUDA_VISIBLE_DEVICES names the GPUs. Some programs, such as older vLLM, need index."
+    array: Annotated[str | None, Parameter(metavar="RANGE")] = None
+    "A task for each index, like 1-500, or 1-500%20 for 20 at once. An argument that is {} becomes the index."
+    each_line: Annotated[Path | None, Parameter(metavar="FILE")] = None
+    "A task for each line. An argument that is {} becomes the line."
+    max_fails: int | None = None
+    "Cancel the rest of the array when more tasks than this have failed."
+    after: Annotated[list[str] | None, Parameter(metavar="JOB")] = None
+    "Wait until this job has succeeded, and be cancelled if it does not. May be repeated."
+    priority: Annotated[int | None, Parameter(allow_leading_hyphen=True)] = None
+    "Among your own jobs, the higher goes first. Default: 0."
+    key: str | None = None
+    "Submitting again with the same key gives the first job, and no new one."
+    ranks: _Count = None
+    "Run the command this many times, on as many nodes as it takes."
+    cores_per_rank: _Count = None
+    "Cores to reserve for each rank. Default: 1."
+    gpus_per_rank: _Count = None
+    "GPUs for each rank. Default: one, for the first rank only."
+    ranks_per_node: _Count = None
+    "The most ranks on one node."
+    mpi: bool = False
+    "Start the ranks with Open MPI's mpirun."
+    see_all_gpus: bool = False
+    "Show each rank all the job's GPUs on its node, for scripts that pick theirs by LOCAL_RANK."
+
+    def job(self, command: tuple[str, ...]) -> tuple[list[str], JobOptions]:
+        file = self.file
+        if not file and len(command) == 1 and command[0].lower().endswith((".toml", ".json")):
+            file, command = Path(command[0]), ()
+        written, from_file = jobfile.read(file) if file else ([], JobOptions())
+        options: dict[str, Any] = {**from_file}
+        options |= {name: value for name in _PLAIN_FLAGS if (value := getattr(self, name)) is not None}
+        options["env"] = {**options.get("env", {}), **dict(map(_variable, self.env or ()))}
+        if described := {name: value for name in _LAYOUT_FLAGS if (value := getattr(self, name))}:
+            options["layout"] = {**options.get("layout", {}), **described}
+        if self.each_line:
+            options["each_line"] = jobfile.read_lines(self.each_line)
+        if self.after:
+            options["after"] = [word.strip() for given in self.after for word in given.split(",")]
+        if self.no_requeue:
+            options["requeue"] = False
+        if file and not (command or written):
+            raise SubletError(f'{file} has no command; add one, like command = ["python", "train.py"]')
+        return list(command) or written, cast(JobOptions, options)
+
+
+def _variable(entry: str) -> tuple[str, str]:
+    name, given, value = entry.partition("=")
+    if not given and name not in os.environ:
+        raise SubletError(f"--env {name}: there is no such variable here; write --env {name}=VALUE")
+    return name, value if given else os.environ[name]

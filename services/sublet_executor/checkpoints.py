@@ -1,0 +1,262 @@
+"""Each lease's folders: seeded before its guest runs, saved at each commit, and removed after it.
+
+No eviction waits for any of this. Only the report of the outcome does, so that the next attempt sees the last commit.
+"""
+
+import asyncio
+import logging
+import os
+import tarfile
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO, TypeVar
+
+from sublet import paths
+from sublet.config import Config
+from sublet.contracts.leases import Grant, LeaseEnded
+from sublet.errors import SubletError
+from sublet.units import format_size
+from sublet_executor import folders
+from sublet_executor.commits import Commits, Watcher
+from sublet_executor.courier import Courier
+from sublet_executor.folders import Folders, Shelf
+from sublet_executor.policy import Account
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+_LAST_SAVE_SECONDS = 120
+# A guest that commits without pause is saved this often at most.
+_REST_SECONDS = 1.0
+_THREADS = 32
+_FILE_ERRORS = (OSError, tarfile.TarError, RecursionError)
+
+
+class Checkpoints:
+    """What the leases of a node share."""
+
+    def __init__(self, config: Config, courier: Courier) -> None:
+        self.settings = config.checkpoints
+        self.courier = courier
+        self.watcher = Watcher()
+        self.threads = ThreadPoolExecutor(_THREADS)
+        self.scratch = os.path.realpath(
+            self.settings.scratch or os.path.join(paths.kept_dir(config.node.directory), "work")
+        )
+        self.busy: set[asyncio.Task[None]] = set()
+        try:
+            os.makedirs(self.scratch, exist_ok=True)
+            os.chmod(self.scratch, 0o711)
+            for name in os.listdir(self.scratch):
+                if name.startswith("lease_"):
+                    self.threads.submit(folders.remove, os.path.join(self.scratch, name))
+        except OSError as error:
+            advice = "set checkpoints.scratch to a folder of this user's"
+            raise SubletError(f"cannot use {self.scratch}: {error.strerror}; {advice}") from None
+
+
+class Workspace:
+    """One lease's. `on_ready` gets None, or why the guest cannot start."""
+
+    def __init__(
+        self,
+        common: Checkpoints,
+        grant: Grant,
+        account: Account | None,
+        say: Callable[[str], None],
+        on_ready: Callable[[str | None], None],
+    ) -> None:
+        self.folders = Folders()
+        self._common = common
+        self._id = grant.lease_id
+        self._launch = launch = grant.launch
+        self._account = account
+        self._say = say
+        self._first_node = launch.first_lease_id == grant.lease_id
+        self._shared = common.settings.shared or launch.shared_checkpoints
+        self._shelf: Shelf | None = None
+        self._folder: int | None = None
+        self._watch: int | None = None
+        self._commits = Commits(set(), self._commit_seen)
+        self._wake = asyncio.Event()
+        self._over = asyncio.Event()
+        self._succeeded = False
+        self._on_saved: Callable[[], None] | None = None
+        self._complaint = ""
+        self._task = asyncio.create_task(self._live(on_ready))
+        common.busy.add(self._task)
+        self._task.add_done_callback(self._ended)
+        self._transfer: asyncio.Timeout | None = None
+        self._saving = False
+
+    def close(self, outcome: LeaseEnded, on_saved: Callable[[], None]) -> bool:
+        """Returns whether a commit is still to be saved. If so, `on_saved` is called when it has been, or cannot be."""
+        self._common.watcher.catch_up()
+        # With several nodes the job may yet fail on another.
+        alone = not (self._launch.ranks and any(self._launch.ranks.node_of))
+        self._succeeded = outcome.exit_code == 0 and alone
+        if self._commits.loose and not self._commits.names and outcome.status == "preempted":
+            name = min(self._commits.loose)
+            self._say(
+                f"{name!r} in SUBLET_CHECKPOINT_DIR is not kept; write under another name, then rename it"
+            )
+        self._over.set()
+        self._wake.set()
+        waits = (self._commits.unsaved or self._saving) and not self._succeeded and not self._task.done()
+        self._on_saved = on_saved if waits else None
+        if self._transfer:
+            self._transfer.reschedule(asyncio.get_running_loop().time() + _LAST_SAVE_SECONDS * waits)
+        return waits
+
+    def _commit_seen(self) -> None:
+        self._wake.set()
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._common.busy.discard(task)
+        if not task.cancelled():
+            task.result()
+
+    async def _in_thread(self, work: Callable[..., _T], *arguments: object) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._common.threads, work, *arguments)
+
+    async def _live(self, on_ready: Callable[[str | None], None]) -> None:
+        try:
+            try:
+                await self._prepare()
+                on_ready(None)
+            except _FILE_ERRORS as error:
+                where = self._shared or self._common.scratch
+                on_ready(
+                    f"the node cannot prepare its folder in {where}: {getattr(error, 'strerror', None) or error}"
+                )
+            while not (self._over.is_set() and (self._succeeded or not self._commits.unsaved)):
+                if self._commits.unsaved:
+                    await self._save()
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._over.wait(), _REST_SECONDS)
+                else:
+                    await self._wake.wait()
+                    self._wake.clear()
+        finally:
+            self._common.watcher.watched.pop(self._watch or 0, None)
+            if self._on_saved:
+                self._on_saved()
+            self._common.threads.submit(self._remove)
+
+    async def _prepare(self) -> None:
+        checkpoint = self._launch.checkpoint
+        if checkpoint is None or self._shared:
+            await self._in_thread(self._make, None)
+        else:
+            with await self._in_thread(self._new_file) as file:
+                seed: IO[bytes] | None = None
+                try:
+                    async with asyncio.timeout(0 if self._over.is_set() else None) as self._transfer:
+                        await self._common.courier.fetch(self._id, checkpoint, file)
+                    seed = file
+                except SubletError as error:
+                    self._say(f"it starts without its checkpoint: {error}")
+                except TimeoutError:
+                    return
+                finally:
+                    self._transfer = None
+                await self._in_thread(self._make, seed)
+        if self._watch is not None:
+            self._common.watcher.watched[self._watch] = self._commits
+
+    async def _save(self) -> None:
+        commits = self._commits
+        names, commits.unsaved, self._saving = set(commits.names), False, True
+        commits.touched.clear()
+
+        def still_whole() -> bool:
+            self._common.watcher.catch_up()
+            commits.unsaved |= not (whole := commits.touched.isdisjoint(names))
+            return whole
+
+        try:
+            if names and self._shelf:
+                draft = await self._in_thread(self._as_guest, self._shelf.draft, self._folder, names)
+                if still_whole():
+                    await self._in_thread(self._as_guest, self._shelf.rename, draft)
+            elif names:
+                with await self._in_thread(self._new_file) as file:
+                    most = self._common.settings.max_size
+                    await self._in_thread(self._as_guest, folders.pack, self._folder, names, file, most)
+                    if still_whole():
+                        async with asyncio.timeout(
+                            _LAST_SAVE_SECONDS if self._over.is_set() else None
+                        ) as self._transfer:
+                            await self._common.courier.deliver(self._id, file)
+        except folders.TooLarge:
+            self._complain(
+                f"it is over the limit of {format_size(self._common.settings.max_size)} (checkpoints.max_size)"
+            )
+        except FileNotFoundError:  # the guest is tidying up
+            self._common.watcher.catch_up()
+            commits.unsaved |= commits.names != names
+        except (SubletError, *_FILE_ERRORS) as error:
+            self._complain(str(error) or "the fleet did not take it in time")
+        finally:
+            self._saving, self._transfer = False, None
+
+    def _complain(self, problem: str) -> None:
+        if problem != self._complaint:
+            self._complaint = problem
+            log.warning("a checkpoint was not kept", extra={"lease_id": self._id, "error": problem})
+            self._say(f"a checkpoint was not kept: {problem}")
+
+    # In threads.
+
+    def _new_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile(dir=self._common.scratch)
+
+    def _as_guest(self, work: Callable[..., _T], *arguments: object) -> _T:
+        with folders.acting_as(self._account):
+            return work(*arguments)
+
+    def _make(self, seed: IO[bytes] | None) -> None:
+        launch, account, scratch = self._launch, self._account, self._common.scratch
+        self.folders = Folders(
+            others=(scratch, os.path.realpath(self._shared)) if self._shared else (scratch,)
+        )
+        if launch.ranks and launch.ranks.mpi:
+            self.folders = self.folders._replace(temporary=f"{scratch}/{self._id}.tmp")
+            os.close(folders.make(f"{scratch}/{self._id}.tmp", account))
+        if self._shared:
+            shelf, name = (
+                f"{self.folders.others[1]}/{launch.checkpoint_key}",
+                f"{launch.attempt}-{launch.first_lease_id}",
+            )
+            with folders.acting_as(account):
+                self._shelf = Shelf(shelf, launch.attempt, account)
+                self._folder = folders.enter(name, account, self._shelf.descriptor)
+                self.folders = self.folders._replace(checkpoint=f"{shelf}/{name}")
+                self._commits.names = self._shelf.take_over(self._folder) if self._first_node else set()
+        else:
+            self.folders = self.folders._replace(checkpoint=f"{scratch}/{self._id}")
+            self._folder = folders.make(f"{scratch}/{self._id}", account)
+            if seed:
+                self._commits.names = self._as_guest(folders.unpack, seed, self._folder)
+        if self._first_node:
+            self._watch = self._common.watcher.add(self._folder)
+
+    def _remove(self) -> None:
+        checkpoint, temporary, _ = self.folders
+        if self._folder is not None:
+            os.close(self._folder)
+        for path in filter(None, (temporary, None if self._shelf else checkpoint)):
+            folders.remove(path)
+        if self._shelf:
+            with folders.acting_as(self._account), suppress(OSError):
+                if checkpoint and self._first_node:
+                    for name in (
+                        os.path.basename(checkpoint),
+                        *[f"{self._launch.attempt}.tar"] * self._succeeded,
+                    ):
+                        self._shelf.discard(name)
+                    os.rmdir(os.path.dirname(checkpoint))
+            os.close(self._shelf.descriptor)

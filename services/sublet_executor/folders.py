@@ -1,0 +1,204 @@
+"""The files behind SUBLET_CHECKPOINT_DIR. Every call blocks, so the executor makes them from threads.
+
+A guest can put anything in its folder, so all that is read or written there is done as the guest's account,
+and through descriptors that follow no link. A checkpoint is a tar file of plain files and folders.
+"""
+
+import ctypes
+import hashlib
+import os
+import re
+import shutil
+import stat
+import tarfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, NamedTuple
+
+from sublet_executor.policy import Account
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_BUFFER_BYTES = 2**20
+
+_libc = ctypes.CDLL(None)
+
+
+class Folders(NamedTuple):
+    """A lease's own, and the folders that hold other leases'."""
+
+    checkpoint: str | None = None
+    temporary: str | None = None
+    others: tuple[str, ...] = ()
+
+
+class TooLarge(Exception):
+    pass
+
+
+@contextmanager
+def acting_as(account: Account | None) -> Iterator[None]:
+    """For files, and in this thread only."""
+    if account:
+        _libc.setfsgid(account.gid)
+        _libc.setfsuid(account.uid)
+    try:
+        yield
+    finally:
+        if account:
+            _libc.setfsuid(os.geteuid())
+            _libc.setfsgid(os.getegid())
+
+
+def make(path: str, account: Account | None) -> int:
+    """In a folder of the node's own. Returns a descriptor of it."""
+    os.mkdir(path, 0o700)
+    folder = os.open(path, _FOLDER)
+    if account:
+        os.fchown(folder, account.uid, account.gid)
+    return folder
+
+
+def enter(path: str, account: Account | None, within: int | None = None) -> int:
+    """In a folder that others can write to. It is made if need be, and must be the account's own."""
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o700, dir_fd=within)
+    folder = os.open(path, _FOLDER, dir_fd=within)
+    # Root on NFS is somebody else, and is not running guests under other accounts.
+    if os.fstat(folder).st_uid != (uid := account.uid if account else os.geteuid()) and uid:
+        os.close(folder)
+        raise PermissionError(
+            0, "it belongs to another account; run this user's jobs as one UID on every node"
+        )
+    return folder
+
+
+def remove(path: str, within: int | None = None) -> None:
+    try:
+        os.rmdir(path, dir_fd=within)
+    except OSError:
+        with suppress(RecursionError):
+            shutil.rmtree(path, ignore_errors=True, dir_fd=within)
+
+
+def pack(folder: int, names: Iterable[str], out: IO[bytes], most_bytes: float) -> None:
+    def add(within: int, name: str, path: str) -> None:
+        try:
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=within)
+        except OSError:
+            if not stat.S_ISLNK((found := os.lstat(name, dir_fd=within)).st_mode):
+                raise
+            link = tarfile.TarInfo(path)
+            link.type, link.linkname = tarfile.SYMTYPE, os.readlink(name, dir_fd=within)
+            archive.addfile(link)
+            return
+        try:
+            found, entry = os.fstat(descriptor), tarfile.TarInfo(path)
+            entry.mode, entry.mtime = found.st_mode & 0o777, found.st_mtime
+            if out.tell() + found.st_size * stat.S_ISREG(found.st_mode) > most_bytes:
+                raise TooLarge
+            if stat.S_ISDIR(found.st_mode):
+                entry.type = tarfile.DIRTYPE
+                archive.addfile(entry)
+                for inner in sorted(os.listdir(descriptor)):
+                    add(descriptor, inner, f"{path}/{inner}")
+            elif stat.S_ISREG(found.st_mode):
+                entry.size = found.st_size
+                with open(descriptor, "rb", closefd=False) as file:
+                    archive.addfile(entry, file)
+        finally:
+            os.close(descriptor)
+
+    with tarfile.TarFile(fileobj=out, mode="w", copybufsize=_BUFFER_BYTES) as archive:
+        for name in sorted(names):
+            add(folder, name, name)
+    out.flush()
+
+
+def unpack(source: IO[bytes], folder: int) -> set[str]:
+    """Into an empty folder. Returns the names at its top."""
+    names = set()
+    with tarfile.TarFile(fileobj=source) as archive:
+        for entry in archive:
+            *parents, name = steps = entry.name.split("/")
+            if not all(steps) or {".", ".."}.intersection(steps):
+                raise tarfile.TarError(f"it holds the name {entry.name[:60]!r}")
+            names.add(steps[0])
+            within = os.dup(folder)
+            try:
+                for parent in parents:
+                    within, above = os.open(parent, _FOLDER, dir_fd=within), within
+                    os.close(above)
+                if entry.isdir():
+                    os.mkdir(name, 0o700, dir_fd=within)
+                elif entry.issym():
+                    os.symlink(entry.linkname, name, dir_fd=within)
+                elif entry.isfile() and (data := archive.extractfile(entry)):
+                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                    with open(os.open(name, flags, entry.mode & 0o777 | 0o600, dir_fd=within), "wb") as file:
+                        shutil.copyfileobj(data, file, _BUFFER_BYTES)
+                        file.flush()
+                        os.utime(file.fileno(), (entry.mtime, entry.mtime))
+            finally:
+                os.close(within)
+    return names
+
+
+def digest(file: IO[bytes]) -> str:
+    file.seek(0)
+    found = hashlib.sha256()
+    while piece := file.read(_BUFFER_BYTES):
+        found.update(piece)
+    file.seek(0)
+    return found.hexdigest()
+
+
+class Shelf:
+    """A job's folder on the shared filesystem. Attempt N works in `N-LEASE`, and commits to `N.tar`.
+
+    An attempt begins by renaming the newest commit to its own number, or by making an empty one, so
+    whatever an earlier attempt commits after that is never the newest.
+    """
+
+    def __init__(self, path: str, attempt: int, account: Account | None) -> None:
+        self.descriptor = enter(path, account)
+        self._attempt = attempt
+        self._own = f"{attempt}.tar"
+
+    def take_over(self, folder: int) -> set[str]:
+        """Seed this attempt's folder, and clear away what earlier ones left."""
+        numbered = {
+            name: int(found[0])
+            for name in os.listdir(self.descriptor)
+            if (found := re.match(r"[0-9]+", name))
+        }
+        commits = [
+            name for name, number in numbered.items() if name == f"{number}.tar" and number <= self._attempt
+        ]
+        if commits:
+            self.rename(max(commits, key=numbered.__getitem__))
+        names: set[str] = set()
+        if commits or self._attempt > 1:
+            with self._open(self._own, os.O_RDONLY | os.O_CREAT, "rb") as file:
+                names = unpack(file, folder) if os.fstat(file.fileno()).st_size else set()
+        for name in [name for name, number in numbered.items() if number < self._attempt]:
+            self.discard(name)
+        return names
+
+    def draft(self, folder: int, names: Iterable[str]) -> str:
+        with self._open(
+            name := f"{self._attempt}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, "wb"
+        ) as file:
+            pack(folder, names, file, float("inf"))
+            os.fsync(file.fileno())
+        return name
+
+    def rename(self, name: str) -> None:
+        os.rename(name, self._own, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
+
+    def discard(self, name: str) -> None:
+        with suppress(OSError):
+            os.unlink(name, dir_fd=self.descriptor)
+        remove(name, self.descriptor)
+
+    def _open(self, name: str, flags: int, mode: str) -> IO[bytes]:
+        return open(os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=self.descriptor), mode)

@@ -1,0 +1,131 @@
+"""What a job finds in SUBLET_CHECKPOINT_DIR."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sublet.bus.connection import Bus
+from sublet.bus.objects import Objects
+from sublet.credentials import from_url
+from sublet_executor import folders
+from tests.support.cluster import until
+from tests.support.fleet import AS_THIS_USER
+from tests.support.needs import need_program, need_root, torch_variables
+
+TRAIN = Path(__file__).parents[2] / "examples/train.py"
+# Each attempt says what it found, commits, and is then caught in the middle of the next checkpoint.
+COUNTER = """
+cd "$SUBLET_CHECKPOINT_DIR"
+echo "found $(ls | xargs): $(cat state shards/1 2>/dev/null | xargs)"
+test "$SUBLET_ATTEMPT" = 3 && exit
+mkdir new && echo "shard$SUBLET_ATTEMPT" > new/1 && ln -s /etc/shadow new/link && rm -rf shards && mv new shards
+echo "whole$SUBLET_ATTEMPT" > draft && mv draft state
+echo half > draft
+echo "ready $SUBLET_ATTEMPT"; sleep 100
+"""
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_each_attempt_starts_from_what_was_committed_by_rename(fleet, scratch, shared):
+    need_root()
+    need_program("bwrap", "bubblewrap")
+    (store := scratch / "shared").mkdir()
+    store.chmod(0o1777)
+    site = fleet().up(scheduler={"checkpoints_shared": store} if shared else {}, guests_sandbox=True)
+    job_id = site.client("alice").submit(["sh", "-c", COUNTER], cwd="/")
+    for attempt in (1, 2):
+        until(lambda: f"ready {attempt}" in site.output(job_id))  # noqa: B023
+        assert bool([*store.iterdir()]) == shared
+        others = f"ls {store} {scratch}/site0/n1/node/work | grep -c -e ^{job_id}- -e ^lease_{job_id}_"
+        assert site.run("bob", others)[1] == "0\n"
+        with site.claim("n1"):
+            pass
+    assert site.client().wait(job_id).state == "succeeded"
+    found = [line for line in site.output(job_id).splitlines() if line.startswith("found")]
+    assert found == ["found : ", "found shards state: whole1 shard1", "found shards state: whole2 shard2"]
+    until(
+        lambda: not [*store.iterdir(), *(scratch / "site0/n1/node/work").iterdir()],
+        "the folders to be removed",
+    )
+
+
+async def test_the_store_holds_one_checkpoint_of_a_job_and_says_what_it_does_not_keep(up):
+    cluster = up(gpus=1, env={"SUBLET_CHECKPOINTS_MAX_SIZE": "1MiB"}, evict_grace="30s")
+    script = """cd "$SUBLET_CHECKPOINT_DIR"; save() { head -c $1 /dev/zero > draft; mv draft state; }
+    case $SUBLET_ATTEMPT in
+    1) echo 1 > loose;;
+    2) save 10; trap 'save 600000; exit' TERM;;
+    3) wc -c state; save 2000000;;
+    4) wc -c state; exit;;
+    esac; echo ready; sleep 100 & wait"""
+    job_id = cluster.client.submit(["sh", "-c", script])
+    hub = await Bus.connect(from_url(cluster.url_of("hub")), "test")
+    for attempt, awaited in ((1, "ready"), (2, "ready"), (3, "over the limit of 1 MiB")):
+        cluster.until_job(job_id, lambda job: len(job.attempts) == attempt)  # noqa: B023
+        until(lambda: awaited in cluster.output(job_id, attempt=attempt))  # noqa: B023
+        if attempt == 3:  # it is an object like any other
+            store = await hub.nats.jetstream().object_store("checkpoints")
+            assert bytes(600000) in (await store.get(cluster.client.job(job_id).checkpoint.name)).data
+        with cluster.claim():
+            pass
+    cluster.client.wait(job_id)
+    output = cluster.output(job_id)
+    assert (output.count("600000 state"), "'loose' in SUBLET_CHECKPOINT_DIR is not kept" in output) == (
+        2,
+        True,
+    )
+    while await Objects(hub).names():
+        pass
+    await hub.close()
+
+
+def test_on_a_shared_filesystem_a_superseded_attempts_commits_are_ignored(tmp_path):
+    def attempt(number):
+        shelf = folders.Shelf(str(tmp_path / "job"), number, None)
+        work = tmp_path / f"work{number}"
+        folder = folders.enter(str(work), None)
+
+        def commit(text):
+            (work / "state").write_text(text)
+            shelf.rename(shelf.draft(folder, ["state"]))
+
+        return [(work / name).read_text() for name in shelf.take_over(folder)], commit
+
+    (_, first), (found, second) = attempt(1), attempt(2)
+    first("too late")
+    found += attempt(3)[0]
+    attempt(4)[1]("whole")
+    second("too late")
+    assert (found, attempt(5)[0]) == ([], ["whole"])
+
+
+def test_the_pytorch_example_evicted_twice_across_nodes_ends_with_the_same_weights(fleet, scratch):
+    """The nodes have a folder each, and share none."""
+    variables = torch_variables()
+    command = [sys.executable, str(TRAIN), "--epochs", "12", "--lr"]
+    undisturbed = subprocess.Popen(
+        [*command, "0.03"], env=os.environ | variables, cwd=scratch, stdout=subprocess.PIPE, text=True
+    )
+    site = fleet(nodes=("n1", "n2")).up_with_nodes("n1", "n2", gpus=1, **AS_THIS_USER)
+    client = site.client("alice")
+    task = (
+        client.submit([*command, "{}", "--pause", "0.3"], each_line=["0.03"], env=variables, cwd="/") + "_1"
+    )
+    for number in (1, 2):
+        until(
+            lambda: (
+                len(client.job(task).attempts) == number
+                and "loss" in "".join(it.text for it in client.logs(task, attempt=number))
+            )
+        )
+        with site.claim(client.job(task).attempts[-1].node):
+            until(lambda: len(client.job(task).attempts) > number)  # noqa: B023
+    job, output = client.wait(task), site.output(task)
+    first, second, third = (it.node for it in job.attempts)
+    assert first == third != second
+    assert len(re.findall(r"resumed after epoch [1-9]", output)) == 2
+    assert output.splitlines()[-1] == undisturbed.communicate()[0].splitlines()[-1]

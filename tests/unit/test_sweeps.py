@@ -1,0 +1,179 @@
+"""Arrays, dependencies, priorities, keys and retries."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sublet import sweeps
+from sublet.contracts import api
+from sublet.contracts.leases import Grant, Release
+from tests.support.desk import Desk
+from tests.support.samples import TRACE, at, gpu
+
+FAIL = ("failed", "exited", 3)
+
+
+def gpus(count):
+    return {"n1": [gpu(index) for index in range(count)]}
+
+
+def ids(desk):
+    return [job_id for job_id, *_ in desk.placed()]
+
+
+def retry(desk, job_id, user="alice", **fields):
+    sequence = desk.state.last_submission + 1
+    desk.state.submit(
+        sequence, user, json.dumps({"retry": job_id} | fields).encode(), TRACE, 0, at(desk.clock)
+    )
+    return desk.state.jobs[str(sequence)]
+
+
+def test_a_huge_array_is_one_record_and_one_row_until_its_tasks_have_their_turn():
+    desk = Desk(**gpus(3))
+    desk.submit(array="1-100000%2")
+    assert (ids(desk), len(desk.state.jobs)) == (["1_1", "1_2"], 3)
+    desk.end("1_2")
+    assert ids(desk) == ["1_3"]
+    (row,) = desk.ask().jobs(api.ListJobs()).jobs
+    assert (row.id, row.reason) == ("1", "99999 queued, 1 succeeded")
+    assert desk.why("1_99999") == "its turn in the array has not come (2 run at once)"
+
+
+def test_a_line_is_one_argument_and_a_variable_whatever_it_holds():
+    desk = Desk(**gpus(2))
+    desk.submit(command=["echo", "{}", "d={}"], each_line=["skipped", "$(rm) 'a b'"], array="2")
+    (grant,) = desk.commands(Grant)
+    assert grant.launch.command == ("echo", "$(rm) 'a b'", "d={}")
+    assert grant.launch.env == {
+        "SUBLET_ARRAY_ID": "1",
+        "SUBLET_TASK_ID": "2",
+        "SUBLET_TASK_LINE": "$(rm) 'a b'",
+    }
+
+
+def test_an_evicted_task_keeps_its_place_and_its_slot_across_a_restart():
+    desk = Desk(**gpus(2))
+    desk.submit(array="0-4:2%1")
+    assert ids(desk) == ["1_0"]
+    desk.end("1_0", "preempted", "owner_resumed", None)
+    for task in ("1_0", "1_2", "1_4"):
+        desk.restart()
+        assert ids(desk) == [task]
+        desk.end(task)
+    job = desk.state.jobs["1"]
+    assert (job.state, job.reason, job.exit_status) == ("succeeded", "3 succeeded", 0)
+
+
+def test_max_fails_cancels_the_rest_and_retry_runs_only_what_did_not_succeed():
+    desk = Desk(**gpus(4))
+    desk.submit(array="1-9", max_fails=1, env={"SECRET": "kept"})
+    desk.placed()
+    assert "has not finished" in retry(desk, "1", failed=True).reason
+    for task, how in (("1_1", FAIL), ("1_2", ()), ("1_3", FAIL)):
+        desk.end(task, *how)
+    assert {it.lease_id for it in desk.commands(Release)} == {desk.lease("1_4")}
+    desk.end("1_4", "released", "cancelled", None)
+    job = desk.state.jobs["1"]
+    assert (job.state, job.exit_status, job.array.tally) == (
+        "failed",
+        3,
+        "1 succeeded, 2 failed, 6 cancelled",
+    )
+    assert desk.ask().find("1_9").state == "cancelled"
+    assert "you have no job" in retry(desk, "1", user="bob").reason
+    again = retry(desk, "1", failed=True)
+    assert (again.array.indices, again.array.max_fails, again.env) == ("1,3-9", 1, {"SECRET": "kept"})
+
+
+def test_a_task_can_be_cancelled_before_its_turn():
+    desk = Desk(**gpus(4))
+    desk.submit(array="1-4")
+    assert desk.ask().cancel(api.CancelJobs(("1_3", "1_1"))).job_ids == ("1_3", "1_1")
+    assert ids(desk) == ["1_2", "1_4"]
+    desk.end("1_2"), desk.end("1_4")
+    assert (desk.state.jobs["1"].state, desk.state.jobs["1"].reason) == (
+        "cancelled",
+        "2 succeeded, 2 cancelled",
+    )
+
+
+def test_a_sweeps_successes_push_nothing_else_out_of_history_and_go_with_their_array():
+    desk = Desk(history=2)
+    desk.submit(), desk.submit(array="1-5")
+    for _ in range(6):
+        desk.end(*ids(desk))
+    assert [*desk.state.jobs] == ["1", "2", "2_4", "2_5"]
+    for _ in range(2):
+        desk.submit()
+        desk.end(*ids(desk))
+    assert [*desk.state.jobs] == ["3", "4"]
+
+
+def test_a_job_runs_after_others_succeed_and_a_failure_cancels_a_chain_of_any_length():
+    desk = Desk(history=5000, jobs_per_user=5000, **gpus(4))
+    desk.submit(array="1-2"), desk.submit(after=["1"])
+    for previous in range(2, 2000):
+        desk.submit(after=[str(previous)])
+    assert (ids(desk), desk.why("2")) == (["1_1", "1_2"], "it runs after job 1")
+    desk.end("1_1")
+    desk.restart()
+    assert ids(desk) == []
+    desk.end("1_2")
+    assert ids(desk) == ["2"]
+    desk.end("2", *FAIL)
+    assert desk.state.jobs["3"].reason == "it was to run after job 2, which failed"
+    assert desk.state.jobs["2000"].state == "cancelled"
+    assert desk.state.jobs[desk.submit("bob", after=["1"])].state == "rejected"
+
+
+def test_priority_orders_a_users_own_jobs_and_nobody_elses():
+    desk = Desk(**gpus(4))
+    desk.submit("bob", priority=-5)
+    for priority in (0, 9, 1):
+        desk.submit(priority=priority)
+    assert ids(desk) == ["1", "3", "4", "2"]
+
+
+def test_a_repeated_key_names_the_first_job_for_that_user_alone():
+    desk = Desk(**gpus(4))
+    desk.submit(key="k")
+    desk.restart()
+    repeat, others, different = (
+        desk.submit(key="k"),
+        desk.submit("bob", key="k"),
+        desk.submit(key="k", command=["x"]),
+    )
+    desk.restart()
+    assert (desk.ask().find(repeat).id, ids(desk)) == ("1", ["1", others])
+    assert "its key is that of job 1" in desk.state.jobs[different].reason
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        *(
+            ({"array": text}, "write it like")
+            for text in ("5-1", "a", "1-5:0", "1-5%0", "", "%2", "1,,2", "²")
+        ),
+        ({"array": "1-5,5"}, "twice"),
+        ({"array": "0-1000000"}, "at most"),
+        ({"array": "0-1", "each_line": ["a"]}, "numbered 1 to 1"),
+        ({"each_line": []}, "at least one line"),
+        ({"each_line": ["a\0"]}, "NUL"),
+        ({"packed_lines": "AAAA"}, "UTF-8"),
+        ({"max_fails": 1}, "for an array"),
+    ],
+)
+def test_a_malformed_array_is_rejected_with_the_cause(fields, message):
+    desk = Desk()
+    job = desk.state.jobs[desk.submit(**fields)]
+    assert (job.state, message in job.reason) == ("rejected", True)
+
+
+@given(st.sets(st.integers(0, 60), min_size=1))
+def test_indices_survive_being_written_down(numbers):
+    found = sweeps.indices(sweeps.as_text(numbers))
+    assert [found[found.position(it)] for it in sorted(numbers)] == [*found] == sorted(numbers)
