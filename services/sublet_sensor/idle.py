@@ -74,6 +74,8 @@ class Vacancy(NamedTuple):
     # No owner has been seen since the sensor started.
     untouched: bool = False
     drained: bool = False
+    # A pulse's process is on it, and will not die.
+    hung: bool = False
 
     def allows(self, quiet_seconds: float) -> bool:
         return self.obstacle is None and self.idle_seconds >= quiet_seconds
@@ -149,7 +151,8 @@ class IdleClock:
         if self._read_at is None or self._holds is None:
             return Vacancy("the node has only just started")
         if guest:
-            return Vacancy(_free_state(guest, 0)[1], passing=guest.pulse and not guest.stuck)
+            hung = guest.pulse and guest.stuck and guest.phase == "stopping"
+            return Vacancy(_free_state(guest, 0)[1], passing=guest.pulse and not guest.stuck, hung=hung)
         wedged = finding.phantom and self.wedged_since is not None
         obstacle = (
             ("the driver has stopped answering" if now - self._read_at > STALE_READING_SECONDS else None)
@@ -197,6 +200,8 @@ class IdleClock:
             self._note_use(sample, read_at)
         if self._finding.unknown or self._finding.owner or self._finding.unfit:
             self._disturbed_at = read_at
+        if gap or self._finding.unknown or (self._finding.unfit and self._sample and self._sample.processes):
+            self._worked_at = read_at  # its work would not show
         # The owner may have been there until just before this reading.
         if gap or any(f.unknown or f.owner or f.unfit for f in (before, self._finding)):
             self._idle_since = max(self._idle_since, read_at)

@@ -54,7 +54,9 @@ class Host:
         for _ in range(seconds):
             self.clock += 1
             self._look()
+            started = 0
             while start := self.ward.advance(at(self.clock))[1]:
+                assert (started := started + 1) < 20, "one pulse follows another without end"
                 self.hold(
                     Guest(
                         lease_id=start.lease_id, job_id="pulse", gpus=start.gpus, phase="running", pulse=True

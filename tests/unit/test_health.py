@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from sublet import SubletError
 from sublet.config import Config
 from sublet.contracts.base import encode
-from sublet.contracts.health import Vitals
-from sublet.contracts.node import PulseEnded
+from sublet.contracts.health import Conditions, Vitals
+from sublet.contracts.node import Guest, PulseEnded
 from sublet.contracts.sensor import ClearQuarantine, RequestPulse
 from sublet_sensor.health.store import Saved, Store
-from sublet_sensor.samples import Process
+from sublet_sensor.pulse.lines import Began
+from sublet_sensor.samples import Identity, Process
 from tests.support.samples import GIB, at
 from tests.support.ward import EMPTY, Host
 
@@ -63,6 +64,7 @@ def test_each_model_has_its_published_limit(model, limit):
     "vitals", [{"xids": (13, 31, 43, 45, 68)}, {"clock_reasons": 0x4}, {"clock_reasons": 0x20}]
 )
 def test_an_applications_xid_or_a_software_cap_is_no_fault(vitals):
+    """NVIDIA/NVSentinel#911, NVIDIA/DCGM#285"""
     host = settled()
     host.set(0, **vitals)
     assert (host.wait(600).states, host.pulses) == ([LENT] * 2, [])
@@ -75,6 +77,7 @@ def test_an_unknown_xid_gets_a_pulse_before_the_next_guest():
 
 
 def test_a_contained_error_clears_by_passes_and_another_waits_for_a_reset():
+    """NVIDIA/gpu-operator#1065"""
     host = settled()
     host.set(0, ecc_volatile=1, ecc_lifetime=1, xids=(94,))
     host.set(1, ecc_volatile=1, ecc_lifetime=1, xids=(95,))
@@ -86,6 +89,7 @@ def test_a_contained_error_clears_by_passes_and_another_waits_for_a_reset():
 
 
 def test_a_power_brake_counts_only_when_it_lasts():
+    """NVIDIA/NVSentinel#1666"""
     host = settled()
     for bits in [0x88, 0x88, 0x1] * 5:
         host.set(0, clock_reasons=bits)
@@ -103,6 +107,30 @@ def test_heat_is_a_fault_only_after_the_cool_down():
     assert [host.wait(299).states[0], host.wait(3).states[0]] == [LENT, "pre_flight_failure"]
 
 
+@pytest.mark.parametrize(
+    "sample",
+    [
+        replace(EMPTY, mig=True, processes=None, utilization_pct=None, memory_used_bytes=None),
+        replace(IN_USE, compute_mode="exclusive", utilization_pct=0),
+        "the driver says: Unknown Error",
+    ],
+)
+def test_a_gpu_that_may_be_at_work_is_not_too_hot(sample):
+    host = settled()
+    host.samples[0] = sample
+    host.set(0, temperature_c=83)
+    assert host.wait(600).gpu().health.faults == ()
+    host.samples[0] = EMPTY
+    assert [host.wait(299).states[0], host.wait(3).states[0]] == [LENT, "pre_flight_failure"]
+
+
+def test_a_fault_that_needs_a_person_outlasts_the_reading_that_showed_it():
+    host = settled()
+    host.set(0, sram_threshold_exceeded=True)
+    host.wait(1).set(0, sram_threshold_exceeded=None)
+    assert host.wait(1000).states[0] == "pre_flight_failure"
+
+
 def test_a_card_that_reports_nothing_is_lent_and_says_what_was_not_checked():
     host = Host(count=1)
     host.vitals = [Vitals()]
@@ -114,6 +142,7 @@ def test_a_card_that_reports_nothing_is_lent_and_says_what_was_not_checked():
 
 
 def test_utilization_stuck_at_100_gets_one_pulse_which_frees_the_gpu():
+    """Datura-ai/lium-io#1142"""
     host = settled()
     host.samples[0] = replace(EMPTY, utilization_pct=100)
     assert (host.wait(100).states[0], [it.trigger for it in host.pulses]) == ("busy", ["event"])
@@ -163,6 +192,81 @@ def test_a_bad_link_is_put_down_to_the_gpu_that_all_its_copies_share():
     host = settled(count=4, interval=10)
     host.speed = lambda *ends: 37 if 2 in ends else 370
     assert host.wait(15).states == [LENT, LENT, "interconnect_degraded", LENT]
+
+
+def with_a_bad_link_mended(count):
+    host = settled(count=count)
+    host.speed = lambda *ends: 37 if 0 in ends else 370
+    host.ward.ask(RequestPulse("r"), at(host.clock))
+    assert host.wait(5).states[0] == "interconnect_degraded"
+    host.speed = lambda *ends: 370
+    return host
+
+
+def test_a_mended_link_clears_though_its_other_ends_are_free_only_between_jobs():
+    host = with_a_bad_link_mended(3)
+    jobs = [Guest(lease_id=f"l{n}", job_id="j", gpus=(f"GPU-{n}",), phase="running") for n in (1, 2)]
+    for _ in range(2):
+        host.hold = lambda *guests: Host.hold(host, *guests, *jobs)
+        host.hold()
+        assert host.wait(400).states[0] == "interconnect_degraded"
+        del host.hold
+        host.hold()
+        host.wait(2)
+    assert host.states == [LENT] * 3
+
+
+def test_a_bad_link_clears_when_the_gpu_at_its_other_end_has_been_replaced():
+    old = with_a_bad_link_mended(2)
+    host = Host(kept=old.ward.kept, boot="next", clock=old.clock)
+    host.clocks[1].identify(Identity(uuid="GPU-01"))
+    assert host.wait(700).states == [LENT] * 2
+
+
+def hanging_on_gpu_0(start):
+    output = encode(Began("GPU-0", Conditions())).decode()
+    return PulseEnded(lease_id=start.lease_id, reason="exited", detail="", exit_code=142, output=output)
+
+
+def test_a_gpu_that_only_the_confirming_process_reached_is_judged_too():
+    host = settled(interval=10)
+    host.passes[1] = [0.8] * 5
+    troubles = [hanging_on_gpu_0]
+    host.run = lambda start: troubles.pop()(start) if troubles else Host.run(host, start)
+    assert host.wait(8).states == [LENT, "latency_threshold_exceeded"]
+    assert [[gpu.outcome for gpu in it.gpus] for it in host.pulses] == [
+        ["passed", "could_not_run"],
+        ["passed", "failed"],
+    ]
+
+
+def test_a_gpu_whose_hang_is_no_fault_does_not_keep_the_others_from_their_pulse():
+    host = settled(check_completion=False, interval=10)
+    host.run = lambda start: hanging_on_gpu_0(start) if "GPU-0" in start.gpus else Host.run(host, start)
+    assert (host.wait(8).states, [it.outcome for it in host.pulses]) == (
+        [LENT] * 2,
+        ["could_not_run", "passed"],
+    )
+
+
+def test_a_pulse_that_hangs_and_will_not_die_needs_no_second_process():
+    host = Host(check_siblings=False)
+
+    def hang(start):
+        stuck = Guest(lease_id="p", job_id="pulse", gpus=start.gpus, phase="stopping", pulse=True, stuck=True)
+        host.hold(stuck)
+        return replace(hanging_on_gpu_0(start), reason="time_limit", exit_code=None)
+
+    host.run = hang
+    assert host.wait(10).states == ["pulse_error", "quarantined"]
+    assert host.gpu(1).health.faults == ()
+
+
+@pytest.mark.parametrize("reason", ["over_limit", "wrong_gpu", "refused"])
+def test_a_pulse_that_is_stopped_every_time_does_not_withhold_a_gpu_for_ever(reason):
+    host = Host()
+    host.run = lambda start: PulseEnded(lease_id=start.lease_id, reason=reason, detail="")
+    assert (host.wait(200).states, len(host.pulses)) == ([LENT] * 2, 3)
 
 
 @pytest.mark.parametrize(("settings", "state"), [({}, LENT), ({"require_pulse": True}, "idle")])

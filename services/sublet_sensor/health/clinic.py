@@ -123,6 +123,12 @@ class Clinic:
             ready.sort(key=lambda it: bool(it.record.shown(now).faults))
             case.taken = tuple(it.identity.uuid for it in ready)
             case.left_out = {it.identity.uuid: _left_out(it, now) for it in wanted if it not in ready}
+        elif hung := [it.identity.uuid for it in wanted if it.vacancy.hung]:
+            # No second process can have these GPUs, and none is needed to show that the first has hung.
+            why = "the pulse hung on this GPU, and its process will not die"
+            broke = {uuid: why for uuid in hung if uuid in case.first.broke}
+            self._close(case, Measurements(broke=broke, stopped="it hung", disturbed=True), by_uuid, now)
+            return None
         if not ready:
             self._close(case, Measurements(stopped="its GPUs were taken", disturbed=True), by_uuid, now)
             return None
@@ -175,11 +181,10 @@ class Clinic:
             return None
         self._due_since = None
         trigger = next(trigger for uuid, trigger in due.items() if uuid in free)
-        # Sound GPUs come along, as siblings and as ends for copies. A faulty one has its own turn.
         uuids = [
             uuid
             for uuid, it in patients.items()
-            if uuid in free and (uuid in due or not it.record.shown(now).faults)
+            if uuid in free and (uuid in due or _comes_along(it.record, free.intersection(due), now))
         ]
         for uuid in free.intersection(due):
             for peer in set(patients[uuid].record.awaited_peers).intersection(patients):
@@ -200,6 +205,9 @@ class Clinic:
             results.append(judge.verdict(blank, first, second))
             # A GPU that was only waiting behind a faulty one loses no turn.
             disturbed = last.disturbed or bool(last.broke and patient.identity.uuid not in last.broke)
+            if judge.newly_suspect(patient.identity.uuid, first, second):
+                disturbed = True
+                patient.record.suspect()
             patient.record.pulsed(results[-1], now, disturbed=disturbed)
         pulse = Pulse(
             node=self._node,
@@ -214,6 +222,11 @@ class Clinic:
             self._finished.append(pulse)
         if case.request_id:
             self.answers = dict([*self.answers.items()][1 - _ANSWERS_KEPT :]) | {case.request_id: pulse}
+
+
+def _comes_along(record: Record, due: set[str], now: Now) -> bool:
+    """A sound GPU does, as a sibling and as an end for copies. A faulty one only to meet a peer that it awaits."""
+    return not record.resting(now) and not (record.shown(now).faults and due.isdisjoint(record.awaited_peers))
 
 
 def _left_out(patient: Patient, now: Now) -> GpuPulse:

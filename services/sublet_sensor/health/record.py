@@ -1,5 +1,6 @@
 """One GPU's health over time: its faults, when they clear, and when it is due a pulse."""
 
+from collections.abc import Collection
 from typing import get_args
 
 from msgspec import Struct
@@ -26,6 +27,8 @@ _PASSIVE: frozenset[str] = frozenset(get_args(PassiveCheck))
 # The first few are kept for good, so that a slow decline cannot drag the yardstick along.
 _FIRST_BASELINES = 5
 _CLEARING = ("passes", "reset", "person")
+# Pulses in a row that were cut short, after which the GPU is no longer held back for the next.
+_INTERRUPTIONS = 3
 
 
 class Kept(Struct, frozen=True, kw_only=True):
@@ -64,7 +67,7 @@ class Record:
         # For each fault: when it was last seen, and the pulses passed since.
         self._seen_at = dict.fromkeys(self._faults, now.clock)
         self._passes: dict[Check, int] = {}
-        self._misses = 0
+        self._misses = self._interruptions = 0
         self._not_before = now.clock
         if rebooted:
             self.was_reset(now)
@@ -103,9 +106,13 @@ class Record:
             pulse_due=self.due(now) is not None,
         )
 
+    def resting(self, now: Now) -> bool:
+        """Its last pulse could not run, and it is too soon for another."""
+        return now.clock < self._not_before
+
     def due(self, now: Now) -> Trigger | None:
         rules, waited = self._rules, now.clock - self._pulsed_at
-        if not rules.pulses or self.blocker or now.clock < self._not_before:
+        if not rules.pulses or self.blocker or self.resting(now):
             return None
         if self._owed:
             return self._owed
@@ -160,11 +167,13 @@ class Record:
             now.wall, result.outcome, result.detail[:MAX_TEXT_CHARACTERS], result.mean_ms, result.cv
         )
         if result.outcome == "could_not_run":
-            if not disturbed:
+            self._interruptions += disturbed
+            if not disturbed or self._interruptions >= _INTERRUPTIONS:
                 pause = self._rules.recheck * 2 ** min(self._misses, 8)
                 self._misses, self._not_before = self._misses + 1, now.clock + pause
             return
         self._owed, self._pulsed_at, self._misses, self._not_before = None, now.clock, 0, now.clock
+        self._interruptions = 0
         for found in result.faults:
             self._add(found, now)
         if result.outcome == "failed":
@@ -177,6 +186,11 @@ class Record:
                 if self._passes[check] >= self._rules.clear_after:
                     del self._faults[check]
         self._learn(result)
+
+    def keep_peers(self, present: Collection[str]) -> None:
+        """No copy can be made to a GPU that has been taken out."""
+        if (found := self._faults.get("copy")) and not all(it in present for it in found.peers):
+            self._faults["copy"] = replace(found, peers=tuple(it for it in found.peers if it in present))
 
     def quarantine(self, reason: str, now: Now) -> None:
         self._faults.pop("manual", None)
@@ -202,7 +216,10 @@ class Record:
     def _state(self, check: Check, found: Fault | None, now: Now) -> None:
         if found is None:
             self._forgiven.pop(check, None)
-            if check in self._faults and (check in self._present or self._faults[check].clears != "passes"):
+            known = self._faults.get(check)
+            # Bad memory does not heal, but the reading that shows it needs root, and can fail.
+            for_good = known and (check, known.clears) == ("remap", "person")
+            if known and not for_good and (check in self._present or known.clears != "passes"):
                 self._relent(check, now)
             self._present.discard(check)
         elif self._forgiven.get(check) != found.clears:

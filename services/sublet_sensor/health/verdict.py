@@ -54,6 +54,11 @@ def _warm(runs: Sequence[Run]) -> Sequence[Run]:
     return [replace(runs[0], passes_ms=runs[0].passes_ms[1:]), *runs[1:]] if len(runs) > 1 else runs
 
 
+def _kind(found: Fault) -> str:
+    """A stall shows as a slow run or as an uneven one, so the checks on timing confirm each other."""
+    return "timing" if found.check in ("latency", "variance", "clock") else found.check
+
+
 def _middle(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
@@ -75,6 +80,14 @@ class Judge:
     def suspects(self, found: Measurements) -> set[str]:
         return {uuid for uuid in self._history if self._faults(uuid, found)}
 
+    def newly_suspect(self, uuid: str, first: Measurements, second: Measurements | None) -> Fault | None:
+        """What only the second process found, unless that is noise beside a clean first run."""
+        if second is None or self._faults(uuid, first):
+            return None
+        return next(
+            (it for it in self._faults(uuid, second) if uuid not in first.runs or _kind(it) != "timing"), None
+        )
+
     def verdict(self, gpu: GpuPulse, first: Measurements, second: Measurements | None) -> GpuPulse:
         """Fills in a GPU's entry. `second` is the confirming process, which there must be if it is a suspect."""
         uuid = gpu.uuid
@@ -85,7 +98,7 @@ class Judge:
             copies=first.copies_of(uuid),
             confirming_runs=again.runs.get(uuid, ()),
             confirming_copies=again.copies_of(uuid),
-            conditions=first.conditions.get(uuid),
+            conditions=first.conditions.get(uuid) or again.conditions.get(uuid),
         )
         suspicions = self._faults(uuid, first)
         runs = gpu.runs + gpu.confirming_runs
@@ -96,8 +109,12 @@ class Judge:
                 mean_ms=typical.mean_ms,
                 cv=median(map(variation, runs)),
                 sm_clock_mhz=typical.sm_clock_mhz,
-                limits=self._limits(uuid, gpu.conditions, first),
+                limits=self._limits(uuid, gpu.conditions, first if gpu.runs else again),
                 skipped=self._skipped(gpu, typical),
+            )
+        if late := self.newly_suspect(uuid, first, second):
+            return replace(
+                gpu, outcome="could_not_run", detail=f"found once, and not confirmed: {late.detail}"
             )
         if not (suspicions or runs):
             return replace(gpu, outcome="could_not_run", detail=first.why_not(uuid))
@@ -116,15 +133,10 @@ class Judge:
         return replace(gpu, outcome="passed", detail=f"{_passed(gpu)}; a second run did not confirm: {doubt}")
 
     def _confirmed(self, first: list[Fault], second: list[Fault], runs: int) -> tuple[Fault, ...]:
-        """A stall shows as a slow run or as an uneven one, so the checks on timing confirm each other."""
-
-        def kind(found: Fault) -> str:
-            return "timing" if found.check in ("latency", "variance", "clock") else found.check
-
-        both = {kind(it) for it in first} & {kind(it) for it in second}
-        if sum(kind(it) == "timing" for it in first + second) < _FAILING_SHARE * runs:
+        both = {_kind(it) for it in first} & {_kind(it) for it in second}
+        if sum(_kind(it) == "timing" for it in first + second) < _FAILING_SHARE * runs:
             both.discard("timing")
-        kept = [it for it in first + second if kind(it) in both]
+        kept = [it for it in first + second if _kind(it) in both]
         counts = Counter(it.check for it in kept)
         kept.sort(
             key=lambda it: (

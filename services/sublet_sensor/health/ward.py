@@ -64,8 +64,12 @@ class Ward:
 
     def advance(self, now: Now) -> tuple[list[int], StartPulse | None]:
         """The GPUs whose health or readiness has changed, and the process to start, if there is one."""
+        uuids = {clock.identity.uuid for clock in self._clocks}
+        all_named = not any(uuid.startswith(NAMELESS) for uuid in uuids)
         for index, (_, record) in self._records.items():
             record.overruled = self._overruled
+            if all_named:
+                record.keep_peers(uuids)
             record.tick(now)
             # A pulse opens and closes a context, which resets a utilization counter that is stuck.
             if (since := self._clocks[index].wedged_since) is None:
