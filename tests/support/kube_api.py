@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 
 import yaml
@@ -121,7 +122,12 @@ class ApiServer:
         found = yaml.safe_load_all(self.kubectl("kustomize", MANIFESTS / overlay))
         return {(it["kind"], it["metadata"]["name"]): it for it in found}
 
-    def send(self, method, path, body=None, token=None):
+    @cached_property
+    def _opener(self):
+        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._ca))
+        return urllib.request.build_opener(urllib.request.ProxyHandler({}), tls)
+
+    def send(self, method, path, body=None, token=None, one_line=False):
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
         request = urllib.request.Request(
             f"https://127.0.0.1:{self._port}{path}",
@@ -129,15 +135,12 @@ class ApiServer:
             {"Authorization": f"Bearer {token or self._token}", "Content-Type": f"application/{kind}"},
             method=method,
         )
-        tls = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self._ca))
         try:
-            reply = urllib.request.build_opener(urllib.request.ProxyHandler({}), tls).open(
-                request, timeout=30
-            )
+            reply = self._opener.open(request, timeout=30)
         except urllib.error.HTTPError as error:
             reply = error
         with reply:
-            return reply.status, reply.read().decode()
+            return reply.status, (reply.readline() if one_line else reply.read()).decode()
 
     def call(self, method, path, body=None):
         status, text = self.send(method, path, body)
@@ -208,9 +211,11 @@ class KubeNode:
 
     def since(self, version):
         """Every state that it has had since then."""
+        return [json.loads(line)["object"] for line in self._watch(version).splitlines()]
+
+    def _watch(self, version, one_line=False):
         query = f"watch=1&timeoutSeconds=1&fieldSelector=metadata.name={self.name}&resourceVersion={version}"
-        lines = self._server.send("GET", f"/api/v1/nodes?{query}")[1].splitlines()
-        return [json.loads(line)["object"] for line in lines]
+        return self._server.send("GET", f"/api/v1/nodes?{query}", one_line=one_line)[1]
 
     def until(self, status, reason, tainted, saying=""):
         """Returns the Node, once its latest Ready edge is dealt with and it shows this."""
@@ -219,12 +224,14 @@ class KubeNode:
             node = self.get()
             shown = seen[0] = condition_of(node)
             edge = node["metadata"].get("annotations", {}).get(marks.VALIDATED, "")
-            return (
+            if (
                 edge.endswith(f"/{int(self._moment.timestamp())}")
                 and (shown.get("status"), shown.get("reason"), is_tainted(node)) == (status, reason, tainted)
                 and saying in shown["message"]
-                and node
-            )
+            ):
+                return node
+            self._watch(node["metadata"]["resourceVersion"], one_line=True)  # far cheaper than asking again
+            return None
 
         seen = [None]
         return until(look, [status, reason, tainted, saying, seen])
