@@ -86,9 +86,9 @@ class Mirror:
             await self._taint(tainted, done)
         elif health:
             # A fault is shown before the others' are counted, so that of many that fail at once, the later see it.
-            await self._show(marks.condition(health, validating, self._overruled))
+            await self._show(marks.condition(self._node, health, validating, self._overruled))
             await self._count(marks.may_be_overruled(health))
-            await self._show(marks.condition(health, validating, self._overruled))
+            await self._show(marks.condition(self._node, health, validating, self._overruled))
             await self._taint(marks.tainted(self._node, health, validating, self._overruled), done)
         if validating and self._validating:
             self._validation_wanted.set()

@@ -153,6 +153,7 @@ def test_each_ready_edge_runs_one_validation_and_the_taint_follows_the_verdict(s
 def test_busy_gpus_are_judged_on_the_passive_checks(server, daemon):
     node = KubeNode(server, "busy")
     _, kube, folder = daemon(node)
+    assert Path(kube.env["SUBLET_KUBE_CHECKPOINT"]).parent.name == "devices"
     held = simulated.occupy([0, 1])
     try:
         until(lambda: {it.state for it in ask(folder, GetHealth(), NodeHealth).gpus} == {"busy"}, "busy GPUs")
@@ -164,6 +165,23 @@ def test_busy_gpus_are_judged_on_the_passive_checks(server, daemon):
     finally:
         for descriptor in held:
             os.close(descriptor)
+
+
+def test_a_taint_outlasts_a_restart_in_which_the_driver_hangs(server, run, driver):
+    node, gpus = KubeNode(server, "hung"), driver(1)
+    gpus.set(0, remap_failed=1)
+    settings = QUICK | {"node_simulate": "", "harvest_enabled": "true", "health_pulse": "false"}
+    worker = run("sublet-node", "node", node, env=gpus.env, **settings)
+    kube = run("sublet-node", "kube", node, **settings)
+    node.turn_ready()
+    failed = node.until("True", "pre_flight_failure", tainted=True)
+    assert worker.stop() == 0
+    gpus.set(0, every_call="hang")
+    worker.start()
+    node.turn_ready()
+    node.until("True", "pre_flight_failure", tainted=True)
+    assert ask(kube.env["SUBLET_NODE_DIRECTORY"], GetHealth(), NodeHealth).gpus[0].uuid == "unknown-0"
+    assert condition_of(node.get())["message"] == condition_of(failed)["message"]
 
 
 def test_observing_shows_a_fault_and_never_taints(server, daemon):

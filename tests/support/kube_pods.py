@@ -12,7 +12,7 @@ from tests.support.cluster import SUBLET, clean_environment, free_port, http
 
 
 class Container:
-    def __init__(self, server, objects, workload, name, host, node=None, **settings):
+    def __init__(self, server, objects, workload, name, host, node=None, env=None, **settings):
         """`objects` are a rendered overlay, and `host` is the folder that stands for the machine."""
         pod = next(
             it["spec"]["template"]["spec"]
@@ -47,7 +47,7 @@ class Container:
         self.env |= {variable: self._local(path) for variable, path in defaults.items()}
         if "/var/run/secrets/kubernetes.io/serviceaccount" in self._mounts:
             self.env["KUBECONFIG"] = str(node.kubeconfig)
-        self.env |= {f"SUBLET_{key.upper()}": str(value) for key, value in settings.items()}
+        self.env |= {f"SUBLET_{key.upper()}": str(value) for key, value in settings.items()} | (env or {})
 
     def _mount(self, server, pod, mount):
         volume = next((it for it in pod["volumes"] if it["name"] == mount["name"]), {})

@@ -28,7 +28,7 @@ def health(*checks, enforced=True, enforcing=True, checked=True, detail="bad", l
 
 
 def showing(*checks, **options):
-    return replace(READY, condition=marks.condition(health(*checks, **options), False, ()))
+    return replace(READY, condition=marks.condition(READY, health(*checks, **options), False, ()))
 
 
 @pytest.mark.parametrize(
@@ -83,10 +83,31 @@ def test_the_condition_gives_the_reason_and_the_measured_values():
     )
 
 
-def test_a_gpu_that_cannot_be_read_has_not_passed():
+@pytest.mark.parametrize("state", ["unknown", "quarantined"])
+def test_a_gpu_that_cannot_be_read_or_is_stuck_has_not_passed(state):
     (gpu,) = health(last_pulse=LastPulse(0, "passed", "")).gpus
-    shown = marks.condition(replace(health(), gpus=(gpu, replace(gpu, state="unknown"))), False, ())
+    shown = marks.condition(READY, replace(health(), gpus=(gpu, replace(gpu, state=state))), False, ())
     assert (shown.status, shown.reason) == ("Unknown", "gpu_unknown")
+
+
+def test_a_fault_stands_while_the_driver_will_not_name_its_gpu():
+    def shown(node, *gpus, checked=True):
+        found = replace(health(checked=checked), gpus=gpus)
+        node = replace(node, condition=marks.condition(node, found, False, ()))
+        return replace(node, taints=(OURS,) * marks.tainted(node, found, False, ()))
+
+    (bad,), (sound,), (other,) = (health(*it, detail="bad (GPU-b)").gpus for it in (["ecc"], [], ["manual"]))
+    other, nameless = replace(other, index=4, uuid="GPU-b"), replace(sound, uuid="unknown-3", state="unknown")
+    failed = shown(READY, bad)
+    assert shown(failed, nameless, checked=False) == shown(failed, nameless) == failed
+    both = shown(failed, nameless, other)
+    assert (both.condition.message.count("["), shown(both, nameless, replace(sound, uuid="GPU-b"))) == (
+        2,
+        failed,
+    )
+    # It is mended, or replaced. And a GPU that never had a fault holds no taint, named or not.
+    assert not any(shown(failed, it).tainted for it in (sound, replace(sound, uuid="GPU-new")))
+    assert not shown(shown(READY, nameless, other), nameless, replace(sound, uuid="GPU-b")).tainted
 
 
 def test_a_silent_sensor_ends_a_hold_and_not_a_quarantine():

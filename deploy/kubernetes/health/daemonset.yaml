@@ -76,12 +76,17 @@ spec:
             - {name: run, mountPath: /run/sublet}
             - {name: token, mountPath: /etc/sublet/token, readOnly: true}
             - {name: account, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            # The kubelet's record of which pod has which GPU. Without it, any GPU pod claims the whole node,
+            # and no pulse can clear a fault on its other GPUs.
+            - {name: devices, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
       volumes:
         # Claims and quarantines must outlast the pod.
         - name: run
           hostPath: {path: /run/sublet, type: DirectoryOrCreate}
         - name: kept
           hostPath: {path: /var/lib/sublet, type: DirectoryOrCreate}
+        - name: devices
+          hostPath: {path: /var/lib/kubelet/device-plugins}
         - name: token
           secret: {secretName: sublet-token, defaultMode: 0400}
         - name: account

@@ -21,12 +21,6 @@ spec:
           volumeMounts:
             # Of all the nodes' credentials, the container gets its own.
             - {name: credentials, mountPath: /etc/sublet/credentials.json, subPathExpr: $(NODE_NAME), readOnly: true}
-        - name: kube
-          volumeMounts:
-            # The kubelet's record of which pod has which GPU. Without it, any GPU pod claims the whole node.
-            - {name: devices, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
       volumes:
         - name: credentials
           secret: {secretName: sublet-nodes, defaultMode: 0400}
-        - name: devices
-          hostPath: {path: /var/lib/kubelet/device-plugins}
