@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.02
 _GREETING_SECONDS = 2
 _MEET_SECONDS = 60
+# If mpirun has noticed a failure, its word on it is the better one.
+_MPIRUN_FIRST_SECONDS = 2
 _SECRET_BYTES = 32
 
 
@@ -76,13 +78,13 @@ def run_mpi(mpi: dict[str, Any], command: list[str], become: Become) -> None:
     theirs, ours = secret[:_SECRET_BYTES], secret[_SECRET_BYTES:]
     # As bytes, an address needs no codec.
     address = mpi["address"].encode(), mpi["port"]
-    if mpi["node"]:
-        _follow(address, theirs + b"%d\n" % mpi["node"], ours, become)
     for name, text in mpi["files"].items():
         with open(
             os.open(f"{mpi['folder']}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb"
         ) as file:
             file.write(text.encode())
+    if mpi["node"]:
+        _follow(address, theirs + b"%d\n" % mpi["node"], ours, become)
     if mpi["nodes"] == 1:
         become(command, {}, [])
     family = socket.AF_INET6 if b":" in address[0] else socket.AF_INET
@@ -105,7 +107,9 @@ def run_mpi(mpi: dict[str, Any], command: list[str], become: Become) -> None:
         for node in list(waiting):
             with (
                 contextlib.suppress(OSError),
-                open(os.open(f"{mpi['folder']}/node{node}", os.O_RDONLY | os.O_NOFOLLOW), "rb") as asked,
+                open(
+                    os.open(f"{mpi['folder']}/sublet-lease-{node}", os.O_RDONLY | os.O_NOFOLLOW), "rb"
+                ) as asked,
                 waiting.pop(node) as peer,
             ):
                 left -= 1
@@ -132,5 +136,7 @@ def _follow(address: tuple[bytes, int], greeting: bytes, proof: bytes, become: B
             sock.connect(address)
             sock.sendall(greeting)
             heard = b"".join(iter(lambda: sock.recv(65536), b""))
-    os.waitpid(_fork(become, ["/bin/sh", "-c", os.fsdecode(heard[len(proof) :])], {}, []), 0)
-    os._exit(0)  # it is for mpirun to say how the job went
+    daemon = _fork(become, ["/bin/sh", "-c", os.fsdecode(heard[len(proof) :])], {}, [])
+    if status := os.waitpid(daemon, 0)[1]:
+        time.sleep(_MPIRUN_FIRST_SECONDS)
+    os._exit(_code(status))

@@ -25,17 +25,7 @@ _NICE = 10
 _IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "ppc64le": 273, "s390x": 282}
 _LOWEST_BEST_EFFORT = 2 << 13 | 7
 # Each makes a loader or an interpreter run code that the allowlist never saw.
-_LOADER_PREFIXES = (
-    "LD_",
-    "BASH_FUNC_",
-    "PERL5",
-    "CUDA_INJECTION",
-    "PYTHON",
-    "OMPI_",
-    "OPAL_",
-    "PMIX_",
-    "PRTE_",
-)
+_LOADER_PREFIXES = ("LD_", "BASH_FUNC_", "PERL5", "CUDA_INJECTION", "PYTHON")
 _LOADER_NAMES = (
     *(
         "GLIBC_TUNABLES",
@@ -163,6 +153,8 @@ def execute(orders: dict[str, Any]) -> None:
                 raise CannotRun(
                     "could_not_start", 127, "an MPI job needs Open MPI's mpirun on its PATH"
                 ) from None
+            if orders["allow"] is not None:  # it can be made to run anything
+                _allowed(mpirun, orders["allow"], [])
             env.update({**mpi["defaults"], **env, **mpi["env"], "PATH": f"{mpi['folder']}:{env['PATH']}"})
             foreman.run_mpi(
                 mpi,

@@ -73,7 +73,9 @@ def under_mpi(
     }
     if first_node.address.startswith("127."):
         settings |= {"oob_tcp_if_include": "lo", "btl_tcp_if_include": "lo"}
-    hosts = "".join(f"node{node}\n" if node else "localhost\n" for node in ranks.node_of)
+    hosts = "".join(
+        f"sublet-lease-{node}\n" if node else f"{socket.gethostname()}\n" for node in ranks.node_of
+    )
     return {
         "node": ranks.node_rank,
         "nodes": max(ranks.node_of) + 1,
@@ -86,5 +88,5 @@ def under_mpi(
         # A job may set these otherwise.
         "defaults": {f"OMPI_MCA_{name}": value for name, value in settings.items()}
         | dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1"),
-        "env": {"SUBLET_RANK_SETUP": setup, "TMPDIR": folder},
+        "env": {"SUBLET_RANK_SETUP": setup, "TMPDIR": folder, "SHELL": "/bin/bash"},
     }

@@ -27,14 +27,11 @@ def admit(job: Job, body: bytes) -> Job | Retry:
     """`job` is blank but for its id, its user and its time."""
     body, at = body.removeprefix(b"\xef\xbb\xbf"), job.submitted_at
     try:
-        _check_size(len(body), MAX_SWEEP_BYTES)
+        has_lines = b'"each_line"' in body or b'"packed_lines"' in body
+        _check_size(len(body), MAX_SWEEP_BYTES if has_lines else MAX_SUBMISSION_BYTES)
         asked = _decode(body)
-        if len(body) > MAX_SUBMISSION_BYTES:
-            has_lines = asked.each_line or asked.packed_lines
-            _check_size(
-                len(encode(replace(asked, each_line=None, packed_lines=None)) if has_lines else body),
-                MAX_SUBMISSION_BYTES,
-            )
+        if has_lines:
+            _check_size(len(encode(replace(asked, each_line=None, packed_lines=None))), MAX_SUBMISSION_BYTES)
         array, lines = arrays.admit(asked)
         fields = {name: getattr(asked, name) for name in _AS_ASKED} | {
             "ttl_seconds": asked.ttl_seconds or None

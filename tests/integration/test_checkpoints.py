@@ -115,15 +115,15 @@ def test_the_pytorch_example_evicted_twice_across_nodes_ends_with_the_same_weigh
     task = (
         client.submit([*command, "{}", "--pause", "0.3"], each_line=["0.03"], env=variables, cwd="/") + "_1"
     )
-    for number in (1, 2):
-        until(
-            lambda: (
-                len(client.job(task).attempts) == number
-                and "loss" in "".join(it.text for it in client.logs(task, attempt=number))
-            )
-        )
+
+    def evict(number):
+        until(lambda: "loss" in "".join(it.text for it in client.logs(task, attempt=number)))
         with site.claim(client.job(task).attempts[-1].node):
-            until(lambda: len(client.job(task).attempts) > number)  # noqa: B023
+            until(lambda: len(client.job(task).attempts) > number)
+
+    until(lambda: client.job(task).attempts)
+    evict(1)
+    evict(2)
     job, output = client.wait(task), site.output(task)
     first, second, third = (it.node for it in job.attempts)
     assert first == third != second

@@ -19,7 +19,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 RANK = """
 import json, os
 names = "RANK LOCAL_RANK WORLD_SIZE OMP_NUM_THREADS CUDA_VISIBLE_DEVICES".split()
-os.write(1, json.dumps([*map(os.environ.get, names), len(os.sched_getaffinity(0)), min(os.sched_getaffinity(0))]).encode() + b"\\n")
+cpus = os.sched_getaffinity(0)
+os.write(1, json.dumps([*map(os.environ.get, names), len(cpus), min(cpus)]).encode() + b"\\n")
 """
 
 

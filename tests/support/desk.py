@@ -12,6 +12,7 @@ class Desk:
 
     def __init__(self, history=100, jobs_per_user=100, cores=8, **nodes):
         self.clock, self.cores = 0, cores
+        self._granted = set()
         self.nodes = nodes or {"n1": [gpu(0)]}
         self.rules = Rules(60, history, jobs_per_user)
         self.state = State(1, self.rules, at(0))
@@ -43,7 +44,10 @@ class Desk:
         ]
 
     def placed(self):
-        return [(it.launch.job_id, *it.gpus) for it in self.commands(Grant)]
+        """A grant that is only sent again does not count."""
+        new = {it.lease_id: it for it in self.commands(Grant) if it.lease_id not in self._granted}
+        self._granted.update(new)
+        return [(it.launch.job_id, *it.gpus) for it in new.values()]
 
     def lease(self, job_id="1"):
         return self.state.jobs[job_id].attempts[-1].lease_id

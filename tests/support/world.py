@@ -9,7 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from sublet.contracts.gpus import NodeReport
-from sublet.contracts.leases import LeaseEnded, LeaseReturned, LeaseStarted, Recorded
+from sublet.contracts.layouts import Rendezvous
+from sublet.contracts.leases import LeaseEnded, LeaseReturned, LeaseStarted, Recorded, Start
 from sublet.contracts.node import DeviceView, Guest, Holds
 from sublet_executor import lease
 from sublet_executor.node import Node
@@ -57,6 +58,7 @@ class Machine:
         self.boots += 1
         rules = lease_rules(idle_window_seconds=WINDOW, stop_grace_seconds=1, stuck_after_seconds=5)
         self.node = Node(rules, f"{self.name}{self.boots}", DEV, self.world.now)
+        self.node.cores = 4
         self.node.remember(self.outbox)
         self.find_claims()
 
@@ -68,6 +70,8 @@ class Machine:
     def command(self, command):
         if isinstance(command, Recorded):
             self.outbox.pop(command.lease_id, None)
+        if isinstance(command, Start):
+            self.find_claims()
         self.apply(self.node.command(command, self.world.now))
 
     def apply(self, effects):
@@ -75,8 +79,11 @@ class Machine:
             match effect:
                 case lease.Contain(grant):
                     self.world.pids += 2
+                    self.world.granted[grant.launch.first_lease_id] += 1
                     self.occupants[grant.lease_id] = Occupant(
-                        grant, self.world.pids, news=[lease.Contained()]
+                        grant,
+                        self.world.pids,
+                        news=[lease.Contained(Rendezvous("a", 1, 2, "") if grant.launch.ranks else None)],
                     )
                 case lease.Execute(grant):
                     self.execute(grant)
@@ -91,7 +98,12 @@ class Machine:
 
     def execute(self, grant):
         self.world.executed[grant.lease_id] += 1
-        self.world.runs[grant.launch.job_id] += 1
+        self.world.runs[grant.launch.job_id] += grant.lease_id == grant.launch.first_lease_id
+        if grant.launch.ranks:
+            self.world.seen["rank started"] += 1
+            assert self.world.granted[grant.launch.first_lease_id] == 2, (
+                "a rank started before all were reserved"
+            )
         assert self.world.executed[grant.lease_id] == 1, "a lease started twice"
         assert not any(self.used_by_guests(uuid) for uuid in grant.gpus), "a GPU has two guests"
         assert not {self.uuids[index] for index in self.locks.values()} & set(grant.gpus), "ran under a claim"
@@ -199,6 +211,7 @@ class World:
         self.journal = {}
         self.epoch = 0
         self.executed, self.runs, self.exits, self.seen = Counter(), Counter(), Counter(), Counter()
+        self.granted, self.last_submission = Counter(), 0
         self.machines = {}
         self.restart_scheduler()
         for name in ("a", "b"):
@@ -209,7 +222,7 @@ class World:
         self.state = State(
             self.epoch, Rules(node_timeout_seconds=5, history=1000, jobs_per_user=1000), self.now
         )
-        self.state.restore(self.journal.values(), {}, len(self.journal), self.now)
+        self.state.restore(self.journal.values(), {}, self.last_submission, self.now)
 
     def send(self, *message):
         self.in_flight.append(message)
@@ -224,6 +237,7 @@ class World:
         for sequence, data in enumerate(self.submissions, 1):  # all of them, every time
             self.state.submit(sequence, "alice", data, TRACE, self.now.wall, self.now)
         decisions = self.state.take(self.now)
+        self.last_submission = self.state.last_submission
         for _, job in decisions.changes:
             before = self.journal.get(job.id)
             if before and before.finished:
@@ -233,9 +247,8 @@ class World:
             self.journal[job.id] = job
         for name, command in decisions.commands:
             self.send("command", name, command)
-        held = [
-            uuid for job in self.journal.values() if job.open_attempt for uuid in job.open_attempt.gpu_uuids
-        ]
+        parts = [it for job in self.journal.values() if job.open_attempt for it in job.open_attempt.leases]
+        held = [uuid for it in parts if not it.outcome for uuid in it.gpu_uuids]
         assert len(held) == len(set(held)), "a GPU has two leases"
 
     def pass_time(self, seconds):
@@ -246,9 +259,9 @@ class World:
 
     def submit(self):
         pick = self.random.choice
-        self.submissions.append(
-            body(gpus=pick([1, 1, 2]), retries=pick([0, 1]), requeue=pick([True, True, False]))
-        )
+        across = {"layout": {"ranks": 2, "gpus_per_rank": 1, "ranks_per_node": 1}}
+        kind = pick([{}, {}, {"gpus": 2}, {"array": "1-3%2", "max_fails": 0}, across])
+        self.submissions.append(body(retries=pick([0, 1]), requeue=pick([True, True, False]), **kind))
 
     def trouble(self):
         """One thing happens."""
@@ -302,7 +315,7 @@ class World:
             self.commit()
             while self.in_flight:
                 self.deliver(*self.in_flight.pop(0))
-            if len(self.journal) == len(self.submissions) and all(
+            if self.last_submission == len(self.submissions) and all(
                 job.finished for job in self.journal.values()
             ):
                 return
@@ -310,6 +323,13 @@ class World:
 
     def check_outcomes(self):
         for job in self.journal.values():
+            if array := job.array:
+                tasks = Counter(it.state for it in self.journal.values() if it.array_id == job.id)
+                counts = array.succeeded, array.failed, array.cancelled - array.unrecorded
+                assert counts == (tasks["succeeded"], tasks["failed"], tasks["cancelled"]), (
+                    "an array miscounted"
+                )
+                continue
             assert job.requeue or job.retries or self.runs[job.id] <= 1, "a job ran twice under --no-requeue"
             assert job.state != "succeeded" or self.exits[job.id, 0], "a job succeeded that never did"
             assert job.retries_used <= self.exits[job.id, 1], "a retry was used by something but a failure"

@@ -19,7 +19,7 @@ from sublet.contracts.leases import (
     SetBreaker,
     SetDrains,
 )
-from sublet_scheduler import jobs, limits
+from sublet_scheduler import admission, limits
 from sublet_scheduler.state import Rules, State
 from tests.support.desk import Desk
 from tests.support.samples import GIB, admitted, at, body, gpu, outcome
@@ -241,7 +241,8 @@ JSON = st.recursive(
 
 
 @given(
-    st.binary() | st.dictionaries(st.sampled_from(jobs._FIELDS) | st.text(), JSON).map(lambda it: body(**it))
+    st.binary()
+    | st.dictionaries(st.sampled_from(admission._FIELDS) | st.text(), JSON).map(lambda it: body(**it))
 )
 def test_any_submission_becomes_a_job_that_can_be_stored(data):
     job = admitted("1", data)
