@@ -173,6 +173,13 @@ class Scheduler(_Section):
     log_storage: Bytes = Field(default=2**30, ge=2**20)
 
 
+class FairShare(_Section):
+    half_life: Seconds = Field(default=86400, ge=1)
+    weights: Annotated[dict[str, Annotated[float, Field(ge=1e-6, le=1e6)]], BeforeValidator(_pairs)] = {}
+    cap: int | None = Field(default=None, ge=0)
+    caps: Annotated[dict[str, Annotated[int, Field(ge=0)]], BeforeValidator(_pairs)] = {}
+
+
 class Nats(_Section):
     url: str | None = None
     credentials: str | None = None
@@ -219,6 +226,7 @@ class Config(_Section):
     kube: Kube = Kube()
     node: Node = Field(default_factory=Node)
     scheduler: Scheduler = Scheduler()
+    fair_share: FairShare = FairShare()
     nats: Nats = Nats()
     ports: Ports = Ports()
 

@@ -40,6 +40,14 @@ class Needs(NamedTuple):
             job.layout,
         )
 
+    @property
+    def least_gpus(self) -> int:
+        """A layout may need more, on the nodes that it gets."""
+        if self.layout is None or layouts.depends_on_node(self.layout):
+            return self.gpus
+        counts = layouts.resolve(self.layout, 1, 1)
+        return max(counts.gpu_ranks * counts.gpus_per_rank, -(-counts.ranks // counts.ranks_per_node))
+
     def suits_model(self, model: str | None) -> bool:
         """Any part of the name, in any case. A number must be whole: an A10 is no A100."""
         wanted, name = self.model.lower(), (model or "").lower()

@@ -181,7 +181,11 @@ class Queries:
                 f"evicted soon after starting, {job.quick_evictions} times in a row; it tries again in {left}"
             )
         needs = Needs.of(job)
+        if capped := self._state.shares.over_cap(job.user, needs.least_gpus, self._now):
+            return capped
         if needs not in self._summaries:
             self._summaries[needs] = placement.summary(needs, self._verdicts(job))
         ahead = self._state.book.waiting.ahead_of(job)
-        return self._summaries[needs] + (f" ({plural(ahead, 'job')} ahead)" if ahead else "")
+        lowered = self._state.shares.lowered(job.user, self._now)
+        queue = f" ({plural(ahead, 'job')} ahead)" if ahead else ""
+        return self._summaries[needs] + queue + (f"; {lowered}" if lowered else "")

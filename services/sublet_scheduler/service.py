@@ -9,17 +9,18 @@ import msgspec
 
 from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.bus.session import stay_connected
-from sublet.bus.streams import FLEET, FLEET_SUBJECTS, SUBMISSIONS, Stored, Streams
+from sublet.bus.streams import FLEET, FLEET_SUBJECTS, LIMITS, SUBMISSIONS, Stored, Streams
 from sublet.config import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import NodeReport
 from sublet.contracts.leases import Grant, LeaseEvent
+from sublet.contracts.usage import GpuLimits
 from sublet.errors import Unreachable
 from sublet.journal import Journal
 from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
-from sublet_scheduler import telemetry
+from sublet_scheduler import shares, telemetry
 from sublet_scheduler.desk import Desk
 from sublet_scheduler.election import HEARTBEAT_SECONDS, Standby
 from sublet_scheduler.fleet import QUIET_SECONDS
@@ -31,6 +32,7 @@ from sublet_scheduler.vault import Vault
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
+_PENALTIES_SECONDS = 0.5
 
 _decode_report = msgspec.json.Decoder(NodeReport).decode
 _decode_event = msgspec.json.Decoder(LeaseEvent).decode
@@ -56,6 +58,7 @@ class Term:
 
     async def run(self) -> None:
         await self._listen_to_nodes()
+        await self._read_penalties()
         submissions = f"{subjects.SUBMIT}.*"
         await first_of(
             self._commit_until_stopped(),
@@ -63,7 +66,25 @@ class Term:
             self._desk.serve(),
             self._vault.serve(),
             self._look_after_nodes(),
+            self._follow_penalties(),
         )
+
+    async def _follow_penalties(self) -> None:
+        changed = asyncio.Event()
+        await self._bus.subscribe(subjects.limits_key(None), lambda _: changed.set())
+        while True:
+            await pause(changed, QUIET_SECONDS)
+            await asyncio.sleep(_TICK_SECONDS)  # it was heard on its way to the bucket
+            await self._read_penalties()
+
+    async def _read_penalties(self) -> None:
+        """Placement does not wait long for a bucket that cannot be read."""
+        with suppress(Unreachable, Refused, TimeoutError, *DECODE_ERRORS):
+            async with asyncio.timeout(_PENALTIES_SECONDS):
+                found = await self._streams.last(LIMITS, subjects.limits_key(None))
+            self._state.shares.penalize(
+                msgspec.json.decode(found[1], type=GpuLimits).penalties if found else ()
+            )
 
     async def _listen_to_nodes(self) -> None:
         """The bucket's subjects are watched directly: a KV watcher goes quiet without saying so."""
@@ -176,7 +197,7 @@ class Term:
 
 
 def _rules(config: Config) -> Rules:
-    settings = config.scheduler
+    settings, share = config.scheduler, config.fair_share
     return Rules(
         settings.node_timeout,
         settings.history,
@@ -184,6 +205,7 @@ def _rules(config: Config) -> Rules:
         breaker_pct=config.health.breaker_pct,
         reserve_after_seconds=settings.reserve_after,
         shared_checkpoints=config.checkpoints.shared,
+        fair_share=shares.Rules(share.half_life, share.weights, share.caps, share.cap),
     )
 
 

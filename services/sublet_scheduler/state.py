@@ -32,14 +32,13 @@ from sublet.contracts.leases import (
     SetDrains,
     Start,
 )
-from sublet.units import format_duration
-from sublet_scheduler import arrays, breaker, gangs, jobs, placement
+from sublet.units import format_duration, plural
+from sublet_scheduler import arrays, breaker, gangs, jobs, placement, shares
 from sublet_scheduler.book import Book, Change
 from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
 from sublet_scheduler.market import Market
 from sublet_scheduler.placement import Choice, Needs
 from sublet_scheduler.reservations import Reservations
-from sublet_scheduler.shares import Shares
 
 # A longer gap between ticks means that the scheduler itself stalled, and could not have heard anyone.
 _STALL_SECONDS = 3.0
@@ -52,8 +51,7 @@ class Rules(NamedTuple):
     breaker_pct: float = 100
     reserve_after_seconds: float = 10
     shared_checkpoints: str | None = None
-    half_life_seconds: float = 86400
-    weights: Mapping[str, float] = {}
+    fair_share: shares.Rules = shares.Rules()
 
 
 class Decisions(NamedTuple):
@@ -68,7 +66,7 @@ class State:
         self.last_submission = 0
         self.book = Book(rules.history, rules.jobs_per_user, self._on_change)
         self.nodes: dict[str, NodeView] = {}
-        self.shares = Shares(rules.half_life_seconds, rules.weights)
+        self.shares = shares.Shares(rules.fair_share)
         self.reservations = Reservations(rules.reserve_after_seconds, lambda job_id: self.jobs[job_id])
         self._market = Market()
         self._rules = rules
@@ -112,7 +110,7 @@ class State:
             self._market.refresh(now.clock)
             if self._market:
                 waiting.serve(
-                    lambda user: self.shares.rank(user, now.clock),
+                    lambda user: self.shares.rank(user, now),
                     lambda job_id, needs: self._place(self.jobs[job_id], needs, now),
                     lambda: bool(self._market),
                 )
@@ -130,9 +128,13 @@ class State:
             return
         self.last_submission = sequence
         blank = Job(id=str(sequence), user=user, state="queued", submitted_at=at, traceparent=traceparent)
-        self.book.submit(
-            blank, body, lambda job: placement.impossibility(Needs.of(job), self.nodes.values()), now
-        )
+        self.book.submit(blank, body, self._impossibility, now)
+
+    def _impossibility(self, job: Job) -> str | None:
+        needs, rules = Needs.of(job), self._rules.fair_share
+        if (cap := rules.caps.get(job.user, rules.cap)) is not None and needs.least_gpus > cap:
+            return f"it needs {plural(needs.least_gpus, 'GPU')}, and you may lease {cap} at once"
+        return placement.impossibility(needs, self.nodes.values())
 
     def cancel(self, job_id: str, reason: str, now: Now) -> None:
         if job := self.book.find(job_id):
@@ -301,6 +303,8 @@ class State:
     # Placement.
 
     def _place(self, job: Job, needs: Needs, now: Now) -> bool:
+        if self.shares.over_cap(job.user, needs.least_gpus, now):
+            return False
         suitable = (
             it
             for it in self._market
@@ -311,6 +315,8 @@ class State:
         )
         if (choice := placement.choose(needs, suitable, NodeView.free_cores)) is None:
             self.reservations.blocked(job.id, needs, self.nodes.values(), now)
+            return False
+        if needs.layout and self.shares.over_cap(job.user, sum(len(it.gpus) for it in choice.picks), now):
             return False
         if job.array:
             job = arrays.task(job, arrays.next_index(job.array))

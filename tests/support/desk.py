@@ -2,6 +2,7 @@
 
 from sublet.contracts import api
 from sublet.contracts.leases import Grant, LeaseReturned
+from sublet_scheduler import shares
 from sublet_scheduler.queries import Queries
 from sublet_scheduler.state import Rules, State
 from tests.support.samples import TRACE, at, body, gpu, outcome, report, status
@@ -10,11 +11,11 @@ from tests.support.samples import TRACE, at, body, gpu, outcome, report, status
 class Desk:
     """A scheduler that hears every message twice."""
 
-    def __init__(self, history=100, jobs_per_user=100, cores=8, **nodes):
+    def __init__(self, history=100, jobs_per_user=100, cores=8, fair_share=None, **nodes):
         self.clock, self.cores = 0, cores
         self._granted = set()
         self.nodes = nodes or {"n1": [gpu(0)]}
-        self.rules = Rules(60, history, jobs_per_user)
+        self.rules = Rules(60, history, jobs_per_user, fair_share=shares.Rules(**fair_share or {}))
         self.state = State(1, self.rules, at(0))
         self.beat()
 

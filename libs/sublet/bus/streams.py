@@ -12,6 +12,7 @@ from nats.js.errors import NotFoundError, ServiceUnavailableError
 
 from sublet.bus.connection import Bus, call
 from sublet.contracts import subjects
+from sublet.contracts.usage import LIMITS_BUCKET
 from sublet.errors import Unreachable
 
 SUBMISSIONS = "SUBMISSIONS"
@@ -21,6 +22,7 @@ GPU_EVENTS = "GPU_EVENTS"
 ROSTER = "ROSTER"
 CHECKPOINT_BUCKET = "checkpoints"
 CHECKPOINTS = f"OBJ_{CHECKPOINT_BUCKET}"
+LIMITS = f"KV_{LIMITS_BUCKET}"
 FLEET = f"KV_{subjects.FLEET_BUCKET}"
 
 JOURNAL_SUBJECT = "journal"
@@ -75,6 +77,13 @@ def _configs(log_bytes: int) -> list[api.StreamConfig]:
             max_age=_DAY,
             max_msgs_per_subject=1000,
             max_bytes=2**26,
+        ),
+        api.StreamConfig(
+            name=LIMITS,
+            subjects=[f"$KV.{LIMITS_BUCKET}.>"],
+            max_msgs_per_subject=1,
+            discard=api.DiscardPolicy.NEW,
+            allow_direct=True,
         ),
         # A KV bucket, in memory: nodes write it again within seconds, and it is not worth an fsync.
         api.StreamConfig(

@@ -2,6 +2,8 @@
 
 import re
 
+from sublet.contracts.usage import GPU_LIMITS_KEY, LIMITS_BUCKET
+
 # As a user sees them. The broker adds or strips the user's name, so nobody can choose another's.
 SUBMIT = "job.submit"
 API = "api"
@@ -63,3 +65,12 @@ def sensor(node: str) -> str:
 
 def checkpoint(node: str) -> str:
     return f"checkpoint.{token(node)}"
+
+
+def usage(host: str) -> str:
+    return f"usage.{token(host)}"
+
+
+def limits_key(host: str | None) -> str:
+    """With no host, the scheduler's."""
+    return f"$KV.{LIMITS_BUCKET}.{GPU_LIMITS_KEY if host is None else f'host.{token(host)}'}"
