@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from sublet import documents, paths
 from sublet.contracts.health import MAX_RUNS
 from sublet.contracts.leases import Pin
+from sublet.contracts.traces import PolicyName
 from sublet.errors import SubletError
 from sublet.listening import split_address
 from sublet.units import parse_duration, parse_size
@@ -169,6 +170,7 @@ class Scheduler(_Section):
     # Longer than a node may be quiet and still get grants, or a lost job would be sent straight back.
     node_timeout: Seconds = Field(default=60, ge=11)
     history: int = Field(default=100_000, ge=1)
+    policy: PolicyName = "survival"
     reserve_after: Seconds = 10
     log_storage: Bytes = Field(default=2**30, ge=2**20)
 

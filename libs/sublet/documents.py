@@ -1,7 +1,10 @@
-"""Files that people write: text, TOML or JSON, from any editor."""
+"""Files that people write: text, TOML, JSON or CSV, from any editor."""
 
+import csv
+import io
 import json
 import tomllib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +42,33 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key!r} is given twice")
         seen[key] = value
     return seen
+
+
+def read_rows(path: Path, kind: str, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each row's place, for an error, and its cells in the order of `columns`. Other columns are passed over."""
+    text = read_text(path, kind).lstrip()
+    separator = max(",;\t", key=text.partition("\n")[0].count)
+    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        heading = [cell.strip().lower() for cell in next(rows, [])]
+        if any(heading.count(name) != 1 for name in columns):
+            raise SubletError(f"{path}: its first line must name the columns {','.join(columns)}, once each")
+        places = [heading.index(name) for name in columns]
+        for row in rows:
+            if any(map(str.strip, row)):
+                if len(row) != len(heading):
+                    raise SubletError(
+                        f"{path}, line {rows.line_num}: {len(row)} cells, under {len(heading)} headings"
+                    )
+                yield f"{path}, line {rows.line_num}", [row[at].strip() for at in places]
+    except csv.Error as error:
+        raise SubletError(f"{path}, line {rows.line_num} is not CSV: {error}") from None
+
+
+def as_cell(text: str) -> str:
+    """Users' text, such that no spreadsheet takes it for a formula."""
+    return (
+        f"'{text}"
+        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+        else text
+    )

@@ -19,6 +19,7 @@ from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import Batch, NodeRecord
+from sublet.contracts.traces import Learned
 from sublet.errors import SubletError, Unreachable
 
 _MESSAGE_BYTES = 2**19
@@ -36,6 +37,7 @@ class Replayed(NamedTuple):
     last_submission: int
     jobs: dict[str, Job]
     nodes: dict[str, NodeRecord | None]
+    learned: Learned | None
 
 
 def decode_batch(data: bytes, sequence: int) -> Batch:
@@ -76,6 +78,8 @@ class Journal:
         self._sequence = 0
         self._last_submission = 0
         self._records = 0
+        self._learned: Learned | None = None
+        self._learned_is_written = True
         self._snapshot_from: int | None = None
         self._snapshot_jobs: list[str] = []
         # Arrays whose lines are in a record that no snapshot under way will drop.
@@ -95,7 +99,7 @@ class Journal:
                     raise Unreachable("the journal was compacted while it was being read")
                 batch = decode_batch(message.data, message.sequence)
                 whole = [*(whole if batch.epoch == self._epoch else ()), batch]
-                self._epoch = batch.epoch
+                self._epoch, self._learned = batch.epoch, batch.learned or self._learned
                 if not batch.more:
                     for part in whole:
                         jobs.update((job.id, _with_lines(job, jobs.get(job.id))) for job in part.jobs)
@@ -103,7 +107,7 @@ class Journal:
                     whole, self._last_submission = [], batch.last_submission
                 self._sequence = message.sequence
                 self._records += 1 + len(batch.jobs)
-        return Replayed(self._epoch, self._last_submission, jobs, nodes)
+        return Replayed(self._epoch, self._last_submission, jobs, nodes, self._learned)
 
     async def take_over(self, unix_time: float, after: int | None = None) -> Replayed:
         """Read all that is stored, and become the writer under a new epoch, if the journal ends at `after`."""
@@ -119,6 +123,11 @@ class Journal:
         """Write no change, to show that this is still the writer."""
         self._last_submission = max(self._last_submission, last_submission)
         await self._append((), {})
+
+    def learn(self, learned: Learned | None) -> None:
+        """It goes with the next message."""
+        if learned != self._learned:
+            self._learned, self._learned_is_written = learned, False
 
     async def step_down(self) -> None:
         self._leader = ""
@@ -156,6 +165,7 @@ class Journal:
     async def finish_snapshot(self, nodes: Mapping[str, NodeRecord | None]) -> None:
         """Once every record has been written again, drop what they replace."""
         if self._snapshot_from is not None and not self._snapshot_jobs:
+            self._learned_is_written = False
             await self.write((), nodes)
             await self._append((), {})
             await self._streams.drop_before(JOURNAL, self._snapshot_from)
@@ -164,10 +174,9 @@ class Journal:
     async def _append(
         self, jobs: tuple[Job, ...], nodes: dict[str, NodeRecord | None], more: bool = False
     ) -> None:
-        batch, began = (
-            Batch(self._epoch, self._last_submission, jobs, nodes, self._leader, more),
-            time.monotonic(),
-        )
+        learned, self._learned_is_written = None if self._learned_is_written else self._learned, True
+        batch = Batch(self._epoch, self._last_submission, jobs, nodes, self._leader, more, learned)
+        began = time.monotonic()
         self._sequence = await self._bus.store(
             JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=3
         )

@@ -19,6 +19,7 @@ _COMMANDS = {
         "cluster": ["up", "status", "gpus"],
         "fleet": ["doctor", "drain", "undrain", "backup", "restore"],
     },
+    "Plan": {"placement": ["export_trace", "replay"]},
     "Check GPUs": {"health": ["health", "pulse", "pulses", "quarantine"]},
     "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "kube", "user"]},
     "Try it without a GPU": {"cluster": ["demo"], "owners": ["occupy"], "health": ["impair"]},
@@ -31,6 +32,8 @@ _ARGUMENTS = {
     **dict.fromkeys(["backup", "restore", "layout"], "FILE"),
     **dict.fromkeys(["health", "pulse", "pulses"], "[NODE]"),
     "impair": "FAULT",
+    "replay": "TRACE",
+    "export_trace": "[FILE]",
     "broker": "FOLDER",
     "occupy": "[-- COMMAND...]",
 }
@@ -51,9 +54,11 @@ def build(wanted: str = "") -> App:
     )
     groups = {title: Group.create_ordered(title) for title in _COMMANDS}
     every = [(title, module, name) for title, by in _COMMANDS.items() for module in by for name in by[module]]
-    for order, (title, module, name) in enumerate([row for row in every if row[2] == wanted] or every):
+    for order, (title, module, name) in enumerate(
+        [row for row in every if row[2] == wanted.replace("-", "_")] or every
+    ):
         function = getattr(importlib.import_module(f"sublet_cli.commands.{module}"), name)
-        usage = f"Usage: sublet {name} [OPTIONS] {_ARGUMENTS.get(name, '')}"
+        usage = f"Usage: sublet {name.replace('_', '-')} [OPTIONS] {_ARGUMENTS.get(name, '')}"
         if isinstance(function, App):
             function.group, function.sort_key = (groups[title],), order
             app.command(function)

@@ -20,6 +20,7 @@ from sublet.contracts.health import GpuPulse, Pulse
 from sublet.contracts.jobs import Attempt, Job
 from sublet.contracts.layouts import Layout, Plan
 from sublet.contracts.node import Claim
+from sublet.contracts.traces import Replay
 from sublet.units import format_duration, format_size, plural
 from sublet_cli.output import inert
 
@@ -75,6 +76,8 @@ def _parts(data: Any, view: str) -> list[Table | str]:
     match data:
         case Job():
             return _job(data)
+        case Replay():
+            return _replay(data)
         case Plan():
             return _plan(data)
         case Explanation():
@@ -214,6 +217,28 @@ def _layout(layout: Layout) -> str:
         for name, value in given.items()
         if name == "cpu_processes" or value != getattr(usual, name)
     )
+
+
+def _replay(result: Replay) -> list[Table | str]:
+    def hours(value: float | None) -> str | None:
+        return None if value is None else format_duration(value * 3600)
+
+    facts = {
+        "idle": f"{result.idle_gpu_hours:,.0f} GPU-hours, on {plural(result.gpus, 'GPU')} in {hours(result.hours)}",
+        "completed": f"{result.completed_gpu_hours:,.0f} GPU-hours",
+        "wasted": f"{result.wasted_gpu_hours:,.0f} GPU-hours, in {plural(result.evictions, 'eviction')}",
+        "mean turnaround": hours(result.mean_turnaround_hours),
+    }
+    rows = (
+        [format_duration(it.length_seconds), it.submitted, it.completed, hours(it.mean_turnaround_hours)]
+        for it in result.lengths
+    )
+    heading = ["POLICY", f"{result.policy}, at load {result.load:g}"]
+    return [
+        table(heading, facts.items()),
+        "",
+        table(["LENGTH", "SUBMITTED", "COMPLETED", "TURNAROUND"], rows),
+    ]
 
 
 def _plan(plan: Plan) -> list[Table | str]:

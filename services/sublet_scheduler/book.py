@@ -10,7 +10,7 @@ from sublet.contracts.base import Now
 from sublet.contracts.jobs import Job, Retry
 from sublet_scheduler import admission, arrays, jobs
 from sublet_scheduler.limits import History, Quotas
-from sublet_scheduler.waiting import Waiting
+from sublet_scheduler.waiting import Ticket, Waiting
 
 _REJECTED_KEPT = 1000
 _REPEATS_KEPT = 100
@@ -182,11 +182,11 @@ class Book:
                 del self._repeats[old]
             self._repeats.update(dict.fromkeys(job.repeats, job.id))
         was_waiting, is_waiting = before is not None and _is_waiting(before), _is_waiting(job)
-        if before and was_waiting and not is_waiting:
-            self.waiting.remove(before)
+        if was_waiting and not is_waiting:
+            self.waiting.remove(job.id)
         if is_waiting and not was_waiting:
             rest = jobs.backoff_seconds(job)
-            self.waiting.add(job, now.clock + rest if rest else None)
+            self.waiting.add(Ticket.of(job), now.clock + rest if rest else None)
         if job.array_id is None:
             self._quotas.count(job, (not job.finished) - (before is not None and not before.finished))
         if job.finished and not (before and before.finished):

@@ -15,10 +15,12 @@ from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.bus.streams import GPU_EVENTS, LOGS, SUBMISSIONS, Streams
 from sublet.contracts import api, subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.gpus import GpuEvent
 from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job, LogChunk
 from sublet.contracts.node import Denied
 from sublet.contracts.sensor import SensorReply
+from sublet.contracts.traces import Transition
 from sublet.errors import JobNotFound, Unreachable
 from sublet.service import now
 from sublet_scheduler.limits import Pace
@@ -103,6 +105,8 @@ class Desk:
                 return queries.refusal_for(request.node) or await self._ask_sensor(request)
             case api.ListPulses():
                 return await self._read_pulses(request)
+            case api.ListTransitions():
+                return await self._read_transitions(request)
             case api.ListGpus():
                 reply = queries.gpus(request)
             case api.ReadLog():
@@ -153,6 +157,15 @@ class Desk:
         return api.Pulses(
             tuple(replace(it, node=subjects.name_in(where, 2)) for where, it in found), cursor, more
         )
+
+    async def _read_transitions(self, request: api.ListTransitions) -> api.Transitions:
+        found, cursor, more = await self._page(GPU_EVENTS, "gpu.*.*", request.cursor, GpuEvent)
+        transitions = (
+            Transition(subjects.name_in(where, 2), it.gpu.index, it.at, it.gpu.state, it.gpu.idle_seconds)
+            for where, it in found
+            if where.startswith(("gpu.idle.", "gpu.busy."))
+        )
+        return api.Transitions(tuple(transitions), cursor, more)
 
     async def _page(
         self, stream: str, subject: str, cursor: int, kind: type[_T], since: float = 0

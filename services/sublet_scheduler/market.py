@@ -1,21 +1,19 @@
-"""The GPUs that could be lent now, longest idle first. It is kept up to date a node at a time."""
+"""The GPUs that could be lent now, in order of how long they have been idle."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
-from sublet_scheduler.fleet import NodeView
-from sublet_scheduler.placement import ANY_JOB, Offer, obstacle
+from sublet_scheduler.placement import Offer
 
 # Since when it has been idle, its node's name, and its index.
-_Key = tuple[float, str, int]
+Key = tuple[float, str, int]
 
 
 class Market:
     def __init__(self) -> None:
-        self._ranked: list[_Key] = []
-        self._offers: dict[_Key, Offer] = {}
-        self._keys_of: dict[str, list[_Key]] = {}
-        self._stale: dict[str, NodeView] = {}
+        self._ranked: list[Key] = []
+        self._offers: dict[Key, Offer] = {}
 
     def __len__(self) -> int:
         return len(self._ranked)
@@ -23,24 +21,26 @@ class Market:
     def __iter__(self) -> Iterator[Offer]:
         return map(self._offers.__getitem__, self._ranked)
 
-    def changed(self, node: NodeView) -> None:
-        self._stale[node.name] = node
+    def add(self, key: Key, offer: Offer) -> None:
+        if key not in self._offers:
+            bisect.insort(self._ranked, key)
+        self._offers[key] = offer
 
-    def forget(self, name: str) -> None:
-        self._stale.pop(name, None)
-        for key in self._keys_of.pop(name, ()):
-            del self._ranked[bisect.bisect_left(self._ranked, key)], self._offers[key]
+    def discard(self, key: Key) -> None:
+        if self._offers.pop(key, None):
+            del self._ranked[bisect.bisect_left(self._ranked, key)]
 
-    def refresh(self, now: float) -> None:
-        for node in list(self._stale.values()):
-            self.forget(node.name)
-            free = (
-                gpu
-                for gpu in node.gpus
-                if gpu.uuid not in node.held and not obstacle(ANY_JOB, node, gpu, now)
-            )
-            offers = {(node.idle_since(gpu), node.name, gpu.index): Offer(node, gpu) for gpu in free}
-            self._keys_of[node.name] = list(offers)
-            self._offers.update(offers)
-            for key in offers:
-                bisect.insort(self._ranked, key)
+    def aged(self, order: Iterable[tuple[float, float]], now: float) -> list[range]:
+        """The positions of those in each range of ages, which goes from older to younger."""
+        ranked, found = self._ranked, []
+        for older, younger in order:
+            end = bisect.bisect_left(ranked, (now - younger,)) if younger else len(ranked)
+            if span := range(bisect.bisect_left(ranked, (now - older,)), end):
+                found.append(span)
+        return found
+
+    def since(self, position: int) -> float:
+        return self._ranked[position][0]
+
+    def at(self, positions: Iterable[range]) -> Iterator[Offer]:
+        return map(self._offers.__getitem__, map(self._ranked.__getitem__, chain.from_iterable(positions)))

@@ -1,5 +1,6 @@
 """Answers to users' requests, from the scheduler's state. A user sees their own jobs, an admin all."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -15,11 +16,12 @@ from sublet.units import format_duration, plural
 from sublet_scheduler import arrays, placement
 from sublet_scheduler.fleet import QUIET_SECONDS
 from sublet_scheduler.placement import Needs
-from sublet_scheduler.state import State
+from sublet_scheduler.state import LARGE_FLEET_GPUS, State
 
 PAGE_BYTES = 2**19
 _PAGE_GPUS = 200
 _EXPLAINED_GPUS = 32
+_SUMMARY_SECONDS = 3.0
 
 
 def without_secrets(job: Job) -> Job:
@@ -34,7 +36,7 @@ class Queries:
         self._user = user
         self._admin = admin
         self._now = now
-        self._summaries: dict[Needs, str] = {}
+        self._summarized: set[Needs] = set()
 
     def find(self, job_id: str) -> Job:
         job = (
@@ -183,9 +185,13 @@ class Queries:
         needs = Needs.of(job)
         if capped := self._state.shares.over_cap(job.user, needs.least_gpus, self._now):
             return capped
-        if needs not in self._summaries:
-            self._summaries[needs] = placement.summary(needs, self._verdicts(job))
+        summary, made_at = self._state.summaries.get(needs, ("", -math.inf))
+        fresh_for = _SUMMARY_SECONDS * (len(self._state.nodes) * 8 > LARGE_FLEET_GPUS)
+        if needs not in self._summarized and self._now.clock - made_at >= fresh_for:
+            summary = placement.summary(needs, self._verdicts(job))
+            self._state.summaries[needs] = summary, self._now.clock
+            self._summarized.add(needs)
         ahead = self._state.book.waiting.ahead_of(job)
         lowered = self._state.shares.lowered(job.user, self._now)
         queue = f" ({plural(ahead, 'job')} ahead)" if ahead else ""
-        return self._summaries[needs] + queue + (f"; {lowered}" if lowered else "")
+        return summary + queue + (f"; {lowered}" if lowered else "")

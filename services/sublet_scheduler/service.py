@@ -160,6 +160,7 @@ class Term:
             if moment.clock - ticked_at >= _TICK_SECONDS / 2:
                 ticked_at = moment.clock
                 self._state.tick(moment)
+                self._journal.learn(self._state.matcher.spells.learned)
                 self._telemetry.note_breaker(self._state.overruled)
             commit, self._next_commit = self._next_commit, asyncio.Event()
             decisions = self._state.take(moment)
@@ -206,6 +207,7 @@ def _rules(config: Config) -> Rules:
         reserve_after_seconds=settings.reserve_after,
         shared_checkpoints=config.checkpoints.shared,
         fair_share=shares.Rules(share.half_life, share.weights, share.caps, share.cap),
+        policy=settings.policy,
     )
 
 
@@ -245,7 +247,7 @@ class Scheduler:
         """Being fenced ends the session too, and with it this term's subscriptions."""
         journal = Journal(bus, streams, self._standby.name)
         replayed = await journal.take_over(now().wall, after)
-        state = State(replayed.epoch, _rules(self._context.config), now())
+        state = State(replayed.epoch, _rules(self._context.config), now(), replayed.learned)
         state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
         replayed.jobs.clear()
         log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})

@@ -4,7 +4,9 @@ Nothing decided here may be acted on until its changes are in the journal. Lost 
 each status from an executor is compared with the journal's view, and answered with the difference.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -32,16 +34,23 @@ from sublet.contracts.leases import (
     SetDrains,
     Start,
 )
+from sublet.contracts.traces import Learned, PolicyName
 from sublet.units import format_duration, plural
-from sublet_scheduler import arrays, breaker, gangs, jobs, placement, shares
+from sublet_scheduler import arrays, breaker, gangs, jobs, lengths, placement, shares
 from sublet_scheduler.book import Book, Change
 from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
-from sublet_scheduler.market import Market
-from sublet_scheduler.placement import Choice, Needs
+from sublet_scheduler.matching import Matcher
+from sublet_scheduler.placement import Choice, Needs, Offer
 from sublet_scheduler.reservations import Reservations
+from sublet_scheduler.supply import Supply
+from sublet_scheduler.waiting import Ticket
 
 # A longer gap between ticks means that the scheduler itself stalled, and could not have heard anyone.
 _STALL_SECONDS = 3.0
+# Among more GPUs than this, a search that found nothing is not repeated at once, nor is an explanation.
+LARGE_FLEET_GPUS = 256
+_SEARCH_AGAIN_SECONDS = 1.0
+_VERDICTS_KEPT = 1000
 
 
 class Rules(NamedTuple):
@@ -52,6 +61,7 @@ class Rules(NamedTuple):
     reserve_after_seconds: float = 10
     shared_checkpoints: str | None = None
     fair_share: shares.Rules = shares.Rules()
+    policy: PolicyName = "survival"
 
 
 class Decisions(NamedTuple):
@@ -61,14 +71,20 @@ class Decisions(NamedTuple):
 
 
 class State:
-    def __init__(self, epoch: int, rules: Rules, now: Now) -> None:
+    def __init__(self, epoch: int, rules: Rules, now: Now, learned: Learned | None = None) -> None:
         self.epoch = epoch
         self.last_submission = 0
         self.book = Book(rules.history, rules.jobs_per_user, self._on_change)
         self.nodes: dict[str, NodeView] = {}
         self.shares = shares.Shares(rules.fair_share)
         self.reservations = Reservations(rules.reserve_after_seconds, lambda job_id: self.jobs[job_id])
-        self._market = Market()
+        self.matcher = Matcher(rules.policy, self.book.waiting, self.shares, learned, now.clock)
+        self._supply = Supply(self.matcher)
+        self._searched_at: dict[Needs, float] = {}
+        # Why no node could run a job with these needs, for as long as no node's hardware changes.
+        self._impossible: dict[Needs, str | None] = {}
+        # Why such jobs wait, and when that was worked out.
+        self.summaries: dict[Needs, tuple[str, float]] = {}
         self._rules = rules
         self._grants = 0
         self._began = self._ticked_at = now.clock
@@ -105,15 +121,10 @@ class State:
     def take(self, now: Now) -> Decisions:
         """Place what can be placed, and hand over all that was decided since the last call."""
         waiting = self.book.waiting
-        self.reservations.begin_round(waiting.__contains__)
+        self.reservations.begin_round(waiting.has)
         if waiting:
-            self._market.refresh(now.clock)
-            if self._market:
-                waiting.serve(
-                    lambda user: self.shares.rank(user, now),
-                    lambda job_id, needs: self._place(self.jobs[job_id], needs, now),
-                    lambda: bool(self._market),
-                )
+            self._supply.refresh(now.clock)
+            self.matcher.serve(partial(self._place, now), now)
         decisions, self._decisions = (
             self._decisions._replace(changes=self.book.changes),
             Decisions([], {}, []),
@@ -134,7 +145,10 @@ class State:
         needs, rules = Needs.of(job), self._rules.fair_share
         if (cap := rules.caps.get(job.user, rules.cap)) is not None and needs.least_gpus > cap:
             return f"it needs {plural(needs.least_gpus, 'GPU')}, and you may lease {cap} at once"
-        return placement.impossibility(needs, self.nodes.values())
+        needs = needs._replace(seconds=0)
+        if needs not in self._impossible:
+            self._impossible[needs] = placement.impossibility(needs, self.nodes.values())
+        return self._impossible[needs]
 
     def cancel(self, job_id: str, reason: str, now: Now) -> None:
         if job := self.book.find(job_id):
@@ -145,14 +159,14 @@ class State:
     def set_drains(self, name: str, drains: tuple[Drain, ...]) -> None:
         node = self.nodes[name]
         node.drains = drains
-        self._market.changed(node)
+        self._supply.changed(node)
         self._decisions.nodes[name] = node.record
         self._send(name, SetDrains(self.epoch, drains))
 
     def forget(self, name: str, now: Now) -> None:
         self._lose(self.nodes[name], f"{name} was removed from the fleet", now)
-        del self.nodes[name]
-        self._market.forget(name)
+        self._supply.lost_sight_of(self.nodes.pop(name))
+        self._impossible.clear()
         self._decisions.nodes[name] = None
         self._breaker_is_stale = True
 
@@ -163,7 +177,9 @@ class State:
         hardware, failing = node.hardware, node.failing
         node.take_report(report, now.clock)
         self._breaker_is_stale |= (node.hardware, node.failing) != (hardware, failing)
+        self._supply.reported(node, now.clock)
         if node.hardware != hardware:
+            self._impossible.clear()
             self._decisions.nodes[name] = node.record
         if node.status is None:
             self._send(name, Hello(self.epoch))
@@ -174,6 +190,8 @@ class State:
             case ExecutorStatus():
                 if event.cores is not None and event.cores != node.cores:
                     self._decisions.nodes[name] = replace(node.record, cores=event.cores)
+                if node.status is None or node.status.cores != event.cores:
+                    self._impossible.clear()
                 if node.take_status(event, now.clock):
                     self._reconcile(node, event, now)
             case LeaseStarted(lease_id=lease_id) if lease_id in node.open:
@@ -196,12 +214,18 @@ class State:
     def tick(self, now: Now) -> None:
         stalled = now.clock - self._ticked_at > _STALL_SECONDS
         for node in self.nodes.values():
+            if self._ticked_at <= node.report_heard_at + QUIET_SECONDS < now.clock:
+                self._supply.lost_sight_of(node)
             if stalled:
                 node.silent_since = now.clock
             elif node.open and (silence := now.clock - node.silent_since) > self._rules.node_timeout_seconds:
                 self._lose(node, f"{node.name} was silent for {format_duration(silence)}", now)
         self._ticked_at = now.clock
         self.book.waiting.wake(now.clock)
+        self.matcher.spells.tick(now.clock)
+        for kept in (self._searched_at, self._impossible, self.summaries):
+            if len(kept) > _VERDICTS_KEPT:
+                kept.clear()
         if self._breaker_is_stale:
             before, self._breaker_is_stale = self.overruled, False
             self.overruled = breaker.tripped(self.nodes.values(), self._rules.breaker_pct)
@@ -212,7 +236,7 @@ class State:
         """A node that is about to change."""
         if name not in self.nodes:
             self.nodes[name] = NodeView(name, now.clock)
-        self._market.changed(self.nodes[name])
+        self._supply.changed(self.nodes[name])
         return self.nodes[name]
 
     def _lose(self, node: NodeView, detail: str, now: Now) -> None:
@@ -302,18 +326,22 @@ class State:
 
     # Placement.
 
-    def _place(self, job: Job, needs: Needs, now: Now) -> bool:
+    def _place(self, now: Now, ticket: Ticket, _: float, offers: Iterator[Offer]) -> bool:
+        job, needs, clock = self.jobs[ticket.job_id], ticket.line.needs, now.clock
         if self.shares.over_cap(job.user, needs.least_gpus, now):
             return False
-        suitable = (
-            it
-            for it in self._market
-            if not (
-                self.reservations.bars(needs, it.node.name, now.clock)
-                or placement.obstacle(needs, *it, now.clock)
+        choice = None
+        if clock >= self._searched_at.get(needs, -math.inf) + _SEARCH_AGAIN_SECONDS:
+            bars = self.reservations.bars
+            suitable = (
+                it
+                for it in offers
+                if not (bars(needs, it.node.name, clock) or placement.obstacle(needs, *it, clock))
             )
-        )
-        if (choice := placement.choose(needs, suitable, NodeView.free_cores)) is None:
+            choice = placement.choose(needs, suitable, NodeView.free_cores)
+            if choice is None and len(self.matcher.market) > LARGE_FLEET_GPUS:
+                self._searched_at[needs] = clock
+        if choice is None:
             self.reservations.blocked(job.id, needs, self.nodes.values(), now)
             return False
         if needs.layout and self.shares.over_cap(job.user, sum(len(it.gpus) for it in choice.picks), now):
@@ -325,7 +353,8 @@ class State:
         for part, pick in zip(job.attempts[-1].leases, choice.picks, strict=True):
             if pick.node.status:
                 self._send(part.node, self._grant(job, part, pick.node.status))
-        self._market.refresh(now.clock)
+            for gpu in pick.gpus:
+                self._supply.taken(pick.node, gpu.index)
         return True
 
     def _attempt(self, job: Job, choice: Choice, now: Now) -> Attempt:
@@ -398,6 +427,7 @@ class State:
         were, are = _open_leases(before), _open_leases(job)
         for lease_id in were.keys() - are.keys():
             del self._node(were[lease_id].node, now).open[lease_id]
+            self.matcher.let_go(lease_id)
             self.shares.hold(job.user, -len(were[lease_id].gpus), now.clock)
         for lease_id, part in are.items():
             if lease_id not in were:
@@ -406,6 +436,12 @@ class State:
                 node.held.update(dict.fromkeys(part.gpu_uuids, lease_id))
                 node.cores_held.update({lease_id: part.cores} if part.cores else {})
                 self.shares.hold(job.user, len(part.gpus), now.clock)
+                self.matcher.hold(lease_id, self.matcher.expect(Ticket.of(job).line), len(part.gpus))
+        if job.state == "succeeded" and job.attempts and not (before and before.finished):
+            last = job.attempts[-1]
+            self.matcher.lengths.succeeded(
+                lengths.kind_of(job), max((last.ended_at or 0) - (last.started_at or math.inf), 0)
+            )
         if are and before and (reason := gangs.why_stop(job)) and not gangs.why_stop(before):
             for lease_id, part in are.items():
                 self._send(part.node, Release(self.epoch, lease_id, reason))

@@ -1,82 +1,91 @@
-"""The queue. Users take turns. Each user's jobs go by priority, then by id, so an evicted job goes back to its place."""
+"""The queue. Each user has a line for each kind of job. A job's place is by priority, then by id."""
 
 import bisect
-import heapq
-from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from sublet.contracts.jobs import Job
+from sublet_scheduler import lengths
 from sublet_scheduler.placement import Needs
 
-# It ends with the job's id.
-_Place = tuple[int, int, int, str]
+# A user with more lines than this has further jobs told apart only coarsely, so that a round stays quick.
+_FINE_LINES = 16
 
 
-def _place(job: Job) -> _Place:
-    return (-job.priority, *job.order, job.id)
+class Line(NamedTuple):
+    needs: Needs
+    kind: str = ""
+    # Roughly how long its jobs have run before without finishing.
+    ran_seconds: float = 0
+
+    def having_run(self, seconds: float) -> "Line":
+        """That says nothing new of a job with a time limit, and a minute says nothing of any."""
+        if self.needs.seconds or seconds < 60:
+            return self
+        return self._replace(ran_seconds=max(self.ran_seconds, lengths.rounded_up(seconds)))
+
+
+class Ticket(NamedTuple):
+    """It sorts in the order of its line."""
+
+    lowness: int
+    order: tuple[int, int]
+    submitted_at: float
+    job_id: str
+    line: Line
+
+    @classmethod
+    def of(cls, job: Job) -> "Ticket":
+        ran = max(
+            (it.ended_at - it.started_at for it in job.attempts if it.ended_at and it.started_at), default=0
+        )
+        line = Line(Needs.of(job), lengths.kind_of(job)).having_run(ran)
+        return cls(-job.priority, job.order, job.submitted_at, job.id, line)
 
 
 class Waiting:
     def __init__(self) -> None:
-        # For each user: all their jobs, and a line for each kind.
-        self._everyone: dict[str, list[_Place]] = {}
-        self._lines: dict[str, dict[Needs, list[_Place]]] = {}
+        self.lines: dict[str, dict[Line, list[Ticket]]] = {}
+        self._tickets: dict[str, Ticket] = {}
         # Jobs that are backing off, and until when.
-        self.resting: dict[str, tuple[float, Job]] = {}
+        self.resting: dict[str, tuple[float, Ticket]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._lines)
+    def __len__(self) -> int:
+        return len(self._tickets)
 
-    def __contains__(self, needs: Needs) -> bool:
-        return needs in self._lines.get(needs.user or "", ())
+    def has(self, needs: Needs) -> bool:
+        return any(line.needs == needs for line in self.lines.get(needs.user or "", ()))
 
-    @property
-    def users(self) -> Collection[str]:
-        return self._lines.keys()
+    def add(self, ticket: Ticket, not_before: float | None = None) -> None:
+        if not_before is not None:
+            self.resting[ticket.job_id] = not_before, ticket
+            return
+        line = ticket.line
+        lines = self.lines.setdefault(line.needs.user or "", {})
+        if line not in lines and len(lines) >= _FINE_LINES:
+            line = Line(line.needs._replace(seconds=lengths.rounded_up(line.needs.seconds)))
+        tickets = lines.setdefault(line, [])
+        # They share one line, rather than each holding a copy.
+        self._tickets[ticket.job_id] = ticket = Ticket(*ticket[:-1], tickets[0].line if tickets else line)
+        bisect.insort(tickets, ticket)
 
-    def add(self, job: Job, not_before: float | None = None) -> None:
-        if not_before is None:
-            place = _place(job)
-            bisect.insort(self._lines.setdefault(job.user, {}).setdefault(Needs.of(job), []), place)
-            bisect.insort(self._everyone.setdefault(job.user, []), place)
-        else:
-            self.resting[job.id] = (not_before, job)
-
-    def remove(self, job: Job) -> None:
-        if self.resting.pop(job.id, None) is None:
-            place, lines, needs = _place(job), self._lines[job.user], Needs.of(job)
-            for line in (lines[needs], self._everyone[job.user]):
-                del line[bisect.bisect_left(line, place)]
-            if not lines[needs]:
-                del lines[needs]
+    def remove(self, job_id: str) -> None:
+        if self.resting.pop(job_id, None) is None:
+            ticket = self._tickets.pop(job_id)
+            lines = self.lines[user := ticket.line.needs.user or ""]
+            tickets = lines[ticket.line]
+            del tickets[bisect.bisect_left(tickets, ticket)]
+            if not tickets:
+                del lines[ticket.line]
             if not lines:
-                del self._lines[job.user], self._everyone[job.user]
+                del self.lines[user]
 
     def wake(self, now: float) -> None:
-        for until, job in list(self.resting.values()):
+        for until, ticket in list(self.resting.values()):
             if until <= now:
-                del self.resting[job.id]
-                self.add(job)
+                del self.resting[ticket.job_id]
+                self.add(ticket)
 
     def ahead_of(self, job: Job) -> int:
         """Of the same user's."""
-        own = self._everyone.get(job.user, [])
-        return bisect.bisect_left(own, _place(job)[:2])
-
-    def serve(
-        self, rank: Callable[[str], float], place: Callable[[str, Needs], bool], room: Callable[[], bool]
-    ) -> None:
-        """Offer jobs to `place`, which removes those it takes, from the user of lowest rank. One refusal closes a line."""
-        turns = [(rank(user), own[0][1], user) for user, own in self._everyone.items()]
-        heapq.heapify(turns)
-        heads_of: dict[str, list[tuple[_Place, Needs]]] = {}
-        while turns and room():
-            _, age, user = heapq.heappop(turns)
-            lines = self._lines[user]
-            if user not in heads_of:
-                heads_of[user] = sorted((line[0], needs) for needs, line in lines.items())
-            heads = heads_of[user]
-            first, needs = heapq.heappop(heads)
-            if place(first[-1], needs) and needs in lines:
-                heapq.heappush(heads, (lines[needs][0], needs))
-            if heads:
-                heapq.heappush(turns, (rank(user), age, user))
+        place = -job.priority, (job.order[0], 0)
+        return sum(bisect.bisect_left(tickets, place) for tickets in self.lines.get(job.user, {}).values())

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from sublet.bus.connection import Bus, Fenced
 from sublet.bus.streams import JOURNAL, Streams
 from sublet.contracts.journal import Hardware, NodeRecord
+from sublet.contracts.traces import Learned
 from sublet.credentials import from_url
 from sublet.journal import Journal
 from tests.support.samples import admitted, body
@@ -48,7 +49,7 @@ async def test_a_batch_larger_than_a_message_is_stored_whole(hub):
 async def test_a_snapshot_bounds_the_replay_and_may_be_interrupted(hub, interrupted):
     journal, _ = await take_over(hub)
     live, hardware = made(1200), {"n1": NodeRecord((Hardware("H100", 80),))}
-    await journal.write([], hardware)
+    await journal.write([], hardware, 1200)
     while not (step := journal.snapshot_step(live)):
         live = {key: replace(job, retries_used=job.retries_used + 1) for key, job in live.items()}
         await journal.write(list(live.values()), {})
@@ -59,3 +60,25 @@ async def test_a_snapshot_bounds_the_replay_and_may_be_interrupted(hub, interrup
     _, replayed = await take_over(hub)
     assert (replayed.jobs, replayed.nodes["n1"], replayed.last_submission) == (live, hardware["n1"], 1200)
     assert ((await hub.nats.jetstream().stream_info(JOURNAL)).state.messages < 10) != interrupted
+
+
+async def test_what_was_learned_and_an_arrays_lines_are_written_once_and_outlive_a_snapshot(hub):
+    journal, _ = await take_over(hub)
+    live, learned = made(1200) | made(1, each_line=["a", "b"]), Learned((1.0,), (2.0,))
+    journal.learn(learned)
+    while not (step := journal.snapshot_step(live)):
+        await journal.write(list(live.values()), {})
+    assert (await Journal(hub, Streams(hub), "reader").replay()).jobs == live
+    while step:
+        await journal.write(step, {})
+        await journal.finish_snapshot({})
+        step = journal.snapshot_step(live)
+    _, replayed = await take_over(hub)
+    assert (replayed.jobs, replayed.learned) == (live, learned)
+
+
+async def test_a_batch_that_was_cut_short_does_not_count(hub):
+    journal, _ = await take_over(hub)
+    await journal._append(tuple(made(2).values()), {}, more=True)
+    await take_over(hub)
+    assert (await take_over(hub))[1].jobs == {}

@@ -7,12 +7,13 @@ import signal
 import socket
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import msgspec
 import pytest
 
 import sublet
-from sublet import procs
+from sublet import procs, traces
 from sublet.bus.connection import Bus
 from sublet.bus.streams import GPU_EVENTS, Streams
 from sublet.contracts.gpus import GpuEvent, NodeReport
@@ -184,3 +185,24 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path, nats_server):
     mark = f"TMPDIR={tmp_path}/tmp".encode()
     assert [pid for pid in procs.all_pids() if mark in procs.read(f"/proc/{pid}/environ")] == []
     assert os.listdir(tmp_path / "tmp") == []
+
+
+def test_a_cluster_that_only_observes_gives_a_trace_that_can_be_replayed_and_drawn(up):
+    cluster = up("--observe")
+    cluster.until_all_harvestable()
+    with cluster.claim([1]):
+        cluster.until_gpu(1, "claimed")
+    cluster.until_all_harvestable()
+
+    def last_starts():
+        cluster.sublet("export-trace", "trace.csv")
+        return [
+            spans[-1][0] if spans else 0 for spans in traces.read(cluster.folder / "trace.csv").busy.values()
+        ]
+
+    until(lambda: (starts := last_starts())[0] < starts[1])
+    result = cluster.json("replay", "trace.csv", "--idle-window", "0", "--chart", "chart.svg")
+    assert (result["gpus"], result["policy"], result["wasted_gpu_hours"]) == (2, "survival", 0)
+    assert "trace.csv: survival" in "".join(
+        ElementTree.parse(cluster.folder / "chart.svg").getroot().itertext()
+    )

@@ -29,10 +29,10 @@ class Desk:
             self.clock += 1
             self.state.tick(at(self.clock))
 
-    def submit(self, user="alice", **fields):
+    def submit(self, user="alice", submitted_at=0, **fields):
         sequence = self.state.last_submission + 1
         for _ in range(2):
-            self.state.submit(sequence, user, body(**fields), TRACE, 0, at(self.clock))
+            self.state.submit(sequence, user, body(**fields), TRACE, submitted_at, at(self.clock))
         return str(sequence)
 
     def hear(self, *events, node="n1"):
@@ -64,9 +64,9 @@ class Desk:
         self.beat()
         return self.state.jobs[job_id]
 
-    def restart(self):
+    def restart(self, learned=None):
         stored, last = list(self.state.jobs.values()), self.state.last_submission
-        self.state = State(self.state.epoch + 1, self.rules, at(self.clock))
+        self.state = State(self.state.epoch + 1, self.rules, at(self.clock), learned)
         self.state.restore(stored, {}, last, at(self.clock))
         self.beat()
 

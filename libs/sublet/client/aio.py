@@ -29,6 +29,7 @@ from sublet.contracts.sensor import (
     SensorRequest,
     SetQuarantine,
 )
+from sublet.contracts.traces import Transition
 from sublet.errors import JobNotFound, JobRejected, Unreachable
 from sublet.telemetry import tracing
 
@@ -241,6 +242,15 @@ class AsyncClient:
         while page.more:
             page = await self._line.ask(api.ListPulses(node, within_seconds, page.cursor), api.Pulses)
             found += page.pulses
+        return found
+
+    async def transitions(self) -> list[Transition]:
+        """Every GPU's changes between its owner and idleness, for as far back as they are kept."""
+        found: list[Transition] = []
+        page = api.Transitions((), 0, more=True)
+        while page.more:
+            page = await self._line.ask(api.ListTransitions(page.cursor), api.Transitions)
+            found += page.transitions
         return found
 
     async def _ask_sensor(

@@ -124,6 +124,7 @@ class Client:
     pulse = _blocking(AsyncClient.pulse)
     quarantine = _blocking(AsyncClient.quarantine)
     clear_quarantine = _blocking(AsyncClient.clear_quarantine)
+    transitions = _blocking(AsyncClient.transitions)
     pulses = _blocking(AsyncClient.pulses)
     training_resumed = _blocking(AsyncClient.training_resumed)
     enqueue = _blocking(AsyncClient.enqueue)

@@ -10,6 +10,7 @@ from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job, JobState, LogChunk
 from sublet.contracts.leases import Drain
 from sublet.contracts.sensor import NodeHealth, PulseProgress, SensorRequest
+from sublet.contracts.traces import Transition
 
 
 class Failure(Message, frozen=True):
@@ -96,6 +97,18 @@ class ListPulses(Message, frozen=True):
     cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
 
 
+class ListTransitions(Message, frozen=True):
+    """Replies with `Transitions`: the idle and busy events that are kept, oldest first."""
+
+    cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
+
+
+class Transitions(Message, frozen=True):
+    transitions: tuple[Transition, ...]
+    cursor: int
+    more: bool
+
+
 class Pulses(Message, frozen=True):
     pulses: tuple[Pulse, ...]
     cursor: int
@@ -160,7 +173,9 @@ class Status(Message, frozen=True):
 
 
 JobRequest = GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog
-Request = JobRequest | ListGpus | GetStatus | DrainGpus | ForgetNode | AskSensor | ListPulses
+Request = (
+    JobRequest | ListGpus | GetStatus | DrainGpus | ForgetNode | AskSensor | ListPulses | ListTransitions
+)
 Reply = (
     Failure
     | Jobs
@@ -173,4 +188,5 @@ Reply = (
     | NodeHealth
     | PulseProgress
     | Pulses
+    | Transitions
 )

@@ -3,11 +3,13 @@
 from sublet.contracts.base import Message
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import NodeRecord
+from sublet.contracts.traces import Learned
 
 
 class BackupStart(Message, frozen=True):
     last_submission: int
     nodes: dict[str, NodeRecord | None]
+    learned: Learned | None = None
 
 
 class SavedJob(Message, frozen=True):

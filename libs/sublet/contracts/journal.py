@@ -5,6 +5,7 @@ from msgspec import Struct
 from sublet.contracts.base import Versioned
 from sublet.contracts.jobs import Job
 from sublet.contracts.leases import Drain
+from sublet.contracts.traces import Learned
 
 
 class Hardware(Struct, frozen=True):
@@ -35,3 +36,4 @@ class Batch(Versioned, frozen=True):
     leader: str = ""
     # It counts only together with the next message, which must be of the same epoch.
     more: bool = False
+    learned: Learned | None = None

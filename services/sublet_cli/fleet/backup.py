@@ -36,7 +36,11 @@ async def _jobs(bus: Bus) -> tuple[BackupStart, list[SavedJob], list[SavedSubmis
                 saved = [
                     SavedSubmission(waiting[n].subject, waiting[n].data) for n in range(first + 1, last + 1)
                 ]
-                return BackupStart(first, replayed.nodes), list(map(SavedJob, replayed.jobs.values())), saved
+                return (
+                    BackupStart(first, replayed.nodes, replayed.learned),
+                    list(map(SavedJob, replayed.jobs.values())),
+                    saved,
+                )
     raise Unreachable("could not read the journal whole; check the brokers with: sublet doctor")
 
 
@@ -108,6 +112,7 @@ async def _load(
             break
 
     await streams.restart_submissions(start.last_submission + 1)
+    journal.learn(start.learned)
     await journal.mark(start.last_submission)
     await journal.write([line.job for line in kept if isinstance(line, SavedJob)], start.nodes)
     for line in kept:

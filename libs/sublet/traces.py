@@ -1,0 +1,97 @@
+"""A trace: when each GPU's owner held it. On disk it is CSV, with the columns `node,gpu,start_s,end_s`."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from sublet import documents
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.traces import Transition
+from sublet.errors import SubletError
+
+_COLUMNS = ("node", "gpu", "start_s", "end_s")
+_MAX_SECONDS = 10 * 365 * 86400
+# An owner who shows only by restarting the idle clock counts for this long.
+_GLIMPSE_SECONDS = 1.0
+
+Spans = list[tuple[float, float]]
+
+
+class Trace(NamedTuple):
+    # For each node and index, in order and apart.
+    busy: dict[tuple[str, int], Spans]
+    seconds: float
+
+
+def _merged(spans: Spans) -> Spans:
+    merged: Spans = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        elif end > start:
+            merged.append((start, end))
+    return merged
+
+
+def read(path: Path) -> Trace:
+    """A row of no length only declares a GPU, or how long the trace is."""
+    busy: dict[tuple[str, int], Spans] = {}
+    for where, (node, gpu, *times) in documents.read_rows(path, "trace", _COLUMNS):
+        try:
+            index, (start, end) = int(gpu), map(float, times)
+        except ValueError:
+            raise SubletError(
+                f"{where}: gpu must be an index, and start_s and end_s numbers of seconds"
+            ) from None
+        if not (node and 0 <= start <= end <= _MAX_SECONDS):
+            raise SubletError(
+                f"{where}: it needs a node, and 0 <= start_s <= end_s, counted from the trace's start"
+            )
+        busy.setdefault((node, index), []).append((start, end))
+    seconds = max((end for spans in busy.values() for _, end in spans), default=0)
+    if not seconds:
+        raise SubletError(f"{path} covers no time; end it with a row like n1,0,86400,86400")
+    return Trace({gpu: _merged(spans) for gpu, spans in sorted(busy.items())}, seconds)
+
+
+def as_csv(trace: Trace) -> str:
+    rows = [(*gpu, *span) for gpu, spans in trace.busy.items() for span in spans or [(0, 0)]]
+    rows += [(*gpu, trace.seconds, trace.seconds) for gpu in [*trace.busy][:1]]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_COLUMNS)
+    writer.writerows(
+        (documents.as_cell(node), index, f"{start:.1f}", f"{end:.1f}") for node, index, start, end in rows
+    )
+    return text.getvalue()
+
+
+def from_events(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: float, now: float) -> Trace:
+    """Whatever kept a GPU from being lent counts as its owner, and so does the time before it was first seen."""
+    events: dict[tuple[str, int], list[Transition]] = {}
+    current = (Transition(it.node, it.index, now, it.state, it.idle_seconds) for it in gpus)
+    for event in (*transitions, *current):
+        events.setdefault((event.node, event.index), []).append(event)
+    began = max(since, min((own[0].at - (own[0].idle_seconds or 0) for own in events.values()), default=now))
+    busy = {}
+    for gpu, own in sorted(events.items()):
+        spans: Spans = []
+        busy_since: float | None = -math.inf
+        idle_since = -math.inf
+        for event in own:
+            if event.idle_seconds is None:
+                busy_since = event.at if busy_since is None else busy_since
+                continue
+            left = event.at - event.idle_seconds
+            if busy_since is not None or left > idle_since + 2 * _GLIMPSE_SECONDS:
+                start = left - _GLIMPSE_SECONDS if busy_since is None else busy_since
+                spans.append((start, max(left, min(start + _GLIMPSE_SECONDS, event.at))))
+            busy_since, idle_since = None, left
+        spans += [] if busy_since is None else [(busy_since, now)]
+        busy[gpu] = _merged(
+            [(max(start - began, 0), min(end, now) - began) for start, end in spans if end > began]
+        )
+    return Trace(busy, now - began)

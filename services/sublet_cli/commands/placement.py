@@ -1,0 +1,81 @@
+"""Commands that try placement on a record of owners' activity."""
+
+import math
+import time
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+import sublet
+from sublet import traces
+from sublet.contracts.traces import Declared, PolicyName
+from sublet.errors import SubletError
+from sublet.units import format_duration
+from sublet_cli import output
+from sublet_cli.commands.arguments import duration
+from sublet_cli.output import JsonFlag
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise SubletError(f"cannot write {path}: {error.strerror}") from None
+
+
+def replay(
+    trace: Annotated[Path, Parameter(help="CSV, as from sublet export-trace.")],
+    /,
+    *,
+    policy: PolicyName = "survival",
+    load: Annotated[float, Parameter(help="Guests' work on offer, over the idle GPU-hours.")] = 0.8,
+    warmup: Annotated[
+        str, Parameter(metavar="DURATION", help="Only learn for this long, and score nothing.")
+    ] = "0",
+    seed: int = 1,
+    declared: Annotated[Declared, Parameter(help="What jobs say of their lengths.")] = "exact",
+    idle_window: Annotated[str, Parameter(metavar="DURATION")] = "5m",
+    chart: Annotated[Path | None, Parameter(metavar="FILE.svg", help="Also draw it.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """See what lending would yield on a trace. It needs no cluster.
+
+    Guests of 10 minutes, 1 hour and 4 hours arrive at random, and are placed by the scheduler's own code.
+    """
+    from sublet_scheduler.replay import Settings, replay
+
+    if not (math.isfinite(load) and 0 < load <= 10):
+        raise SubletError("--load must be over 0 and at most 10; 0.8 offers work for 80% of the idle time")
+    if chart and chart.suffix.lower() != ".svg":
+        raise SubletError("the chart is SVG; give --chart a name that ends in .svg")
+    settings = Settings(
+        policy, load, duration("--warmup", warmup), seed, declared, duration("--idle-window", idle_window)
+    )
+    recorded = traces.read(trace)
+    if settings.warmup_seconds >= recorded.seconds:
+        raise SubletError(f"{trace} covers only {format_duration(recorded.seconds)}; give a shorter --warmup")
+    try:
+        result, course = replay(recorded, settings)
+    except ValueError as error:
+        raise SubletError(f"{trace}: {error}") from None
+    output.show(result, json)
+    if chart:
+        from sublet_cli import charts
+
+        _write(chart, charts.replay(trace.name, result, course))
+
+
+async def export_trace(
+    file: Annotated[Path | None, Parameter(help="Default: standard output.")] = None,
+    /,
+    *,
+    since: Annotated[str, Parameter(metavar="DURATION", help="How far back. 30 days are kept.")] = "30d",
+) -> None:
+    """Write when owners held their GPUs, as CSV for sublet replay. It works on a cluster that only observes."""
+    async with sublet.AsyncClient() as client:
+        events, gpus, now = await client.transitions(), await client.gpus(), time.time()
+    if not gpus:
+        raise SubletError("no node has reported any GPUs yet; see: sublet status")
+    text = traces.as_csv(traces.from_events(events, gpus, now - duration("--since", since), now))
+    _write(file, text) if file else print(text, end="")

@@ -1,0 +1,37 @@
+"""Both placement policies, as means of three seeds: on the traces named as FILE:WARMUP, or else on made-up ones."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+
+from sublet import traces
+from sublet_scheduler.replay import Settings, replay
+from tests.support.traces import DAY, KINDS, generate
+
+FIGURES = ("wasted_gpu_hours", "mean_turnaround_hours", "completed_gpu_hours")
+
+
+def row(name, trace, *settings, declared="exact"):
+    results = [replay(trace, Settings(*settings, seed, declared))[0] for seed in (1, 2, 3)]
+    waste, turnaround, completed = (fmean(getattr(it, figure) for it in results) for figure in FIGURES)
+    long_ones = fmean(it.completions["14400"] for it in results)
+    what = f"{name:<14}{settings[1]:<5}{settings[0]:<14}{declared:<9}"
+    print(f"{what}{waste:>8.0f}{turnaround:>12.3f}{completed:>11.0f}{long_ones:>8.0f}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", nargs="*", metavar="FILE:WARMUP")
+    named = [it.rpartition(":") for it in parser.parse_args().traces]
+    given = [(Path(file).stem, traces.read(Path(file)), float(warmup)) for file, _, warmup in named]
+    print(f"{'trace':<14}{'load':<5}{'policy':<14}{'lengths':<9}  wasted  turnaround  completed  4-hour")
+    for name, trace, warmup in given or [(kind, generate(kind), 4 * DAY) for kind in KINDS]:
+        for load in (0.3, 0.8):
+            for policy in ("longest-idle", "survival"):
+                row(name, trace, policy, load, warmup)
+        for declared in ("wrong", "program", "nothing") if given else ():
+            row(name, trace, "survival", 0.8, warmup, declared=declared)
+
+
+if __name__ == "__main__":
+    main()

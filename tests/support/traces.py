@@ -1,0 +1,29 @@
+"""Made-up owners, each kind with habits of its own."""
+
+import random
+
+from sublet.traces import Trace
+
+HOUR, DAY = 3600, 86400
+# How long a GPU is then left idle, given the time and a number from 0 to 1 that is its node's own.
+KINDS = {
+    "heavy-tailed": lambda dice, now, node: dice.lognormvariate(8.5, 1.8),
+    "memoryless": lambda dice, now, node: dice.expovariate(1 / (12 * HOUR)),
+    "regular": lambda dice, now, node: dice.uniform(9, 11) * HOUR,
+    "office hours": lambda dice, now, node: (
+        dice.expovariate(1 / HOUR) + (DAY - now % DAY) * (now % DAY > 9 * HOUR)
+    ),
+    "mixed nodes": lambda dice, now, node: dice.expovariate(1 / (HOUR * 100**node)),
+}
+
+
+def generate(kind, gpus=256, days=14, seed=0):
+    """Owners take four GPUs at a time."""
+    dice, busy, end = random.Random(seed), {}, days * DAY
+    for node in range(gpus // 4):
+        spans, now, own = [], dice.uniform(0, DAY), dice.random()
+        while now < end:
+            spans.append((now, min(now + dice.expovariate(1 / (4 * HOUR)), end)))
+            now = spans[-1][1] + KINDS[kind](dice, spans[-1][1], own)
+        busy |= {(f"n{node}", index): spans for index in range(4)}
+    return Trace(busy, end)

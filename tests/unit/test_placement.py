@@ -1,0 +1,133 @@
+"""The policies, what they learn, and replays."""
+
+import pytest
+
+from sublet import SubletError, traces
+from sublet.contracts.traces import Transition
+from sublet_scheduler.matching import _leaving_first
+from sublet_scheduler.replay import Settings, replay
+from sublet_scheduler.spells import Spells, band
+from tests.support.desk import Desk
+from tests.support.samples import gpu
+from tests.support.traces import DAY, HOUR, generate
+
+
+def taught(idle_seconds):
+    """What comes of 200 spells of each of these lengths."""
+    spells = Spells(None, 0)
+    for number, seconds in enumerate(idle_seconds * 200):
+        spells.idle(number, 0, 0)
+        spells.over(number, seconds, by_owner=True)
+    spells.tick(600)
+    return spells
+
+
+def test_with_no_data_the_longest_idle_is_safest_and_with_regular_owners_it_is_not():
+    assert Spells(None, 0).order == [(float("inf"), 0)]
+    risks = taught([10 * HOUR]).risks
+    assert risks[band(HOUR)] < risks[band(9 * HOUR)] / 10
+
+
+def test_a_spell_under_way_counts_and_one_that_could_not_be_watched_is_no_return():
+    spells = Spells(None, 0)
+    spells.idle("a", 0, 300), spells.idle("b", 0, 300), spells.idle("c", 0, 300)
+    spells.over("b", 400, by_owner=False)
+    spells.idle("c", 500, 800)  # its owner came and went between two reports
+    spells.tick(1000)
+    assert (sum(spells.learned.returns), sum(spells.learned.seconds)) == pytest.approx((1, 1200), rel=0.001)
+
+
+def test_the_gpus_left_for_longer_jobs_are_the_last_resort_with_the_safest_last():
+    assert [at for span in _leaving_first([range(5, 7), range(3)], 3) for at in span] == [1, 2, 0, 6, 5]
+
+
+def learned_desk(*ages):
+    desk = Desk(n1=[gpu(index, idle_seconds=age) for index, age in enumerate(ages)])
+    desk.restart(taught([1000, 1000, 30 * DAY]).learned)
+    return desk
+
+
+def test_a_short_job_leaves_the_safest_gpu_to_long_ones_and_overtakes_only_on_a_risky_gpu():
+    desk = learned_desk(3 * DAY, 2 * DAY, DAY)
+    desk.submit(ttl_seconds=4 * HOUR)
+    assert desk.placed() == [("1", "GPU-0")]
+    desk.submit(ttl_seconds=600)
+    assert desk.placed() == [("2", "GPU-2")]
+    for age, waited, first in ((400, 2 * HOUR, "2"), (5 * DAY, 2 * HOUR, "1"), (400, 49 * HOUR, "1")):
+        desk = learned_desk(age)
+        desk.submit(ttl_seconds=4 * HOUR), desk.submit(ttl_seconds=600, submitted_at=waited)
+        assert desk.placed() == [(first, "GPU-0")]
+
+
+def test_a_kinds_length_is_learned_and_recalled_and_neither_fair_share_nor_priority_gives_way():
+    desk = learned_desk(400)
+    desk.submit(command=["quick", "1"])
+    desk.placed(), desk.wait(5), desk.end("1", ran=5)
+    desk.restart(desk.state.matcher.spells.learned)
+    (
+        desk.submit(command=["slow"]),
+        desk.submit(command=["quick", "22"]),
+        desk.submit(command=["slow"], priority=1),
+    )
+    desk.submit("bob", ttl_seconds=DAY)
+    order = []
+    for _ in range(4):
+        order += [job_id for job_id, _ in desk.placed()]
+        desk.end(order[-1], ran=HOUR)
+    assert order == ["5", "4", "3", "2"]
+
+
+def test_a_replay_counts_what_a_hand_count_gives():
+    """The owner's pauses are 30 minutes, less the window, so only the shortest jobs ever finish."""
+    trace = traces.Trace(
+        {("n", 0): [(at + 1800.0, at + 3600.0) for at in range(0, 10 * DAY, 3600)]}, 10 * DAY
+    )
+    result, course = replay(trace, Settings("longest-idle", 0.9, DAY, 1))
+    assert (result.idle_gpu_hours, result.completions["3600"], result.completions["14400"]) == (108, 0, 0)
+    assert result.completed_gpu_hours == pytest.approx(result.completions["600"] / 6, abs=0.01)
+    assert 85 < result.completed_gpu_hours + result.wasted_gpu_hours <= 216 * 25 / 60
+    assert (
+        max(map(sum, zip(course.owner, course.completed, course.wasted, strict=True))) <= course.step + 1e-6
+    )
+
+
+@pytest.mark.parametrize(("kind", "share"), [("heavy-tailed", 0.9), ("regular", 0.9)])
+def test_survival_wastes_less_from_a_cold_start_and_finishes_the_long_jobs(kind, share):
+    trace = generate(kind, gpus=96, days=8)
+    plain, learning = (
+        replay(trace, Settings(policy, 0.8, 0, 1))[0] for policy in ("longest-idle", "survival")
+    )
+    assert learning.wasted_gpu_hours < share * plain.wasted_gpu_hours
+    assert learning.completions["14400"] >= 0.99 * plain.completions["14400"]
+    assert replay(trace, Settings("survival", 0.8, 0, 1))[0] == learning
+
+
+def test_events_become_a_trace_that_reads_back(tmp_path):
+    events = [
+        Transition("=n", 0, 1000, "idle", 0),
+        Transition("=n", 0, 1300, "harvestable", 300),
+        Transition("=n", 0, 1400, "claimed", None),
+        Transition("=n", 0, 1450, "busy", None),
+        Transition("=n", 0, 1501, "idle", 1),
+        Transition("=n", 0, 1900, "idle", 0),  # a training sample
+    ]
+    now = [gpu(0, node="=n", idle_seconds=100), gpu(1, idle_seconds=5000), gpu(2, idle_seconds=None)]
+    (tmp_path / "t.csv").write_text(traces.as_csv(traces.from_events(events, now, 1100, 2000)))
+    busy = {("'=n", 0): [(300, 400), (799, 800)], ("n1", 1): [], ("n1", 2): [(0, 900)]}
+    assert traces.read(tmp_path / "t.csv") == (busy, 900)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a,0,5,1", "line 2: it needs"),
+        ("a,x,0,1", "an index"),
+        ("a,0,nan,1", "0 <="),
+        ("a,0,1", "3 cells"),
+        ("a,0,0,0", "no time"),
+    ],
+)
+def test_a_bad_trace_names_the_line_and_the_cause(tmp_path, rows, message):
+    (tmp_path / "t.csv").write_text(f"node,gpu,start_s,end_s\n{rows}\n")
+    with pytest.raises(SubletError, match=message):
+        traces.read(tmp_path / "t.csv")
