@@ -63,6 +63,17 @@ def up(tmp_path, nats_server):
         assert not any("Traceback" in log.read_text() for log in cluster.folder.glob("**/*.log"))
 
 
+@pytest.fixture(scope="module")
+def lending(tmp_path_factory, nats_server):
+    """One cluster of two GPUs for a whole module, whose tests leave it as they found it."""
+    cluster = Cluster(tmp_path_factory.mktemp("lending"), nats_server, window="0", stop_grace=0.5)
+    try:
+        yield cluster.start()
+    finally:
+        cluster.close()
+    assert "Traceback" not in cluster.logs()
+
+
 @pytest.fixture
 def scratch():
     """A folder that other accounts can enter, and that a sandbox's private /tmp does not hide."""

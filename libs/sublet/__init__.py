@@ -1,10 +1,10 @@
 """Sublet lends idle GPUs to other people's jobs, and gives each back the moment its owner wants it.
 
-Owners need `claim`. Users need `Client` or `AsyncClient`. Names load on first use, so that a
-claim never pays for importing the bus.
+Owners need `claim`. Users need `Client`, `AsyncClient` or `Executor`. Names load on first use, so
+that a claim never pays for importing the bus.
 """
 
-from sublet.errors import ClaimError, JobNotFound, JobRejected, SubletError, Unreachable
+from sublet.errors import ClaimError, JobNotFound, JobRejected, SubletError, Unreachable, WorkerFailed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sublet.client.sync import Client
     from sublet.contracts.gpus import Gpu
     from sublet.contracts.jobs import Job
+    from sublet.futures.executor import Executor
     from sublet.owner.claim import claim
     from sublet.owner.lend import lend
 
@@ -20,12 +21,14 @@ __all__ = [
     "AsyncClient",
     "ClaimError",
     "Client",
+    "Executor",
     "Gpu",
     "Job",
     "JobNotFound",
     "JobRejected",
     "SubletError",
     "Unreachable",
+    "WorkerFailed",
     "claim",
     "lend",
 ]
@@ -33,6 +36,7 @@ __all__ = [
 _HOMES = {
     "AsyncClient": "sublet.client.aio",
     "Client": "sublet.client.sync",
+    "Executor": "sublet.futures.executor",
     "Gpu": "sublet.contracts.gpus",
     "Job": "sublet.contracts.jobs",
     "claim": "sublet.owner.claim",

@@ -17,5 +17,9 @@ class JobRejected(SubletError):
     """The submission is malformed, or asks for GPUs that the fleet does not have."""
 
 
+class WorkerFailed(SubletError):
+    """A task's worker could not start, or died during the task. The message ends with its stderr."""
+
+
 class ClaimError(SubletError):
     """A strict claim did not get its GPUs back."""

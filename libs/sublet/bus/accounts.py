@@ -3,16 +3,21 @@
 Permissions inside one account would stop mistakes only, since reply subjects are not checked against
 them. So nodes and users each have an account of their own with no JetStream, and import just their
 own subjects from the hub. That is also how the hub knows who is speaking, and who is an admin.
+Each user has a second account, for Python tasks, which imports and exports nothing.
 """
 
+import hmac
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from sublet.contracts import subjects
-from sublet.contracts.access import BrokerSettings, Member
+from sublet.contracts.access import BrokerSettings, Credentials, Member
 from sublet.contracts.subjects import token
+from sublet.errors import SubletError
 
 HUB = "hub"
 USER_PREFIX = "user-"
@@ -30,6 +35,20 @@ _Entry = dict[str, Any]
 def login(member: Member) -> str:
     """The name of its account, and of that account's one user. Nodes and people cannot collide."""
     return f"{'node-' if member.role == 'node' else USER_PREFIX}{token(member.name).replace('=', '~')}"
+
+
+def _tasks_login(user: str, password: str) -> tuple[str, str]:
+    """The user can work this out from their own password. Whoever is given it cannot work back."""
+    derived = hmac.digest(password.encode(), b"sublet tasks", "sha256").hex()
+    return f"tasks-{user.removeprefix(USER_PREFIX)}", derived
+
+
+def for_tasks(own: Credentials) -> Credentials:
+    """What a user's executors and workers log in with."""
+    if not (own.user and own.password and own.user.startswith(USER_PREFIX)):
+        raise SubletError("tasks need a user's credentials; name that user's file in SUBLET_CREDENTIALS")
+    user, password = _tasks_login(own.user, own.password)
+    return replace(own, user=user, password=password)
 
 
 def _service(subject: str, local: str | None = None, account: str = HUB) -> _Entry:
@@ -111,6 +130,9 @@ def render(settings: BrokerSettings, members: Iterable[Member], folder: Path, st
                 {"service": subjects.sensor(member.name), "accounts": [HUB]}
             ]
             accounts[HUB]["imports"].append(_service(subjects.sensor(member.name), account=login(member)))
+        elif member.role != "owner":
+            name, password = _tasks_login(login(member), member.password)
+            accounts[name] = {"users": [{"user": name, "password": password}], "limits": _LIMITS}
     config: _Entry = {
         "server_name": settings.name,
         "host": settings.listen,

@@ -1,0 +1,83 @@
+"""A call and its result as bytes. Nothing else in Sublet unpickles."""
+
+import io
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from sublet.errors import SubletError
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that a task raised: its traceback on the worker, as text."""
+
+
+class Verdict(NamedTuple):
+    """What a function returns to say more about its task than the value."""
+
+    value: object
+    failed: bool = False
+    # The worker must not be used again.
+    spent: bool = False
+
+
+class _Raised(NamedTuple):
+    # Pickled apart, so that the text survives an exception that cannot be rebuilt.
+    error: bytes
+    text: str
+
+
+def pack(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
+    """The import path goes first, since unpickling the call imports its modules."""
+    file = io.BytesIO()
+    pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
+    cloudpickle.dump((function, args, kwargs), file)
+    return file.getvalue()
+
+
+def run(call: bytes, set_path: Callable[[list[str]], None]) -> tuple[bytes, Verdict]:
+    """On a worker. Returns the packed result too. `SystemExit` is let through, and ends the worker."""
+    file = io.BytesIO(call)
+    try:
+        set_path(pickle.load(file))
+        function, args, kwargs = pickle.load(file)
+        value = function(*args, **kwargs)
+        verdict = value if isinstance(value, Verdict) else Verdict(value)
+        return cloudpickle.dumps(verdict.value), verdict._replace(value=None)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        text, pickled = traceback.format_exc().rstrip(), b""
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        return pickle.dumps(_Raised(pickled, text)), Verdict(None, failed=True)
+
+
+def settle(future: Future[Any], result: bytearray) -> None:
+    try:
+        value = pickle.loads(result)
+    except Exception as error:
+        error.add_note("The task finished, but its result could not be unpickled here.")
+        return future.set_exception(error)
+    if isinstance(value, _Raised):
+        return future.set_exception(_rebuilt(value))
+    return future.set_result(value)
+
+
+def _rebuilt(raised: _Raised) -> BaseException:
+    error: BaseException
+    try:
+        error = pickle.loads(raised.error)
+    except Exception:
+        error = SubletError(
+            f"the task raised an exception that cannot be pickled: {raised.text.splitlines()[-1]}"
+        )
+    error.__cause__ = RemoteTraceback(f"\n{raised.text}")
+    return error

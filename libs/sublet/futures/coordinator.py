@@ -1,0 +1,213 @@
+"""The shell around the pool. One thread talks to the cluster. Another unpickles results and runs
+futures' callbacks, so that neither holds up a worker."""
+
+import asyncio
+import itertools
+import os
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import uvloop
+
+from sublet.bus import accounts
+from sublet.bus.connection import Bus, Incoming, Refused
+from sublet.client.aio import AsyncClient
+from sublet.client.line import Line, PathLike
+from sublet.contracts.access import Credentials
+from sublet.contracts.jobs import Job
+from sublet.errors import SubletError
+from sublet.futures import calls, pool, seal
+from sublet.futures.crew import Crew
+from sublet.futures.future import TaskFuture
+from sublet.futures.tasks import Kind, Task
+
+_TICK_SECONDS = 0.05
+_RETRY_SECONDS = 0.2
+
+
+class Coordinator:
+    def __init__(
+        self,
+        url: str | None,
+        state: PathLike | None,
+        named: PathLike | Credentials | None,
+        workers: pool.Pool,
+    ) -> None:
+        finder = Line(url, state, named)
+        self.credentials = accounts.for_tasks(finder.fleet() or finder.personal())
+        self.subject, self.key = f"tasks.{os.urandom(8).hex()}", seal.new_key()
+        self._client = AsyncClient(url, state=state, credentials=named)
+        self._line = Line(None, None, self.credentials)
+        self._seal = seal.Seal(self.key)
+        self._pool = workers
+        self._ids = itertools.count()
+        self._futures: dict[int, TaskFuture[Any]] = {}
+        self._gate = threading.RLock()
+        self._closing = False
+        self._loop = uvloop.new_event_loop()
+        self._events: asyncio.Queue[Callable[[float], list[pool.Effect]]] = asyncio.Queue()
+        self._outbox: asyncio.Queue[pool.Send] = asyncio.Queue()
+        self._timer: asyncio.TimerHandle | None = None
+        self._deliveries: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._connected: Future[None] = Future()
+        self._courier = threading.Thread(target=self._deliver, name="sublet-results", daemon=True)
+        self._courier.start()
+        threading.Thread(target=self._live, name="sublet-executor", daemon=True).start()
+        self._connected.result()
+
+    # For any thread.
+
+    def submit(self, kind: Kind, call: bytes, priority: float, timeout: float | None) -> TaskFuture[Any]:
+        with self._gate:
+            self.check_open()
+            task = Task(next(self._ids), kind, call, priority, timeout)
+            future = self._futures[task.id] = TaskFuture(
+                partial(self._post, partial(self._cancel, task.id, kind))
+            )
+            self._post(partial(self._pool.submit, task))
+        return future
+
+    def check_open(self) -> None:
+        if self._closing or not self._courier.is_alive():
+            raise RuntimeError("cannot schedule new futures after shutdown, or after a fork")
+
+    def close(self) -> None:
+        """Take no more tasks, and end the workers when the tasks are done."""
+        if self._courier.is_alive():
+            with self._gate:
+                self._closing = True
+                self._post(self._pool.tick)
+
+    def unfinished(self) -> list[TaskFuture[Any]]:
+        return list(self._futures.copy().values())
+
+    def join(self) -> None:
+        if threading.current_thread() is not self._courier:
+            self._courier.join()
+
+    def _post(self, event: Callable[[float], list[pool.Effect]]) -> None:
+        with suppress(RuntimeError):  # the loop has ended, and every future with it
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    # The courier's thread.
+
+    def _deliver(self) -> None:
+        while delivery := self._deliveries.get():
+            with suppress(InvalidStateError):  # cancelled in the meantime
+                delivery()
+            del delivery
+
+    # The loop's thread.
+
+    def _live(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._serve())
+        except BaseException as error:
+            if not self._connected.done():
+                return self._connected.set_exception(error)
+            with self._gate:
+                self._closing = True
+            crash = SubletError("the executor failed, which is a bug in Sublet")
+            crash.__cause__ = error
+            self._fail(tuple(self._futures), lambda: crash)
+        finally:
+            self._deliveries.put(None)
+
+    async def _serve(self) -> None:
+        try:
+            await self._connect()
+            async with asyncio.TaskGroup() as group:
+                self._crew = Crew(self._client, group, self)
+                listening = asyncio.create_task(self._listen())
+                while not (self._closing and not self._futures):
+                    self._apply((await self._events.get())(self._loop.time()))
+                self._apply(self._pool.close())
+                answering = asyncio.create_task(self._see_workers_off())
+            for task in (listening, answering):
+                task.cancel()
+        finally:
+            await self._line.close()
+            await self._client.close()
+
+    async def _connect(self) -> None:
+        try:
+            await self._line.bus()
+        except Refused as error:
+            raise Refused(f"{error}, or if other commands work, have the broker upgraded for tasks") from None
+        self._connected.set_result(None)
+
+    async def _see_workers_off(self) -> None:
+        while True:
+            self._apply((await self._events.get())(self._loop.time()))
+
+    async def _listen(self) -> None:
+        while True:
+            with suppress(SubletError):
+                async with self._line.listening(self._hear, self.subject) as bus:
+                    sending = asyncio.create_task(self._send(bus))
+                    try:
+                        await bus.closed.wait()
+                    finally:
+                        sending.cancel()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _send(self, bus: Bus) -> None:
+        while True:
+            send = await self._outbox.get()
+            with suppress(SubletError):  # the worker will ask again
+                await bus.publish(send.address.subject, self._seal.close(send.reply, send.address.nonce))
+
+    def _hear(self, message: Incoming) -> None:
+        if (request := self._seal.open_request(message.data)) and message.reply:
+            worker = self._crew.worker_of.get(request.job_id)
+            if worker is not None or not self._crew.submitting:
+                address = pool.Address(message.reply, seal.nonce_of(message.data))
+                self._events.put_nowait(partial(self._pool.hear, worker, request, address))
+
+    def job_changed(self, worker: int, job: Job) -> None:
+        self._events.put_nowait(partial(self._pool.job_changed, worker, job))
+
+    def out_of_reach(self, worker: int, why: str) -> None:
+        self._events.put_nowait(partial(self._pool.out_of_reach, worker, why))
+
+    def _cancel(self, task: int, kind: Kind, _: float) -> list[pool.Effect]:
+        self._futures.pop(task, None)
+        return self._pool.cancel(task, kind)
+
+    def _tick(self, now: float) -> list[pool.Effect]:
+        self._timer = None
+        return self._pool.tick(now)
+
+    def _apply(self, effects: list[pool.Effect]) -> None:
+        for effect in effects:
+            match effect:
+                case pool.Send():
+                    self._outbox.put_nowait(effect)
+                case pool.Running(task, running):
+                    self._futures[task].on_a_worker = running
+                case pool.Finish(task, result):
+                    self._deliveries.put(partial(calls.settle, self._futures.pop(task), result))
+                case pool.TimeOut(task, seconds):
+                    self._fail(
+                        (task,), partial(TimeoutError, f"the task was stopped at its timeout, {seconds:g} s")
+                    )
+                case pool.Fail(tasks, worker, what):
+                    self._crew.blame(worker, what, partial(self._fail, tasks))
+                case pool.Hire(worker, kind):
+                    self._crew.hire(worker, kind)
+                case pool.Release(worker, told):
+                    self._crew.release(worker, told)
+        if self._timer is None and not self._pool.empty:
+            self._timer = self._loop.call_later(_TICK_SECONDS, self._events.put_nowait, self._tick)
+
+    def _fail(self, tasks: tuple[int, ...], make_error: Callable[[], BaseException]) -> None:
+        for task in tasks:
+            if future := self._futures.pop(task, None):
+                self._deliveries.put(partial(future.set_exception, make_error()))
+        self._events.put_nowait(self._pool.tick)  # they may have been the last

@@ -1,0 +1,166 @@
+"""`sublet.Executor`."""
+
+import atexit
+import concurrent.futures
+import math
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast
+
+from sublet.client import submission
+from sublet.client.line import PathLike
+from sublet.contracts.access import Credentials
+from sublet.contracts.base import encode
+from sublet.contracts.leases import Pin
+from sublet.futures import calls, protocol
+from sublet.futures.coordinator import Coordinator
+from sublet.futures.pool import Pool
+from sublet.futures.tasks import Kind
+from sublet.units import parse_duration
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class TaskOptions(TypedDict, total=False):
+    """`timeout` and `priority` are the task's own. The rest are its worker's, as for `Client.submit`."""
+
+    timeout: float | str | None
+    priority: float
+    gpus: int
+    gpu_memory: int | str | None
+    gpu_model: str | None
+    cpus: float | None
+    mem: int | str | None
+    pin: Pin | None
+    cwd: PathLike | None
+    env: Mapping[str, str] | None
+    name: str | None
+
+
+class Submitter(concurrent.futures.Executor):
+    """An executor's `submit` and `map`, with other options. Its workers and its life are the executor's."""
+
+    def __init__(self, executor: "Executor", options: TaskOptions) -> None:
+        if unknown := options.keys() - TaskOptions.__annotations__.keys():
+            raise TypeError(f"unknown option {min(unknown)!r}; use {', '.join(TaskOptions.__annotations__)}")
+        self._executor = executor
+        self._options = options
+        self._priority, timeout = options.get("priority", 0), options.get("timeout")
+        if not isinstance(self._priority, int | float) or math.isnan(self._priority):
+            raise ValueError(f"priority is {self._priority!r}; give a number, higher to run sooner")
+        self._timeout = None if timeout is None else parse_duration(timeout)
+        self._kind = executor._kind(options)
+
+    def options(self, **options: Unpack[TaskOptions]) -> "Submitter":
+        """For tasks that need something else: `executor.options(gpus=2, timeout="1h").submit(train)`."""
+        env = {**(self._options.get("env") or {}), **(options.get("env") or {})}
+        return Submitter(self._executor, self._options | options | {"env": env})
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """The function and its arguments are pickled at once. If that fails, so does the future."""
+        coordinator = self._executor._coordinator
+        coordinator.check_open()
+        try:
+            call = calls.pack(fn, args, kwargs)
+        except Exception as error:
+            failed: Future[_T] = Future()
+            failed.set_exception(error)
+            return failed
+        return coordinator.submit(self._kind, call, self._priority, self._timeout)
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs Python calls on lent GPUs. A task that is evicted runs again, and its future knows nothing of it.
+
+    It finds the cluster as `Client` does. `python` is the workers' interpreter, by default this one.
+    A worker with nothing to do gives its GPUs back after `idle_timeout`.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        idle_timeout: float | str = 30,
+        python: PathLike | None = None,
+        url: str | None = None,
+        state: PathLike | None = None,
+        credentials: PathLike | Credentials | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> None:
+        if max_workers is not None and max_workers < 1:
+            raise ValueError("max_workers must be 1 or more, or None for no limit")
+        self._python = os.fspath(python or sys.executable)
+        self._coordinator = Coordinator(
+            url, state, credentials, Pool(max_workers, parse_duration(idle_timeout))
+        )
+        _open.add(self._coordinator)
+        weakref.finalize(self, self._coordinator.close).atexit = False
+        folder = os.path.abspath(os.path.expanduser(options.get("cwd") or "."))
+        self._usual = Submitter(self, options | {"cwd": folder})
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        return self._usual.submit(fn, *args, **kwargs)
+
+    def options(self, **options: Unpack[TaskOptions]) -> Submitter:
+        return self._usual.options(**options)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """With `wait`, the workers' jobs have ended by the time that this returns."""
+        self._coordinator.close()
+        for future in self._coordinator.unfinished() if cancel_futures else ():
+            if not future.running():
+                future.cancel()
+        if wait:
+            _finish(self._coordinator, give_up=False)
+
+    def stop(self) -> None:
+        """Cancel every unfinished task, running or not, and shut down."""
+        _finish(self._coordinator, give_up=True)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        _finish(self._coordinator, give_up=kind is KeyboardInterrupt)
+
+    def _kind(self, options: TaskOptions) -> Kind:
+        gang = options.get("layout") is not None
+        ticket = protocol.Ticket(
+            python=sys.implementation.cache_tag,
+            credentials=self._coordinator.credentials,
+            subject=self._coordinator.subject,
+            key=self._coordinator.key,
+            same_python=self._python == sys.executable,
+            gang=gang,
+        )
+        job: dict[str, Any] = {"name": "python worker", **options}
+        job["env"] = {**(job.get("env") or {}), protocol.TICKET_VARIABLE: encode(ticket).decode()}
+        for own in ("timeout", "priority"):
+            job.pop(own, None)
+        # -P keeps a file in the working folder from shadowing a module that the worker needs.
+        command = [self._python, "-P", "-m", "sublet.futures.worker"]
+        return Kind(encode(submission.build(command, cast(submission.JobOptions, job))), gang)
+
+
+def _finish(coordinator: Coordinator, give_up: bool) -> None:
+    """Wait for the tasks and then the workers. Ctrl-C cancels the tasks."""
+    coordinator.close()
+    try:
+        for future in coordinator.unfinished() if give_up else ():
+            future.cancel()
+        coordinator.join()
+    except KeyboardInterrupt:
+        if not give_up:
+            _finish(coordinator, give_up=True)
+        raise
+
+
+_open: weakref.WeakSet[Coordinator] = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_all() -> None:
+    """Like the standard executors, wait for unfinished tasks, unless an exception is ending the program."""
+    for coordinator in list(_open):
+        _finish(coordinator, give_up=hasattr(sys, "last_value"))

@@ -1,0 +1,131 @@
+"""The program that a worker's job runs. Tasks get the main thread, as signals and some libraries need."""
+
+import asyncio
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import msgspec
+import uvloop
+
+from sublet.contracts.base import DECODE_ERRORS
+from sublet.futures import calls, protocol
+from sublet.futures.protocol import Ticket
+from sublet.futures.uplink import Done, Leave, Uplink
+
+# For exit handlers, and for threads that a task left running.
+_EXIT_SECONDS = 30.0
+_DEVICES = b"CUDA_VISIBLE_DEVICES"
+
+
+class Surroundings:
+    """What one task must not change for the next."""
+
+    def __init__(self, same_python: bool) -> None:
+        self._same_python = same_python
+        self._path = list(sys.path)
+        self._environment = dict(os.environb)
+        self._folder = os.getcwd()
+
+    def set_path(self, clients: list[str]) -> None:
+        sys.path[:] = dict.fromkeys(clients + self._path if self._same_python else self._path + clients)
+
+    def restore(self) -> bool:
+        """False if that cannot be done. CUDA reads its variable once, and may have read a task's value."""
+        left = dict(os.environb)
+        if left != self._environment:
+            os.environb.clear()
+            os.environb.update(self._environment)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        try:
+            os.chdir(self._folder)
+        except OSError:
+            return False
+        return left.get(_DEVICES) == self._environment.get(_DEVICES)
+
+
+class Worker:
+    def __init__(self, ticket: Ticket) -> None:
+        self._uplink = Uplink(ticket)
+        self._surroundings = Surroundings(ticket.same_python)
+        # A call and where its result goes, or the code to exit with.
+        self._orders: queue.SimpleQueue[tuple[bytes, Callable[[Done], object]] | int] = queue.SimpleQueue()
+        self._busy = False
+
+    def run(self) -> int:
+        threading.Thread(target=self._talk, name="sublet-uplink", daemon=True).start()
+        pid = os.getpid()
+        while not isinstance(order := self._orders.get(), int):
+            call, report = order
+            try:
+                result, verdict = calls.run(call, self._surroundings.set_path)
+            except SystemExit as asked:
+                print(f"sublet: the task called sys.exit({asked.code!r})", file=sys.stderr)
+                _exit_now(asked.code if isinstance(asked.code, int) else 1)
+            if os.getpid() != pid:  # the task forked, and this is the child
+                _exit_now(int(verdict.failed))
+            report(Done(result, verdict.failed, not self._surroundings.restore() or verdict.spent))
+            del order, call, result
+        return order
+
+    def _talk(self) -> None:
+        code = 1
+        try:
+            uvloop.new_event_loop().run_until_complete(self._uplink.serve(self._execute))
+        except Leave as leave:
+            code = leave.code
+            if leave.why:
+                print(f"sublet: {leave.why}", file=sys.stderr)
+        except BaseException:
+            traceback.print_exc()
+        # A rank that failed does not wait to finalize MPI, since the others may never get that far.
+        if not (code or self._busy):
+            self._orders.put(code)
+            time.sleep(_EXIT_SECONDS)
+        _exit_now(code)
+
+    async def _execute(self, call: bytes) -> Done:
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[Done] = loop.create_future()
+        self._busy = True
+        self._orders.put((call, lambda it: loop.call_soon_threadsafe(done.set_result, it)))
+        del call
+        try:
+            return await done
+        finally:
+            self._busy = False
+
+
+def _exit_now(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+    os._exit(code)
+
+
+def main() -> int | str:
+    try:
+        ticket = msgspec.json.decode(os.environ.pop(protocol.TICKET_VARIABLE), type=Ticket)
+    except KeyError:
+        return "sublet: this program is started by sublet.Executor, and has no other use"
+    except DECODE_ERRORS:
+        ticket = None
+    if ticket is None or ticket.version != protocol.VERSION:
+        return f"sublet: {sys.executable} has another version of Sublet than the client; install the same in both"
+    if ticket.python != sys.implementation.cache_tag:
+        return (
+            f"sublet: {sys.executable} is {sys.implementation.cache_tag} and the client is {ticket.python}, "
+            "so it cannot run the client's functions; name another with python="
+        )
+    return Worker(ticket).run()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
