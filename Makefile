@@ -12,7 +12,7 @@ demo: .venv/installed
 install: .venv/installed
 	@echo 'Installed. To put sublet on your PATH: . $(BIN)/activate'
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/pytest8
 	@$(BIN)/python -m compileall -q services libs tests/support
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
@@ -25,6 +25,7 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m tests.benchmarks.handback $(ARGS)
 	$(BIN)/python -m tests.benchmarks.failover
+	$(BIN)/python -m tests.benchmarks.tasks
 
 chaos: .venv/installed-dev
 	CHAOS_JOBS=2000 CHAOS_FAULTS=50 $(BIN)/pytest tests/chaos/test_fleet_chaos.py -k seeded -s
@@ -48,3 +49,7 @@ $(BIN)/pip:
 	@echo 'Installing Sublet and its test tools into .venv ...'
 	@$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/installed
+
+# Parsl's own tests do not load in pytest 9.
+.venv/pytest8: | $(BIN)/pip
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ 'pytest==8.4.2'
