@@ -23,7 +23,7 @@ from tests.benchmarks.handback import GPUS, running
 
 WORKERS = GPUS // 2
 TARGET = 1.0
-PEER, OURS = "Parsl, HighThroughputExecutor", "Parsl, SubletExecutor"
+PEER, OURS = "HighThroughputExecutor", "SubletExecutor"
 
 
 def nothing():
@@ -42,7 +42,7 @@ def warm(call):
     """Until every worker has run a task."""
     seen = set()
     while len(seen) < WORKERS:
-        seen |= {future.result() for future in [call() for _ in range(2 * WORKERS)]}
+        seen |= {future.result(60) for future in [call() for _ in range(2 * WORKERS)]}
 
 
 def rate(call, count):

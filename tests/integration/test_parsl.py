@@ -50,12 +50,12 @@ def load(parsl, lending, tmp_path):
 
 
 @pytest.mark.timeout(400)
-def test_parsl_s_own_tests_pass(up, parsl):
+def test_parsl_s_own_tests_pass(up, parsl, tmp_path):
     """Those left out contact other hosts, or write outside the scratch folder when run as root."""
     need(PYTEST_8.exists(), "needs pytest 8 for Parsl's tests: make .venv/pytest8")
     cluster, suite = up(gpus=4, window="0"), Path(parsl.__file__).with_name("tests")
-    (cluster.folder / "our_config.py").write_text(CONFIG)
-    (cluster.folder / "pytest.ini").touch()
+    (tmp_path / "our_config.py").write_text(CONFIG)
+    (tmp_path / "pytest.ini").touch()
     done = subprocess.run(
         [
             *(
@@ -69,7 +69,7 @@ def test_parsl_s_own_tests_pass(up, parsl):
             *("-m", "not cleannet and not unix_filesystem_permissions_required and not issue_3620"),
             *("--config", "our_config.py", "-c", "pytest.ini", "--basetemp", "tmp", "--quiet"),
         ],
-        cwd=cluster.folder,
+        cwd=tmp_path,
         env=cluster.env
         | {
             "PYTHONPATH": str(PYTEST_8),
@@ -144,7 +144,7 @@ def test_an_app_that_overrides_its_devices_affects_no_other_app_and_keeps_no_oth
     load(max_workers=1)
     (first, pid), (second, other_pid) = override().result(), override().result()
     assert ({first, second} <= uuids, pid != other_pid) == (True, True)
-    with pytest.raises(sublet.WorkerFailed, match="outside its lease"):
+    with pytest.raises(sublet.WorkerFailed, match="not in its lease"):
         trespass().result()
 
 
