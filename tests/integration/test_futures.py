@@ -84,6 +84,14 @@ def test_a_worker_that_dies_fails_its_task_with_its_stderr_and_the_next_task_run
     assert executor.submit(abs, -1).result() == 1
 
 
+def test_among_quick_tasks_one_that_is_slow_large_or_fatal_harms_no_other(executor, tmp_path):
+    odd = {100: (tasks.held, tmp_path), 200: (bytes, 10**6), 300: (os._exit, 3)}
+    futures = [executor.submit(*odd.get(n, (abs, n))) for n in range(400)]
+    assert all(future.result() == n for n, future in enumerate(futures) if n not in odd)
+    assert (futures[100].running(), futures[200].result() == bytes(10**6)) == (True, True)
+    assert isinstance(futures[300].exception(), sublet.WorkerFailed)
+
+
 def test_options_choose_the_worker_and_an_idle_one_makes_way(executor):
     def devices():
         return len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")), os.environ.get("COLOUR")

@@ -10,6 +10,7 @@ from sublet.futures.protocol import (
     PIECE_BYTES,
     Dismissed,
     Fetch,
+    Keep,
     Next,
     Noted,
     Piece,
@@ -187,7 +188,35 @@ def test_a_timeout_counts_from_the_latest_start_and_a_cancel_ends_the_worker():
     assert (bench.after(9), bench.after(1)) == ([], [TimeOut(0, 10), Release(1)])
     bench.submit(1)
     bench.hear(2)
-    assert [bench.pool.cancel(1, SMALL) for _ in range(2)] == [[Release(2)], []]
+    assert [bench.pool.cancel(1, SMALL, 0) for _ in range(2)] == [[Release(2)], []]
+
+
+def with_three_at_once():
+    bench = Bench(4)
+    bench.submit(4, timeout_seconds=1)
+    bench.hear(1)
+    extras = (Piece(2, 0, b"call"), Piece(3, 0, b"call"))
+    assert bench.hear(1, result(0, wanted=9))[-1] == Send(BACK, Work(Piece(1, 0, b"call"), 4, extras))
+    return bench
+
+
+def test_quick_tasks_share_a_message_and_a_slow_one_gives_back_those_behind_it():
+    first = Piece(1, 0, b"one")
+    effects = with_three_at_once().hear(1, result(3, earlier=(first, Piece(2, 0, b"two"))))
+    assert effects[:3] == [Finish(1, b"one"), Finish(2, b"two"), Finish(3, b"result")]
+    bench = with_three_at_once()
+    assert bench.hear(1, Keep((first,), 2)) == [Finish(1, b"one"), Running(3, False), Send(BACK, Noted())]
+    assert bench.hear(1, result(2)) == [Finish(2, b"result"), Running(3, True), work(3)]
+    assert bench.hear(1, Keep((first,), 2)) == [Send(BACK, Noted())]
+
+
+def test_when_a_worker_with_several_tasks_dies_each_runs_again_alone_and_a_cancel_spares_the_others():
+    bench = with_three_at_once()
+    died = job("failed", state="failed", exit_code=139)
+    assert bench.changed(1, died) == [*(Running(task, False) for task in (1, 2, 3)), Release(1)]
+    bench.after(0)
+    assert bench.hear(2, Next(wanted=9)) == [Running(1, True), work(1)]
+    assert with_three_at_once().pool.cancel(2, SMALL, 0) == [Running(1, False), Running(3, False), Release(1)]
 
 
 def test_a_spent_worker_gets_no_other_task():

@@ -37,7 +37,9 @@ class _Raised(NamedTuple):
 def pack(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
     """The import path goes first, since unpickling the call imports its modules."""
     file = io.BytesIO()
-    pickle.dump([os.path.abspath(entry) for entry in sys.path], file)
+    pickle.dump(
+        [entry if entry.startswith("/") else os.path.abspath(entry) for entry in map(str, sys.path)], file
+    )
     cloudpickle.dump((function, args, kwargs), file)
     return file.getvalue()
 
@@ -60,7 +62,7 @@ def run(call: bytes, set_path: Callable[[list[str]], None]) -> tuple[bytes, Verd
         return pickle.dumps(_Raised(pickled, text)), Verdict(None, failed=True)
 
 
-def settle(future: Future[Any], result: bytearray) -> None:
+def settle(future: Future[Any], result: bytes | bytearray) -> None:
     try:
         value = pickle.loads(result)
     except Exception as error:

@@ -176,9 +176,9 @@ class Coordinator:
     def out_of_reach(self, worker: int, why: str) -> None:
         self._events.put_nowait(partial(self._pool.out_of_reach, worker, why))
 
-    def _cancel(self, task: int, kind: Kind, _: float) -> list[pool.Effect]:
+    def _cancel(self, task: int, kind: Kind, now: float) -> list[pool.Effect]:
         self._futures.pop(task, None)
-        return self._pool.cancel(task, kind)
+        return self._pool.cancel(task, kind, now)
 
     def _tick(self, now: float) -> list[pool.Effect]:
         self._timer = None

@@ -9,13 +9,14 @@ with its job, not with its ranks' results: a rank also fails when an owner evict
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from sublet.contracts.jobs import Job
 from sublet.futures import protocol
-from sublet.futures.protocol import Dismissed, Fetch, Next, Noted, Piece, Reply, Request
+from sublet.futures.protocol import Dismissed, Fetch, Keep, Next, Noted, Piece, Reply, Request
 from sublet.futures.tasks import Backlog, Kind, Run, Task
 
 # A worker that has been queued this long is waiting for GPUs, and not just for the scheduler.
@@ -59,7 +60,7 @@ class Running(Struct, frozen=True):
 
 class Finish(Struct, frozen=True):
     task: int
-    result: bytearray
+    result: bytes | bytearray
 
 
 class TimeOut(Struct, frozen=True):
@@ -87,6 +88,7 @@ class _Worker(Struct, eq=False):
     # Earlier attempts are over, whatever they may still say.
     attempt: int = 1
     served: int = 0
+    wanted: int = 1
     run: Run | None = None
     # The ranks that have asked for a task, and have had no answer.
     asking: dict[int, Address] = {}
@@ -127,11 +129,12 @@ class Pool:
             self._grow(task.kind, now)
         return self._taken()
 
-    def cancel(self, task_id: int, kind: Kind) -> list[Effect]:
+    def cancel(self, task_id: int, kind: Kind, now: float) -> list[Effect]:
         line = self._lines[kind]
         line.backlog.discard(task_id)
         for worker in line.those("busy"):
-            if worker.run and worker.run.task.id == task_id:
+            if worker.run and task_id in worker.run.tasks:
+                self._requeue(line, (it for it in worker.run.tasks.values() if it.id != task_id), now)
                 self._release(worker)
         return self._taken()
 
@@ -149,6 +152,9 @@ class Pool:
         match request.question, worker.run:
             case Next() as asked, _:
                 self._next(worker, request.rank, asked, address, now)
+            case Keep(earlier, task), _:
+                self._narrow(worker, earlier, task, now)
+                self._effects.append(Send(address, Noted()))
             case Fetch(task, offset), Run() as run if task == run.task.id:
                 self._effects.append(Send(address, run.piece(offset)))
             case Piece() as piece, Run() as run:
@@ -205,6 +211,9 @@ class Pool:
     # Tasks.
 
     def _next(self, worker: _Worker, rank: int, asked: Next, address: Address, now: float) -> None:
+        if asked.last:
+            self._narrow(worker, asked.earlier, asked.last.task, now)
+        worker.wanted = asked.wanted
         if run := worker.run:
             if not run.ends_with(rank, asked):
                 return self._effects.append(Send(address, run.work()))
@@ -220,24 +229,31 @@ class Pool:
             return self._release(worker)
         return self._hand_out(self._lines[worker.kind], now)
 
+    def _narrow(self, worker: _Worker, earlier: Iterable[Piece], kept: int, now: float) -> None:
+        if worker.run and worker.run.extras and kept in worker.run.tasks:
+            others = dict(worker.run.tasks)
+            worker.run = Run(others.pop(kept))
+            self._effects += [Finish(others.pop(piece.task).id, piece.data) for piece in earlier]
+            self._requeue(self._lines[worker.kind], others.values(), now)
+
     def _hand_out(self, line: _Line, now: float) -> None:
         while line.backlog and line.idle:
             worker = next(reversed(line.idle.values()))
-            run = worker.run = Run(line.backlog.pop())
+            share = math.ceil(len(line.backlog) / len(line.idle))
+            run = worker.run = Run(*line.backlog.take(min(worker.wanted, share)))
             self._enter(worker, "busy", now)
-            self._effects.append(Running(run.task.id, True))
+            self._effects += [Running(task, True) for task in run.tasks]
             self._answer(worker, run.work())
 
     def _answer(self, worker: _Worker, reply: Reply) -> None:
         self._effects += [Send(address, reply) for address in worker.asking.values()]
         worker.asking = {}
 
-    def _put_back(self, worker: _Worker, now: float) -> None:
-        if run := worker.run:
-            worker.run, line = None, self._lines[worker.kind]
-            self._effects.append(Running(run.task.id, False))
-            line.backlog.add(run.task)
-            self._hand_out(line, now)
+    def _requeue(self, line: _Line, tasks: Iterable[Task], now: float) -> None:
+        for task in tasks:
+            self._effects.append(Running(task.id, False))
+            line.backlog.add(task)
+        self._hand_out(line, now)
 
     # A worker's fate.
 
@@ -245,7 +261,9 @@ class Pool:
         if attempt > worker.attempt:
             worker.attempt, worker.served, worker.asking = attempt, 0, {}
             self._enter(worker, "queued", now)
-            self._put_back(worker, now)
+            if run := worker.run:
+                worker.run = None
+                self._requeue(self._lines[worker.kind], run.tasks.values(), now)
 
     def _ended(self, worker: _Worker, job: Job, now: float) -> None:
         if not (run := worker.run):
@@ -255,23 +273,25 @@ class Pool:
         too_old = job.state == "expired" and worker.served
         if result:
             self._effects.append(Finish(run.task.id, result))
-        elif job.exit_code == protocol.ABANDONED or too_old:
-            self._put_back(worker, now)
+        elif job.exit_code == protocol.ABANDONED or too_old or run.extras:
+            suspects = (task._replace(suspect=True) for task in run.tasks.values())
+            self._requeue(self._lines[worker.kind], suspects, now)
         else:
             return self._lose(worker, f"ended during this task: {job.reason}", now)
         return self._release(worker)
 
     def _lose(self, worker: _Worker, what: str, now: float) -> None:
         """One that fails to start may only have met a bad node. With no other in sight, nothing can run."""
-        line, doomed = self._lines[worker.kind], []
+        line = self._lines[worker.kind]
+        doomed: tuple[int, ...] = ()
         if worker.run:
-            doomed = [worker.run.task.id]
+            doomed = tuple(worker.run.tasks)
         elif worker.phase != "idle":
             line.rests_until = now + REST_SECONDS
             if not set(line.those("loading", "idle", "busy")) - {worker}:
-                doomed = [line.backlog.pop().id for _ in range(len(line.backlog))]
+                doomed = line.backlog.clear()
         if doomed:
-            self._effects.append(Fail(tuple(doomed), worker.id, what))
+            self._effects.append(Fail(doomed, worker.id, what))
         self._release(worker)
 
     def _check_deadline(self, worker: _Worker, now: float) -> None:

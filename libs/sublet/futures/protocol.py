@@ -2,6 +2,9 @@
 
 The worker asks and the executor answers. A request names its task and its offset, so repeating one is
 harmless, and a worker repeats whatever goes unanswered. That is all the recovery that a lost connection needs.
+
+A message costs more than a quick task, so a worker that finds its tasks quick asks for several at once. If
+they turn out slow, it keeps only the one that it is running.
 """
 
 from msgspec import Struct
@@ -47,6 +50,16 @@ class Next(_Tagged, frozen=True):
     failed: bool = False
     # The task left this process unfit for another.
     spent: bool = False
+    # The whole results of the tasks that it ran before the last.
+    earlier: tuple[Piece, ...] = ()
+    wanted: int = 1
+
+
+class Keep(_Tagged, frozen=True):
+    """Of the tasks that it was given, it has finished these, keeps this one, and will not start the rest."""
+
+    earlier: tuple[Piece, ...]
+    task: int
 
 
 class Fetch(_Tagged, frozen=True):
@@ -57,7 +70,7 @@ class Fetch(_Tagged, frozen=True):
 class Ping(_Tagged, frozen=True): ...
 
 
-Question = Next | Fetch | Piece | Ping
+Question = Next | Keep | Fetch | Piece | Ping
 
 
 class Request(Struct, frozen=True):
@@ -70,6 +83,8 @@ class Request(Struct, frozen=True):
 class Work(_Tagged, frozen=True):
     first: Piece
     size: int
+    # More tasks, each whole, to run in order after the first.
+    extras: tuple[Piece, ...] = ()
 
 
 class Noted(_Tagged, frozen=True): ...

@@ -20,6 +20,12 @@ class Task(NamedTuple):
     call: bytes
     priority: float = 0
     timeout_seconds: float | None = None
+    # It was among several that a worker had when it died.
+    suspect: bool = False
+
+    @property
+    def goes_alone(self) -> bool:
+        return self.suspect or self.timeout_seconds is not None
 
 
 class Backlog:
@@ -39,23 +45,41 @@ class Backlog:
     def discard(self, task_id: int) -> None:
         self._tasks.pop(task_id, None)
 
-    def pop(self) -> Task:
-        while True:
-            if task := self._tasks.pop(heapq.heappop(self._order)[1], None):
-                return task
+    def take(self, most: int) -> list[Task]:
+        """The next task, and those behind it that can share its message."""
+        taken: list[Task] = []
+        size = 0
+        while self._tasks and len(taken) < most:
+            if task := self._tasks.get(self._order[0][1]):
+                size += len(task.call)
+                if taken and (size > PIECE_BYTES or task.goes_alone or taken[0].goes_alone):
+                    break
+                taken.append(self._tasks.pop(task.id))
+            heapq.heappop(self._order)
+        return taken
+
+    def clear(self) -> tuple[int, ...]:
+        ids = tuple(self._tasks)
+        self._tasks, self._order = {}, []
+        return ids
 
 
 class Run:
-    """One try at a task: its call goes out in pieces, and each rank's result comes back in pieces."""
+    """One try at a task: its call goes out in pieces, and each rank's result comes back in pieces.
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    With extras it is not known which task the worker is on. Its next word makes this a run of one task.
+    """
+
+    def __init__(self, task: Task, *extras: Task) -> None:
+        self.task, self.extras = task, extras
+        self.tasks = {it.id: it for it in (task, *extras)}
         self._results: dict[int, bytearray] = {}
         # The ranks whose results are whole, in the order that they ended, and whether each failed.
         self._ended: dict[int, bool] = {}
 
     def work(self) -> Work:
-        return Work(self.piece(0), len(self.task.call))
+        extras = tuple(Piece(task.id, 0, task.call) for task in self.extras)
+        return Work(self.piece(0), len(self.task.call), extras)
 
     def piece(self, offset: int) -> Piece:
         return Piece(self.task.id, offset, self.task.call[offset : offset + PIECE_BYTES])

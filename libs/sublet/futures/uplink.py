@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from sublet.bus.connection import NoResponders, addresses
 from sublet.client.line import Line
 from sublet.errors import SubletError
-from sublet.futures import protocol
+from sublet.futures import batch, protocol
 from sublet.futures.protocol import PIECE_BYTES, Dismissed, Fetch, Next, Piece, Ping, Request, Ticket, Work
 from sublet.futures.seal import Seal, nonce_of
 
@@ -24,10 +23,7 @@ _FIRST_CONTACT_SECONDS = 20.0
 _OUTAGE_SECONDS = 300.0
 
 
-class Done(NamedTuple):
-    result: bytes
-    failed: bool
-    spent: bool
+Execute = Callable[[batch.Batch], asyncio.Future[batch.Done]]
 
 
 class Leave(Exception):
@@ -43,23 +39,39 @@ class Uplink:
         self._job_id, self._attempt = os.environ["SUBLET_JOB_ID"], int(os.environ["SUBLET_ATTEMPT"])
         self._rank = int(os.environ.get("RANK", 0)) if ticket.gang else 0
 
-    async def serve(self, execute: Callable[[bytes], Awaitable[Done]]) -> None:
+    async def serve(self, execute: Execute) -> None:
         """Until it is time to go, which it says by raising `Leave`."""
         jobs = [asyncio.create_task(self._work(execute)), asyncio.create_task(self._mind_the_executor())]
         done, _ = await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
-    async def _work(self, execute: Callable[[bytes], Awaitable[Done]]) -> None:
+    async def _work(self, execute: Execute) -> None:
         asked = Next()
         while True:
             work = await self._insist(asked, _ANSWER_SECONDS)
             if not isinstance(work, Work):
                 asked = Next()
                 continue
-            asked = await self._upload(work.first.task, await execute(await self._download(work)))
+            asked = await self._do(work, execute)
             if self._ticket.gang:
                 await self._insist(asked, _ANSWER_SECONDS)
                 raise Leave(int(asked.failed))
+
+    async def _do(self, work: Work, execute: Execute) -> Next:
+        """The last piece of the last result goes with the request for more."""
+        tasks = batch.Batch(work, await self._download(work))
+        running = execute(tasks)
+        if work.extras:
+            await asyncio.wait([running], timeout=batch.SECONDS)
+        kept = tasks.cut()
+        earlier = kept.earlier
+        if work.extras and not (running.done() and len(running.result().result) <= PIECE_BYTES):
+            await self._insist(kept, _ANSWER_SECONDS)
+            earlier = ()
+        done = await running
+        return Next(
+            await self._upload(kept.task, done.result), done.failed, done.spent, earlier, tasks.wanted
+        )
 
     async def _download(self, work: Work) -> bytes:
         pieces = [work.first.data]
@@ -69,14 +81,12 @@ class Uplink:
             pieces.append(piece.data)
         return b"".join(pieces)
 
-    async def _upload(self, task: int, done: Done) -> Next:
-        """All but the last piece, which goes with the request for the next task."""
-        *offsets, last = range(0, len(done.result), PIECE_BYTES)
+    async def _upload(self, task: int, result: bytes) -> Piece:
+        """All but the last piece, which it returns."""
+        *offsets, last = range(0, len(result), PIECE_BYTES)
         for offset in offsets:
-            await self._insist(
-                Piece(task, offset, done.result[offset : offset + PIECE_BYTES]), _PIECE_SECONDS
-            )
-        return Next(Piece(task, last, done.result[last:]), done.failed, done.spent)
+            await self._insist(Piece(task, offset, result[offset : offset + PIECE_BYTES]), _PIECE_SECONDS)
+        return Piece(task, last, result[last:])
 
     async def _mind_the_executor(self) -> None:
         loop = asyncio.get_running_loop()

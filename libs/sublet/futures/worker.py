@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -17,8 +16,9 @@ import uvloop
 
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.futures import calls, protocol
+from sublet.futures.batch import Batch, Done
 from sublet.futures.protocol import Ticket
-from sublet.futures.uplink import Done, Leave, Uplink
+from sublet.futures.uplink import Leave, Uplink
 
 # For exit handlers, and for threads that a task left running.
 _EXIT_SECONDS = 30.0
@@ -32,6 +32,8 @@ class Surroundings:
         self._same_python = same_python
         self._path = list(sys.path)
         self._environment = dict(os.environb)
+        # Comparing through `os.environb` would cost more than a quick task.
+        self._live: dict[bytes, bytes] = vars(os.environb)["_data"]
         self._folder = os.getcwd()
 
     def set_path(self, clients: list[str]) -> None:
@@ -39,8 +41,8 @@ class Surroundings:
 
     def restore(self) -> bool:
         """False if that cannot be done. CUDA reads its variable once, and may have read a task's value."""
-        left = dict(os.environb)
-        if left != self._environment:
+        same_devices = self._live.get(_DEVICES) == self._environment.get(_DEVICES)
+        if self._live != self._environment:
             os.environb.clear()
             os.environb.update(self._environment)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -48,37 +50,45 @@ class Surroundings:
             os.chdir(self._folder)
         except OSError:
             return False
-        return left.get(_DEVICES) == self._environment.get(_DEVICES)
+        return same_devices
 
 
 class Worker:
     def __init__(self, ticket: Ticket) -> None:
         self._uplink = Uplink(ticket)
         self._surroundings = Surroundings(ticket.same_python)
-        # A call and where its result goes, or the code to exit with.
-        self._orders: queue.SimpleQueue[tuple[bytes, Callable[[Done], object]] | int] = queue.SimpleQueue()
+        # Tasks and where their last result goes, or the code to exit with.
+        self._orders: queue.SimpleQueue[tuple[Batch, asyncio.Future[Done]] | int] = queue.SimpleQueue()
         self._busy = False
+        self._pid = os.getpid()
+        self._loop = uvloop.new_event_loop()
 
     def run(self) -> int:
         threading.Thread(target=self._talk, name="sublet-uplink", daemon=True).start()
-        pid = os.getpid()
         while not isinstance(order := self._orders.get(), int):
-            call, report = order
-            try:
-                result, verdict = calls.run(call, self._surroundings.set_path)
-            except SystemExit as asked:
-                print(f"sublet: the task called sys.exit({asked.code!r})", file=sys.stderr)
-                _exit_now(asked.code if isinstance(asked.code, int) else 1)
-            if os.getpid() != pid:  # the task forked, and this is the child
-                _exit_now(int(verdict.failed))
-            report(Done(result, verdict.failed, not self._surroundings.restore() or verdict.spent))
-            del order, call, result
+            batch, finished = order
+            while batch.goes_on_after(done := self._run_one(batch.call)):
+                pass
+            self._busy = False
+            self._loop.call_soon_threadsafe(finished.set_result, done)
+            del order, batch, finished, done  # they may be large, and the next task may be long in coming
         return order
+
+    def _run_one(self, call: bytes) -> Done:
+        try:
+            result, verdict = calls.run(call, self._surroundings.set_path)
+        except SystemExit as asked:
+            if os.getpid() == self._pid:
+                print(f"sublet: the task called sys.exit({asked.code!r})", file=sys.stderr)
+            _exit_now(asked.code if isinstance(asked.code, int) else int(asked.code is not None))
+        if os.getpid() != self._pid:  # the task forked, and this is the child
+            _exit_now(int(verdict.failed))
+        return Done(result, verdict.failed, not self._surroundings.restore() or verdict.spent)
 
     def _talk(self) -> None:
         code = 1
         try:
-            uvloop.new_event_loop().run_until_complete(self._uplink.serve(self._execute))
+            self._loop.run_until_complete(self._uplink.serve(self._execute))
         except Leave as leave:
             code = leave.code
             if leave.why:
@@ -91,16 +101,11 @@ class Worker:
             time.sleep(_EXIT_SECONDS)
         _exit_now(code)
 
-    async def _execute(self, call: bytes) -> Done:
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[Done] = loop.create_future()
+    def _execute(self, batch: Batch) -> asyncio.Future[Done]:
+        finished: asyncio.Future[Done] = self._loop.create_future()
         self._busy = True
-        self._orders.put((call, lambda it: loop.call_soon_threadsafe(done.set_result, it)))
-        del call
-        try:
-            return await done
-        finally:
-            self._busy = False
+        self._orders.put((batch, finished))
+        return finished
 
 
 def _exit_now(code: int) -> NoReturn:
