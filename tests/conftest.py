@@ -66,7 +66,13 @@ def up(tmp_path, nats_server):
 @pytest.fixture(scope="module")
 def lending(tmp_path_factory, nats_server):
     """One cluster of two GPUs for a whole module, whose tests leave it as they found it."""
-    cluster = Cluster(tmp_path_factory.mktemp("lending"), nats_server, window="0", stop_grace=0.5)
+    cluster = Cluster(
+        tmp_path_factory.mktemp("lending"),
+        nats_server,
+        window="0",
+        stop_grace=0.5,
+        env={"SUBLET_NODE_CORES": "4"},
+    )
     try:
         yield cluster.start()
     finally:

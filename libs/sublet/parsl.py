@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 try:
-    from parsl.app.errors import AppTimeout, RemoteExceptionWrapper
+    from parsl.app.errors import AppTimeout, MissingOutputs, RemoteExceptionWrapper
     from parsl.executors.base import ParslExecutor
     from parsl.executors.errors import InvalidResourceSpecification
     from parsl.executors.execute_task import execute_task
@@ -24,7 +24,10 @@ from sublet.errors import JobRejected, SubletError
 from sublet.futures.calls import Verdict
 from sublet.futures.executor import Executor, Submitter, TaskOptions
 
-_KEYS = ("gpus", "cores", "memory", "priority", "running_time_min")
+_RANK_KEYS = ("num_nodes", "num_ranks", "ranks_per_node")
+_KEYS = ("gpus", "cores", "memory", "priority", "running_time_min", *_RANK_KEYS)
+# Under Parsl's MPIExecutor these start the ranks. Here every rank already runs the app.
+_NO_LAUNCHERS = {f"PARSL_{name}_PREFIX": "" for name in ("MPI", "MPIEXEC", "SRUN", "APRUN")}
 # Parsl warns of anything larger, for the sake of its own executors' transports.
 _ANY_SIZE = 2**62
 
@@ -86,15 +89,46 @@ def _options(asked: Mapping[str, Any]) -> TaskOptions:
         raise InvalidResourceSpecification(unknown, f"Sublet takes: {', '.join(_KEYS)}")
     numbers = {key: _number(key, value) for key, value in asked.items()}
     options: TaskOptions = {}
-    if "gpus" in numbers:
-        options["gpus"] = numbers["gpus"]
-    if "cores" in numbers:
-        options["cpus"] = numbers["cores"]
+    if numbers.keys() & set(_RANK_KEYS):
+        options = _with_ranks(numbers)
+    else:
+        if "gpus" in numbers:
+            options["gpus"] = numbers["gpus"]
+        if "cores" in numbers:
+            options["cpus"] = numbers["cores"]
     if "memory" in numbers:
         options["mem"] = int(numbers["memory"] * 2**20)
     if "priority" in numbers:
         options["priority"] = -numbers["priority"]
     return options
+
+
+def _with_ranks(numbers: Mapping[str, Any]) -> TaskOptions:
+    """Any two of the three counts give the third. `gpus` and `cores` are for all ranks together."""
+    given = numbers.keys() & set(_RANK_KEYS)
+    if not all(isinstance(numbers[key], int) and numbers[key] > 0 for key in given):
+        raise InvalidResourceSpecification(given, "give whole numbers, from 1")
+    nodes, each = numbers.get("num_nodes"), numbers.get("ranks_per_node")
+    ranks = numbers.get("num_ranks") or (nodes or 1) * (each or 1)
+    each = each or (nodes and math.ceil(ranks / nodes))
+    if nodes and each and math.ceil(ranks / each) != nodes:
+        raise InvalidResourceSpecification(
+            given, f"{ranks} ranks, {each} to a node, do not make {nodes} nodes"
+        )
+    gpus = numbers.get("gpus", ranks)
+    if gpus > ranks and gpus % ranks:
+        raise InvalidResourceSpecification({"gpus"}, f"{gpus} GPUs cannot be shared evenly by {ranks} ranks")
+    layout = {
+        "ranks": ranks,
+        "ranks_per_node": each,
+        "cores_per_rank": max(numbers.get("cores", ranks) // ranks, 1),
+        "gpu_processes": min(gpus, ranks),
+        "gpus_per_rank": max(gpus // ranks, 1),
+        "mpi": True,
+    }
+    counts = dict(zip(_RANK_KEYS, (nodes, ranks, each), strict=True))
+    told = {f"PARSL_{key.upper()}": str(count) for key, count in counts.items() if count}
+    return {"layout": layout, "env": _NO_LAUNCHERS | told}
 
 
 def _number(key: str, value: Any) -> Any:
@@ -124,8 +158,9 @@ def _run(app: bytes) -> Verdict:
     Any that have left this process's tree go with the worker's job.
     """
     result = execute_task(app)
-    failed = isinstance(result, RemoteExceptionWrapper)
-    timed_out = failed and isinstance(result.e_value, AppTimeout)
-    if timed_out:
+    error = result.e_value if isinstance(result, RemoteExceptionWrapper) else None
+    if isinstance(error, MissingOutputs) and os.environ.get("RANK", "0") != "0":
+        error = None  # they may be rank 0's to write, and it checks too
+    if timed_out := isinstance(error, AppTimeout):
         procs.signal_descendants(os.getpid(), signal.SIGKILL)
-    return Verdict(_Serialized(result), failed, spent=timed_out)
+    return Verdict(_Serialized(result), failed=error is not None, spent=timed_out)

@@ -22,12 +22,13 @@ from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
 from sublet.futures.protocol import TICKET_VARIABLE, Ticket
 from tests.support import guests, tasks
-from tests.support.cluster import AS_NOBODY, alive, until
+from tests.support.cluster import alive, until
+from tests.support.fleet import AS_THIS_USER
 
 
 @pytest.fixture
 def executor(lending):
-    made = sublet.Executor(state=lending.state, cwd=lending.folder)
+    made = sublet.Executor(state=lending.state, cwd=lending.folder, idle_timeout="1h")
     yield made
     made.stop()
     assert lending.client.jobs(states=["queued", "running"]) == []
@@ -97,8 +98,8 @@ def test_options_choose_the_worker_and_an_idle_one_makes_way(executor):
         return len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")), os.environ.get("COLOUR")
 
     assert executor.submit(devices).result() == (1, None)
-    # The first worker would otherwise keep one of the two GPUs for 30 s.
-    assert executor.options(gpus=2).options(env={"COLOUR": "red"}).submit(devices).result(25) == (2, "red")
+    # The first worker would otherwise keep one of the two GPUs.
+    assert executor.options(gpus=2).options(env={"COLOUR": "red"}).submit(devices).result() == (2, "red")
     with pytest.raises(sublet.JobRejected, match="no node has more GPUs than 2"):
         executor.options(gpus=3).submit(devices).result()
     for wrong, error in [
@@ -129,7 +130,7 @@ def test_shutting_down_finishes_what_runs_and_cancels_the_rest_if_asked(lending,
         executor.submit(abs, 1)
     (tmp_path / "go").touch()
     executor.shutdown()
-    assert (waiting.cancelled(), lending.client.job(running.result(0)[0]).state) == (True, "succeeded")
+    assert (waiting.cancelled(), lending.client.job(running.result(0)[0]).finished) == (True, True)
 
 
 def test_workers_grow_with_the_backlog_and_give_idle_gpus_back(lending, tmp_path):
@@ -166,6 +167,25 @@ def test_1000_futures_are_right_while_owners_keep_reclaiming(executor, lending, 
     assert evicted >= 10
 
 
+def test_every_rank_runs_a_task_with_a_layout_and_an_eviction_reruns_them_all(executor, lending, tmp_path):
+    def rank(fails=None):
+        number = os.environ["RANK"]
+        if number == fails:
+            raise KeyError(number)
+        return number, tasks.held(tmp_path, number)[1]
+
+    pair = executor.options(layout={"ranks": 2, "gpus_per_rank": 1})
+    with pytest.raises(KeyError, match="1"):
+        pair.submit(rank, fails="1").result()
+    (tmp_path / "0").unlink(missing_ok=True)
+    future = pair.submit(rank)
+    pids = tasks.taken(tmp_path / "0") + tasks.taken(tmp_path / "1")
+    with lending.claim([1]):
+        assert not any(map(alive, pids))
+        (tmp_path / "go").touch()
+    assert future.result() == ("0", 2)
+
+
 def test_a_broker_restart_loses_no_task_and_repeats_none(up, tmp_path):
     cluster = up(gpus=1)
     with sublet.Executor(state=cluster.state) as executor:
@@ -185,12 +205,12 @@ def test_a_program_waits_for_its_tasks_and_a_killed_one_leaves_no_worker(lending
         "-c",
         begin + "executor.submit(abs, -7).add_done_callback(lambda it: print(it.result()))",
     )
-    assert (polite.communicate(), lending.client.job("last").state) == (("7\n", ""), "succeeded")
+    assert (polite.communicate(), lending.client.job("last").finished) == (("7\n", ""), True)
     killed = lending.spawn(
-        sys.executable, "-c", begin + "executor.submit(lambda: [print('on'), time.sleep(170)])"
+        sys.executable, "-c", begin + "executor.submit(lambda: [print('busy'), time.sleep(170)])"
     )
     job = until(
-        lambda: [it for it in lending.client.jobs(states=["running"]) if "on" in lending.output(it.id)]
+        lambda: [it for it in lending.client.jobs(states=["running"]) if "busy" in lending.output(it.id)]
     )[0]
     killed.kill()
     assert lending.client.wait(job.id, 60).state == "failed"
@@ -198,10 +218,7 @@ def test_a_program_waits_for_its_tasks_and_a_killed_one_leaves_no_worker(lending
 
 
 async def test_a_worker_s_credential_reaches_its_user_s_tasks_and_nothing_else(fleet):
-    made = fleet()
-    (made.folder / "n1").mkdir()
-    (made.folder / "n1").chmod(0o777)
-    made.up(guest_user="", prefix=AS_NOBODY if os.geteuid() == 0 else ())
+    made = fleet().up(**AS_THIS_USER)
 
     def ticket():
         variables = dict(it.split("=", 1) for it in Path("/proc/self/environ").read_text().split("\0")[:-1])

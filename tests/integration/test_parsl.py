@@ -12,9 +12,11 @@ import sublet
 from sublet import simulated
 from tests.support import guests, tasks
 from tests.support.cluster import alive, until
-from tests.support.needs import need
+from tests.support.fleet import AS_THIS_USER
+from tests.support.needs import need, need_program
 
 PYTEST_8 = Path(sys.prefix) / "pytest8"
+HYBRID = Path(__file__).parents[2] / "examples/hybrid.c"
 CONFIG = """
 from parsl.config import Config
 from sublet.parsl import SubletExecutor
@@ -39,7 +41,7 @@ def load(parsl, lending, tmp_path):
     kernels = []
 
     def start(**settings):
-        executor = SubletExecutor(state=lending.state, cwd=tmp_path, **settings)
+        executor = SubletExecutor(**{"state": lending.state, "cwd": tmp_path} | settings)
         config = parsl.Config([executor], run_dir=str(tmp_path / "runinfo"), usage_tracking=0, retries=0)
         kernels.append(parsl.load(config))
 
@@ -104,9 +106,12 @@ def test_a_bash_app_that_times_out_is_killed(parsl, load, tmp_path):
         return "trap '' TERM; (setsid sleep 170 & echo $! >> pids); sleep 170 & echo $$ $! >> pids; wait"
 
     load()
-    with pytest.raises(parsl.app.errors.AppTimeout):
-        linger(walltime=1).result()
-    pids = tasks.taken(tmp_path / "pids")
+    for walltime in (0.5, 3, 20):  # until one is long enough for it to start them all
+        (tmp_path / "pids").write_text("")
+        with pytest.raises(parsl.app.errors.AppTimeout):
+            linger(walltime=walltime).result()
+        if len(pids := tasks.taken(tmp_path / "pids")) == 3:
+            break
     assert len(pids) == 3
     until(lambda: not any(map(alive, pids)))
 
@@ -173,6 +178,27 @@ def test_resources_and_priorities_are_honoured_and_wrong_ones_refused(parsl, loa
         ({"disk": 1}, "Sublet takes: gpus"),
         ({"gpus": "many"}, "a number"),
         ({"gpus": 0}, ">= 1"),
+        ({"num_nodes": 3, "num_ranks": 4, "ranks_per_node": 2}, "do not make 3 nodes"),
+        ({"num_ranks": 2, "gpus": 3}, "evenly"),
+        ({"num_ranks": 0}, "from 1"),
     ]:
         with pytest.raises(parsl.executors.errors.InvalidResourceSpecification, match=cause):
             ask(**wrong).result()
+
+
+def test_an_mpi_app_runs_across_two_nodes(parsl, fleet, load):
+    need_program("mpicc", "openmpi-bin libopenmpi-dev")
+    site = fleet(nodes=("n1", "n2")).up_with_nodes("n1", "n2", node_cores=4, **AS_THIS_USER)
+    subprocess.run(["mpicc", "-fopenmp", "-o", site.folder / "hybrid", HYBRID], check=True)
+
+    @parsl.bash_app
+    def hybrid(parsl_resource_specification):
+        return "set -u; $PARSL_MPI_PREFIX ./hybrid"
+
+    load(credentials=site.file_of("alice"), cwd=site.folder)
+    assert (
+        hybrid(parsl_resource_specification={"num_nodes": 2, "ranks_per_node": 2, "cores": 8}).result() == 0
+    )
+    job = site.client("alice").job("last")
+    assert [len(part.gpus) for part in job.attempts[0].parts] == [2, 2]
+    assert sorted(re.findall(r"rank (\d): 2 threads of 8", site.output(job.id))) == list("0123")

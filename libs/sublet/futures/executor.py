@@ -39,6 +39,8 @@ class TaskOptions(TypedDict, total=False):
     cwd: PathLike | None
     env: Mapping[str, str] | None
     name: str | None
+    # Every rank runs the task, in a job of its own. The result is rank 0's.
+    layout: Mapping[str, int | float | str | bool | None] | None
 
 
 class Submitter(concurrent.futures.Executor):
