@@ -12,6 +12,8 @@ try:
     from parsl.executors.base import ParslExecutor
     from parsl.executors.errors import InvalidResourceSpecification
     from parsl.executors.execute_task import execute_task
+    from parsl.monitoring.radios.base import RadioConfig
+    from parsl.monitoring.radios.filesystem import FilesystemRadio
     from parsl.serialize.errors import SerializationError
     from parsl.serialize.facade import deserialize, pack_apply_message, serialize
 except ModuleNotFoundError as error:
@@ -41,12 +43,14 @@ class SubletExecutor(ParslExecutor):
         *,
         working_dir: str | None = None,
         storage_access: list[Any] | None = None,
+        remote_monitoring_radio: RadioConfig | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
         self.label = label
         self.working_dir = working_dir
         self.storage_access = storage_access
+        self.remote_monitoring_radio = remote_monitoring_radio or FilesystemRadio()
         self._settings = settings
         self._executor: Executor | None = None
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -40,9 +42,11 @@ def load(parsl, lending, tmp_path):
 
     kernels = []
 
-    def start(**settings):
+    def start(monitoring=None, **settings):
         executor = SubletExecutor(**{"state": lending.state, "cwd": tmp_path} | settings)
-        config = parsl.Config([executor], run_dir=str(tmp_path / "runinfo"), usage_tracking=0, retries=0)
+        config = parsl.Config(
+            [executor], run_dir=str(tmp_path / "runinfo"), usage_tracking=0, retries=0, monitoring=monitoring
+        )
         kernels.append(parsl.load(config))
 
     yield start
@@ -184,6 +188,19 @@ def test_resources_and_priorities_are_honoured_and_wrong_ones_refused(parsl, loa
     ]:
         with pytest.raises(parsl.executors.errors.InvalidResourceSpecification, match=cause):
             ask(**wrong).result()
+
+
+def test_an_app_reports_to_parsl_s_monitoring(parsl, load, tmp_path):
+    def reported():
+        with (
+            closing(sqlite3.connect(tmp_path / "runinfo/monitoring.db")) as database,
+            suppress(sqlite3.Error),
+        ):
+            return database.execute("select 1 from status where task_status_name = 'running'").fetchall()
+
+    load(monitoring=parsl.MonitoringHub())
+    assert parsl.python_app(tasks.place)().result()[1] == 1
+    until(reported)
 
 
 def test_an_mpi_app_runs_across_two_nodes(parsl, fleet, load):
