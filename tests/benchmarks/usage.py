@@ -1,0 +1,14 @@
+"""What processes cost, from /proc."""
+
+import os
+
+from sublet import procs
+
+
+def cpu_seconds(*pids):
+    fields = (procs.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:13] for pid in pids)
+    return sum(int(ticks) for own in fields for ticks in own) / os.sysconf("SC_CLK_TCK")
+
+
+def mebibytes(pid, name=b"Pss:", file="smaps_rollup"):
+    return int(procs.read(f"/proc/{pid}/{file}").partition(b"\n" + name)[2].split()[0]) / 1024
