@@ -16,6 +16,7 @@ from sublet.units import plural
 MAX_RANKS = 4096
 MAX_NODES = 256
 _MAX_GPUS = 1024
+_MAX_COUNT = 10**6
 _MAX_EXPRESSION = 100
 
 _COUNTS = {
@@ -99,6 +100,22 @@ def parse(description: Mapping[str, object]) -> Layout:
     return layout
 
 
+def override(description: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Each change replaces whatever said the same, in any spelling."""
+    replaced = {_MEANS.get(key, key) for key in changes}
+    replaced |= {"use_mpi", "cpu_process_type"} if "mpi" in changes else set()
+    kept: dict[str, Any] = {}
+    for key, value in description.items():
+        name = _MEANS.get(key, key)
+        parts = {name: (key, value)}
+        if name.endswith("_processes") and isinstance(value, str) and ":" in value:
+            names = name, name.replace("processes", "threads")
+            if not replaced.isdisjoint(names):
+                parts = {it: (it, half) for it, half in zip(names, value.split(":", 1), strict=True)}
+        kept.update(part for it, part in parts.items() if it not in replaced)
+    return {**kept, **changes}
+
+
 def _is_on(key: str, value: object) -> bool:
     """For a type: whether it is MPI."""
     allowed = _TYPES.get(key, ("true", "false"))
@@ -121,7 +138,9 @@ def _count(key: str, value: object) -> Count:
         ) from None
     if "$" in text:
         return text
-    if number < 0 or 0 < number < 1 or number > 10**6:
+    if number > _MAX_COUNT:
+        raise ValueError(f"{key} is {text!r}; it can be {_MAX_COUNT:,} at most")
+    if number < 0 or 0 < number < 1:
         raise ValueError(
             f"{key} is {text!r}; give a whole number that is not negative, since nothing is shared"
         )
@@ -165,6 +184,8 @@ def resolve(layout: Layout, cores: int, gpus: int) -> Counts:
             found = count if isinstance(count, int) else math.floor(_evaluate(count, cores, gpus))
         except ZeroDivisionError:
             raise ValueError(f"{name} divides by zero{where}") from None
+        if abs(found) > _MAX_COUNT:
+            raise ValueError(f"{name} is out of range{where}; it can be {_MAX_COUNT:,} at most")
         if found < least:
             raise ValueError(
                 f"{name} comes to {found}{where * isinstance(count, str)}; it must be at least {least}"

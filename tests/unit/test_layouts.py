@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sublet import layout
 from sublet.client import jobfile
 from sublet.errors import SubletError
+from sublet_cli.commands.job_flags import JobFlags
 
 
 def plan(description, cores=24, gpus=8):
@@ -74,6 +75,7 @@ def test_there_are_as_many_ranks_as_the_larger_count_and_the_first_have_the_gpus
         ({"ranks": 2, "processes": 3}, "ranks and processes disagree"),
         ({"ranks": 0, "gpu_processes": 0}, "1 to 4096 ranks"),
         ({"ranks": "$CPN / ($GPN - 8)"}, "divides by zero"),
+        ({"gpu_processes": 0, "gpus_per_rank": "$GPN" + "*1e308" * 15}, "out of range"),
         ({"rank": 2}, "did you mean ranks"),
         ({"mpi": "maybe"}, "use one of: true, false"),
         *(
@@ -100,7 +102,7 @@ def test_every_rank_has_one_place_and_no_node_is_overfilled(ranks, threads, most
 
 
 def test_a_job_file_has_flags_and_a_layout_and_its_paths_are_its_own(tmp_path):
-    (tmp_path / "rates.txt").write_bytes(b"\xef\xbb\xbf0.1\r\n\r\n a b\r\n")
+    (tmp_path / "rates.txt").write_bytes(b"\xef\xbb\xbf0.1 \r\n\r\n a b\r\n")
     file = tmp_path / "job.toml"
     file.write_text(
         'command = ["train", 3]\neach-line = "rates.txt"\ncwd = "run"\nranks = 2\ngpus = 2\n[env]\nLR = 0.1'
@@ -116,9 +118,25 @@ def test_a_job_file_has_flags_and_a_layout_and_its_paths_are_its_own(tmp_path):
     )
     for text, message in (
         ('command = "a b"', "list of words"),
+        ("each_line = []", "each_line is empty"),
+        ("each_line = [[1, 2]]", "quotes"),
         ("tyme = 1", "did you mean time"),
         ("env = {A = [1]}", "quotes"),
     ):
         file.write_text(text)
         with pytest.raises(SubletError, match=message):
             jobfile.read(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        ('processes = "6:3"\ncpu_process_type = "OS"', {"ranks": "2", "mpi": True}, (2, 3, 1, True)),
+        ('processes = "6:3"\ngpu_processes = 2', {"cores_per_rank": "1", "gpus": 1}, (6, 1, 1, False)),
+        ('gpus = "$GPN / 2"', {}, (4, 1, 4, False)),
+    ],
+)
+def test_a_flag_overrides_the_file_in_any_spelling(tmp_path, text, flags, expected):
+    (file := tmp_path / "job.toml").write_text(text)
+    found = plan(JobFlags(file=file, **flags).job(("true",))[1]["layout"])
+    assert (found.ranks, found.threads_per_process, found.gpus, found.mpi) == expected

@@ -14,12 +14,15 @@ _EXAMPLE = '{"command": ["python", "train.py"], "gpus": 2}'
 
 
 def read_lines(path: Path) -> list[str]:
-    """For `each_line`. Blank lines are left out."""
-    if not (
-        lines := [line for line in documents.read_text(path, "file of lines").split("\n") if line.strip()]
-    ):
+    """For `each_line`. Blank lines are left out, and so are spaces at the end of a line."""
+    text = documents.read_text(path, "file of lines")
+    if not (lines := [kept for line in text.split("\n") if (kept := line.rstrip())]):
         raise SubletError(f"{path} has no lines; put one task on each")
     return lines
+
+
+def _is_a_layouts(gpus: object) -> bool:
+    return isinstance(gpus, str) and ("$" in gpus or ":" in gpus)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[list[str], JobOptions]:
@@ -48,18 +51,22 @@ def read(path: str | os.PathLike[str]) -> tuple[list[str], JobOptions]:
         *take("arguments", list, words, []),
     ]
     env = take("env", dict, 'a table, like {LR = "0.1"}', {})
-    if not all(
-        isinstance(it, str | int | float) and not isinstance(it, bool) for it in (*command, *env.values())
-    ):
-        raise SubletError(f"{path}: command and env hold only text and numbers; put the rest in quotes")
+    lines = take("each_line", str | list, "a file's name, or a list of lines")
+    if lines in ("", []):
+        raise SubletError(f"{path}: each_line is empty; give a file's name, or a list of lines")
+    values = (*command, *env.values(), *(lines or ()))
+    if not all(isinstance(it, str | int | float) and not isinstance(it, bool) for it in values):
+        raise SubletError(
+            f"{path}: command, env and each_line hold only text and numbers; put the rest in quotes"
+        )
     options: dict[str, Any] = {"env": {name: str(value) for name, value in env.items()}}
     description = take("layout", dict, "a table, like {ranks = 4}", {})
-    if description or data.keys() & (layout.KEYS - {"gpus"}):
+    if description or data.keys() & (layout.KEYS - {"gpus"}) or _is_a_layouts(data.get("gpus")):
         inline = {key: data.pop(key) for key in [*data] if key in layout.KEYS}
         if both := inline.keys() & description.keys():
             raise SubletError(f"{path}: {min(both)} is given twice; leave one of them out")
         options["layout"] = description | inline
-    if lines := take("each_line", str | list, "a file's name, or a list of lines"):
+    if lines:
         options["each_line"] = (
             read_lines(path.parent / os.path.expanduser(lines)) if isinstance(lines, str) else lines
         )

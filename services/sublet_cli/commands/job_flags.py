@@ -7,6 +7,7 @@ from typing import Annotated, Any, cast
 
 from cyclopts import Parameter
 
+from sublet import layout
 from sublet.client import jobfile
 from sublet.client.submission import JobOptions
 from sublet.contracts.leases import Pin
@@ -83,8 +84,15 @@ class JobFlags:
         options: dict[str, Any] = {**from_file}
         options |= {name: value for name in _PLAIN_FLAGS if (value := getattr(self, name)) is not None}
         options["env"] = {**options.get("env", {}), **dict(map(_variable, self.env or ()))}
-        if described := {name: value for name in _LAYOUT_FLAGS if (value := getattr(self, name))}:
-            options["layout"] = {**options.get("layout", {}), **described}
+        described = {name: value for name in _LAYOUT_FLAGS if (value := getattr(self, name))}
+        if described or "layout" in options:
+            if self.gpus is not None:
+                if "gpus_per_rank" in described:
+                    raise SubletError(
+                        "--gpus and --gpus-per-rank both say how many GPUs; leave one of them out"
+                    )
+                described["gpus"] = options.pop("gpus")
+            options["layout"] = layout.override(options.get("layout", {}), described)
         if self.each_line:
             options["each_line"] = jobfile.read_lines(self.each_line)
         if self.after:
