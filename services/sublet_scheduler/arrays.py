@@ -5,10 +5,14 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from sublet import sweeps
-from sublet.contracts.jobs import Array, Job, JobState, Submission
+from sublet.contracts.base import encode
+from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Array, Job, JobState, Submission
+from sublet.units import format_size
 
 # A whole argument of the command that the task's line, or else its index, replaces.
 PLACEHOLDER = "{}"
+# Its record lists each task that was cancelled before its turn.
+MOST_EARLY = 1000
 
 
 def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
@@ -19,6 +23,13 @@ def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
             raise ValueError("max_fails is for an array; give array or each_line too")
         return None, None
     text, limit = sweeps.parse(asked.array, None if packed is None else len(sweeps.unpack(packed)))
+    if packed and (copies := asked.command.count(PLACEHOLDER)) > 1:
+        longest = max(map(len, map(encode, sweeps.unpack(packed))))
+        if copies * longest > MAX_SUBMISSION_BYTES:
+            raise ValueError(
+                f"{copies} copies of the longest line are over {format_size(MAX_SUBMISSION_BYTES)}; "
+                "use fewer {}, or read SUBLET_TASK_LINE"
+            )
     return fresh(
         Array(indices="", size=0, limit=limit, max_fails=asked.max_fails, has_lines=bool(packed)), text
     ), packed

@@ -8,6 +8,7 @@ attempt that the node refused leaves no trace. Only the job's own failures use u
 
 from msgspec.structs import replace
 
+from sublet.contracts.base import encode
 from sublet.contracts.jobs import Attempt, Job, JobState
 from sublet.contracts.leases import LeaseEnded
 
@@ -17,7 +18,7 @@ _FREE_QUICK_EVICTIONS = 2
 _MAX_BACKOFF_SECONDS = 60.0
 KEPT_ATTEMPTS = 100
 # Older attempts keep only their first node, so that a record fits in a message.
-_KEPT_PARTS = 512
+_KEPT_PARTS_BYTES = 2**17
 # A job that dies with a GPU more often than this may be what breaks them.
 _EXCUSED_FAILURES = 3
 
@@ -31,10 +32,10 @@ def next_attempt_number(job: Job) -> int:
 
 
 def granted(job: Job, attempt: Attempt) -> Job:
-    attempts, parts = [attempt], len(attempt.parts)
+    attempts, size = [attempt], 0
     for older in reversed(job.attempts[1 - KEPT_ATTEMPTS :]):
-        parts += len(older.parts)
-        attempts.append(older if parts <= _KEPT_PARTS else replace(older, parts=()))
+        size += len(encode(older.parts))
+        attempts.append(older if size <= _KEPT_PARTS_BYTES else replace(older, parts=()))
     return replace(job, attempts=tuple(reversed(attempts)), reason=f"starting on {attempt.place}")
 
 

@@ -1,6 +1,7 @@
 """Answers to users' requests, from the scheduler's state. A user sees their own jobs, an admin all."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -64,16 +65,29 @@ class Queries:
             if (request.before is None or job.order[position] < request.before)
             and (not request.states or job.state in request.states)
         )
-        page, size = [], 0
+        page: list[Job] = []
+        size = 0
         for job in islice(wanted, min(request.limit or PAGE_BYTES, PAGE_BYTES)):
-            page.append(self._shown(job))
-            size += len(encode(page[-1]))
-            if size >= PAGE_BYTES:
-                break
+            size += len(encode(shown := self._shown(job)))
+            if page and size > PAGE_BYTES:
+                return api.Jobs(tuple(page), more=True)
+            page.append(shown)
         return api.Jobs(tuple(page), more=next(wanted, None) is not None)
 
-    def cancel(self, request: api.CancelJobs) -> api.Cancelled:
-        found = {job.id: job for job in map(self.find, request.job_ids)}
+    def cancel(self, request: api.CancelJobs) -> api.Cancelled | api.Failure:
+        found: dict[str, Job] = {}
+        early: Counter[str] = Counter()
+        for job in map(self.find, dict.fromkeys(request.job_ids)):
+            found[job.id] = job
+            if job.array_id and not job.finished and job.id not in self._state.jobs:
+                array = self._state.jobs[job.array_id].array
+                early[job.array_id] += 1
+                if array and len(array.early) + early[job.array_id] > arrays.MOST_EARLY:
+                    return api.Failure(
+                        "bad_request",
+                        f"{arrays.MOST_EARLY:,} tasks at most can be cancelled before their turn; "
+                        f"cancel all of job {job.array_id}, and submit the rest with --array",
+                    )
         unfinished = tuple(job_id for job_id, job in found.items() if not job.finished)
         reason = f"cancelled by {self._user}" + (f": {request.reason}" if request.reason else "")
         for job_id in unfinished:

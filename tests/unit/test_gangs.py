@@ -2,8 +2,11 @@
 
 import pytest
 
+from sublet.contracts import api
+from sublet.contracts.base import encode
 from sublet.contracts.layouts import Rendezvous
 from sublet.contracts.leases import Grant, HeldLease, LeaseReturned, Release, Start
+from sublet_scheduler.queries import PAGE_BYTES
 from tests.support.desk import Desk
 from tests.support.samples import gpu, outcome, status
 
@@ -143,3 +146,16 @@ def test_a_short_job_may_use_what_is_kept_and_nothing_is_kept_while_an_owner_is_
     desk.nodes["n1"][0] = gpu(0, uuid="GPU-10", state="claimed", idle_seconds=None, lendable_in_seconds=None)
     desk.end("1", *EVICTED)
     assert [job_id for job_id, *_ in desk.placed()] == ["1"]
+
+
+def test_a_wide_job_that_is_evicted_again_and_again_still_fits_in_a_message():
+    desk = fleet(cores=2048)
+    desk.submit(layout={"ranks": 4096})
+    for _ in range(30):
+        desk.placed(), desk.end("1", *EVICTED)
+    for _ in range(4):
+        desk.submit(command=["x" * 120_000])
+    assert len(desk.state.jobs["1"].attempts) == 30
+    assert len(encode(desk.state.jobs["1"])) < PAGE_BYTES / 2
+    page = desk.ask().jobs(api.ListJobs())
+    assert (len(page.jobs), page.more) == (4, True)

@@ -177,3 +177,14 @@ def test_a_malformed_array_is_rejected_with_the_cause(fields, message):
 def test_indices_survive_being_written_down(numbers):
     found = sweeps.indices(sweeps.as_text(numbers))
     assert [found[found.position(it)] for it in sorted(numbers)] == [*found] == sorted(numbers)
+
+
+def test_no_submission_or_cancellation_makes_a_record_too_large_for_a_message():
+    desk = Desk()
+    job = desk.state.jobs[desk.submit(command=["echo", *["{}"] * 70], each_line=["x" * 16000])]
+    assert (job.state, "70 copies of the longest line" in job.reason) == ("rejected", True)
+    desk.submit(array="1-1000000")
+    cancel = desk.ask().cancel
+    assert cancel(api.CancelJobs(("2_5", "2_5"))).job_ids == ("2_5",)
+    refusal = cancel(api.CancelJobs(tuple(f"2_{index}" for index in range(10, 1010))))
+    assert ("cancel all of job 2" in refusal.error, desk.state.jobs["2"].array.early) == (True, (5,))
