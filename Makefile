@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test lint bench chaos schemas clean
+.PHONY: demo install test lint bench soak chaos schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -22,10 +22,16 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
-	$(BIN)/python -m tests.benchmarks.handback $(ARGS)
-	$(BIN)/python -m tests.benchmarks.failover
-	$(BIN)/python -m tests.benchmarks.tasks
+# Each runs even if an earlier one misses a target.
+bench: .venv/installed-dev .venv/hyperqueue
+	@missed=0; for name in $(or $(ONLY),peers handback failover tasks scale placement); do \
+		PYTHONPATH=.venv/hyperqueue $(BIN)/python -m tests.benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed
+
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.benchmarks.soak $(ARGS)
+
+.venv/hyperqueue: | $(BIN)/pip
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ hyperqueue==0.27.0
 
 chaos: .venv/installed-dev
 	CHAOS_JOBS=2000 CHAOS_FAULTS=50 $(BIN)/pytest tests/chaos/test_fleet_chaos.py -k seeded -s

@@ -274,6 +274,8 @@ def summary(needs: Needs, ranked: Sequence[Verdict]) -> str:
         free = [Offer(it.node, it.gpu) for it in ranked if it.obstacle is None]
         if choose(needs, free, NodeView.free_cores):
             return "about to be placed"
+        if (nearest := ranked[0].obstacle) and nearest.kind != Kind.GUEST:
+            return f"GPU {ranked[0].gpu.index} of {ranked[0].node.name} {nearest.text}"
         cores = sum(node.free_cores() for node in {it.node for it in free})
         return f"its ranks do not fit on what is free: {plural(len(free), 'GPU')} and {plural(cores, 'core')}"
     last = next(_completing(needs, ranked), None)

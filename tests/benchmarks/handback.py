@@ -1,4 +1,4 @@
-"""`make bench`: how fast GPUs come back, and how fast jobs start. Exits with 1 if a target is missed.
+"""`make bench`: how soon a GPU is confirmed empty, and the worst cases. Exits with 1 if a target is missed.
 
 Each comparison alternates its two sides within one run, so that both see the same machine.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 
 from sublet import procs, simulated
 from sublet_cli.cluster import nats_server
-from tests.support.cluster import SUBLET, Cluster, until
+from tests.support.cluster import Cluster, until
 from tests.support.needs import cgroups_work
 
 GPUS = 8
@@ -62,18 +62,18 @@ def running(program, **options):
             cluster.close()
 
 
-def launch(cluster, count, start):
+def launch(cluster, count, start, guest=ESCAPING):
     """Start so many guests. Returns their PIDs."""
     listing = cluster.folder / "pids"
     listing.write_text("")
     for _ in range(count):
-        start([*ESCAPING, str(listing)])
+        start([*guest, str(listing)])
     return until(lambda: len(pids := listing.read_text().split()) == 2 * count and [int(pid) for pid in pids])
 
 
-def lend(cluster, count):
+def lend(cluster, count, guest=ESCAPING):
     cluster.until_all_harvestable()
-    return launch(cluster, count, lambda command: cluster.client.submit(command, requeue=False))
+    return launch(cluster, count, lambda command: cluster.client.submit(command, requeue=False), guest)
 
 
 def bare_kill(cluster):
@@ -89,8 +89,8 @@ def bare_kill(cluster):
     return seconds
 
 
-def claim(cluster):
-    deaths = Deaths(lend(cluster, GPUS))
+def claim(cluster, guest=ESCAPING):
+    deaths = Deaths(lend(cluster, GPUS, guest))
     began = time.perf_counter()
     with cluster.claim() as held:
         returned = time.perf_counter() - began
@@ -161,10 +161,13 @@ class Report:
         note = ""
         if floor:
             ratio = median / statistics.median(floor)
-            note = f"{ratio:.1f} times" + (self._verdict(ratio <= times, f"{times} times") if times else "")
+            note = f"{ratio:.2f} times" + (self._verdict(ratio <= times, f"{times} times") if times else "")
         if within:
             note = self._verdict(worst <= within, f"{within} s").strip()
         print(f"  {name:<56}{median * 1000:7.2f} ms{worst * 1000:8.1f} ms  {note}", flush=True)
+
+    def figure(self, name, value, under):
+        print(f"  {name:<56}{value:7.2f}{self._verdict(value < under, f'under {under}'):>38}", flush=True)
 
     def _verdict(self, met, target):
         self.missed |= not met
@@ -175,28 +178,8 @@ def measure(report, cluster, rounds, limits):
     os.environ["SUBLET_STATE"] = str(cluster.state)
     claim(cluster)  # starts the keepers
     bare, claims = zip(*((bare_kill(cluster), claim(cluster)) for _ in range(rounds)), strict=True)
-    gone, returned = zip(*claims, strict=True)
     report.row("Bare kill, to 8 guests gone", bare)
-    report.row("Claim, to 8 guests gone", gone, floor=bare, times=3)
-    report.row("Claim, to its return with the memory confirmed", returned, floor=bare)
-
-    def claim_command():
-        lend(cluster, GPUS)
-        return start_delay(
-            cluster, lambda it: subprocess.Popen([SUBLET, "claim", "--", *it], env=cluster.env)
-        )
-
-    report.row(
-        "`sublet claim -- CMD` over 8 guests, to CMD running",
-        [claim_command() for _ in range(rounds // 3 + 1)],
-    )
-    cluster.until_all_harvestable()
-    starts = [subprocess.Popen, lambda command: cluster.client.submit(command, check=False)]
-    spawn, submit = zip(
-        *([start_delay(cluster, start) for start in starts] for _ in range(rounds)), strict=True
-    )
-    report.row("Bare spawn, to running", spawn)
-    report.row("Submit, to running", submit, floor=spawn)
+    report.row("Claim, to its return with the memory confirmed", [it[1] for it in claims], floor=bare)
     if not limits:
         return
     unannounced = [until_gone_after(cluster, silent_owner) for _ in range(rounds)]

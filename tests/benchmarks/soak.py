@@ -1,0 +1,93 @@
+"""`make soak`: jobs and owners come and go for half an hour. Exits with 1 if anything grows once history is full."""
+
+import argparse
+import asyncio
+import os
+import random
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+from sublet import procs, simulated
+from sublet.bus.connection import Bus
+from sublet.credentials import from_url
+from sublet_cli.cluster import nats_server
+from tests.benchmarks.handback import GPUS, running
+from tests.benchmarks.usage import mebibytes
+
+# Small enough to be reached within the first third.
+RETENTION = {"SUBLET_SCHEDULER_HISTORY": "300", "SUBLET_SCHEDULER_LOG_STORAGE": "1MiB"}
+SAVES = 'cd "$SUBLET_CHECKPOINT_DIR"; date > draft; mv draft state; echo saved; sleep 1'
+KINDS = (
+    (["sh", "-c", "seq 500; sleep 0.5"], {}),
+    (["sh", "-c", SAVES], {}),
+    (["false"], {"retries": 1}),
+    (["sleep", "0.3"], {"array": "1-4"}),
+    (["sleep", "0.5"], {"layout": {"ranks": 2, "gpus_per_rank": 1}}),
+)
+
+
+async def consumers(cluster):
+    hub = await Bus.connect(from_url(cluster.url_of("hub")), "soak", seconds=10)
+    try:
+        return (await hub.nats.jetstream().account_info()).consumers
+    finally:
+        await hub.close()
+
+
+def look(cluster):
+    node = cluster.state / "node"
+    found = {
+        "consumers": asyncio.run(consumers(cluster)),
+        "processes": len(procs.descendants(cluster.process.pid)),
+    }
+    found["files on the node"] = sum(len(files + folders) for _, folders, files in os.walk(node))
+    if (node / "cgroup").exists():
+        found["cgroups"] = len([*os.walk(Path((node / "cgroup").read_text()))])
+    for service in cluster.client.status().services:
+        assert service.restarts == 0, f"{service.name} restarted"
+        found[f"{service.name}, MiB"] = mebibytes(service.pid, b"RssAnon:", "status")
+        found[f"{service.name}, descriptors"] = len(os.listdir(f"/proc/{service.pid}/fd"))
+    return found
+
+
+def stir(cluster, dice):
+    client, gpu = cluster.client, dice.randrange(GPUS)
+    for _ in range(2 if len(client.jobs(states=["queued"])) < 10 else 0):
+        command, options = dice.choice(KINDS)
+        job_id = client.submit(command, **options)
+        client.cancel(job_id) if dice.random() < 0.1 else cluster.output(job_id)
+    if dice.random() < 0.5:
+        with cluster.claim([gpu]):
+            time.sleep(0.4)
+    else:
+        (descriptor,) = simulated.occupy([gpu])
+        time.sleep(0.4)
+        os.close(descriptor)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=30)
+    seconds, dice, looks = parser.parse_args().minutes * 60, random.Random(1), []
+    with running(nats_server.find(may_fetch=True, say=print), env=RETENTION) as cluster:
+        os.environ["SUBLET_STATE"], began = str(cluster.state), time.monotonic()
+        while (spent := time.monotonic() - began) < seconds:
+            stir(cluster, dice)
+            if spent / seconds * 90 >= len(looks):
+                looks.append(look(cluster))
+        jobs = cluster.client.job("last").id
+    print(f"\n{f'{jobs} submissions; medians':<34}{'middle third':>14}{'last third':>12}")
+    grew, third = False, len(looks) // 3
+    for name in looks[0]:
+        before, after = (median(it[name] for it in part) for part in (looks[third:-third], looks[-third:]))
+        # Counts move with the jobs that happen to be running.
+        grown = after > before * 1.05 + (2 if "MiB" in name else GPUS)
+        grew |= grown
+        print(f"  {name:<32}{before:14.1f}{after:12.1f}  {'GREW' * grown}")
+    return int(grew)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
