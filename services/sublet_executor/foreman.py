@@ -62,11 +62,16 @@ def run_ranks(ranks: list[dict[str, Any]], command: list[str], become: Become) -
         become(command, ranks[0]["env"], ranks[0]["cores"])
     names = {_fork(become, command, rank["env"], rank["cores"]): rank["env"]["RANK"] for rank in ranks}
     _settle_in()
+    # Blocked, it stays pending. The ranks die with this process, and some may be using the grace to save.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    code = 0
     for _ in ranks:
         pid, status = os.wait()
-        if status:
-            _give_up(f"rank {names[pid]} ended with code {_code(status)}", _code(status))
-    os._exit(0)
+        code = code or _code(status)
+        if status and signal.SIGTERM not in signal.sigpending():
+            _give_up(f"rank {names[pid]} ended with code {code}", code)
+    os._exit(code)
 
 
 def run_mpi(mpi: dict[str, Any], command: list[str], become: Become) -> None:

@@ -155,10 +155,11 @@ def execute(orders: dict[str, Any]) -> None:
                 ) from None
             if orders["allow"] is not None:  # it can be made to run anything
                 _allowed(mpirun, orders["allow"], [])
+            env["SUBLET_RANK_PATH"] = env["PATH"]
             env.update({**mpi["defaults"], **env, **mpi["env"], "PATH": f"{mpi['folder']}:{env['PATH']}"})
             foreman.run_mpi(
                 mpi,
-                [mpirun, *mpi["arguments"], program, *command[1:]],
+                [mpirun, *mpi["arguments"], *(f"+{word}" for word in (program, *command[1:]))],
                 lambda words, *rest: become(words[0], words, *rest),
             )
         elif orders["ranks"]:

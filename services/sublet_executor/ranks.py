@@ -10,7 +10,12 @@ from sublet.contracts.layouts import Ranks, Rendezvous
 
 # mpirun runs this in place of ssh. The guest's first process passes the command on to that node's lease.
 _AGENT = 'host=$1; shift; printf %s "$*" > "$TMPDIR/draft-$host" && mv "$TMPDIR/draft-$host" "$TMPDIR/$host"'
-_ON_EACH_RANK = ("/bin/sh", "-c", 'eval "$SUBLET_RANK_SETUP"; exec taskset -c "$cores" "$@"', "rank")
+# Each word comes behind a +, since mpirun takes a bare : for its own. It also puts its own folder first in PATH.
+_RANK_SCRIPT = (
+    'eval "$SUBLET_RANK_SETUP"; for word; do shift; set -- "$@" "${word#+}"; done; '
+    'pin=$(command -v taskset || echo taskset); PATH=$SUBLET_RANK_PATH; exec "$pin" -c "$cores" "$@"'
+)
+_ON_EACH_RANK = ("/bin/sh", "-c", _RANK_SCRIPT, "rank")
 
 
 def rendezvous(address: str) -> Rendezvous:

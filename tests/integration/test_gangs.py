@@ -49,6 +49,14 @@ def test_each_rank_has_its_own_gpu_and_core_and_the_first_failure_ends_the_job(u
     assert done.stdout.split() == [",".join(gpus)] * 2
     done = cluster.sublet("run", "--ranks", 2, "--", "sh", "-c", "test $RANK = 1 && exit 7; sleep 100")
     assert (done.returncode, "rank 1 ended with code 7" in done.stderr) == (7, True)
+    # Rank 0 saves only once rank 1 has died of the same SIGTERM.
+    script = """test $RANK = 1 && { echo $$ > pid; echo ready; exec sleep 100; }
+    trap 'while kill -0 $(cat pid); do :; done; ls -R /etc > /dev/null; echo saved; exit' TERM
+    echo ready; sleep 100 & wait"""
+    job_id = cluster.client.submit(["sh", "-c", script], layout={"ranks": 2}, cwd=cluster.folder)
+    until(lambda: cluster.output(job_id).count("ready") == 2)
+    cluster.client.cancel(job_id), cluster.client.wait(job_id)
+    assert "saved" in cluster.output(job_id)
     assert cluster.sublet("run", "--ranks", 2, "--", "nonesuch").returncode == 127
     assert (
         "each rank needs 5 cores, and a node lends 4"
@@ -79,6 +87,11 @@ def test_mpi_and_openmp_run_across_two_nodes_and_an_owner_on_one_clears_both(sit
     assert (done.returncode, found) == (0, [(str(rank), "GPU" * (rank < 2)) for rank in range(6)]), (
         done.stderr
     )
+
+    words = ["sh", "-c", 'echo "$PATH [$1] [$2]"', "sh", ":", ""]
+    job = site.client("alice").run(words, layout={"ranks": 2, "ranks_per_node": 1, "mpi": True})
+    assert site.output(job.id).count(f"{os.environ['PATH']} [:] []") == 2
+    assert ".tmp:" not in site.output(job.id)
 
     job_id = site.sublet(
         "submit", "--file", EXAMPLES / "hybrid.toml", "--", "./hybrid", 100, user="alice"
