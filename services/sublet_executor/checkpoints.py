@@ -8,6 +8,7 @@ import logging
 import os
 import tarfile
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -32,7 +33,8 @@ _LAST_SAVE_SECONDS = 120
 # A guest that commits without pause is saved this often at most.
 _REST_SECONDS = 1.0
 _THREADS = 32
-_FILE_ERRORS = (OSError, tarfile.TarError, RecursionError)
+# A guest chooses its files' times, and can write to its own archives on a shared filesystem.
+_FILE_ERRORS = (OSError, tarfile.TarError, RecursionError, ValueError, OverflowError, MemoryError)
 
 
 class Checkpoints:
@@ -80,7 +82,7 @@ class Workspace:
         self._shelf: Shelf | None = None
         self._folder: int | None = None
         self._watch: int | None = None
-        self._commits = Commits(set(), self._commit_seen)
+        self._commits = Commits(self._wake_up, self._stop_watching_writes)
         self._wake = asyncio.Event()
         self._over = asyncio.Event()
         self._succeeded = False
@@ -107,12 +109,29 @@ class Workspace:
         self._wake.set()
         waits = (self._commits.unsaved or self._saving) and not self._succeeded and not self._task.done()
         self._on_saved = on_saved if waits else None
+        if waits:  # a shared filesystem can hang for ever
+            asyncio.get_running_loop().call_later(_LAST_SAVE_SECONDS, self._let_outcome_go)
         if self._transfer:
             self._transfer.reschedule(asyncio.get_running_loop().time() + _LAST_SAVE_SECONDS * waits)
         return waits
 
-    def _commit_seen(self) -> None:
+    def _let_outcome_go(self) -> None:
+        on_saved, self._on_saved = self._on_saved, None
+        if on_saved:
+            on_saved()
+
+    def _wake_up(self) -> None:
         self._wake.set()
+
+    def _stop_watching_writes(self) -> None:
+        def change(folder: int) -> None:
+            with suppress(OSError):
+                self._as_guest(self._common.watcher.add, folder, False)
+            os.close(folder)
+
+        if self._folder is not None:
+            with suppress(OSError):
+                self._common.threads.submit(change, os.dup(self._folder))
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._common.busy.discard(task)
@@ -142,8 +161,7 @@ class Workspace:
                     self._wake.clear()
         finally:
             self._common.watcher.watched.pop(self._watch or 0, None)
-            if self._on_saved:
-                self._on_saved()
+            self._let_outcome_go()
             self._common.threads.submit(self._remove)
 
     async def _prepare(self) -> None:
@@ -169,7 +187,8 @@ class Workspace:
 
     async def _save(self) -> None:
         commits = self._commits
-        names, commits.unsaved, self._saving = set(commits.names), False, True
+        self._common.watcher.catch_up()
+        names, commits.unsaved, self._saving = dict(commits.names), False, True
         commits.touched.clear()
 
         def still_whole() -> bool:
@@ -195,6 +214,12 @@ class Workspace:
             self._complain(
                 f"it is over the limit of {format_size(self._common.settings.max_size)} (checkpoints.max_size)"
             )
+        except folders.Changed as error:
+            self._common.watcher.catch_up()
+            commits.unsaved, name = True, error.args[0]
+            if commits.names.get(name) == names[name]:
+                del commits.names[name]
+                self._say(f"{name!r} in SUBLET_CHECKPOINT_DIR changed after its commit, and is left out")
         except FileNotFoundError:  # the guest is tidying up
             self._common.watcher.catch_up()
             commits.unsaved |= commits.names != names
@@ -220,6 +245,7 @@ class Workspace:
 
     def _make(self, seed: IO[bytes] | None) -> None:
         launch, account, scratch = self._launch, self._account, self._common.scratch
+        names: set[str] = set()
         self.folders = Folders(
             others=(scratch, os.path.realpath(self._shared)) if self._shared else (scratch,)
         )
@@ -232,17 +258,28 @@ class Workspace:
                 f"{launch.attempt}-{launch.first_lease_id}",
             )
             with folders.acting_as(account):
-                self._shelf = Shelf(shelf, launch.attempt, account)
-                self._folder = folders.enter(name, account, self._shelf.descriptor)
+                try:
+                    self._shelf, self._folder = self._enter(shelf, name)
+                except FileNotFoundError:  # the attempt before found the job's folder empty, and removed it
+                    self._shelf, self._folder = self._enter(shelf, name)
                 self.folders = self.folders._replace(checkpoint=f"{shelf}/{name}")
-                self._commits.names = self._shelf.take_over(self._folder) if self._first_node else set()
+                names = self._shelf.take_over(self._folder) if self._first_node else names
         else:
             self.folders = self.folders._replace(checkpoint=f"{scratch}/{self._id}")
             self._folder = folders.make(f"{scratch}/{self._id}", account)
             if seed:
-                self._commits.names = self._as_guest(folders.unpack, seed, self._folder)
+                names = self._as_guest(folders.unpack, seed, self._folder)
+        self._commits.names = dict.fromkeys(names, time.time())
         if self._first_node:
-            self._watch = self._common.watcher.add(self._folder)
+            self._watch = self._as_guest(self._common.watcher.add, self._folder)
+
+    def _enter(self, path: str, name: str) -> tuple[Shelf, int]:
+        shelf = Shelf(path, self._launch.attempt, self._account)
+        try:
+            return shelf, folders.enter(name, self._account, shelf.descriptor)
+        except OSError:
+            os.close(shelf.descriptor)
+            raise
 
     def _remove(self) -> None:
         checkpoint, temporary, _ = self.folders
@@ -253,10 +290,8 @@ class Workspace:
         if self._shelf:
             with folders.acting_as(self._account), suppress(OSError):
                 if checkpoint and self._first_node:
-                    for name in (
-                        os.path.basename(checkpoint),
-                        *[f"{self._launch.attempt}.tar"] * self._succeeded,
-                    ):
-                        self._shelf.discard(name)
+                    self._shelf.discard(os.path.basename(checkpoint))
+                    if self._succeeded:
+                        self._shelf.discard(f"{self._launch.attempt}.tar")
                     os.rmdir(os.path.dirname(checkpoint))
             os.close(self._shelf.descriptor)

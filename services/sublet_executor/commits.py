@@ -1,31 +1,45 @@
 """Which names in a guest's checkpoint folder are committed: those that came by a rename, and are unchanged since."""
 
 import asyncio
+import os
+import time
 from collections.abc import Callable
 
-from inotify_simple import INotify, flags
+from inotify_simple import INotify, flags, parse_events
 
-_WATCHED = flags.MOVED_TO | flags.MOVED_FROM | flags.CREATE | flags.MODIFY | flags.DELETE | flags.ONLYDIR
+_WATCHED = flags.MOVED_TO | flags.MOVED_FROM | flags.CREATE | flags.DELETE | flags.ONLYDIR
 # The kernel merges repeats of an event that is still unread, so a guest that writes fast costs little.
 _PAUSE_SECONDS = 0.02
+# Events take 32 bytes or more. An owner's signal waits for no more of them than this.
+_READ_BYTES = 4096
+# Enough to empty the kernel's queue.
+_MOST_READS = 1024
+# It cannot merge writes to several files in turn. After so many at once, files' times are left to tell of changes.
+_MOST_WRITES = 200
 _MOST_NAMES = 10_000
 
 
 class Commits:
-    def __init__(self, names: set[str], on_commit: Callable[[], None]) -> None:
-        self.names = names
+    def __init__(self, on_commit: Callable[[], None], on_flood: Callable[[], None]) -> None:
+        # Each with a Unix time at which it was whole.
+        self.names: dict[str, float] = {}
         # Written in place, and not renamed or removed since.
         self.loose: set[str] = set()
         # Whatever has been written in place since this was last cleared.
         self.touched: set[str] = set()
         self.unsaved = False
+        self.writes = 0
         self._on_commit = on_commit
+        self._on_flood = on_flood
 
     def note(self, mask: int, name: str) -> None:
-        self.names.discard(name)
+        self.writes += bool(mask & flags.MODIFY)
+        if self.writes == _MOST_WRITES and mask & flags.MODIFY:
+            self._on_flood()
+        self.names.pop(name, None)
         self.loose.discard(name)
         if mask & flags.MOVED_TO and len(self.names) < _MOST_NAMES:
-            self.names.add(name)
+            self.names[name] = time.time()
             self.unsaved = True
             self._on_commit()
         elif mask & (flags.CREATE | flags.MODIFY):
@@ -42,19 +56,32 @@ class Watcher:
         self.watched: dict[int, Commits] = {}
         self._listen()
 
-    def add(self, folder: int) -> int:
-        """This may block. The watch ends when the folder is removed."""
-        return int(self._inotify.add_watch(f"/proc/self/fd/{folder}", _WATCHED))
+    def add(self, folder: int, writes: bool = True) -> int:
+        """Or change its watch. This may block. The watch ends when the folder is removed."""
+        return int(self._inotify.add_watch(f"/proc/self/fd/{folder}", _WATCHED | flags.MODIFY * writes))
 
     def catch_up(self) -> None:
-        for event in self._inotify.read(timeout=0):
+        for _ in range(_MOST_READS):
+            if not self._read():
+                break
+
+    def _read(self) -> bool:
+        """Whether there may be more."""
+        try:
+            data = os.read(self._inotify.fileno(), _READ_BYTES)
+        except BlockingIOError:
+            return False
+        for event in parse_events(data):
             if event.name and (commits := self.watched.get(event.wd)):
                 commits.note(event.mask, event.name)
+        return len(data) > _READ_BYTES / 2
 
     def _listen(self) -> None:
+        for commits in self.watched.values():
+            commits.writes = 0
         self._loop.add_reader(self._inotify.fileno(), self._on_readable)
 
     def _on_readable(self) -> None:
-        self._loop.remove_reader(self._inotify.fileno())
-        self._loop.call_later(_PAUSE_SECONDS, self._listen)
-        self.catch_up()
+        if not self._read():
+            self._loop.remove_reader(self._inotify.fileno())
+            self._loop.call_later(_PAUSE_SECONDS, self._listen)

@@ -11,7 +11,7 @@ import re
 import shutil
 import stat
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple
 
@@ -19,6 +19,8 @@ from sublet_executor.policy import Account
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _BUFFER_BYTES = 2**20
+# A file server's clock may be ahead of this node's.
+_SKEW_SECONDS = 0.1
 
 _libc = ctypes.CDLL(None)
 
@@ -33,6 +35,10 @@ class Folders(NamedTuple):
 
 class TooLarge(Exception):
     pass
+
+
+class Changed(Exception):
+    """Its argument is a name that was changed in place after its commit."""
 
 
 @contextmanager
@@ -80,8 +86,10 @@ def remove(path: str, within: int | None = None) -> None:
             shutil.rmtree(path, ignore_errors=True, dir_fd=within)
 
 
-def pack(folder: int, names: Iterable[str], out: IO[bytes], most_bytes: float) -> None:
-    def add(within: int, name: str, path: str) -> None:
+def pack(folder: int, names: Mapping[str, float], out: IO[bytes], most_bytes: float) -> None:
+    """Each name comes with a time at which it was whole. No event tells of a folder that is half removed."""
+
+    def add(within: int, name: str, path: str, renamed_at: float | None = None) -> None:
         try:
             descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=within)
         except OSError:
@@ -93,6 +101,7 @@ def pack(folder: int, names: Iterable[str], out: IO[bytes], most_bytes: float) -
             return
         try:
             found, entry = os.fstat(descriptor), tarfile.TarInfo(path)
+            renamed_at = renamed_at or found.st_ctime
             entry.mode, entry.mtime = found.st_mode & 0o777, found.st_mtime
             if out.tell() + found.st_size * stat.S_ISREG(found.st_mode) > most_bytes:
                 raise TooLarge
@@ -100,11 +109,14 @@ def pack(folder: int, names: Iterable[str], out: IO[bytes], most_bytes: float) -
                 entry.type = tarfile.DIRTYPE
                 archive.addfile(entry)
                 for inner in sorted(os.listdir(descriptor)):
-                    add(descriptor, inner, f"{path}/{inner}")
+                    add(descriptor, inner, f"{path}/{inner}", renamed_at)
             elif stat.S_ISREG(found.st_mode):
                 entry.size = found.st_size
                 with open(descriptor, "rb", closefd=False) as file:
                     archive.addfile(entry, file)
+            found, top = os.fstat(descriptor), path.partition("/")[0]
+            if min(found.st_mtime, found.st_ctime) >= max(renamed_at, names[top] + _SKEW_SECONDS):
+                raise Changed(top)
         finally:
             os.close(descriptor)
 
@@ -140,6 +152,8 @@ def unpack(source: IO[bytes], folder: int) -> set[str]:
                         os.utime(file.fileno(), (entry.mtime, entry.mtime))
             finally:
                 os.close(within)
+        for entry in filter(tarfile.TarInfo.isdir, archive):
+            os.utime(entry.name, (entry.mtime, entry.mtime), dir_fd=folder, follow_symlinks=False)
     return names
 
 
@@ -184,7 +198,7 @@ class Shelf:
             self.discard(name)
         return names
 
-    def draft(self, folder: int, names: Iterable[str]) -> str:
+    def draft(self, folder: int, names: Mapping[str, float]) -> str:
         with self._open(
             name := f"{self._attempt}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, "wb"
         ) as file:

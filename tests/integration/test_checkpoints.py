@@ -1,20 +1,28 @@
 """What a job finds in SUBLET_CHECKPOINT_DIR."""
 
+import asyncio
+import io
+import math
 import os
 import re
 import subprocess
 import sys
+import tarfile
+import threading
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from sublet.bus.connection import Bus
 from sublet.bus.objects import Objects
+from sublet.config import Config
 from sublet.credentials import from_url
-from sublet_executor import folders
+from sublet_executor import checkpoints, folders
 from tests.support.cluster import until
 from tests.support.fleet import AS_THIS_USER
 from tests.support.needs import need_program, need_root, torch_variables
+from tests.support.samples import grant, outcome
 
 TRAIN = Path(__file__).parents[2] / "examples/train.py"
 # Each attempt says what it found, commits, and is then caught in the middle of the next checkpoint.
@@ -91,7 +99,7 @@ def test_on_a_shared_filesystem_a_superseded_attempts_commits_are_ignored(tmp_pa
 
         def commit(text):
             (work / "state").write_text(text)
-            shelf.rename(shelf.draft(folder, ["state"]))
+            shelf.rename(shelf.draft(folder, {"state": math.inf}))
 
         return [(work / name).read_text() for name in shelf.take_over(folder)], commit
 
@@ -101,6 +109,89 @@ def test_on_a_shared_filesystem_a_superseded_attempts_commits_are_ignored(tmp_pa
     attempt(4)[1]("whole")
     second("too late")
     assert (found, attempt(5)[0]) == ([], ["whole"])
+
+
+class Attempt:
+    """A lease's folder on a shared filesystem, with no executor around it."""
+
+    def __init__(self, root, number):
+        settings = {"scratch": str(root / "work"), "shared": str(root)}
+        self.common = checkpoints.Checkpoints(Config(checkpoints=settings), None)
+        launch = replace(grant().launch, attempt=number, checkpoint_key="job", first_lease_id="a")
+        self.said, self.ready = [], asyncio.get_running_loop().create_future()
+        self.workspace = checkpoints.Workspace(
+            self.common, grant(launch=launch), None, self.said.append, self.ready.set_result
+        )
+
+    async def folder(self):
+        assert await self.ready is None
+        return Path(self.workspace.folders.checkpoint)
+
+    async def evict(self):
+        saved = asyncio.Event()
+        if self.workspace.close(outcome("a", "preempted", "owner_resumed", None), saved.set):
+            await saved.wait()
+
+
+async def test_a_folder_that_was_half_removed_never_replaces_a_whole_one(tmp_path, monkeypatch):
+    folder = await (first := Attempt(tmp_path, 1)).folder()
+    (folder / "new").mkdir()
+    for name in "ab":
+        (folder / "new" / name).touch()
+    (folder / "new").rename(folder / "shards")
+    await first.evict()
+
+    monkeypatch.setattr(folders, "_SKEW_SECONDS", -60)
+    folder = await (second := Attempt(tmp_path, 2)).folder()
+    (folder / "shards").rename(folder / "again")
+    (folder / "again/a").unlink()
+    await second.evict()
+    assert second.said == ["'again' in SUBLET_CHECKPOINT_DIR changed after its commit, and is left out"]
+    folder = await (third := Attempt(tmp_path, 3)).folder()
+    assert sorted(os.listdir(folder / "shards")) == ["a", "b"]
+    await third.evict()
+
+
+async def test_a_flood_of_writes_stops_reaching_the_executor_and_the_commit_is_kept(tmp_path):
+    folder = await (attempt := Attempt(tmp_path, 1)).folder()
+    watcher = attempt.common.watcher
+    (commits,) = watcher.watched.values()
+    with open(folder / "a", "wb", 0) as a, open(folder / "b", "wb", 0) as b:
+
+        def unheard():
+            before = commits.writes
+            for file in [a, b] * 200:
+                file.write(b"x")
+            watcher.catch_up()
+            return commits.writes == before
+
+        until(unheard)
+    (folder / "a").rename(folder / "state")
+    await attempt.evict()
+    folder = await (attempt := Attempt(tmp_path, 2)).folder()
+    assert os.listdir(folder) == ["state"]
+    await attempt.evict()
+
+
+async def test_neither_a_hung_filesystem_nor_a_damaged_archive_takes_the_executor_along(
+    tmp_path, monkeypatch
+):
+    folder, thaw = await (attempt := Attempt(tmp_path, 1)).folder(), threading.Event()
+    monkeypatch.setattr(checkpoints, "_LAST_SAVE_SECONDS", 0)
+    monkeypatch.setattr(folders, "pack", lambda *_: thaw.wait(40))
+    (folder / "draft").touch()
+    (folder / "draft").rename(folder / "state")
+    await attempt.evict()
+    assert attempt.common.busy
+    thaw.set()
+    await asyncio.wait(attempt.common.busy)
+
+    with tarfile.open(tmp_path / "job/1.tar", "w") as archive:
+        (entry := tarfile.TarInfo("state")).mtime = 1e300
+        archive.addfile(entry, io.BytesIO())
+    attempt = Attempt(tmp_path, 2)
+    assert "cannot prepare its folder" in await attempt.ready
+    await attempt.evict()
 
 
 def test_the_pytorch_example_evicted_twice_across_nodes_ends_with_the_same_weights(fleet, scratch):
