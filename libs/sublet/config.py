@@ -1,6 +1,7 @@
 """Configuration: a TOML or JSON file, overridden by SUBLET_* variables."""
 
 import difflib
+import json
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
@@ -235,6 +236,14 @@ class Config(_Section):
     @property
     def pulses(self) -> bool:
         return self.harvest.allow_exec if self.health.pulse is None else self.health.pulse
+
+    def for_services(self) -> str:
+        """JSON, from which `sublet.service` makes an object with the same attributes, `pulses` and `token`."""
+        sections = [name for name, value in self if isinstance(value, BaseModel)]
+        return json.dumps(
+            self.model_dump(mode="json")
+            | {"pulses": self.pulses, "token": self.token(), "sections": sections}
+        )
 
     def token(self) -> str | None:
         if not self.auth_token_file:

@@ -4,6 +4,8 @@ A supervisor starts it with its `Orders` as JSON on standard input. It answers w
 standard output, `{"metrics_url": ...}` when it is ready or `{"error": ...}`, and logs to standard error.
 """
 
+from __future__ import annotations
+
 import asyncio
 import json
 import logging
@@ -12,18 +14,21 @@ import sys
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import msgspec
 import uvloop
 from msgspec import Struct
 
-from sublet.config import Config
 from sublet.contracts.access import Credentials
 from sublet.contracts.base import Now
 from sublet.errors import SubletError
 from sublet.telemetry import logs, metrics
 from sublet.telemetry.tracing import Tracer
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +40,7 @@ _CANCEL_AGAIN_SECONDS = 3
 class Orders(Struct, frozen=True, kw_only=True):
     """From a supervisor to a service. They travel by pipe, since an environment can be read."""
 
+    # From `Config.for_services`.
     config_json: str
     credentials: Credentials | None
     supervisor_id: str
@@ -55,6 +61,19 @@ class Context(NamedTuple):
     stopping: asyncio.Event
     # Tells the supervisor, with any further facts as keywords.
     ready: Callable[..., None]
+
+
+def _settings(config_json: str) -> Config:
+    """The supervisor has checked them, so a service spares itself pydantic: a quarter of its memory and start-up."""
+    given = json.loads(config_json)
+    token = given.pop("token")
+    sections = {name: _Section(**given[name]) for name in given.pop("sections")}
+    return cast("Config", _Section(**given | sections, token=lambda: token))
+
+
+class _Section(SimpleNamespace):
+    def __init__(self, **values: object) -> None:
+        super().__init__(**{name: tuple(it) if isinstance(it, list) else it for name, it in values.items()})
 
 
 def now() -> Now:
@@ -107,7 +126,7 @@ async def _crash_on_callback_error() -> None:
 
 def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> None:
     orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
-    config = Config.model_validate_json(orders.config_json)
+    config = _settings(orders.config_json)
     logs.start(name, config.log_level, config.log_format)
     # Threads write logs and answer scrapes. None may hold the interpreter for the default 5 ms.
     sys.setswitchinterval(0.001)

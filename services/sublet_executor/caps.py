@@ -4,17 +4,21 @@ The kernel enforces each where a cgroup can: v2 if the controller is delegated, 
 guest is pinned to some cores, and its keeper counts its memory and processes twice a second.
 """
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sublet import procs
-from sublet.config import Guests
 from sublet.contracts.leases import Launch
 from sublet_executor import cgroups
+
+if TYPE_CHECKING:
+    from sublet.config import Guests
 
 CONTROLLERS = ("cpu", "memory", "pids")
 _DEFAULT_PROCESSES = 4096

@@ -3,6 +3,8 @@
 No eviction waits for any of this. Only the report of the outcome does, so that the next attempt sees the last commit.
 """
 
+from __future__ import annotations
+
 import asyncio
 import logging
 import os
@@ -12,10 +14,9 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, TypeVar
+from typing import IO, TYPE_CHECKING, TypeVar
 
 from sublet import paths
-from sublet.config import Config
 from sublet.contracts.leases import Grant, LeaseEnded
 from sublet.errors import SubletError
 from sublet.units import format_size
@@ -24,6 +25,9 @@ from sublet_executor.commits import Commits, Watcher
 from sublet_executor.courier import Courier
 from sublet_executor.folders import Folders, Shelf
 from sublet_executor.policy import Account
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +83,7 @@ class Workspace:
         self._say = say
         self._first_node = launch.first_lease_id == grant.lease_id
         self._shared = common.settings.shared or launch.shared_checkpoints
+        self.on_shared_folder = bool(self._shared)
         self._shelf: Shelf | None = None
         self._folder: int | None = None
         self._watch: int | None = None

@@ -1,11 +1,13 @@
 """The orders for a guest's first process: its variables, its folder, its account and its confinement."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sublet import paths, simulated
-from sublet.config import Config, keys, variable
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import Grant
 from sublet_executor import devices, leftovers, ranks
@@ -13,6 +15,9 @@ from sublet_executor.caps import Caps, Enforcement, Limits
 from sublet_executor.folders import Folders
 from sublet_executor.lease import PULSE_EPOCH, Execute
 from sublet_executor.policy import Policy
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 _CREDENTIALS = (
     "NATS_",
@@ -30,10 +35,8 @@ class Environment:
         self._policy = policy
         self._caps = caps
         self._mark = {leftovers.MARKER: leftovers.mark(config.node.directory)}
-        settings = {variable(key) for key in keys()}
-        self._own = {
-            k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS) and k not in settings
-        }
+        settings = tuple(f"SUBLET_{name.upper()}" for name in vars(config))
+        self._own = {k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS + settings)}
         base = self._own if personal else {name: os.environ[name] for name in _MINIMAL if name in os.environ}
         # Python holds back what it prints into a pipe, and output is meant to be live.
         self._base = {"PATH": _DEFAULT_PATH, "PYTHONUNBUFFERED": "1", **base}

@@ -1,20 +1,25 @@
 """Taking possession of the node's folder."""
 
+from __future__ import annotations
+
 import fcntl
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from sublet import paths
-from sublet.config import Config
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.leases import Drain, SetDrains
 from sublet.errors import SubletError
 from sublet_executor import cgroups, leftovers
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 log = logging.getLogger(__name__)
 

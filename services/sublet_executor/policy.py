@@ -1,14 +1,18 @@
 """Whose jobs this node runs, and as whom. A setting that would not be safe stops the node from starting."""
 
+from __future__ import annotations
+
 import os
 import pwd
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from sublet.config import Config
 from sublet.errors import SubletError
 from sublet_executor.sandbox import Sandbox
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 
 class Account(NamedTuple):

@@ -1,14 +1,19 @@
 """The arguments that put a guest in a bubblewrap sandbox."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import subprocess
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from sublet import paths
-from sublet.config import Config
 from sublet.contracts.gpus import Gpu
 from sublet.errors import SubletError
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 _USER = "{user}"
 _SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")

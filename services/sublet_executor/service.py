@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sublet import paths, sockets
 from sublet.bus.session import stay_connected
-from sublet.contracts.base import encode
+from sublet.contracts.base import MAX_TEXT_CHARACTERS, encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS
 from sublet.contracts.leases import (
     ExecutorStatus,
@@ -51,6 +51,7 @@ _IDLE_TICK_SECONDS = 1.0
 # Reporting waits this long for a hand-back to finish, so that it does not compete with one for a core.
 _PAPERWORK_DELAY_SECONDS = 0.01
 _LAST_WORDS_SECONDS = 2.0
+_TROUBLE_SECONDS = 10.0
 
 _decode_sensor = msgspec.json.Decoder(FromSensor).decode
 
@@ -101,6 +102,7 @@ class Executor:
         self._workspace_of: dict[str, Workspace] = {}
         # Leases that have one of their process and their folders, and wait for the other.
         self._half_ready: set[str] = set()
+        self._trouble = "", 0.0
         self._cell_of: dict[str, Cell] = {}
         self._output_of: dict[str, Output] = {}
         self._paperwork: deque[tuple[Effect, float]] = deque()
@@ -160,6 +162,7 @@ class Executor:
         return replace(
             self._node.status(os.getpid(), now()),
             users=self._policy.users,
+            trouble=self._trouble[0] if time.monotonic() < self._trouble[1] else None,
             network=self._policy.sandbox is None or self._config.guests.network,
             cpus_per_gpu=each.cpus or None,
             memory_per_gpu_bytes=each.memory_bytes or None,
@@ -194,10 +197,19 @@ class Executor:
         self._apply(self._node.step(lease_id, event, now()))
 
     def _on_workspace(self, lease_id: str, problem: str | None) -> None:
-        self._on_guest(
-            lease_id,
-            lease.Stop(Cause("failed", "could_not_start", problem, 126)) if problem else lease.Contained(),
-        )
+        workspace = self._workspace_of.get(lease_id)
+        if problem is None:
+            self._on_guest(lease_id, lease.Contained())
+        elif workspace and workspace.on_shared_folder:
+            self._on_guest(lease_id, lease.Stop(Cause("failed", "could_not_start", problem, 126)))
+        else:
+            self._refuse_for_a_while(lease_id, problem)
+
+    def _refuse_for_a_while(self, lease_id: str, why: str) -> None:
+        """The node's own trouble, such as a full disk, must neither fail jobs nor draw them back at once."""
+        self._trouble = why[:MAX_TEXT_CHARACTERS], time.monotonic() + _TROUBLE_SECONDS
+        self.uplink.status_soon()
+        self._on_guest(lease_id, lease.Stop(Cause("failed", "refused", why)))
 
     def _accept_sensor(self) -> None:
         with suppress(BlockingIOError):
@@ -255,7 +267,11 @@ class Executor:
             output = self.uplink.open_output(grant, self._harvest.max_log_size)
         self._output_of[lease_id] = output
         if not (pulse or self._policy.serves(grant.launch.user)):
-            self._never_start(lease_id, f"the node does not run jobs of {grant.launch.user}")
+            self._on_guest(
+                lease_id,
+                lease.Stop(Cause("failed", "refused", f"the node does not run jobs of {grant.launch.user}")),
+            )
+            self._on_guest(lease_id, lease.Gone())
             return
         pipes = []
         try:
@@ -265,7 +281,8 @@ class Executor:
             watched = self._environment.enforcement(grant, self._node.gpus, cell.cgroup).watched
             cell.contain(pipes[0], pipes[1], watched, partial(self._on_guest, lease_id))
         except OSError as error:  # out of processes or descriptors: the node's trouble, not the job's
-            self._never_start(lease_id, f"the node cannot start it: {error}")
+            self._refuse_for_a_while(lease_id, f"the node cannot start a guest: {error}")
+            self._on_guest(lease_id, lease.Gone())
         else:
             if self._checkpoints and lease_id not in self._direct:
                 account, on_ready = (
@@ -278,10 +295,6 @@ class Executor:
         finally:
             for pipe in pipes:
                 os.close(pipe)
-
-    def _never_start(self, lease_id: str, why: str) -> None:
-        self._on_guest(lease_id, lease.Stop(Cause("failed", "refused", why)))
-        self._on_guest(lease_id, lease.Gone())
 
     def _execute(self, start: lease.Execute) -> None:
         self._tell_sensor()

@@ -109,6 +109,8 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
         return Obstacle(Kind.UNKNOWN, f"is out of reach: {silence}")
     if not status.lending:
         return Obstacle(Kind.OBSERVING, "is not for lending: its node only observes (harvest.allow_exec)")
+    if status.trouble:
+        return Obstacle(Kind.UNKNOWN, f"cannot be lent just now: {status.trouble}")
     if not status.renews and needs.seconds > status.max_lease_ttl_seconds:
         return Obstacle(Kind.TIME, f"is lent for {format_duration(status.max_lease_ttl_seconds)} at most")
     if needs.user is not None and status.users is not None and needs.user not in status.users:

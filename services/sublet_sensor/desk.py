@@ -1,15 +1,17 @@
 """The sensor's desk for requests about health: on a socket for the node's own user, and on the bus for admins."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from sublet import paths, sockets
 from sublet.bus.connection import Bus, Incoming
-from sublet.config import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import Gpu
@@ -27,6 +29,9 @@ from sublet.service import now
 from sublet_sensor.health.store import Store
 from sublet_sensor.health.ward import Ward
 from sublet_sensor.publisher import within_a_message
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 _decode = msgspec.json.Decoder(SensorRequest).decode
 

@@ -1,5 +1,7 @@
 """The sensor's shell: looks go into the idle clocks and the ward, and what they say goes to the executor and the fleet."""
 
+from __future__ import annotations
+
 import asyncio
 import concurrent.futures
 import logging
@@ -9,6 +11,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -16,7 +19,6 @@ from msgspec.structs import replace
 from sublet import paths, procs, sockets
 from sublet.bus.connection import Bus
 from sublet.bus.session import stay_connected
-from sublet.config import Config
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.node import Holds, ToSensor
@@ -36,6 +38,9 @@ from sublet_sensor.poller import DETACHED, Look, Poller
 from sublet_sensor.publisher import Publisher
 from sublet_sensor.samples import Driver
 
+if TYPE_CHECKING:
+    from sublet.config import Config
+
 log = logging.getLogger(__name__)
 
 # Listing processes takes the driver's global lock, so only a leased GPU is polled often.
@@ -45,6 +50,7 @@ _POLL_IDLE_SECONDS = 0.5
 _POLL_BUSY_SECONDS = 1.0
 # The fleet hears of a change this much later than the executor, so as not to compete with a hand-back.
 _SHOW_DELAY_SECONDS = 0.005
+_SHOW_EVERY_SECONDS = 0.05
 _OPEN_SECONDS = 60
 _SAVE_SECONDS = 10
 _REDIAL_SECONDS = 0.05
@@ -68,7 +74,7 @@ def _idle_rules(config: Config) -> Rules:
 
 
 def rules_of_health(config: Config) -> health_rules.Rules:
-    given = config.health.model_dump()
+    given = vars(config.health)
     return health_rules.Rules(
         enforcing=config.health.mode == "enforce",
         pulses=config.pulses,
@@ -99,6 +105,7 @@ class Sensor:
         self._poller = Poller(driver, count, config.health.poll, self._on_looks)
         self._quiet = self._poller.per_process = rules.quiet
         self._show_timer: asyncio.TimerHandle | None = None
+        self._shown_at = 0.0
         self._health_changed = asyncio.Event()
 
     def gpus(self) -> tuple[Gpu, ...]:
@@ -213,11 +220,14 @@ class Sensor:
 
     def _show_soon(self) -> None:
         if self._show_timer is None:
-            self._show_timer = asyncio.get_running_loop().call_later(_SHOW_DELAY_SECONDS, self._show_all)
+            self._show_timer = asyncio.get_running_loop().call_later(
+                max(_SHOW_DELAY_SECONDS, self._shown_at + _SHOW_EVERY_SECONDS - time.monotonic()),
+                self._show_all,
+            )
 
     def _show_all(self) -> None:
         self._advance()
-        self._show_timer = None
+        self._show_timer, self._shown_at = None, time.monotonic()
         for gpu in self.gpus():
             self._news.of_gpu(gpu)
 

@@ -220,3 +220,12 @@ def test_the_pytorch_example_evicted_twice_across_nodes_ends_with_the_same_weigh
     assert first == third != second
     assert len(re.findall(r"resumed after epoch [1-9]", output)) == 2
     assert output.splitlines()[-1] == undisturbed.communicate()[0].splitlines()[-1]
+
+
+def test_a_node_that_cannot_make_folders_fails_no_job_and_says_why(up):
+    cluster = up(gpus=1)
+    (cluster.state / "node/work").rmdir()
+    job_id = cluster.client.submit(["true"])
+    until(lambda: "cannot prepare its folder" in cluster.client.why(job_id).reason)
+    (cluster.state / "node/work").mkdir()
+    assert len(cluster.client.wait(job_id).attempts) == 1

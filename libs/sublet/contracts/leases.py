@@ -162,6 +162,8 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     # How many cores it lends to jobs with ranks, once it knows, and whether their ranks can reach each other.
     cores: Annotated[int, Meta(ge=0, le=2**16)] | None = None
     network: bool = True
+    # Why it can start nothing just now.
+    trouble: Text | None = None
 
 
 class LeaseStarted(Message, frozen=True):

@@ -56,7 +56,7 @@ async def run(file: Path | None, simulate: int | None, gpus: Sequence[int], runs
         # In a container the owner's processes cannot be seen, but their memory still shows.
         defaults = {"harvest.lend_in_pid_namespace": True}
         config = configuration.load(file, defaults=defaults, flags=flags, say=output.note)
-        orders = Orders(config_json=config.model_dump_json(), credentials=None, supervisor_id="pulse")
+        orders = Orders(config_json=config.for_services(), credentials=None, supervisor_id="pulse")
         services = [
             SubletService(name, orders, Path(folder, f"{name}.log"), 0) for name in ("sensor", "executor")
         ]

@@ -194,7 +194,7 @@ async def run(config: Config, may_fetch: bool) -> None:
 
     def service(name: str, member: Member | None) -> SubletService:
         orders = Orders(
-            config_json=config.model_dump_json(),
+            config_json=config.for_services(),
             credentials=login(member),
             supervisor_id="personal",
             personal=True,

@@ -30,7 +30,7 @@ def _load(file: Path | None, flags: dict[str, object]) -> tuple[Config, Orders]:
         file and holds_a_secret and str(file.absolute()),
     )
     return config, Orders(
-        config_json=config.model_dump_json(),
+        config_json=config.for_services(),
         credentials=credentials.resolve(config.nats.url, config.nats.credentials),
         supervisor_id=os.urandom(8).hex(),
         secret_files=tuple(path for path in secrets if isinstance(path, str) and path),

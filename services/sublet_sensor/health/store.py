@@ -1,5 +1,7 @@
 """What a node remembers of its GPUs' health, in one file."""
 
+from __future__ import annotations
+
 import asyncio
 import logging
 import os
@@ -7,14 +9,17 @@ import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from sublet import paths
-from sublet.config import Config
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.errors import SubletError
 from sublet_sensor.health.record import Kept
+
+if TYPE_CHECKING:
+    from sublet.config import Config
 
 log = logging.getLogger(__name__)
 
