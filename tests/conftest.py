@@ -12,6 +12,7 @@ from tests.support import stand_in
 from tests.support.cluster import Cluster, clean_environment, remove_cgroups_of
 from tests.support.fleet import Fleet
 from tests.support.needs import need_program
+from tests.support.warden import UserSlices
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -103,6 +104,14 @@ def fleet(scratch, nats_server):
         made.close()
         print(made.logs())
     assert not any("Traceback" in log.read_text() for log in scratch.glob("*/*.log"))
+
+
+@pytest.fixture
+def user_slices():
+    """A warden's root, made for the test and removed after it with all that runs there."""
+    slices = UserSlices()
+    yield slices
+    slices.close()
 
 
 @pytest.fixture(scope="session")

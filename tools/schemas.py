@@ -18,6 +18,7 @@ from sublet.contracts import (
     leases,
     node,
     sensor,
+    usage,
 )
 from sublet.contracts.base import FORMAT_VERSION
 
@@ -47,8 +48,10 @@ MESSAGES: dict[str, Any] = {
     "training_resumed": gpus.TrainingResumed,
     "journal_batch": journal.Batch,
     "sensor_link": node.FromSensor | node.ToSensor,
-    "sensor_request": sensor.SensorRequest,
-    "sensor_reply": sensor.SensorReply,
+    "sensor_request": sensor.SensorRequest | sensor.GetGpuUse,
+    "sensor_reply": sensor.SensorReply | sensor.GpuUse,
+    "host_usage": usage.HostUsage,
+    "host_limits": usage.HostLimits,
     "pulse": health.Pulse,
     "owner_request": node.OwnerRequest,
     "owner_reply": node.OwnerReply,
@@ -82,6 +85,8 @@ CHANNELS = {
     "health": Channel(
         "health.{node}", "sensor_request", "Scheduler to sensor, for an admin.", reply="sensor_reply"
     ),
+    "usage": Channel("usage.{host}", "host_usage", "Warden to the policy service."),
+    "hostLimits": Channel("$KV.limits.host.{host}", "host_limits", "Policy service to a warden."),
     "training": Channel("training.resumed.{node}", "training_resumed", "Owner to executor."),
     "journal": Channel("journal", "journal_batch", "Scheduler to its journal."),
 }

@@ -54,6 +54,16 @@ def _absolute(text: str) -> str:
     return text
 
 
+def _cgroup(text: str) -> str:
+    if not text.strip("/") or "\0" in text or {".", ".."} & set(text.split("/")):
+        raise ValueError(f"{text!r} is not a cgroup that holds users' slices; write it like /user.slice")
+    if text.startswith("/sys/fs/cgroup"):
+        raise ValueError(
+            f"{text!r} includes the mount point; write it as /proc/PID/cgroup does, like /user.slice"
+        )
+    return text.rstrip("/")
+
+
 Folder = Annotated[str, AfterValidator(_absolute)]
 Address = Annotated[str, AfterValidator(_address)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
@@ -198,6 +208,15 @@ class Kube(_Section):
     checkpoint: str = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
 
 
+class Warden(_Section):
+    enabled: bool = False
+    enforce: bool = False
+    root: Annotated[str, AfterValidator(_cgroup)] = "/user.slice"
+    min_uid: int = Field(default=1000, ge=0)
+    interval: Seconds = Field(default=10, ge=0.05, le=3600)
+    directory: Folder | None = None
+
+
 class Ports(_Section):
     """For metrics, and the broker of `sublet up`. If a port is taken, or 0, any free one is used."""
 
@@ -206,6 +225,7 @@ class Ports(_Section):
     sensor: Port = 9878
     scheduler: Port = 9879
     kube: Port = 9880
+    warden: Port = 9881
 
 
 class Config(_Section):
@@ -227,6 +247,7 @@ class Config(_Section):
     harvest: Harvest = Harvest()
     health: Health = Health()
     kube: Kube = Kube()
+    warden: Warden = Warden()
     node: Node = Field(default_factory=Node)
     scheduler: Scheduler = Scheduler()
     fair_share: FairShare = FairShare()
@@ -328,6 +349,7 @@ def _from_environment() -> dict[str, str]:
                     "SUBLET_SCHEDULER_",
                     "SUBLET_GUESTS_",
                     "SUBLET_HEALTH_",
+                    "SUBLET_WARDEN_",
                     "SUBLET_CHECKPOINTS_",
                 )
             )

@@ -21,7 +21,7 @@ _COMMANDS = {
     },
     "Plan": {"placement": ["export_trace", "replay"]},
     "Check GPUs": {"health": ["health", "pulse", "pulses", "quarantine"]},
-    "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "kube", "user"]},
+    "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "kube", "warden", "user"]},
     "Try it without a GPU": {"cluster": ["demo"], "owners": ["occupy"], "health": ["impair"]},
 }
 _ARGUMENTS = {

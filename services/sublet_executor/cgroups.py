@@ -5,26 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-# Where Sublet's own processes go when their cgroup has to pass controllers down.
-SERVICES = "sublet-services"
-
-
-def own_cgroup(controller: str = "") -> Path | None:
-    """In the v2 hierarchy, or in the v1 hierarchy of this controller."""
-    memberships = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own = next((Path(path) for _, names, path in memberships if controller in names.split(",")), None)
-    for line in Path("/proc/self/mountinfo").read_text().splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        root, point = mount.split()[3:5]
-        kind, options = filesystem.split()[0], filesystem.split()[-1].split(",")
-        if (
-            own
-            and own.is_relative_to(root)
-            and (kind == "cgroup" and controller in options if controller else kind == "cgroup2")
-        ):
-            found = Path(point, own.relative_to(root))
-            return found.parent if found.name == SERVICES else found
-    return None
+from sublet.hierarchies import SERVICES as SERVICES
+from sublet.hierarchies import own_cgroup as own_cgroup
 
 
 def create(node_dir: str) -> Path | None:

@@ -1,4 +1,5 @@
-"""The control socket, by which the node's HTTP API takes leases directly and passes on training samples.
+"""The control socket, by which the node's HTTP API takes leases directly and passes on training samples,
+and the warden asks who is on the node.
 
 Only the node's own user can open it. A direct lease needs no broker, and is never renewed.
 """
@@ -12,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sublet import paths, sockets
-from sublet.contracts.base import encode
+from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.jobs import LogChunk
 from sublet.contracts.leases import Launch, LeaseEnded
 from sublet.contracts.node import (
@@ -22,8 +23,10 @@ from sublet.contracts.node import (
     DirectLease,
     EndDirectLease,
     GetOverview,
+    GetTenancy,
     Overview,
     StartDirectLease,
+    Tenancy,
     TrainingSample,
 )
 from sublet.link import Link
@@ -47,7 +50,9 @@ class Control:
         policy: Policy,
         apply: Callable[[list[Effect]], None],
         on_sample: Callable[[tuple[int | str, ...]], None],
+        tenancy: Callable[[], Tenancy],
     ) -> None:
+        self._tenancy = tenancy
         self._node = node
         self._policy = policy
         self._apply = apply
@@ -82,12 +87,20 @@ class Control:
         with suppress(OSError):
             link: Link = Link(
                 self._listener.accept()[0],
-                lambda line: link.send(encode(self._answer(_decode(line)))),
+                lambda line: link.send(encode(self._answer(line))),
                 lambda: None,
             )
 
-    def _answer(self, request: ControlRequest) -> ControlReply:
+    def _answer(self, line: bytes) -> ControlReply:
+        try:
+            request: ControlRequest = _decode(line)
+        except DECODE_ERRORS as error:
+            return Denied(
+                f"the executor did not understand the request ({error}); restart the node if it is older"
+            )
         match request:
+            case GetTenancy():
+                return self._tenancy()
             case TrainingSample(gpus=gpus):
                 self._apply(self._node.training(gpus, 0, now()))
                 self._on_sample(gpus)

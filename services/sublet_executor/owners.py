@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from sublet import paths, procs, sockets
+from sublet import claimfiles, paths, procs, sockets
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.node import (
     BreakClaim,
     Claim,
+    Claimant,
     ClaimReady,
     Claims,
     ClaimWaiting,
@@ -30,7 +31,6 @@ from sublet.contracts.node import (
 )
 from sublet.link import Link
 from sublet.service import now
-from sublet_executor import claimfiles
 from sublet_executor.accounts import Accounts
 from sublet_executor.lease import Effect
 from sublet_executor.node import Node
@@ -91,6 +91,9 @@ class Owners:
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         self._listener.close()
+
+    def claimants(self) -> tuple[Claimant, ...]:
+        return tuple(Claimant(holder.uid, holder.pid) for holder in self._holders.values())
 
     def find_new_claims(self) -> None:
         """Claims count from the moment their file is locked, whether or not their owner got through."""

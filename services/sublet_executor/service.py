@@ -23,7 +23,7 @@ from sublet.contracts.leases import (
     LeaseStarted,
     Start,
 )
-from sublet.contracts.node import FromSensor, Guest, Holds, PulseEnded, StartPulse
+from sublet.contracts.node import FromSensor, Guest, Holds, PulseEnded, StartPulse, Tenancy, Tenant
 from sublet.errors import SubletError
 from sublet.link import Link
 from sublet.service import Context, first_of, now, pause
@@ -118,7 +118,9 @@ class Executor:
             folder, self._node, harvest.owners, self._policy.guest_uids, self._cells.is_guest, self._apply
         )
         self._owners.find_new_claims()
-        self._control = Control(folder, self._node, self._policy, self._apply, self.uplink.pass_on)
+        self._control = Control(
+            folder, self._node, self._policy, self._apply, self.uplink.pass_on, self._tenancy
+        )
         self._pulses = Pulses(self._node, self._apply, self._answer_sensor)
         self._direct: set[str] = set()
 
@@ -167,6 +169,14 @@ class Executor:
             cpus_per_gpu=each.cpus or None,
             memory_per_gpu_bytes=each.memory_bytes or None,
         )
+
+    def _tenancy(self) -> Tenancy:
+        tenants = tuple(
+            Tenant(lease_id=it.id, user=it.grant.launch.user, gpus=tuple(it.held), keeper_pid=cell.pid)
+            for it in self._node.leases.values()
+            if it.phase_name == "running" and not it.pulse and (cell := self._cell_of.get(it.id))
+        )
+        return Tenancy(tenants=tenants, claimants=self._owners.claimants(), executor_pid=os.getpid())
 
     # Events in.
 

@@ -17,7 +17,9 @@ from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.node import STALE_READING_SECONDS, Denied
 from sublet.contracts.sensor import (
+    GetGpuUse,
     GetHealth,
+    GpuUse,
     NodeHealth,
     PulseProgress,
     RequestPulse,
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from sublet.config import Config
 
 _decode = msgspec.json.Decoder(SensorRequest).decode
+_decode_here = msgspec.json.Decoder(SensorRequest | GetGpuUse).decode
 
 
 class Desk:
@@ -44,7 +47,9 @@ class Desk:
         store: Store,
         gpus: Callable[[], tuple[Gpu, ...]],
         advance: Callable[[], None],
+        use: Callable[[], GpuUse],
     ) -> None:
+        self._use = use
         self._config = config
         self._ward = ward
         self._store = store
@@ -74,12 +79,14 @@ class Desk:
             if message.reply:
                 await bus.publish(message.reply, encode(reply))
 
-    async def _answer(self, line: bytes, local: bool) -> SensorReply:
+    async def _answer(self, line: bytes, local: bool) -> SensorReply | GpuUse:
         config = self._config
         try:
-            request = _decode(line)
+            request = (_decode_here if local else _decode)(line)
         except DECODE_ERRORS as error:
             return Denied(f"the node did not understand the request: {error}")
+        if isinstance(request, GetGpuUse):
+            return self._use()
         if isinstance(request, RequestPulse) and not (local or config.pulses):
             return Denied(
                 f"{config.node.name} runs no pulses; set health.pulse there, or run sublet pulse on it"

@@ -15,6 +15,7 @@ from sublet.contracts.gpus import Gpu, GpuState
 from sublet.contracts.health import Health
 from sublet.contracts.leases import Drain
 from sublet.contracts.node import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
+from sublet.contracts.sensor import GpuLoad, OwnerProcess
 from sublet.units import format_duration, format_size
 from sublet_sensor.pause import Pause
 from sublet_sensor.samples import Identity, Process, Sample
@@ -264,6 +265,19 @@ class IdleClock:
             guests=self._finding.guests,
             residue=self._finding.residue,
             checked=checked,
+        )
+
+    def load(self, now: float) -> GpuLoad:
+        sample, uuid = self._sample, self.identity.uuid
+        if sample is None or self._finding.unknown or now - (self._read_at or 0) > STALE_READING_SECONDS:
+            return GpuLoad(uuid=uuid)
+        listed = [p for p in sample.processes or () if not _is_display(p, self._rules)]
+        sizes = [p.memory_bytes for p in listed if self._is_guest(p, now)]
+        return GpuLoad(
+            uuid=uuid,
+            utilization_pct=sample.utilization_pct,
+            owners=tuple(OwnerProcess(p.pid, p.memory_bytes) for p in listed if not self._is_guest(p, now)),
+            guests_memory_bytes=None if None in sizes else sum(filter(None, sizes)),
         )
 
     def _note_use(self, sample: Sample, now: float) -> None:

@@ -22,6 +22,7 @@ from sublet.bus.session import stay_connected
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.node import Holds, ToSensor
+from sublet.contracts.sensor import GpuUse
 from sublet.errors import SubletError
 from sublet.link import Link
 from sublet.owner.lockfile import GuestMark
@@ -99,7 +100,7 @@ class Sensor:
         self._ward = Ward(
             Clinic(name, health, os.urandom(4).hex()), health, self._clocks, boot_id, self._store.saved
         )
-        self.desk = Desk(config, self._ward, self._store, self.gpus, self._advance)
+        self.desk = Desk(config, self._ward, self._store, self.gpus, self._advance, self._use)
         self._publisher = Publisher(name, self.gpus)
         self._news = News(self._publisher)
         self._poller = Poller(driver, count, config.health.poll, self._on_looks)
@@ -111,6 +112,9 @@ class Sensor:
     def gpus(self) -> tuple[Gpu, ...]:
         moment = time.monotonic()
         return tuple(clock.gpu(moment) for clock in self._clocks)
+
+    def _use(self) -> GpuUse:
+        return GpuUse(tuple(clock.load(time.monotonic()) for clock in self._clocks))
 
     async def session(self, bus: Bus) -> None:
         await first_of(self._publisher.session(bus), self.desk.session(bus))

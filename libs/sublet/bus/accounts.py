@@ -18,6 +18,7 @@ from sublet.contracts import subjects
 from sublet.contracts.access import BrokerSettings, Credentials, Member
 from sublet.contracts.subjects import token
 from sublet.errors import SubletError
+from sublet.contracts.usage import LIMITS_BUCKET
 
 HUB = "hub"
 USER_PREFIX = "user-"
@@ -25,6 +26,7 @@ CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "broker.pem", "broker.key"
 
 _SYSTEM = "system"
 _VARZ = "$SYS.REQ.SERVER.PING.VARZ"
+_HOSTS_LIMITS = f"$KV.{LIMITS_BUCKET}.host.*"
 # By default the streams' limits must fit the free space, so a broker on a nearly full disk would not start.
 _NO_RESERVATIONS = 2**50
 _LIMITS = {"max_connections": 1024, "max_subscriptions": 65536}
@@ -74,6 +76,12 @@ def _imports(member: Member) -> list[_Entry]:
             _service(subjects.fleet_key(member.name)),
             _service(subjects.gpu_event("*", member.name)),
             _service(subjects.training_resumed(member.name)),
+            _service(subjects.usage(member.name)),
+            _stream(subjects.limits_key(member.name)),
+            _service(
+                f"$JS.API.{subjects.get_limits(member.name)}",
+                f"{subjects.HUB_API_PREFIX}.{subjects.get_limits(member.name)}",
+            ),
             _service(f"log.{name}.>"),
             _service(f"$JS.ACK.{consumer}.>"),
             *(_service(f"$JS.API.{call}", f"{subjects.HUB_API_PREFIX}.{call}") for call in calls),
@@ -100,6 +108,8 @@ def _hub_exports() -> list[_Entry]:
         "checkpoint.*",
         f"$KV.{subjects.FLEET_BUCKET}.>",
         "gpu.*.*",
+        "usage.*",
+        f"$JS.API.DIRECT.GET.KV_{LIMITS_BUCKET}.{_HOSTS_LIMITS}",
         "log.>",
         f"$JS.ACK.{training}.>",
         f"$JS.API.CONSUMER.INFO.{training}.*",
@@ -108,6 +118,7 @@ def _hub_exports() -> list[_Entry]:
         *({"service": subject} for subject in services),
         {"service": f"$JS.API.CONSUMER.MSG.NEXT.{training}.*", "response_type": "stream"},
         *({"stream": subject} for subject in ("lease.command.*", f"{subjects.OUT}.>", "gpu.*.*")),
+        {"stream": _HOSTS_LIMITS},
     ]
 
 

@@ -209,6 +209,30 @@ class EndDirectLease(Message, frozen=True):
     id: str
 
 
+class GetTenancy(Message, frozen=True):
+    """Warden to executor, on the control socket. Replies with `Tenancy`."""
+
+
+class Tenant(Struct, frozen=True, kw_only=True):
+    lease_id: str
+    user: str
+    gpus: tuple[str, ...]
+    keeper_pid: int
+
+
+class Claimant(Struct, frozen=True):
+    uid: int
+    pid: int
+
+
+class Tenancy(Message, frozen=True, kw_only=True):
+    """The guests that are running, pulses aside, and who holds a claim."""
+
+    tenants: tuple[Tenant, ...] = ()
+    claimants: tuple[Claimant, ...] = ()
+    executor_pid: int | None = None
+
+
 class DirectLease(Message, frozen=True, kw_only=True):
     id: str
     gpu_index: int
@@ -230,7 +254,7 @@ class Overview(Message, frozen=True):
 
 FromSensor = Reading | StartPulse
 ToSensor = Holds | PulseEnded
-ControlRequest = GetOverview | TrainingSample | StartDirectLease | EndDirectLease
-ControlReply = Overview | DirectLease | Denied
+ControlRequest = GetOverview | TrainingSample | StartDirectLease | EndDirectLease | GetTenancy
+ControlReply = Overview | DirectLease | Tenancy | Denied
 OwnerRequest = TakeClaim | MakeOffer | ListClaims | BreakClaim
 OwnerReply = ClaimWaiting | ClaimReady | Denied | Claims

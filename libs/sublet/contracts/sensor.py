@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from sublet.contracts.base import Id, Message
 from sublet.contracts.gpus import Gpu
@@ -35,6 +35,27 @@ class ClearQuarantine(Message, frozen=True):
     """Replies with `NodeHealth`, once it is on disk."""
 
     gpus: _Indices = ()
+
+
+class GetGpuUse(Message, frozen=True):
+    """From the warden, and only on the socket. Replies with `GpuUse`."""
+
+
+class OwnerProcess(Struct, frozen=True):
+    pid: int
+    memory_bytes: int | None
+
+
+class GpuLoad(Struct, frozen=True, kw_only=True):
+    uuid: str
+    utilization_pct: int | None = None
+    # Every process that is neither a guest nor a tolerated display. Null with no fresh list.
+    owners: tuple[OwnerProcess, ...] | None = None
+    guests_memory_bytes: int | None = None
+
+
+class GpuUse(Message, frozen=True):
+    gpus: tuple[GpuLoad, ...]
 
 
 class NodeHealth(Message, frozen=True):

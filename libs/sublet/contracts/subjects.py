@@ -74,3 +74,8 @@ def usage(host: str) -> str:
 def limits_key(host: str | None) -> str:
     """With no host, the scheduler's."""
     return f"$KV.{LIMITS_BUCKET}.{GPU_LIMITS_KEY if host is None else f'host.{token(host)}'}"
+
+
+def get_limits(host: str) -> str:
+    """The JetStream call that reads this host's key, and can read no other."""
+    return f"DIRECT.GET.KV_{LIMITS_BUCKET}.{limits_key(host)}"

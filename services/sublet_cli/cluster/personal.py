@@ -206,6 +206,8 @@ async def run(config: Config, may_fetch: bool) -> None:
 
     async def bring_up() -> None:
         await supervisor.start(broker)
+        if config.warden.enabled:
+            await supervisor.start(service("warden", node))
         api, gateway = service("api", node), service("gateway", user)
         await supervisor.start(
             service("scheduler", None), service("sensor", node), service("executor", node), api, gateway

@@ -55,7 +55,16 @@ async def node(file: Path | None, simulate: int | None) -> None:
             "harvest.allow_exec is refused without authentication; "
             "set nats.credentials, or auth_token for a node with no broker"
         )
-    await _run(config, orders, "sensor", "executor", "api")
+    await _run(config, orders, *["warden"] * config.warden.enabled, "sensor", "executor", "api")
+
+
+async def warden(file: Path | None) -> None:
+    config, orders = _load(file, {})
+    if not config.warden.enabled:
+        raise SubletError(
+            "the warden is off; set warden.enabled to report, and warden.enforce as well to limit"
+        )
+    await _run(config, orders, "warden")
 
 
 async def alone(name: str, file: Path | None) -> None:

@@ -21,6 +21,8 @@ from sublet.service import EXIT_FOR_GOOD, Orders, first_of
 from sublet_cli import output
 
 _STOP_SECONDS = 5
+# A warden lifts its limits as it stops, with a call to systemd for each.
+_LIFT_SECONDS = 45
 _LOG_BYTES = 16 * 2**20
 _MAX_RESTART_DELAY_SECONDS = 5
 
@@ -97,6 +99,8 @@ class SubletService(Child):
         self._error: str | None = None
         if name == "executor":
             self.stop_seconds += guests_grace_seconds
+        elif name == "warden":
+            self.stop_seconds = _LIFT_SECONDS
 
     async def start(self) -> None:
         # With -P, a file in the working folder cannot stand in for a module.

@@ -105,6 +105,13 @@ async def kube(*, config: ConfigFile = None) -> None:
     await roles.kube(config)
 
 
+async def warden(*, config: ConfigFile = None) -> None:
+    """Report each user's use of this host, and apply the limits that policies ask for."""
+    from sublet_cli.cluster import roles
+
+    await roles.warden(config)
+
+
 node = App(name="node", help="Run this machine as a node, or add, remove and list the fleet's nodes.")
 user = App(name="user", help="Add, remove and list the fleet's users.")
 

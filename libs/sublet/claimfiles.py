@@ -1,4 +1,4 @@
-"""The claims folder, as the executor reads it. Any local user can put anything there."""
+"""Reading the claims folder. Any local user can put anything there."""
 
 import asyncio
 import os

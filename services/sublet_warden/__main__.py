@@ -1,0 +1,4 @@
+from sublet import service
+from sublet_warden.service import serve
+
+service.run("warden", serve)

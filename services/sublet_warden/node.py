@@ -1,0 +1,67 @@
+"""Who is on this host's GPUs. The node says, if there is one; otherwise claim files and device files do."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from sublet import claimfiles, paths, sockets
+from sublet.contracts.base import DECODE_ERRORS, Message, encode
+from sublet.contracts.node import Claimant, GetTenancy, Tenancy
+from sublet.contracts.sensor import GetGpuUse, GpuLoad, GpuUse
+from sublet_warden import processes, usage
+from sublet_warden.usage import GpuShare
+
+_Reply = TypeVar("_Reply", Tenancy, GpuUse)
+
+_ANSWER_SECONDS = 1.0
+
+
+class View(NamedTuple):
+    tenancy: Tenancy
+    gpus: Sequence[GpuLoad]
+    # The sensor has a fresh list of every GPU's processes.
+    complete: bool
+
+    def gpus_of(self, pids: set[int]) -> tuple[GpuShare, ...]:
+        listed = usage.shares_of(pids, self.gpus)
+        unlisted = 0 if self.complete else len(processes.open_gpus(pids)) - len(listed)
+        return listed + (GpuShare(None, None),) * unlisted
+
+    def shield(self, uid: int, pids: set[int]) -> str | None:
+        """Why a limit on this slice could slow an owner."""
+        if any(it.uid == uid or it.pid in pids for it in self.tenancy.claimants):
+            return "the user holds a claim on a GPU"
+        if self.gpus_of(pids):
+            return "the user has a process on a GPU"
+        if self.tenancy.executor_pid in pids:
+            return "the node, which gives GPUs back, runs in the user's slice"
+        return None
+
+
+class Node:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._last: dict[str, GpuLoad] = {}
+
+    def view(self) -> View:
+        tenancy = self._ask(paths.CONTROL_SOCKET, GetTenancy(), Tenancy)
+        if tenancy is None:
+            files = (claimfiles.read(self._folder, name) for name in claimfiles.names(self._folder))
+            tenancy = Tenancy(claimants=tuple(Claimant(it.uid, it.request.pid) for it in files if it))
+        use = self._ask(paths.HEALTH_SOCKET, GetGpuUse(), GpuUse)
+        fresh = {it.uuid: it for it in (use.gpus if use else ()) if it.owners is not None}
+        # A trainer that was on a GPU is taken to be there still while that GPU cannot be read.
+        self._last = {uuid: GpuLoad(uuid=uuid, owners=it.owners) for uuid, it in self._last.items()} | fresh
+        return View(tenancy, list(self._last.values()), use is not None and len(fresh) == len(use.gpus))
+
+    def _ask(self, socket_name: str, request: Message, expected: type[_Reply]) -> _Reply | None:
+        with (
+            suppress(OSError, *DECODE_ERRORS),
+            sockets.connect(self._folder, socket_name, _ANSWER_SECONDS) as sock,
+            sock.makefile("rb") as replies,
+        ):
+            sock.sendall(encode(request) + b"\n")
+            return msgspec.json.decode(replies.readline(), type=expected)
+        return None

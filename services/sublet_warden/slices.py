@@ -1,0 +1,137 @@
+"""Login users' slices beneath the root, on cgroup v2, v1 or a mixture. A slice may go at any moment."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from sublet import hierarchies, procs
+from sublet.errors import SubletError
+from sublet_warden.limits import CORE, Resource
+
+# What v1 shows for no limit is this, or a little less.
+_ENDLESS_BYTES = 2**62
+_LEAST_QUOTA_MICROSECONDS = 1000
+
+
+def unit_of(uid: int) -> str:
+    return f"user-{uid}.slice"
+
+
+def _find(root: str, controller: str) -> Path | None:
+    if root.startswith("/"):
+        return hierarchies.folder_of(Path(root), controller)
+    own = hierarchies.own_cgroup(controller)
+    return own and own / root
+
+
+class Slices:
+    def __init__(self, root: str, min_uid: int) -> None:
+        self._min_uid = min_uid
+        self._v2 = _find(root, "")
+        names = ("memory", "cpu", "cpuacct", "name=systemd")
+        self._v1 = {name: folder for name in names if (folder := _find(root, name))}
+        self._roots = list(dict.fromkeys(filter(None, (*self._v1.values(), self._v2))))
+        if not self._roots:
+            raise SubletError(
+                f"no cgroup hierarchy is mounted that could hold {root}; "
+                "run the warden on the host itself, or set warden.root"
+            )
+
+    def uids(self) -> list[int]:
+        names = []
+        for root in self._roots:
+            with suppress(OSError):
+                names += os.listdir(root)
+        found = {
+            int(it[1]) for name in names if (it := re.fullmatch(r"user-(0|[1-9][0-9]{0,9})\.slice", name))
+        }
+        return sorted(uid for uid in found if uid >= self._min_uid)
+
+    def pids(self, uid: int) -> set[int]:
+        folder = next((it for root in self._roots if (it := root / unit_of(uid)).is_dir()), None)
+        found: set[int] = set()
+        # Not by recursion: a user may nest their own cgroups as deep as they like.
+        waiting = [str(folder)] if folder else []
+        while waiting:
+            path = waiting.pop()
+            found.update(map(int, procs.read(f"{path}/cgroup.procs").split()))
+            with suppress(OSError), os.scandir(path) as entries:
+                waiting += [it.path for it in entries if it.is_dir()]
+        return found - {0}
+
+    def identity(self, uid: int, resource: Resource) -> int | None:
+        """Differs once the slice has been removed and made again."""
+        with suppress(OSError):
+            return self._file(uid, resource, ".").stat().st_ino
+        return None
+
+    def cpu_seconds(self, uid: int) -> float | None:
+        if "cpuacct" in self._v1 and (words := self._words(uid, "cpuacct", "cpuacct.usage")):
+            return int(words[0]) / 1e9
+        # Every v2 cgroup counts this, with or without the controller.
+        used = self._table(uid, "", "cpu.stat").get("usage_usec")
+        return None if used is None else used / 1e6
+
+    def memory_bytes(self, uid: int) -> int | None:
+        """Without page cache. Files in tmpfs count, since they cannot be dropped."""
+        stat = self._memory_stat(uid)
+        return stat.get("anon", stat.get("rss", 0)) + stat.get("shmem", 0) if stat else None
+
+    def pinned_bytes(self, uid: int) -> int | None:
+        """All that the kernel could not take back at once, its own memory included."""
+        stat = self._memory_stat(uid)
+        charged = self._words(
+            uid, "memory", "memory.usage_in_bytes" if "memory" in self._v1 else "memory.current"
+        )
+        if not (stat and charged):
+            return None
+        cached = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+        unwritten = sum(stat.get(name, 0) for name in ("dirty", "writeback", "file_dirty", "file_writeback"))
+        return max(int(charged[0]) - cached, self.memory_bytes(uid) or 0) + unwritten
+
+    def limit(self, uid: int, resource: Resource) -> int | None:
+        words = self._words(uid, resource, self._limit_file(resource))
+        if not words or not words[0].isdigit() or int(words[0]) >= _ENDLESS_BYTES:
+            return None
+        return int(words[0]) if resource == "memory" else round(int(words[0]) * CORE / self._period(uid))
+
+    def set_limit(self, uid: int, resource: Resource, value: int | None) -> None:
+        """Raises `OSError`."""
+        if value is not None and resource == "cpu":
+            value = max(round(value * self._period(uid) / CORE), _LEAST_QUOTA_MICROSECONDS)
+        endless = b"-1" if resource in self._v1 else b"max"
+        descriptor = os.open(self._file(uid, resource, self._limit_file(resource)), os.O_WRONLY)
+        try:
+            os.write(descriptor, endless if value is None else b"%d" % value)
+        finally:
+            os.close(descriptor)
+
+    def _limit_file(self, resource: Resource) -> str:
+        if resource not in self._v1:
+            return f"{resource}.max"
+        return "cpu.cfs_quota_us" if resource == "cpu" else "memory.limit_in_bytes"
+
+    def _period(self, uid: int) -> int:
+        words = self._words(uid, "cpu", "cpu.cfs_period_us" if "cpu" in self._v1 else "cpu.max")
+        return int(words[-1]) if words else CORE
+
+    def _memory_stat(self, uid: int) -> dict[str, int]:
+        stat = self._table(uid, "memory", "memory.stat")
+        if "memory" not in self._v1:
+            return stat
+        return {name.removeprefix("total_"): it for name, it in stat.items() if name.startswith("total_")}
+
+    def _file(self, uid: int, controller: str, name: str) -> Path:
+        if root := self._v1.get(controller, self._v2):
+            return root / unit_of(uid) / name
+        raise FileNotFoundError(2, f"no hierarchy has the {controller} controller")
+
+    def _words(self, uid: int, controller: str, name: str) -> list[str]:
+        with suppress(OSError):
+            return self._file(uid, controller, name).read_text().split()
+        return []
+
+    def _table(self, uid: int, controller: str, name: str) -> dict[str, int]:
+        words = self._words(uid, controller, name)
+        return dict(zip(words[::2], map(int, words[1::2]), strict=True))

@@ -1,0 +1,52 @@
+"""Setting a limit through systemd, which would undo a write to the files of a slice that it owns."""
+
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from sublet_warden.limits import CORE, Resource
+from sublet_warden.slices import unit_of
+
+_PROPERTIES = {"cpu": "CPUQuota", "memory": "MemoryMax"}
+_ANSWER_SECONDS = 10
+
+
+def owns(root: str) -> bool:
+    """A unit's name fixes its place, so under any other root `user-N.slice` is not systemd's."""
+    return root == "/user.slice" and os.path.isdir("/run/systemd/system")
+
+
+def set_limit(uid: int, resource: Resource, value: int | None) -> None:
+    """Until the next boot, and whether or not the user is logged in. Raises `OSError`."""
+    if resource == "cpu":
+        text = "" if value is None else f"{value * 100 / CORE:.2f}".removesuffix(".00") + "%"
+    else:
+        text = "infinity" if value is None else str(value)
+    command = ["systemctl", "--no-ask-password", "--runtime", "set-property", unit_of(uid)]
+    try:
+        done = subprocess.run(
+            [*command, f"{_PROPERTIES[resource]}={text}"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_ANSWER_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise OSError(f"systemd did not answer in {_ANSWER_SECONDS}s") from None
+    if done.returncode:
+        raise OSError(f"systemctl: {done.stderr.decode(errors='replace').strip()}")
+
+
+def has_drop_in(uid: int, resource: Resource) -> bool:
+    return _drop_in(uid, resource).exists()
+
+
+def remove_drop_in(uid: int, resource: Resource) -> None:
+    """Left behind, it would override whatever an admin later writes in the slice's own files."""
+    with suppress(OSError):
+        _drop_in(uid, resource).unlink()
+        _drop_in(uid, resource).parent.rmdir()
+
+
+def _drop_in(uid: int, resource: Resource) -> Path:
+    return Path(f"/run/systemd/system.control/{unit_of(uid)}.d/50-{_PROPERTIES[resource]}.conf")

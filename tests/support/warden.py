@@ -1,0 +1,193 @@
+"""Cgroups made for a test beneath its own, with users' slices in them, and a warden that minds only those.
+
+def test_something(fleet, user_slices):
+    site, user = fleet(), user_slices.add()
+    start_warden(site, user_slices)  # or: up(env=user_slices.variables())
+    user.start(HOG)
+    until(lambda: user.cpu_limit == 0.2)
+"""
+
+import asyncio
+import os
+import pwd
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from sublet import credentials, hierarchies, procs
+from sublet.bus.connection import Bus
+from sublet.contracts import subjects
+from sublet.contracts.access import Credentials
+from sublet.contracts.base import encode
+from sublet.contracts.usage import HostLimits, HostUsage
+from sublet_executor import cgroups
+from tests.support.cluster import NOBODY, until
+from tests.support.needs import need
+
+HOG = ["sh", "-c", "while :; do :; done"]
+CONTROLLERS = ("cpu", "cpuacct", "memory")
+_HOLDER = "import sys\nfor line in sys.stdin: held = None; held = b'x' * (int(line) << 20); print(line, end='', flush=True)"
+
+
+class UserSlice:
+    """One user's slice, on cgroup v1. Its processes are the test's own, and run as the test's user."""
+
+    def __init__(self, roots, uid):
+        self.uid, self.name = uid, str(uid)
+        with suppress(KeyError):
+            self.name = pwd.getpwuid(uid).pw_name
+        self.folders = {name: root / f"user-{uid}.slice" for name, root in roots.items()}
+        self.started = []
+        self.make()
+
+    def make(self):
+        for folder in self.folders.values():
+            (folder / "session-1.scope").mkdir(parents=True, exist_ok=True)
+
+    def remove(self):
+        """As when the user logs out."""
+        for process in self.started:
+            process.kill()
+            process.communicate()
+        self.started = []
+        for folder in self.folders.values():
+            until(lambda folder=folder: cgroups.remove(folder) or not folder.exists(), f"{folder} to empty")
+
+    def start(self, command=HOG, **options):
+        def enter():
+            procs.stop_with_parent(9)
+            for folder in self.folders.values():
+                (folder / "session-1.scope/cgroup.procs").write_text("0")
+
+        pipes = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+        self.started.append(subprocess.Popen(command, preexec_fn=enter, text=True, **pipes | options))
+        return self.started[-1]
+
+    def hold(self, mebibytes, holder=None):
+        """A process that holds this much memory. Give it again to change the amount."""
+        holder = holder or self.start([sys.executable, "-S", "-c", _HOLDER])
+        print(mebibytes, file=holder.stdin, flush=True)
+        assert holder.stdout.readline() == f"{mebibytes}\n"
+        return holder
+
+    def file(self, name):
+        return self.folders[name.partition(".")[0]] / name
+
+    def table(self, name):
+        return {line.split()[0]: int(line.split()[1]) for line in self.file(name).read_text().splitlines()}
+
+    @property
+    def cpu_limit(self):
+        quota, period = (int(self.file(f"cpu.cfs_{it}_us").read_text()) for it in ("quota", "period"))
+        return None if quota < 0 else quota / period
+
+    @property
+    def memory_limit(self):
+        limit = int(self.file("memory.limit_in_bytes").read_text())
+        return None if limit > 2**62 else limit
+
+    def cores_while_throttled(self, periods=8):
+        """Its use for each of the scheduler's periods, once it has been held back in so many. No clock is read."""
+
+        def counts():
+            stat = self.table("cpu.stat")
+            return stat["nr_throttled"], stat["nr_periods"], int(self.file("cpuacct.usage").read_text())
+
+        def after(throttled):
+            return until(lambda: (now := counts())[0] >= throttled and now, "the slice to be throttled")
+
+        first = after(counts()[0] + 1)
+        last = after(first[0] + periods)
+        period_nanoseconds = int(self.file("cpu.cfs_period_us").read_text()) * 1000
+        return (last[2] - first[2]) / ((last[1] - first[1]) * period_nanoseconds)
+
+
+class UserSlices:
+    """A root for a warden. Its name is relative, so the warden looks beneath the cgroup that it shares with the test."""
+
+    def __init__(self):
+        own = {name: hierarchies.own_cgroup(name) for name in CONTROLLERS}
+        need(
+            all(it and os.access(it, os.W_OK) for it in own.values()),
+            "needs root and cgroup v1 controllers; make test-systemd tests the warden on v2",
+        )
+        self.root = f"sublet-test-{os.urandom(6).hex()}"
+        self._roots = {name: Path(folder, self.root) for name, folder in own.items()}
+        self._users = []
+
+    def add(self, uid=NOBODY):
+        self._users.append(UserSlice(self._roots, uid))
+        return self._users[-1]
+
+    def settings(self, **changes):
+        """For `Fleet.start` and `Fleet.start_node`."""
+        usual = {"enabled": True, "enforce": True, "interval": 0.1} | changes | {"root": self.root}
+        return {f"warden_{key}": value for key, value in usual.items()}
+
+    def variables(self, **changes):
+        """For `up(env=...)`."""
+        return {f"SUBLET_{key.upper()}": str(value) for key, value in self.settings(**changes).items()}
+
+    def close(self):
+        for user in self._users:
+            user.remove()
+        for root in self._roots.values():
+            cgroups.remove(root)
+
+
+def start_warden(site, slices, host="n1", ports_warden=0, **changes):
+    """`sublet warden` with a node's credentials. Its role in the fleet is `warden-HOST`."""
+    config = f"fleet/nodes/{host}/sublet.toml"
+    settings = slices.settings(**changes) | {"state": site.folder / host, "ports_warden": ports_warden}
+    return site.start(f"warden-{host}", "warden", "--config", config, **settings)
+
+
+class Hub:
+    """Stands where the policy service does: writes a host's limits, and hears its reports."""
+
+    def __init__(self, login, host):
+        self._login, self.host = login, host
+
+    @classmethod
+    def of_fleet(cls, site, host="n1"):
+        return cls(credentials.read(site.file_of("scheduler"), Credentials), host)
+
+    @classmethod
+    def of_cluster(cls, cluster):
+        return cls(credentials.resolve(cluster.url_of("hub"), None), cluster.node)
+
+    def _run(self, work):
+        async def connected():
+            bus = await Bus.connect(self._login, "test", seconds=10)
+            try:
+                return await work(bus)
+            finally:
+                await bus.close()
+
+        return until(lambda: asyncio.run(connected()), "the broker and its streams")
+
+    def write(self, data):
+        self._run(lambda bus: bus.store(subjects.limits_key(self.host), data))
+
+    def ask(self, *limits, written_at=None):
+        self.write(encode(HostLimits(time.time() if written_at is None else written_at, limits)))
+
+    def until_report(self, condition=lambda report: report):
+        """The condition's first true value, on a report made from now on."""
+
+        async def listen(bus):
+            heard, report = asyncio.Queue(), None
+            await bus.subscribe(subjects.usage(self.host), heard.put_nowait)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(40):
+                    while True:
+                        report = msgspec.json.decode((await heard.get()).data, type=HostUsage)
+                        if value := condition(report):
+                            return value
+            raise AssertionError(f"no such report; the last was {report}")
+
+        return self._run(listen)
