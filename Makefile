@@ -5,6 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: demo install test lint bench soak chaos schemas clean
+.PHONY: demo install test test-systemd lint bench chaos schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -15,6 +16,9 @@ install: .venv/installed
 test: .venv/installed-dev .venv/pytest8
 	@$(BIN)/python -m compileall -q services libs tests/support
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+test-systemd: .venv/installed-dev
+	$(BIN)/pytest tests/systemd/machine.py -s $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sublet.bus.limits import Entry
+from sublet.config import Warden
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION
 from sublet.contracts.usage import Applied, HostLimits
 from sublet_warden import limits, store, systemd
@@ -21,6 +22,7 @@ from sublet_warden.store import Earlier, Store
 
 log = logging.getLogger(__name__)
 
+_PEAK_INTERVALS = 6
 _ADVICE = {
     errno.EACCES: "run the warden as root",
     errno.EROFS: "the warden needs the cgroup file system writable",
@@ -32,13 +34,14 @@ _Goals = dict[tuple[int, Resource], int]
 
 
 class Enforcer:
-    def __init__(self, slices: Slices, accounts: Accounts, node: Node, kept: Store, enforcing: bool) -> None:
+    def __init__(self, slices: Slices, accounts: Accounts, node: Node, kept: Store, settings: Warden) -> None:
         self.applied: tuple[Applied, ...] = ()
         self._slices = slices
         self._accounts = accounts
         self._node = node
         self._store = kept
-        self._enforcing = enforcing
+        self._enforcing = settings.enforce
+        self._peaks = limits.Peaks(_PEAK_INTERVALS * settings.interval)
         self._by_systemd = systemd.owns(kept.saved.root)
         self._problems: dict[int, str] = {}
 
@@ -139,7 +142,9 @@ class Enforcer:
         present = self._slices.limit(uid, resource)
         if resource == "memory" and goal is not None and (present is None or goal < present):
             if (pinned := self._slices.pinned_bytes(uid)) is not None:
-                value = limits.harmless_memory(goal, present, pinned)
+                value = limits.harmless_memory(
+                    goal, present, self._peaks.note(uid, pinned, store.now().clock)
+                )
             elif self._slices.pids(uid):
                 return f"cannot read the user's memory use; {_ADVICE[errno.ENOENT]}"
         # systemd keeps a limit for a user who has logged out, though no file shows it.

@@ -85,6 +85,19 @@ def tighter(one: int | None, other: int | None) -> int | None:
     return min((it for it in (one, other) if it is not None), default=None)
 
 
+class Peaks:
+    """Each user's highest recent use. A program that frees its memory and takes it again has not shrunk."""
+
+    def __init__(self, window_seconds: float) -> None:
+        self._window_seconds = window_seconds
+        self._samples: dict[int, list[tuple[float, int]]] = {}
+
+    def note(self, uid: int, size: int, clock: float) -> int:
+        higher = [it for it in self._samples.get(uid, ()) if it[0] > clock and it[1] > size]
+        self._samples[uid] = [*higher, (clock + self._window_seconds, size)]
+        return self._samples[uid][0][1]
+
+
 def harmless_memory(goal: int, present: int | None, pinned_bytes: int) -> int:
     """The nearest limit to `goal` that kills nothing. On its way there it never rises, however use grows."""
     room = max(pinned_bytes // 10, _LEAST_HEADROOM_BYTES)

@@ -35,7 +35,7 @@ class Warden:
         self._slices = Slices(own.root, own.min_uid)
         self._accounts = Accounts()
         kept = store.Store(own.directory or paths.kept_dir(folder), own.root)
-        self._enforcer = Enforcer(self._slices, self._accounts, Node(folder), kept, own.enforce)
+        self._enforcer = Enforcer(self._slices, self._accounts, Node(folder), kept, own)
         self._bus: Bus | None = None
         self._heard: list[tuple[Entry | None, float]] = []
         self._wake = asyncio.Event()

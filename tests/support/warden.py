@@ -30,17 +30,85 @@ from tests.support.needs import need
 
 HOG = ["sh", "-c", "while :; do :; done"]
 CONTROLLERS = ("cpu", "cpuacct", "memory")
-_HOLDER = "import sys\nfor line in sys.stdin: held = None; held = b'x' * (int(line) << 20); print(line, end='', flush=True)"
+_PERIOD_MICROSECONDS = 100_000
+_HOLDER = """
+import sys
+held = []
+for line in sys.stdin:
+    held = held[: int(line)] + [b"x" * 2**20 for _ in range(int(line) - len(held))]
+    print(line, end="", flush=True)
+"""
 
 
-class UserSlice:
-    """One user's slice, on cgroup v1. Its processes are the test's own, and run as the test's user."""
+class SliceFiles:
+    """What the kernel says of a slice, on cgroup v1 or v2, with none of the warden's code."""
 
-    def __init__(self, roots, uid):
+    def __init__(self, folders, v2):
+        self.folders, self.v2 = folders, v2
+
+    def file(self, name):
+        return self.folders[name.partition(".")[0]] / name
+
+    def table(self, name):
+        return {line.split()[0]: int(line.split()[1]) for line in self.file(name).read_text().splitlines()}
+
+    def _limit(self, old_name, name):
+        """A controller that systemd has not yet enabled has no file."""
+        with suppress(FileNotFoundError):
+            word = self.file(name if self.v2 else old_name).read_text().split()[0]
+            return int(word) if word.isdigit() and int(word) < 2**62 else None
+        return None
+
+    def _set(self, old_name, name, value):
+        self.file(name if self.v2 else old_name).write_text(str(value or ("max" if self.v2 else -1)))
+
+    @property
+    def cpu_limit(self):
+        quota = self._limit("cpu.cfs_quota_us", "cpu.max")
+        return quota and quota / _PERIOD_MICROSECONDS
+
+    @cpu_limit.setter
+    def cpu_limit(self, cores):
+        self._set("cpu.cfs_quota_us", "cpu.max", cores and round(cores * _PERIOD_MICROSECONDS))
+
+    @property
+    def memory_limit(self):
+        return self._limit("memory.limit_in_bytes", "memory.max")
+
+    @memory_limit.setter
+    def memory_limit(self, size):
+        self._set("memory.limit_in_bytes", "memory.max", size)
+
+    @property
+    def oom_kills(self):
+        name = "memory.events" if self.v2 else "memory.oom_control"
+        files = self.folders["memory"].rglob(name)
+        return sum(int(it.read_text().partition("oom_kill ")[2].split()[0]) for it in files)
+
+    def cores_while_throttled(self, periods=8):
+        """Its use for each of the scheduler's periods, once it has been held back in so many. No clock is read."""
+
+        def counts():
+            stat = self.table("cpu.stat")
+            used = stat["usage_usec"] if self.v2 else int(self.file("cpuacct.usage").read_text()) / 1000
+            return stat["nr_throttled"], stat["nr_periods"], used
+
+        def after(throttled):
+            return until(lambda: (now := counts())[0] >= throttled and now, "the slice to be throttled")
+
+        first = after(counts()[0] + 1)
+        last = after(first[0] + periods)
+        return (last[2] - first[2]) / ((last[1] - first[1]) * _PERIOD_MICROSECONDS)
+
+
+class UserSlice(SliceFiles):
+    """One user's slice. Its processes are the test's own, and run as the test's user."""
+
+    def __init__(self, roots, v2, uid):
+        super().__init__({name: root / f"user-{uid}.slice" for name, root in roots.items()}, v2)
         self.uid, self.name = uid, str(uid)
         with suppress(KeyError):
             self.name = pwd.getpwuid(uid).pw_name
-        self.folders = {name: root / f"user-{uid}.slice" for name, root in roots.items()}
         self.started = []
         self.make()
 
@@ -74,53 +142,29 @@ class UserSlice:
         assert holder.stdout.readline() == f"{mebibytes}\n"
         return holder
 
-    def file(self, name):
-        return self.folders[name.partition(".")[0]] / name
-
-    def table(self, name):
-        return {line.split()[0]: int(line.split()[1]) for line in self.file(name).read_text().splitlines()}
-
-    @property
-    def cpu_limit(self):
-        quota, period = (int(self.file(f"cpu.cfs_{it}_us").read_text()) for it in ("quota", "period"))
-        return None if quota < 0 else quota / period
-
-    @property
-    def memory_limit(self):
-        limit = int(self.file("memory.limit_in_bytes").read_text())
-        return None if limit > 2**62 else limit
-
-    def cores_while_throttled(self, periods=8):
-        """Its use for each of the scheduler's periods, once it has been held back in so many. No clock is read."""
-
-        def counts():
-            stat = self.table("cpu.stat")
-            return stat["nr_throttled"], stat["nr_periods"], int(self.file("cpuacct.usage").read_text())
-
-        def after(throttled):
-            return until(lambda: (now := counts())[0] >= throttled and now, "the slice to be throttled")
-
-        first = after(counts()[0] + 1)
-        last = after(first[0] + periods)
-        period_nanoseconds = int(self.file("cpu.cfs_period_us").read_text()) * 1000
-        return (last[2] - first[2]) / ((last[1] - first[1]) * period_nanoseconds)
-
 
 class UserSlices:
     """A root for a warden. Its name is relative, so the warden looks beneath the cgroup that it shares with the test."""
 
     def __init__(self):
         own = {name: hierarchies.own_cgroup(name) for name in CONTROLLERS}
+        self._v2 = not all(own.values())
+        own = dict.fromkeys(CONTROLLERS, hierarchies.own_cgroup()) if self._v2 else own
+        passed_down = procs.read(f"{own['cpu']}/cgroup.subtree_control").split()
         need(
-            all(it and os.access(it, os.W_OK) for it in own.values()),
-            "needs root and cgroup v1 controllers; make test-systemd tests the warden on v2",
+            all(it and os.access(it, os.W_OK) for it in own.values())
+            and (not self._v2 or {b"cpu", b"memory"} <= set(passed_down)),
+            "needs cgroups with the cpu and memory controllers; to run it in a virtual machine: make test-systemd",
         )
         self.root = f"sublet-test-{os.urandom(6).hex()}"
         self._roots = {name: Path(folder, self.root) for name, folder in own.items()}
         self._users = []
+        if self._v2:
+            self._roots["cpu"].mkdir()
+            (self._roots["cpu"] / "cgroup.subtree_control").write_text("+cpu +memory")
 
     def add(self, uid=NOBODY):
-        self._users.append(UserSlice(self._roots, uid))
+        self._users.append(UserSlice(self._roots, self._v2, uid))
         return self._users[-1]
 
     def settings(self, **changes):

@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import jsonschema
+import msgspec
 import pytest
 
 from sublet import SubletError
 from sublet.contracts.base import encode
 from sublet.journal import decode_batch
 from sublet_executor.outbox import Outbox
+from sublet_warden.store import Saved
 from tests.support.samples import grant
 from tools import schemas
 
@@ -51,6 +53,11 @@ def test_a_journal_batch_of_version_1_opens_whole():
 async def test_saved_outcomes_of_version_1_open_whole():
     outcomes = list(Outbox(str(STORED / "v1")).outcomes.values())
     assert contains(json.loads(encode(outcomes)), json.loads((STORED / "v1/outcomes.json").read_bytes()))
+
+
+def test_a_wardens_file_of_version_1_opens_whole():
+    stored = (STORED / "v1/warden.json").read_bytes()
+    assert contains(json.loads(encode(msgspec.json.decode(stored, type=Saved))), json.loads(stored))
 
 
 @pytest.mark.parametrize(
