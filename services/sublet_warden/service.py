@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from prometheus_client import REGISTRY
 
-from sublet import paths
 from sublet.bus.connection import Bus
 from sublet.bus.limits import Entry, follow_limits
 from sublet.bus.session import stay_connected
@@ -34,7 +33,7 @@ class Warden:
         self._config = config
         self._slices = Slices(own.root, own.min_uid)
         self._accounts = Accounts()
-        kept = store.Store(own.directory or paths.kept_dir(folder), own.root)
+        kept = store.Store(own.directory or store.usual_folder(folder), own.root)
         self._enforcer = Enforcer(self._slices, self._accounts, Node(folder), kept, own)
         self._bus: Bus | None = None
         self._heard: list[tuple[Entry | None, float]] = []

@@ -47,6 +47,13 @@ def now() -> Now:
     return Now(time.clock_gettime(time.CLOCK_BOOTTIME), time.time())
 
 
+def usual_folder(node_dir: str) -> str:
+    """Root's is its own, since a broker on the same host owns the fleet's usual one."""
+    if node_dir == paths.FLEET_NODE_DIR and os.geteuid() == 0:
+        return f"{paths.FLEET_KEPT_DIR}-warden"
+    return paths.kept_dir(node_dir)
+
+
 class Store:
     def __init__(self, folder: str, root: str) -> None:
         self.path = Path(folder, "warden.json")
