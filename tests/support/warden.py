@@ -154,7 +154,7 @@ class UserSlices:
         need(
             all(it and os.access(it, os.W_OK) for it in own.values())
             and (not self._v2 or {b"cpu", b"memory"} <= set(passed_down)),
-            "needs cgroups with the cpu and memory controllers; to run it in a virtual machine: make test-systemd",
+            "needs cgroups with the cpu and memory controllers; make test-systemd tests limits in a virtual machine",
         )
         self.root = f"sublet-test-{os.urandom(6).hex()}"
         self._roots = {name: Path(folder, self.root) for name, folder in own.items()}

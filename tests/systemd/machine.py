@@ -1,6 +1,6 @@
 """`make test-systemd`: the warden under Debian's kernel and systemd, in a QEMU machine with no network.
 
-pytest does not collect this by itself. It runs inside.py there, and the warden's usual tests on cgroup v2.
+pytest does not collect this by itself. It runs inside.py there, and the tests that write cgroups' files directly.
 """
 
 import os
@@ -100,7 +100,7 @@ def boot(debian, nats_server, tmp_path):
     """Boots one disk, as often as it is called, and runs these tests there."""
     source = debian / "opt/sublet"
     shutil.rmtree(source, ignore_errors=True)
-    for name in ("libs", "services", "tests", "deploy", "docs"):
+    for name in ("libs", "services", "tests", "deploy"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "pyproject.toml", source)
     shutil.copy(nats_server, debian / "usr/bin/nats-server")
@@ -137,9 +137,6 @@ def boot(debian, nats_server, tmp_path):
 
 @pytest.mark.parametrize("unified", [1, 0], ids=["v2", "v1"])
 def test_through_systemd_and_across_a_reboot(boot, unified):
-    for test in ("first_boot", "second_boot"):
-        boot(f"tests/systemd/inside.py::test_{test}", f"systemd.unified_cgroup_hierarchy={unified}")
-
-
-def test_on_v2_cgroups_that_systemd_does_not_own(boot):
-    boot("tests/integration/test_warden.py")
+    hierarchy = f"systemd.unified_cgroup_hierarchy={unified}"
+    boot("tests/systemd/inside.py::test_first_boot", hierarchy)
+    boot("tests/systemd/inside.py::test_second_boot tests/unit/test_warden.py::TestEnforcer", hierarchy)

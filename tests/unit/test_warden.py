@@ -155,6 +155,8 @@ def test_a_directory_server_that_hangs_or_forgets_holds_nothing_up():
 
 
 class TestEnforcer:
+    """On real cgroups, with no broker. `make test-systemd` runs these on v2."""
+
     @pytest.fixture(autouse=True)
     def _set_up(self, user_slices, tmp_path):
         self.users = [user_slices.add(uid) for uid in (54321, 54322)]
@@ -172,6 +174,15 @@ class TestEnforcer:
     def reconcile(self):
         self.enforcer.reconcile()
         return [it.cpu_limit for it in self.users]
+
+    def test_both_limits_are_written_harmlessly_and_put_back(self):
+        user = self.users[0]
+        user.cpu_limit = 1.5
+        holder = user.hold(60)
+        assert self.ask(1, limit(user.name, cpu_cores=0.5, memory_bytes=MIB)) == [0.5, None]
+        assert 60 * MIB < user.memory_limit < 128 * MIB
+        assert self.ask(2) == [1.5, None]
+        assert (user.memory_limit, holder.poll(), user.oom_kills) == (None, None, 0)
 
     def test_a_full_disk_lifts_limits_and_sets_no_new_one(self):
         assert self.ask(1, limit("54321", cpu_cores=1)) == [1, None]
