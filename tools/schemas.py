@@ -17,6 +17,7 @@ from sublet.contracts import (
     journal,
     leases,
     node,
+    policies,
     sensor,
     usage,
 )
@@ -57,6 +58,10 @@ MESSAGES: dict[str, Any] = {
     "owner_reply": node.OwnerReply,
     "control_request": node.ControlRequest,
     "control_reply": node.ControlReply,
+    "policy_request": policies.PolicyRequest,
+    "policy_reply": policies.PolicyReply,
+    "policy_record": policies.Record | policies.Leader,
+    "policy_webhook": policies.Announcement,
     "credentials": access.Credentials,
     "backup_line": backup.BackupLine,
 }
@@ -66,6 +71,9 @@ CHANNELS = {
         "job.submit", "submission", "User to scheduler. The stream's sequence is the job's id."
     ),
     "api": Channel("api.{type}", "api_request", "User to scheduler, as a request.", reply="api_reply"),
+    "policy": Channel(
+        "policy.{type}", "policy_request", "User to the policy service, as a request.", reply="policy_reply"
+    ),
     "jobEvents": Channel("out.job.{job}", "job", "Scheduler to the job's user, on each change."),
     "liveOutput": Channel("out.log.{job}.{attempt}.{node}", "log_chunk", "Broker to the job's user."),
     "storedOutput": Channel("log.{node}.{user}.{job}.{attempt}", "log_chunk", "Executor to the log stream."),

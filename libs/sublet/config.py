@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -21,6 +22,15 @@ from sublet.units import parse_duration, parse_size
 _TRAINPULSE_ONLY = ("interval", "mode", "history_size", "rules", "diagnoses")
 # Variables that GPU validators already go by. Sublet's own names override them.
 _PUBLISHED_VARIABLES = ("IDLE_TEMP_MAX", "PULSE_THRESHOLD_MS", "PULSE_CV_MAX", "P2P_MIN_GBS")
+MAIL_ADDRESS = r"[A-Za-z0-9_][A-Za-z0-9_.+'-]{0,127}@[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
+_FILE_SETTINGS = (
+    "auth_token_file",
+    "nats.credentials",
+    "policy.prometheus_token_file",
+    "policy.ca_file",
+    "mail.password_file",
+    "mail.webhook_token_file",
+)
 
 
 def _split(value: object) -> object:
@@ -64,6 +74,19 @@ def _cgroup(text: str) -> str:
     return text.rstrip("/")
 
 
+def _like(pattern: str, example: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"write it like {example}")
+        return text
+
+    return AfterValidator(check)
+
+
+Url = Annotated[
+    str, _like(r"https?://(?![^/]*@)[!-.0-~]+(/[!-~]*)?", "https://host:9090, with no password in it")
+]
+Mailbox = Annotated[str, _like(MAIL_ADDRESS, "alice@example.org")]
 Folder = Annotated[str, AfterValidator(_absolute)]
 Address = Annotated[str, AfterValidator(_address)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
@@ -193,6 +216,33 @@ class FairShare(_Section):
     caps: Annotated[dict[str, Annotated[int, Field(ge=0)]], BeforeValidator(_pairs)] = {}
 
 
+class Policies(_Section):
+    enabled: bool = False
+    keep: Seconds = 90 * 86400
+    max_active: int = Field(default=1000, ge=1, le=4000)
+    prometheus: Url | None = None
+    prometheus_token_file: str | None = None
+    query_interval: Seconds = Field(default=30, ge=0.1)
+    ca_file: str | None = None
+
+
+class Mail(_Section):
+    smtp: Address | None = None
+    tls: Literal["starttls", "tls", "none"] = "starttls"
+    user: str | None = None
+    password_file: str | None = None
+    sender: (
+        Annotated[str, _like(rf"{MAIL_ADDRESS}|[\w .-]* <{MAIL_ADDRESS}>", "Sublet <help@example.org>")]
+        | None
+    ) = None
+    to: Annotated[str, _like(r"[\w.+-]*\{user\}[\w.+-]*(@[\w.-]+)?", "{user}@example.org")] | None = None
+    addresses: Annotated[dict[str, Mailbox], BeforeValidator(_pairs)] = {}
+    copies: Annotated[tuple[Mailbox, ...], BeforeValidator(_split)] = ()
+    on_end: bool = False
+    webhook: Url | None = None
+    webhook_token_file: str | None = None
+
+
 class Nats(_Section):
     url: str | None = None
     credentials: str | None = None
@@ -221,6 +271,7 @@ class Ports(_Section):
     """For metrics, and the broker of `sublet up`. If a port is taken, or 0, any free one is used."""
 
     nats: Port = 4222
+    policy: Port = 9882
     executor: Port = 9875
     sensor: Port = 9878
     scheduler: Port = 9879
@@ -251,6 +302,8 @@ class Config(_Section):
     node: Node = Field(default_factory=Node)
     scheduler: Scheduler = Scheduler()
     fair_share: FairShare = FairShare()
+    policy: Policies = Policies()
+    mail: Mail = Mail()
     nats: Nats = Nats()
     ports: Ports = Ports()
 
@@ -347,6 +400,8 @@ def _from_environment() -> dict[str, str]:
                 (
                     "SUBLET_HARVEST_",
                     "SUBLET_SCHEDULER_",
+                    "SUBLET_POLICY_",
+                    "SUBLET_MAIL_",
                     "SUBLET_GUESTS_",
                     "SUBLET_HEALTH_",
                     "SUBLET_WARDEN_",
@@ -364,7 +419,7 @@ def _from_file(path: Path, say: Callable[[str], None]) -> dict[str, Any]:
     if data.keys() & {"addr", *_TRAINPULSE_ONLY}:
         data = _from_trainpulse(data, lambda text: say(f"{path}: {text}"))
     flat = _flatten(data)
-    for key in ("auth_token_file", "nats.credentials"):  # a folder of settings can then be moved whole
+    for key in _FILE_SETTINGS:  # a folder of settings can then be moved whole
         if isinstance(flat.get(key), str) and flat[key]:
             flat[key] = str(path.absolute().parent / os.path.expanduser(flat[key]))
     return flat

@@ -73,6 +73,10 @@ def show(data: object, view: str = "") -> None:
 
 
 def _parts(data: Any, view: str) -> list[Table | str]:
+    if view.startswith("policies"):
+        from sublet_cli import render_policies
+
+        return render_policies.parts(data, view)
     match data:
         case Job():
             return _job(data)
@@ -95,7 +99,8 @@ def _parts(data: Any, view: str) -> list[Table | str]:
             ]
             return [*lines] or [f"nothing on {data.node} is drained"]
         case BackupEnd():
-            return [f"{plural(data.jobs, 'job')} and {plural(data.output_chunks, 'piece')} of output"]
+            also = f", with {plural(data.violations, 'violation')}" if data.violations else ""
+            return [f"{plural(data.jobs, 'job')} and {plural(data.output_chunks, 'piece')} of output{also}"]
         case Listed():
             return [f"added {data.role} {data.name}; hand over {data.folder}"]
         case [Listed(), *_]:

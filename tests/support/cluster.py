@@ -86,7 +86,8 @@ def clean_environment():
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
     return env | {
-        f"SUBLET_PORTS_{name}": "0" for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN")
+        f"SUBLET_PORTS_{name}": "0"
+        for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN", "POLICY")
     }
 
 

@@ -91,6 +91,7 @@ def _imports(member: Member) -> list[_Entry]:
     return [
         _service(f"{subjects.SUBMIT}.{name}", subjects.SUBMIT),
         _service(f"{subjects.ADMIN_API if admin else subjects.API}.{name}.*", f"{subjects.API}.*"),
+        _service(subjects.policy_desk(name, admin), f"{subjects.POLICY}.*"),
         _stream(f"{subjects.OUT}.{name}.>", f"{subjects.OUT}.>"),
         *([_service("training.resumed.*"), _stream("gpu.*.*")] if admin else []),
         broker_info,
@@ -103,6 +104,7 @@ def _hub_exports() -> list[_Entry]:
         f"{subjects.SUBMIT}.*",
         f"{subjects.API}.*.*",
         f"{subjects.ADMIN_API}.*.*",
+        *(subjects.policy_desk("*", admin) for admin in (False, True)),
         "training.resumed.*",
         "lease.event.*",
         "checkpoint.*",

@@ -20,6 +20,7 @@ JOURNAL = "JOURNAL"
 LOGS = "LOGS"
 GPU_EVENTS = "GPU_EVENTS"
 ROSTER = "ROSTER"
+POLICY = "POLICY"
 CHECKPOINT_BUCKET = "checkpoints"
 CHECKPOINTS = f"OBJ_{CHECKPOINT_BUCKET}"
 LIMITS = f"KV_{LIMITS_BUCKET}"
@@ -27,6 +28,7 @@ FLEET = f"KV_{subjects.FLEET_BUCKET}"
 
 JOURNAL_SUBJECT = "journal"
 ROSTER_SUBJECT = "roster"
+POLICY_RECORDS = "policy.record"
 LOG_SUBJECTS = "log.*.*.*.*"
 FLEET_SUBJECTS = f"$KV.{subjects.FLEET_BUCKET}.>"
 
@@ -148,6 +150,10 @@ class Streams:
     async def create_roster(self) -> None:
         await self._ensure(api.StreamConfig(name=ROSTER, subjects=[ROSTER_SUBJECT], max_msgs=1), update=False)
 
+    async def create_policy_records(self) -> None:
+        config = api.StreamConfig(name=POLICY, subjects=[f"{POLICY_RECORDS}.>"], max_msgs_per_subject=1)
+        await self._ensure(config, update=False)
+
     async def restart_submissions(self, first_sequence: int) -> None:
         """Empty the stream, and have it number from here. Jobs' ids are its sequence numbers."""
         with self._bus.translating():
@@ -194,6 +200,10 @@ class Streams:
         if sequence > 1:  # the broker reads 0 as "everything"
             with self._bus.translating():
                 await self._js.purge_stream(stream, seq=sequence)
+
+    async def drop_subject(self, stream: str, subject: str) -> None:
+        with self._bus.translating():
+            await self._js.purge_stream(stream, subject=subject)
 
     async def read(self, stream: str, subject: str, after: int = 0) -> AsyncGenerator[Stored, None]:
         """What the stream holds now on a subject, oldest first. Close it if you stop early."""

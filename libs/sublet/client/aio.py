@@ -5,12 +5,14 @@ import os
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
+from pathlib import Path
 from typing import Self, Unpack
 
 from msgspec.structs import replace
 
+from sublet import documents
 from sublet.bus.connection import Full, NoResponders
-from sublet.client import local, sensor, submission
+from sublet.client import local, policies, sensor, submission
 from sublet.client.line import Line, PathLike, encoded
 from sublet.client.submission import Command, JobOptions
 from sublet.client.watch import Watch
@@ -21,6 +23,17 @@ from sublet.contracts.gpus import Gpu, TrainingResumed
 from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import MAX_SWEEP_BYTES, Job, JobState, LogChunk, Retry, Submission
 from sublet.contracts.node import BreakClaim, Claim, ListClaims
+from sublet.contracts.policies import (
+    ApplyPolicies,
+    ExplainLimits,
+    ListPolicies,
+    ListViolations,
+    Pardon,
+    Policies,
+    Standing,
+    Violation,
+    Violations,
+)
 from sublet.contracts.sensor import (
     ClearQuarantine,
     GetHealth,
@@ -252,6 +265,32 @@ class AsyncClient:
             page = await self._line.ask(api.ListTransitions(page.cursor), api.Transitions)
             found += page.transitions
         return found
+    async def apply_policies(self, file: PathLike) -> Policies:
+        """Replace all of the fleet's policies with those in a file. For admins."""
+        document = documents.read(Path(file), "policy file", '{"policy": []}')
+        return await policies.ask(self._line, ApplyPolicies(document), Policies)
+
+    async def policies(self) -> Policies:
+        return await policies.ask(self._line, ListPolicies(), Policies)
+
+    async def violations(self, user: str | None = None, *, only_active: bool = False) -> list[Violation]:
+        """Oldest first. With no user: the caller's, or for an admin everybody's."""
+        found: list[Violation] = []
+        page = Violations((), more=True)
+        while page.more:
+            request = ListViolations(user, only_active, found[-1].id if found else None)
+            page = await policies.ask(self._line, request, Violations)
+            found += page.violations
+        return found[::-1]
+
+    async def pardon(self, which: int | str, *, reason: str = "") -> list[Violation]:
+        """End a violation, by its id, or all of a user's, by their name. For admins."""
+        request = Pardon(which, None, reason) if isinstance(which, int) else Pardon(None, which, reason)
+        return list((await policies.ask(self._line, request, Violations)).violations)
+
+    async def standing(self, user: str | None = None) -> Standing:
+        """Which limits hold on a user, or why none does."""
+        return await policies.ask(self._line, ExplainLimits(user), Standing)
 
     async def _ask_sensor(
         self, node: str | None, request: SensorRequest, expected: type[sensor.Reply]

@@ -4,6 +4,7 @@ from sublet.contracts.base import Message
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import NodeRecord
 from sublet.contracts.traces import Learned
+from sublet.contracts.policies import Record
 
 
 class BackupStart(Message, frozen=True):
@@ -28,9 +29,14 @@ class SavedOutput(Message, frozen=True):
     data: bytes
 
 
+class SavedPolicyRecord(Message, frozen=True):
+    record: Record
+
+
 class BackupEnd(Message, frozen=True):
     jobs: int
     output_chunks: int
+    violations: int = 0
 
 
-BackupLine = BackupStart | SavedJob | SavedSubmission | SavedOutput | BackupEnd
+BackupLine = BackupStart | SavedJob | SavedSubmission | SavedOutput | SavedPolicyRecord | BackupEnd

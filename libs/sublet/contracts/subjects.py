@@ -8,6 +8,7 @@ from sublet.contracts.usage import GPU_LIMITS_KEY, LIMITS_BUCKET
 SUBMIT = "job.submit"
 API = "api"
 OUT = "out"
+POLICY = "policy"
 
 # Where the hub receives an admin's `api` requests.
 ADMIN_API = "admin"
@@ -61,6 +62,10 @@ def job_event(user: str, job_id: str) -> str:
 
 def sensor(node: str) -> str:
     return f"health.{token(node)}"
+
+
+def policy_desk(user_token: str, admin: bool) -> str:
+    return f"{POLICY}.{ADMIN_API if admin else API}.{user_token}.*"
 
 
 def checkpoint(node: str) -> str:

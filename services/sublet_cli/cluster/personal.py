@@ -212,6 +212,8 @@ async def run(config: Config, may_fetch: bool) -> None:
         await supervisor.start(
             service("scheduler", None), service("sensor", node), service("executor", node), api, gateway
         )
+        if config.policy.enabled:
+            await supervisor.start(service("policy", None))
         gpus = await _first_readings(login(user))
         connect = {
             "v": FORMAT_VERSION,

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sublet import config as configuration
 from sublet import credentials
+from sublet.bus import accounts
 from sublet.config import Config
 from sublet.contracts.access import BrokerSettings, Roster
 from sublet.errors import SubletError
@@ -72,6 +73,10 @@ async def alone(name: str, file: Path | None) -> None:
     if not orders.credentials:
         raise SubletError(
             "there is no broker to join; give --config from sublet init, or run everything: sublet up"
+        )
+    if name == "policy" and orders.credentials.user != accounts.HUB:
+        raise SubletError(
+            "the policy service needs the scheduler's credentials; give --config from its folder"
         )
     await _run(config, orders, name)
 

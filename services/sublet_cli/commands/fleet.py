@@ -201,7 +201,7 @@ def _hub(fleet: Path | None) -> Credentials:
 
 
 async def backup(file: Path, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
-    """Save every job, the history, output and drains to a new file, while the cluster runs."""
+    """Save every job, the history, output, drains, policies and violations to a new file, while the cluster runs."""
     from sublet_cli.fleet.backup import save
 
     async with members.as_hub(_hub(fleet)) as bus:

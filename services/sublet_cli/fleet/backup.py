@@ -1,4 +1,4 @@
-"""Carrying jobs, history and output from one cluster to another. The format is `sublet.contracts.backup`."""
+"""Carrying jobs, history, output and violations to another cluster. The format is `sublet.contracts.backup`."""
 
 import gzip
 import os
@@ -14,10 +14,20 @@ from sublet.bus.connection import Bus, Fenced
 from sublet.bus.streams import LOG_SUBJECTS, LOGS, SUBMISSIONS, Streams
 from sublet.config import Scheduler
 from sublet.contracts import subjects
-from sublet.contracts.backup import BackupEnd, BackupLine, BackupStart, SavedJob, SavedOutput, SavedSubmission
+from sublet.contracts.backup import (
+    BackupEnd,
+    BackupLine,
+    BackupStart,
+    SavedJob,
+    SavedOutput,
+    SavedPolicyRecord,
+    SavedSubmission,
+)
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, encode
+from sublet.contracts.policies import Violation
 from sublet.errors import SubletError, Unreachable
 from sublet.journal import Journal
+from sublet_policy.store import Store
 
 _TRIES = 10
 
@@ -48,16 +58,20 @@ async def save(bus: Bus, path: Path) -> BackupEnd:
     if path.exists():
         raise SubletError(f"{path} exists; name a new file")
     start, jobs, submissions = await _jobs(bus)
+    records = await Store(bus, "backup").read()
     draft, chunks = path.with_name(f".{path.name}.{os.urandom(4).hex()}"), 0
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as raw:
             with gzip.GzipFile(fileobj=raw, mode="wb", compresslevel=3) as file:
                 file.writelines(encode(line) + b"\n" for line in (start, *jobs, *submissions))
+                file.writelines(encode(SavedPolicyRecord(record)) + b"\n" for record in records)
                 async with aclosing(Streams(bus).read(LOGS, LOG_SUBJECTS)) as messages:
                     async for message in messages:
                         file.write(encode(SavedOutput(message.subject, message.data)) + b"\n")
                         chunks += 1
-                end = BackupEnd(len(jobs) + len(submissions), chunks)
+                end = BackupEnd(
+                    len(jobs) + len(submissions), chunks, sum(isinstance(it, Violation) for it in records)
+                )
                 file.write(encode(end) + b"\n")
             raw.flush()
             os.fsync(raw.fileno())
@@ -92,8 +106,18 @@ async def restore(bus: Bus, path: Path) -> BackupEnd:
         raise SubletError(
             "this cluster has had jobs of its own, whose ids would clash; restore into a new one"
         )
+    store, records = Store(bus, "restore"), [it.record for it in kept if isinstance(it, SavedPolicyRecord)]
+    if records and any(isinstance(it, Violation) for it in await store.read()):
+        raise SubletError(
+            "this cluster has had violations of its own, whose ids would clash; restore into a new one"
+        )
     try:
         await _load(bus, start, kept, lines(path))
+        if records:  # any policy service stands by meanwhile, and then reads them
+            await store.mark()
+            for record in records:
+                await store.write(record)
+            await store.step_down()
     except SubletError as error:
         raise SubletError(
             f"the restore stopped part way ({error}); empty the brokers' stores, and run it again"

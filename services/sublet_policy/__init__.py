@@ -1,0 +1,1 @@
+"""The policy service: turns usage into violations, limits and mail."""

@@ -1,0 +1,4 @@
+from sublet import service
+from sublet_policy.service import serve
+
+service.run("policy", serve)
