@@ -1,6 +1,7 @@
 """The command table, and the one place where errors become messages."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -75,6 +76,8 @@ def _unless_off(default: object) -> str | None:
 
 def run(arguments: list[str]) -> int:
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":  # names need not be
+        sys.stdout.reconfigure(encoding="utf-8")
     as_json = output.wants_json("--json" in own)
     try:
         code: int = build(*arguments[:1])(arguments, exit_on_error=False, print_error=False)

@@ -53,8 +53,8 @@ def _program(text: str) -> str:
 
 
 def _name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_. -]{0,63}", text):
-        raise ValueError(f"{text!r} cannot be a name; use up to 64 letters, digits, spaces and _ . -")
+    if not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f/]{1,64}", text):
+        raise ValueError(f"{text!r} cannot be a name; use 1 to 64 characters on one line, with no /")
     return text
 
 
@@ -170,6 +170,7 @@ class _Policy(_Table):
             'gpu_hours needs the period of the budget, like window = "7d"': budget and "window" not in given,
             "gpu_hours is summed over hosts; give it a policy of its own": budget
             and len(self.thresholds) > 1,
+            "a budget of gpu_hours is for guests; give max_gpus or share": budget and self.kinds == {"login"},
             "guests are in no groups; use exempt.users": self.exempt.groups and self.kinds == {"guest"},
             "exempt.programs counts only against above.cpu_cores and above.memory; leave it out": (
                 self.exempt.programs and not self.thresholds.keys() & {"cpu_cores", "memory_bytes"}
@@ -239,7 +240,10 @@ def parse(document: dict[str, Any], origin: str) -> tuple[Policy, ...]:
 
 def _worded(error: dict[str, Any]) -> str:
     key = ".".join(str(part + 1) if isinstance(part, int) else part for part in error["loc"])
-    plain = {"missing": "it is missing", "tuple_type": f"it must be a list in [ ], not {error['input']!r}"}
+    plain = {
+        "missing": "it is missing; add it",
+        "tuple_type": f"it must be a list in [ ], not {error['input']!r}",
+    }
     cause = error.get("ctx", {}).get("error") or plain.get(error["type"])
     return f"{key}{': ' * bool(key)}" + str(cause or f"{error['msg']}, not {error['input']!r}")
 

@@ -114,7 +114,7 @@ def _rows(path: Path, needed: dict[str, str]) -> Iterator[tuple[int, dict[str, s
             cells, line = [cell.strip() for cell in raw], skip + 1 + reader.line_num
             if (
                 not any(cells)
-                or cells[0].startswith("#")
+                or cells[0].startswith("# ")
                 or _column(cells[names.index("time_s") % len(cells)]) == "time_s"
             ):
                 continue

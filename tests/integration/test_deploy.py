@@ -27,7 +27,7 @@ from tests.support.needs import need, need_program
 ROOT = Path(__file__).parents[2]
 UNITS = {
     role: ROOT / f"deploy/systemd/sublet-{role}.service"
-    for role in ("broker", "scheduler", "gateway", "node", "warden")
+    for role in ("broker", "scheduler", "policy", "gateway", "node", "warden")
 }
 SCRAPES = yaml.safe_load((ROOT / "deploy/prometheus.yml").read_text())["scrape_configs"]
 PORT_VARIABLES = ("NATS_PORT", "GATEWAY_PORT", "JAEGER_PORT", "PROMETHEUS_PORT")
