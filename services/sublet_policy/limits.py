@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from sublet.contracts.policies import Kind, Policy, Tier
+from sublet.contracts.policies import Kind, Policy, Tier, Violation
 from sublet.contracts.usage import GpuPenalty, Limit
 from sublet_policy import scope
 from sublet_policy.judge import Judge
 
 
 def _asked(
-    judge: Judge, kind: Kind, host: str | None
+    judge: Judge, kind: Kind, host: str | None, violations: Iterable[Violation]
 ) -> Iterator[tuple[Policy, str | None, Tier, float | None]]:
     """Each policy, user, limits and end. Offences count on one host, and limits hold on all that it covers."""
     policies = {
@@ -22,8 +22,8 @@ def _asked(
             for user in policy.users or (None,):
                 if user not in policy.exempt_users:
                     yield policy, user, policy.base, None
-    for it in judge.active.values() if policies else ():
-        if it.policy in policies and it.limits != Tier():
+    for it in violations if policies else ():
+        if it.state == "active" and it.policy in policies and it.limits != Tier():
             yield policies[it.policy], it.user, it.limits, it.end_s
 
 
@@ -39,7 +39,7 @@ def on_host(judge: Judge, host: str) -> tuple[Limit, ...]:
             but_users=policy.exempt_users if user is None else (),
             but_groups=policy.exempt_groups,
         )
-        for policy, user, tier, until in _asked(judge, "login", host)
+        for policy, user, tier, until in _asked(judge, "login", host, judge.active.values())
     )
 
 
@@ -53,7 +53,7 @@ def on_gpus(judge: Judge) -> tuple[GpuPenalty, ...]:
             until=until,
             policy=policy.name,
         )
-        for policy, user, tier, until in _asked(judge, "guest", None)
+        for policy, user, tier, until in _asked(judge, "guest", None, judge.active.values())
     )
 
 
@@ -61,9 +61,10 @@ def on_user(
     judge: Judge, user: str, host: str | None, groups: Iterable[str]
 ) -> list[tuple[Policy, Tier, float | None]]:
     """With no host, those on their jobs."""
+    theirs = judge.by_user.get(user, {}).values()
     return [
         (policy, tier, until)
-        for policy, whom, tier, until in _asked(judge, "login" if host else "guest", host)
+        for policy, whom, tier, until in _asked(judge, "login" if host else "guest", host, theirs)
         if whom in (user, None) and not scope.exemption(policy, user, tuple(groups))
     ]
 

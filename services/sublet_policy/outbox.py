@@ -30,10 +30,11 @@ class Outbox:
         self._couriers = couriers
         self._sends: dict[_Key, asyncio.Future[None]] = {}
         self._due_at: dict[_Key, float] = {}
+        self._sending: set[Channel] = set()
 
     @property
     def busy(self) -> bool:
-        return bool(self._sends)
+        return bool(self._sending)
 
     async def serve(
         self,
@@ -42,17 +43,25 @@ class Outbox:
         committed: Callable[[], Awaitable[None]],
         stopping: asyncio.Event,
     ) -> None:
+        self._sending.discard(channel)
+        for key in [
+            it for it in (*self._sends, *self._due_at) if it[0] not in judge.outbox
+        ]:  # another leader's work
+            self._sends.pop(key, None)
+            self._due_at.pop(key, None)
         while True:
             for violation_id in list(judge.outbox):
                 violation = judge.violations.get(violation_id)
                 if violation and (notice := _next(violation, channel)) and not stopping.is_set():
                     key = (violation.id, violation.start_s, notice.event, channel)
                     if self._due_at.get(key, 0) <= now().clock:
+                        self._sending.add(channel)
                         await committed()  # the violation is stored, and this is still the leader
                         outcome = await self._try(key, judge, notice)
                         judge.noted(violation.id, outcome)
                         await committed()
                         del self._sends[key]
+                        self._sending.remove(channel)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _try(self, key: _Key, judge: Judge, notice: Notice) -> Notice:

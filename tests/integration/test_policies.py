@@ -184,10 +184,15 @@ def test_servers_that_hang_or_fail_delay_no_limit_and_lift_none(fleet, listeners
     released.set()
 
 
-def test_notices_outlast_a_crash_and_a_second_service_doubles_nothing(fleet, listeners):
+def test_notices_outlast_a_frozen_leader_and_a_second_service_doubles_nothing(fleet, listeners):
     mail, heard = listeners.mail("tls"), []
     hook = listeners.web(lambda _: (302, {}))
     mail.refusal = "451 later"
+
+    def take(body):
+        heard.append(json.loads(body))
+        return 200, {}
+
     settings = mail.settings | {
         "mail_webhook": hook.url,
         "mail_webhook_token_file": mail.settings["mail_password_file"],
@@ -203,13 +208,13 @@ def test_notices_outlast_a_crash_and_a_second_service_doubles_nothing(fleet, lis
 
     site.signal("p1", signal.SIGSTOP)
     until(lambda: "leading" in (site.folder / "p2.log").read_text(), "the standby to take over")
-    mail.refusal, hook.answer = None, lambda body: (heard.append(json.loads(body)), (204, None))[1]
     with reporting(site, "alice", "bob"):
         site.signal("p1", signal.SIGCONT)
         until(
             lambda: "would not store it" in (site.folder / "p1.log").read_text(),
             "the old leader to be fenced",
         )
+        mail.refusal, hook.answer = None, take
         until(lambda: [it.state for it in notices(site)] == ["sent"] * 4, "every notice")
     site.stop("p2")
     assert [it.user for it in until(site.client().violations)] == limited_on_n1(site) == ["alice", "bob"]
@@ -273,8 +278,17 @@ def test_a_guest_that_leaves_its_gpu_idle_is_capped_and_why_names_the_policy(up,
 
 def announcement(user, name="python"):
     violation = Violation(
-        id=1, policy="cpu", kind="login", user=user, host=f"n1{name}", reason="2 cores",
-        start_s=0, duration_s=60, offence=1, tier=1, limits=Tier(cpu_cores=1),
+        id=1,
+        policy="cpu",
+        kind="login",
+        user=user,
+        host=f"n1{name}",
+        reason="2 cores",
+        start_s=0,
+        duration_s=60,
+        offence=1,
+        tier=1,
+        limits=Tier(cpu_cores=1),
         programs=(ProgramUse(path=None, name=name, cpu_cores=2, memory_bytes=0),),
     )
     return letter.announce(violation, "started", None)
@@ -288,7 +302,7 @@ def couriers(server, **changes):
 
 def test_names_stay_text_in_a_mail(listeners):
     server = listeners.mail()
-    name = "<img src=x>\r\nBcc: eve@example.org\u2028=?utf-8?q?=0AX-Evil:_1?=\x1b[2J\u202eжук\n.\n"
+    name = "<img src=x>\r\nBcc: eve@example.org\u2028=?utf-8?q?=0AX-Evil:_1?=\x1b[2J\u202eжи\n.\n"
     user = "eve@example.com>, <bob"
     with pytest.raises(Undeliverable, match=r"mail\.addresses"):
         couriers(server).send("mail", announcement(user, name))
@@ -297,7 +311,7 @@ def test_names_stay_text_in_a_mail(listeners):
     assert (server.recipients, message["Bcc"], message["X-Evil"]) == ([["help@example.org"]], None, None)
     assert message["Subject"].isprintable()
     page = message.get_body(["html"]).get_content()
-    assert (page.count("<img"), "&lt;img src=x&gt;\\r\\nBcc" in page, "\\x1b[2J\\u202eжук" in page) == (
+    assert (page.count("<img"), "&lt;img src=x&gt;\\r\\nBcc" in page, "\\x1b[2J\\u202eжи" in page) == (
         1,
         True,
         True,
