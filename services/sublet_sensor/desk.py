@@ -60,7 +60,8 @@ class Desk:
 
     async def serve_here(self) -> None:
         async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            with suppress(OSError, ValueError, RuntimeError):  # it hung up, or its line has no end
+            # It hung up, or its line has no end, or the sensor is stopping.
+            with suppress(OSError, ValueError, RuntimeError, asyncio.CancelledError):
                 while line := await reader.readline():
                     writer.write(encode(await self._answer(line, local=True)) + b"\n")
                     await writer.drain()
