@@ -4,8 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test lint bench soak chaos schemas clean
-.PHONY: demo install test test-systemd lint bench chaos schemas clean
+.PHONY: demo install test test-systemd lint bench soak chaos schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo

@@ -24,7 +24,7 @@ from sublet.errors import SubletError, Unreachable
 
 _MESSAGE_BYTES = 2**19
 _NODES_PER_MESSAGE = 4
-_SUBMISSIONS_KEPT = 128
+_SUBMISSIONS_KEPT = 256
 _SNAPSHOT_STEP_JOBS = 500
 # A snapshot is due when the journal holds this many records, and three for each live one.
 _MIN_RECORDS_BEFORE_SNAPSHOT = 10_000

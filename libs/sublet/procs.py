@@ -1,12 +1,20 @@
 """Processes, as Linux shows them. Any of them may exit between two calls, so nothing here raises for that."""
 
+from __future__ import annotations
+
 import os
 import signal
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _PID_LIMIT = 2**22
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_loaded: list[Any] = []
 
 
 def read(path: str, one_record: bool = False) -> bytes:
@@ -124,7 +132,7 @@ class Handle:
         except (AttributeError, OSError):  # gone, a kernel before 5.3, or a Python built without pidfds
             return
 
-    def __enter__(self) -> "Handle":
+    def __enter__(self) -> Handle:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -184,11 +192,20 @@ def signal_descendants(root: int, number: int, spare: frozenset[int] = frozenset
                 handle.signal(number)
 
 
-def _prctl(option: int, value: int) -> None:
-    import ctypes  # a few milliseconds that a claim should not pay
+def libc() -> Any:
+    """Loaded once, and only when needed: it takes a few milliseconds that a claim should not pay."""
+    if not _loaded:
+        import ctypes
 
-    if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value), 0, 0, 0) != 0:
-        raise OSError(ctypes.get_errno(), "prctl failed")
+        _loaded.append(ctypes.CDLL(None, use_errno=True))
+        _loaded[0].prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+        _loaded[0].syscall.argtypes = [ctypes.c_long] * 4
+    return _loaded[0]
+
+
+def _prctl(option: int, value: int) -> None:
+    if libc().prctl(option, value, 0, 0, 0) != 0:
+        raise OSError(sys.modules["ctypes"].get_errno(), "prctl failed")
 
 
 def become_subreaper() -> None:

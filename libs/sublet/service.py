@@ -7,6 +7,7 @@ standard output, `{"metrics_url": ...}` when it is ready or `{"error": ...}`, an
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import logging
 import signal
@@ -18,13 +19,12 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import msgspec
-import uvloop
 from msgspec import Struct
 
 from sublet.contracts.access import Credentials
 from sublet.contracts.base import Now
 from sublet.errors import SubletError
-from sublet.telemetry import logs, metrics
+from sublet.telemetry import logs
 from sublet.telemetry.tracing import Tracer
 
 if TYPE_CHECKING:
@@ -125,11 +125,19 @@ async def _crash_on_callback_error() -> None:
 
 
 def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> None:
+    # A supervisor, which imports this module too, does without these.
+    import uvloop
+
+    from sublet.telemetry import metrics
+
     orders = msgspec.json.decode(sys.stdin.buffer.read(), type=Orders)
     config = _settings(orders.config_json)
     logs.start(name, config.log_level, config.log_format)
     # Threads write logs and answer scrapes. None may hold the interpreter for the default 5 ms.
     sys.setswitchinterval(0.001)
+    # Next to nothing here makes cycles, and a full collection over a large queue stalls everything.
+    gc.freeze()
+    gc.set_threshold(10_000, 20, 100)
 
     async def main() -> None:
         stopping = asyncio.Event()

@@ -3,14 +3,8 @@
 import os
 import re
 import sys
-from typing import Annotated
 
 import msgspec
-from cyclopts import Parameter
-
-JsonFlag = Annotated[
-    bool, Parameter(name="--json", help="Print JSON, errors included. SUBLET_JSON=1 does the same.")
-]
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

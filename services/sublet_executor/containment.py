@@ -117,14 +117,18 @@ class Cell:
     def terminate(self) -> None:
         self.order(keeper.TERMINATE)
 
-    def kill(self) -> None:
-        """Strike directly. The deaths wake the keeper, which is told only if that is not the end."""
+    def strike(self) -> None:
+        """The blow alone, so that one guest's can follow another's with nothing between. `follow_up` comes next."""
         if self.occupied and self.alive:
-            if self.guest_pid and not self._reaped:
-                procs.hurry(self.guest_pid)
             if self._kill_switch is None:
                 procs.kill_children(self.pid)
             self._kill_cgroup()
+
+    def follow_up(self) -> None:
+        """The deaths wake the keeper, which is told only if that is not the end."""
+        if self.occupied and self.alive:
+            if self.guest_pid and not self._reaped:
+                procs.hurry(self.guest_pid)
             self._killed_at = time.monotonic()
             self._follow_up = asyncio.get_running_loop().call_later(
                 _FOLLOW_UP_SECONDS, self.order, keeper.KILL

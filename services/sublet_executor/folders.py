@@ -4,7 +4,6 @@ A guest can put anything in its folder, so all that is read or written there is 
 and through descriptors that follow no link. A checkpoint is a tar file of plain files and folders.
 """
 
-import ctypes
 import hashlib
 import os
 import re
@@ -15,14 +14,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple
 
+from sublet import procs
 from sublet_executor.policy import Account
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _BUFFER_BYTES = 2**20
 # A file server's clock may be ahead of this node's.
 _SKEW_SECONDS = 0.1
-
-_libc = ctypes.CDLL(None)
 
 
 class Folders(NamedTuple):
@@ -45,14 +43,14 @@ class Changed(Exception):
 def acting_as(account: Account | None) -> Iterator[None]:
     """For files, and in this thread only."""
     if account:
-        _libc.setfsgid(account.gid)
-        _libc.setfsuid(account.uid)
+        procs.libc().setfsgid(account.gid)
+        procs.libc().setfsuid(account.uid)
     try:
         yield
     finally:
         if account:
-            _libc.setfsuid(os.geteuid())
-            _libc.setfsgid(os.getegid())
+            procs.libc().setfsuid(os.geteuid())
+            procs.libc().setfsgid(os.getegid())
 
 
 def make(path: str, account: Account | None) -> int:

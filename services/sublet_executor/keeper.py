@@ -10,7 +10,9 @@ processes to watch, and carries three descriptors: the gate, and the guest's out
 The gate then closes, or carries back why the command could not run.
 """
 
+import _signal
 import contextlib
+import gc
 import marshal
 import os
 import select
@@ -44,23 +46,26 @@ _SLOWEST_SWEEP_SECONDS = 1.0
 
 
 def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
-    """In the forked child. Returns only if the command did not execute."""
+    """In the forked child. Returns only if the command did not execute.
+
+    Each page that it touches is copied, which costs more than the work, so it keeps to the thinnest calls.
+    """
     try:
         try:
             signal.set_wakeup_fd(-1)
             for number in _CHANGED_SIGNALS:
-                signal.signal(number, signal.SIG_DFL)
+                _signal.signal(number, _signal.SIG_DFL)
             os.setsid()
             if cgroup:
-                with open(f"{cgroup}/cgroup.procs", "wb", buffering=0) as members:
-                    members.write(b"0")
+                launch.write(f"{cgroup}/cgroup.procs", "0")
             for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (stderr, 2)):
                 os.dup2(source, target)
         except OSError as error:
             raise launch.CannotRun("could_not_start", 126, f"cannot contain the guest: {error}") from None
         os.write(gate, b"%d\n" % os.getpid())
-        with open(gate, "rb", closefd=False) as reader:
-            line = reader.readline()
+        line = b""
+        while not line.endswith(b"\n") and (piece := os.read(gate, 2**14)):
+            line += piece
         if line.endswith(b"\n"):  # or else the executor thought better of it
             launch.execute(marshal.loads(bytes.fromhex(line.decode())))
     except launch.CannotRun as error:
@@ -212,4 +217,5 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     executor = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    gc.freeze()
     Keeper(executor, *sys.argv[1:]).run()

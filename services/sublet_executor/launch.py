@@ -7,8 +7,6 @@ since the guest's account may not be able to read this Python.
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import os
 import signal
 from fnmatch import fnmatchcase
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
 
 # Not 19: a killed process needs the CPU to exit, and the owner is waiting for that.
 _NICE = 10
-_IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "ppc64le": 273, "s390x": 282}
+_IOPRIO_SET = {"x86_64": 251, "aarch64": 30, "ppc64le": 273, "s390x": 282}.get(os.uname().machine)
 _LOWEST_BEST_EFFORT = 2 << 13 | 7
 # Each makes a loader or an interpreter run code that the allowlist never saw.
 _LOADER_PREFIXES = ("LD_", "BASH_FUNC_", "PERL5", "CUDA_INJECTION", "PYTHON")
@@ -47,7 +45,7 @@ class CannotRun(Exception):
     """Its arguments are the lease's reason, a shell's exit code, and the text for the user."""
 
 
-def _write(path: str, text: str) -> None:
+def write(path: str, text: str) -> None:
     descriptor = os.open(path, os.O_WRONLY)
     try:
         os.write(descriptor, text.encode())
@@ -60,16 +58,21 @@ def _give_way() -> None:
     os.nice(max(_NICE - os.nice(0), 0))
     # With autogroups, a new session competes as one process, whatever the niceness inside it.
     for path, value in (("/proc/self/autogroup", _NICE), ("/proc/self/oom_score_adj", 1000)):
-        with contextlib.suppress(OSError):
-            _write(path, str(value))
-    if number := _IOPRIO_SET.get(os.uname().machine):
-        ctypes.CDLL(None).syscall(number, 1, 0, _LOWEST_BEST_EFFORT)
+        try:
+            write(path, str(value))
+        except OSError:
+            continue
+    if _IOPRIO_SET:
+        procs.libc().syscall(_IOPRIO_SET, 1, 0, _LOWEST_BEST_EFFORT)
 
 
 def _confine(orders: dict[str, Any]) -> None:
     for path, value in orders["writes"]:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        _write(path, value)
+        try:
+            write(path, value)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            write(path, value)
     if orders["cores"]:
         os.sched_setaffinity(0, orders["cores"])
     if orders["gives_way"]:
@@ -83,11 +86,14 @@ def _confine(orders: dict[str, Any]) -> None:
 
 
 def _find(name: str, env: dict[str, str]) -> str:
-    candidates = [name] if "/" in name else [os.path.join(folder, name) for folder in env["PATH"].split(":")]
+    candidates = [name] if "/" in name else [f"{folder or '.'}/{name}" for folder in env["PATH"].split(":")]
+    for path in candidates:
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
     files = [path for path in candidates if os.path.isfile(path)]
     if not files and not os.path.lexists(candidates[0]):
         raise FileNotFoundError
-    return next((path for path in files if os.access(path, os.X_OK)), (files or candidates)[0])
+    return (files or candidates)[0]
 
 
 def _allowed(program: str, patterns: list[str], variables: list[str]) -> str:

@@ -250,11 +250,16 @@ class Executor:
     def _apply(self, effects: list[Effect]) -> None:
         """Act on processes now. Answers follow in this turn of the loop, and reports after them."""
         at = time.time()
+        doomed = [
+            cell for it in effects if isinstance(it, lease.Kill) and (cell := self._cell_of.get(it.lease_id))
+        ]
+        for cell in doomed:
+            cell.strike()
+        for cell in doomed:
+            cell.follow_up()
         self._paperwork.extend((effect, at) for effect in effects)
         for effect in effects:
             match effect:
-                case lease.Kill(lease_id) if lease_id in self._cell_of:
-                    self._cell_of[lease_id].kill()
                 case lease.Terminate(lease_id):
                     self._cell_of[lease_id].terminate()
                 case lease.Contain(grant):

@@ -61,11 +61,11 @@ class Matcher:
     def expect(self, line: Line) -> float:
         return self.lengths.expect(line.kind, line.needs.seconds, line.ran_seconds)
 
-    def serve(self, place: Place, now: Now) -> None:
-        """One round. A refusal closes a whole line for it."""
+    def serve(self, place: Place, now: Now, most: float = math.inf) -> bool:
+        """One round, which a refusal closes a whole line for. Returns whether it stopped at `most` placements."""
         market, everyone = self.market, self._waiting.lines
         if not (market and everyone):
-            return
+            return False
         alone = len(everyone) == 1
         turns = [
             (0 if alone else self._shares.rank(user, now), min(it[0].order for it in lines.values()), user)
@@ -73,7 +73,7 @@ class Matcher:
         ]
         heapq.heapify(turns)
         closed: set[Line] = set()
-        while turns and market:
+        while turns and market and most:
             _, age, user = heapq.heappop(turns)
             heads = [tickets[0] for line, tickets in everyone.get(user, {}).items() if line not in closed]
             if not heads:
@@ -81,9 +81,12 @@ class Matcher:
             ticket, seconds, offers = (
                 self._by_survival(heads, now.clock) if self._by_risk else self._in_order(heads)
             )
-            if not place(ticket, seconds, offers):
+            if place(ticket, seconds, offers):
+                most -= 1
+            else:
                 closed.add(ticket.line)
             heapq.heappush(turns, (0 if alone else self._shares.rank(user, now), age, user))
+        return not most
 
     def _in_order(self, heads: list[Ticket]) -> tuple[Ticket, float, Iterator[Offer]]:
         return (first := min(heads)), self.expect(first.line), iter(self.market)

@@ -32,7 +32,7 @@ from sublet_scheduler.vault import Vault
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_PENALTIES_SECONDS = 0.5
+_PENALTIES_SECONDS = 1.0
 
 _decode_report = msgspec.json.Decoder(NodeReport).decode
 _decode_event = msgspec.json.Decoder(LeaseEvent).decode
@@ -185,7 +185,7 @@ class Term:
                 await self._journal.finish_snapshot(
                     {name: it.record for name, it in self._state.nodes.items()}
                 )
-            else:
+            elif not self._state.more_to_place:
                 await pause(self._work, _TICK_SECONDS)
         await self._journal.step_down()
 

@@ -51,6 +51,8 @@ _STALL_SECONDS = 3.0
 LARGE_FLEET_GPUS = 256
 _SEARCH_AGAIN_SECONDS = 1.0
 _VERDICTS_KEPT = 1000
+# So that a whole fleet coming free does not keep requests waiting.
+_PLACEMENTS_A_ROUND = 256
 
 
 class Rules(NamedTuple):
@@ -86,6 +88,7 @@ class State:
         # Why such jobs wait, and when that was worked out.
         self.summaries: dict[Needs, tuple[str, float]] = {}
         self._rules = rules
+        self.more_to_place = False
         self._grants = 0
         self._began = self._ticked_at = now.clock
         # Each is a check and a model.
@@ -124,7 +127,7 @@ class State:
         self.reservations.begin_round(waiting.has)
         if waiting:
             self._supply.refresh(now.clock)
-            self.matcher.serve(partial(self._place, now), now)
+        self.more_to_place = self.matcher.serve(partial(self._place, now), now, _PLACEMENTS_A_ROUND)
         decisions, self._decisions = (
             self._decisions._replace(changes=self.book.changes),
             Decisions([], {}, []),

@@ -18,8 +18,7 @@ from io import StringIO
 from pathlib import Path
 
 import parsl
-from hyperqueue import Job, LocalCluster
-from hyperqueue.cluster import WorkerConfig
+from hyperqueue import Client, Job
 from parsl.executors import HighThroughputExecutor
 from parsl.logconfigs.noop import NoopLogging
 from parsl.providers import LocalProvider
@@ -44,6 +43,14 @@ from tests.support.slurm import PREEMPTING, Slurm
 
 FLOODING = ["sh", "-c", 'trap "" TERM; (setsid sleep 600 & echo $! >> "$0"); echo $$ >> "$0"; exec yes']
 IDLE_SECONDS = 30
+# In a small process of its own. Its worker forks for each task, which would cost more from this one.
+HYPERQUEUE = """
+import sys
+from hyperqueue.cluster import LocalCluster, WorkerConfig
+cluster = LocalCluster(sys.argv[1], WorkerConfig(cores=8))
+print("ready", flush=True)
+sys.stdin.read()
+"""
 
 
 def alternate(rounds, *sides):
@@ -108,10 +115,10 @@ def commands(report, cluster, rounds):
 
 
 def on_hyperqueue(client, command, before=0):
-    job = Job(default_stdout=None, default_stderr=None)
+    job = Job()
     for _ in range(before):
-        job.program(["/bin/true"], priority=1)
-    job.program(command)
+        job.program(["/bin/true"], priority=1, stdout=None, stderr=None)
+    job.program(command, stdout=None, stderr=None)
     client.submit(job)
 
 
@@ -220,11 +227,13 @@ def main():
     with running(program) as cluster:
         if "commands" in arguments.only:
             commands(report, cluster, arguments.rounds // 10 + 1)
-        with LocalCluster(str(cluster.folder / "hq"), WorkerConfig(cores=GPUS)) as peer:
-            if "starts" in arguments.only:
-                starts(report, cluster, peer.client(), arguments.rounds // 3 + 1)
-            if "rates" in arguments.only:
-                rates(report, cluster, peer.client(), 10 * arguments.rounds)
+        peer = cluster.spawn(sys.executable, "-c", HYPERQUEUE, cluster.folder / "hq")
+        until(lambda: peer.stdout.readline() == "ready\n")
+        hyperqueue = Client(str(cluster.folder / "hq"))
+        if "starts" in arguments.only:
+            starts(report, cluster, hyperqueue, arguments.rounds // 3 + 1)
+        if "rates" in arguments.only:
+            rates(report, cluster, hyperqueue, 10 * arguments.rounds)
     if "idle" in arguments.only:
         idle_node(report, program)
     return int(report.missed)

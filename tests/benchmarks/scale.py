@@ -85,7 +85,9 @@ def measure(program, nodes):
             # Every GPU has a long job and the rest wait. Then a tenth of the GPUs are freed for quick ones.
             asyncio.run(submit(site, jobs + 8 * nodes, ["sleep", "9999"]))
             until(lambda: client.job(jobs + 8 * nodes), seconds=300)
-            found["Listing the newest 50 jobs, ms"] = 1000 * timed(lambda: client.jobs(limit=50))
+            found["Listing the newest 50 jobs, ms"] = 1000 * timed(
+                lambda: until(lambda: client.jobs(limit=50))
+            )
             found["Listing every GPU, ms"] = 1000 * timed(client.gpus)
             site.client("alice").submit(["true"], array="1-1000000", priority=1, check=False)
             site.client("bob").submit(["true"], array="1-1000000", priority=1, check=False)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sublet import SubletError, config
+from sublet import SubletError, config, service
 from sublet.contracts import subjects
 from sublet.units import format_duration, parse_duration, parse_size
 from sublet_cli.cluster import personal
@@ -93,7 +93,7 @@ def test_any_value_loads_or_names_its_key_and_survives_the_trip_to_a_service(key
     except SubletError as error:
         message = str(error)
     else:
-        assert config.Config.model_validate_json(loaded.model_dump_json()) == loaded
+        assert service._settings(loaded.for_services()).harvest.__dict__ == dict(loaded.harvest)
         return
     assert key in message
 

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from sublet.contracts import subjects
 from sublet.contracts.access import BrokerSettings, Credentials, Member
 from sublet.contracts.subjects import token
-from sublet.errors import SubletError
 from sublet.contracts.usage import LIMITS_BUCKET
+from sublet.errors import SubletError
 
 HUB = "hub"
 USER_PREFIX = "user-"

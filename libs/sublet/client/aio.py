@@ -265,6 +265,7 @@ class AsyncClient:
             page = await self._line.ask(api.ListTransitions(page.cursor), api.Transitions)
             found += page.transitions
         return found
+
     async def apply_policies(self, file: PathLike) -> Policies:
         """Replace all of the fleet's policies with those in a file. For admins."""
         document = documents.read(Path(file), "policy file", '{"policy": []}')

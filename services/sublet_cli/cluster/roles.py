@@ -13,9 +13,9 @@ from sublet.contracts.access import BrokerSettings, Roster
 from sublet.errors import SubletError
 from sublet.service import Orders
 from sublet_cli import output
-from sublet_cli.cluster import nats_server
+from sublet_cli.cluster import nats_server, role
 from sublet_cli.cluster.broker import Broker
-from sublet_cli.cluster.supervisor import SubletService, Supervisor
+from sublet_cli.cluster.supervisor import Supervisor
 from sublet_cli.fleet.folder import BROKER_FILE, ROSTER_FILE
 
 
@@ -38,13 +38,11 @@ def _load(file: Path | None, flags: dict[str, object]) -> tuple[Config, Orders]:
     )
 
 
-async def _run(config: Config, orders: Orders, *names: str) -> None:
-    supervisor = Supervisor()
-    services = [SubletService(name, orders, None, config.harvest.stop_grace) for name in names]
-    await supervisor.run(partial(supervisor.start, *services))
+def _run(config: Config, orders: Orders, *names: str) -> None:
+    role.become(names, orders, config.harvest.stop_grace)
 
 
-async def node(file: Path | None, simulate: int | None) -> None:
+def node(file: Path | None, simulate: int | None) -> None:
     config, orders = _load(file, {"node.simulate": simulate})
     if not config.harvest.enabled and (config.harvest.allow_exec or not config.health.pulse):
         raise SubletError(
@@ -56,19 +54,19 @@ async def node(file: Path | None, simulate: int | None) -> None:
             "harvest.allow_exec is refused without authentication; "
             "set nats.credentials, or auth_token for a node with no broker"
         )
-    await _run(config, orders, *["warden"] * config.warden.enabled, "sensor", "executor", "api")
+    _run(config, orders, *["warden"] * config.warden.enabled, "sensor", "executor", "api")
 
 
-async def warden(file: Path | None) -> None:
+def warden(file: Path | None) -> None:
     config, orders = _load(file, {})
     if not config.warden.enabled:
         raise SubletError(
             "the warden is off; set warden.enabled to report, and warden.enforce as well to limit"
         )
-    await _run(config, orders, "warden")
+    _run(config, orders, "warden")
 
 
-async def alone(name: str, file: Path | None) -> None:
+def alone(name: str, file: Path | None) -> None:
     config, orders = _load(file, {})
     if not orders.credentials:
         raise SubletError(
@@ -78,15 +76,15 @@ async def alone(name: str, file: Path | None) -> None:
         raise SubletError(
             "the policy service needs the scheduler's credentials; give --config from its folder"
         )
-    await _run(config, orders, name)
+    _run(config, orders, name)
 
 
-async def kube(file: Path | None) -> None:
+def kube(file: Path | None) -> None:
     if not find_spec("lightkube"):
         raise SubletError(
             "the Kubernetes client is not installed; install Sublet with its extra: sublet[kube]"
         )
-    await _run(*_load(file, {}), "kube")
+    _run(*_load(file, {}), "kube")
 
 
 async def broker(folder: Path, store: Path) -> None:

@@ -8,6 +8,9 @@ from cyclopts import Parameter
 from sublet.errors import SubletError
 from sublet.units import parse_duration
 
+JsonFlag = Annotated[
+    bool, Parameter(name="--json", help="Print JSON, errors included. SUBLET_JSON=1 does the same.")
+]
 CommandWords = Annotated[str, Parameter(help="The program and its arguments, after `--`.")]
 ConfigFile = Annotated[Path | None, Parameter(metavar="FILE", help="Settings, in TOML or JSON.")]
 Gpus = Annotated[str | None, Parameter(metavar="LIST", help="Indices, like 0,1. Default: the whole node.")]

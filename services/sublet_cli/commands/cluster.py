@@ -7,8 +7,7 @@ from cyclopts import Parameter
 
 from sublet.client.aio import AsyncClient
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile, Simulate
-from sublet_cli.output import JsonFlag
+from sublet_cli.commands.arguments import ConfigFile, JsonFlag, Simulate
 
 
 async def up(

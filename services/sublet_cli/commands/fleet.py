@@ -11,10 +11,9 @@ from sublet.contracts.access import Credentials, Member
 from sublet.contracts.checks import Listed
 from sublet.errors import SubletError
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile, Gpus, Simulate, indices
+from sublet_cli.commands.arguments import ConfigFile, Gpus, JsonFlag, Simulate, indices
 from sublet_cli.fleet import members
 from sublet_cli.fleet.folder import ADMIN, Folder, new_member
-from sublet_cli.output import JsonFlag
 
 Fleet = Annotated[
     Path | None, Parameter(metavar="DIR", help="From sublet init. Default: SUBLET_FLEET, or ./fleet.")
@@ -84,32 +83,32 @@ async def broker(
     await roles.broker(folder.absolute(), (store or folder / "store").absolute())
 
 
-async def scheduler(*, config: ConfigFile = None) -> None:
+def scheduler(*, config: ConfigFile = None) -> None:
     """Run a scheduler. If another leads, this one stands by."""
     from sublet_cli.cluster import roles
 
-    await roles.alone("scheduler", config)
+    roles.alone("scheduler", config)
 
 
-async def gateway(*, config: ConfigFile = None) -> None:
+def gateway(*, config: ConfigFile = None) -> None:
     """Serve the fleet's HTTP API, as the user whose credentials it has."""
     from sublet_cli.cluster import roles
 
-    await roles.alone("gateway", config)
+    roles.alone("gateway", config)
 
 
-async def kube(*, config: ConfigFile = None) -> None:
+def kube(*, config: ConfigFile = None) -> None:
     """Beside a node in Kubernetes: taint the Node while it is unhealthy, and claim GPUs for its pods."""
     from sublet_cli.cluster import roles
 
-    await roles.kube(config)
+    roles.kube(config)
 
 
-async def warden(*, config: ConfigFile = None) -> None:
+def warden(*, config: ConfigFile = None) -> None:
     """Report each user's use of this host, and apply the limits that policies ask for."""
     from sublet_cli.cluster import roles
 
-    await roles.warden(config)
+    roles.warden(config)
 
 
 node = App(name="node", help="Run this machine as a node, or add, remove and list the fleet's nodes.")
@@ -117,10 +116,10 @@ user = App(name="user", help="Add, remove and list the fleet's users.")
 
 
 @node.default
-async def _run_node(*, config: ConfigFile = None, simulate: Simulate = None) -> None:
+def _run_node(*, config: ConfigFile = None, simulate: Simulate = None) -> None:
     from sublet_cli.cluster import roles
 
-    await roles.node(config, simulate)
+    roles.node(config, simulate)
 
 
 @node.command(name="add")

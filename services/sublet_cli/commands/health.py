@@ -10,8 +10,7 @@ from sublet.client.aio import AsyncClient
 from sublet.contracts.health import MAX_RUNS
 from sublet.errors import SubletError, Unreachable
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile, Gpus, Simulate, duration, indices
-from sublet_cli.output import JsonFlag
+from sublet_cli.commands.arguments import ConfigFile, Gpus, JsonFlag, Simulate, duration, indices
 
 Node = Annotated[str | None, Parameter(help="As in sublet gpus. Default: this machine.")]
 

@@ -19,9 +19,8 @@ from sublet.contracts.api import Cancelled
 from sublet.contracts.jobs import Job, JobState, LogChunk
 from sublet.errors import SubletError, Unreachable
 from sublet_cli import output
-from sublet_cli.commands.arguments import CommandWords, duration
+from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 from sublet_cli.commands.job_flags import JobFlags
-from sublet_cli.output import JsonFlag
 
 _TABLE_ROWS = 50
 _MAX_RANGE = 100_000

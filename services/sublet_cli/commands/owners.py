@@ -11,8 +11,7 @@ from sublet.errors import SubletError
 from sublet.units import parse_size
 from sublet_cli import claim as plain_claim
 from sublet_cli import output
-from sublet_cli.commands.arguments import CommandWords, duration
-from sublet_cli.output import JsonFlag
+from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 
 GpuList = Annotated[str | None, Parameter(metavar="LIST")]
 

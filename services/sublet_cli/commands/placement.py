@@ -13,8 +13,7 @@ from sublet.contracts.traces import Declared, PolicyName
 from sublet.errors import SubletError
 from sublet.units import format_duration
 from sublet_cli import output
-from sublet_cli.commands.arguments import duration
-from sublet_cli.output import JsonFlag
+from sublet_cli.commands.arguments import JsonFlag, duration
 
 
 def _write(path: Path, text: str) -> None:

@@ -8,8 +8,7 @@ from cyclopts import App, Parameter
 from sublet.client.aio import AsyncClient
 from sublet.errors import SubletError
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile, duration
-from sublet_cli.output import JsonFlag
+from sublet_cli.commands.arguments import ConfigFile, JsonFlag, duration
 
 PolicyFile = Annotated[Path, Parameter(help="Policies, in TOML or JSON.")]
 
@@ -85,11 +84,11 @@ async def _explain(
 
 
 @policy.command(name="serve")
-async def _serve(*, config: ConfigFile = None) -> None:
+def _serve(*, config: ConfigFile = None) -> None:
     """Run the policy service, with the scheduler's credentials. If another leads, this one stands by."""
     from sublet_cli.cluster import roles
 
-    await roles.alone("policy", config)
+    roles.alone("policy", config)
 
 
 async def violations(

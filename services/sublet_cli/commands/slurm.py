@@ -5,8 +5,7 @@ import sys
 from cyclopts import App
 
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile
-from sublet_cli.output import JsonFlag
+from sublet_cli.commands.arguments import ConfigFile, JsonFlag
 
 _DONE = {"drain": "drained", "resume": "resumed", "held_back": "not drained", "none": "left as it is"}
 
