@@ -28,7 +28,7 @@ lint: .venv/installed-dev
 # Each runs even if an earlier one misses a target.
 bench: .venv/installed-dev .venv/hyperqueue
 	@missed=0; for name in $(or $(ONLY),peers handback failover tasks scale placement); do \
-		PYTHONPATH=.venv/hyperqueue $(BIN)/python -m tests.benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed
+		PYTHONPATH=$(CURDIR)/.venv/hyperqueue $(BIN)/python -m tests.benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.benchmarks.soak $(ARGS)

@@ -1,14 +1,10 @@
-"""The command table, and the one place where errors become messages."""
+"""The command table."""
 
 import importlib
-import io
-import os
-import sys
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from sublet import __version__
-from sublet.errors import SubletError
 from sublet_cli import output
 
 _COMMANDS = {
@@ -76,12 +72,11 @@ def _unless_off(default: object) -> str | None:
 
 def run(arguments: list[str]) -> int:
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":  # names need not be
-        sys.stdout.reconfigure(encoding="utf-8")
     as_json = output.wants_json("--json" in own)
     try:
-        code: int = build(*arguments[:1])(arguments, exit_on_error=False, print_error=False)
-        sys.stdout.flush()
+        return output.exit_code_of(
+            lambda: build(*arguments[:1])(arguments, exit_on_error=False, print_error=False), as_json
+        )
     except CycloptsError as error:
         error.verbose = False
         command = " ".join(["sublet", *(error.command_chain or ())])
@@ -89,12 +84,3 @@ def run(arguments: list[str]) -> int:
         advice = " Put -- before your own command." if takes_command else ""
         output.fail(f"{str(error).strip()}{advice} See: {command} --help", as_json)
         return 2
-    except SubletError as error:
-        output.fail(str(error), as_json)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as in `sublet logs 1 | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return code

@@ -1,4 +1,4 @@
-"""The entry point. An owner waits on `sublet claim` and on Slurm's hooks, so those start without loading the parser."""
+"""The entry point. What people wait on most, a claim above all, starts without loading the parser."""
 
 import sys
 
@@ -14,6 +14,10 @@ def main() -> None:
         from sublet_cli.slurm import hooks
 
         sys.exit(hooks.run(arguments[1]))
+    elif arguments in (["jobs"], ["jobs", "--json"]):
+        from sublet_cli import listing
+
+        sys.exit(listing.run("--json" in arguments))
 
     from sublet_cli import app
 

@@ -1,10 +1,14 @@
 """The one place that prints: data as JSON or as text, and notes on standard error."""
 
+import io
 import os
 import re
 import sys
+from collections.abc import Callable
 
 import msgspec
+
+from sublet.errors import SubletError
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -38,6 +42,24 @@ def fail(text: str, as_json: bool) -> None:
     else:
         for line in text.splitlines():
             note(line)
+
+
+def exit_code_of(command: Callable[[], int | None], as_json: bool) -> int:
+    """Run a command. This is the one place where its errors become messages."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":  # names need not be
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        code = command()
+        sys.stdout.flush()
+    except SubletError as error:
+        fail(str(error), as_json)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `sublet logs 1 | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return code or 0
 
 
 class StatusLine:

@@ -11,7 +11,6 @@ from typing import NoReturn
 
 import msgspec
 
-from sublet.errors import SubletError
 from sublet.service import Orders
 from sublet_cli import output
 from sublet_cli.cluster.supervisor import SubletService, Supervisor
@@ -35,10 +34,4 @@ async def _supervise(descriptor: str, *names: str) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        asyncio.run(_supervise(*sys.argv[1:]))
-    except SubletError as error:
-        output.fail(str(error), output.wants_json(False))
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)
+    sys.exit(output.exit_code_of(lambda: asyncio.run(_supervise(*sys.argv[1:])), output.wants_json(False)))

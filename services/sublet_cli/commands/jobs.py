@@ -18,11 +18,10 @@ from sublet.client.aio import AsyncClient
 from sublet.contracts.api import Cancelled
 from sublet.contracts.jobs import Job, JobState, LogChunk
 from sublet.errors import SubletError, Unreachable
-from sublet_cli import output
+from sublet_cli import listing, output
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 from sublet_cli.commands.job_flags import JobFlags
 
-_TABLE_ROWS = 50
 _MAX_RANGE = 100_000
 _CANCEL_PATIENCE_SECONDS = 15
 _PROGRESS_COLUMNS = 20
@@ -187,12 +186,7 @@ async def jobs(
     """List jobs, each with the reason for its state. An array is one row."""
     if limit is not None and limit < 0:
         raise SubletError("--limit cannot be negative; 0 lists every job")
-    cut = _TABLE_ROWS if limit is None and not output.wants_json(json) else None
-    async with AsyncClient() as client:
-        found = await client.jobs(states=state or (), limit=cut + 1 if cut else limit or None, array=array)
-    output.show(found[-cut:] if cut else found, json)
-    if cut and len(found) > cut:
-        output.note(f"these are the newest {cut}; --limit 0 lists them all")
+    await listing.show(json, state or (), limit, array)
 
 
 async def job(id: JobId, /, *, json: JsonFlag = False) -> None:

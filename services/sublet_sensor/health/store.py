@@ -30,21 +30,18 @@ class Saved(Versioned, frozen=True):
 
 
 def _folder(config: Config) -> str:
-    """A fleet's node works in /run, which a reboot empties."""
-    node_dir, named = config.node.directory, config.health.directory
-    folder = named or (paths.FLEET_KEPT_DIR if node_dir == paths.FLEET_NODE_DIR else node_dir)
+    folder = config.health.directory or paths.kept_dir(config.node.directory)
     try:
         os.makedirs(folder, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        problem = None
     except OSError as error:
-        problem = error.strerror
-    if problem and (named or folder == node_dir):
-        setting = "health.directory" if named else "node.directory"
-        raise SubletError(f"cannot use {folder}: {problem}; set {setting} to a folder of this user's")
-    if problem:
-        log.warning("quarantines will not survive a reboot; set health.directory", extra={"error": problem})
-    return node_dir if problem else folder
+        setting = "node.directory" if folder == config.node.directory else "health.directory"
+        raise SubletError(
+            f"cannot use {folder}: {error.strerror}; set {setting} to a folder of this user's"
+        ) from None
+    if folder == paths.FLEET_NODE_DIR:
+        log.warning("quarantines will not survive a reboot; set health.directory")
+    return folder
 
 
 class Store:
