@@ -11,6 +11,7 @@ _COMMANDS = {
     "Run jobs": {
         "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"]
     },
+    "Watch": {"terminal": ["top", "trace", "completion"]},
     "Own GPUs": {"owners": ["claim", "claims", "unclaim"], "slurm": ["slurm"]},
     "Run a cluster": {
         "cluster": ["up", "status", "gpus"],
@@ -24,13 +25,14 @@ _COMMANDS = {
 }
 _ARGUMENTS = {
     **dict.fromkeys(["run", "submit", "claim"], "-- COMMAND..."),
-    **dict.fromkeys(["job", "logs", "why", "retry", "unclaim"], "ID"),
+    **dict.fromkeys(["job", "logs", "why", "retry", "trace", "unclaim"], "ID"),
     **dict.fromkeys(["wait", "cancel"], "IDS..."),
     **dict.fromkeys(["drain", "undrain"], "NODE"),
     **dict.fromkeys(["backup", "restore", "layout"], "FILE"),
     **dict.fromkeys(["health", "pulse", "pulses"], "[NODE]"),
     "pardon": "ID|USER",
     "impair": "FAULT",
+    "completion": "SHELL",
     "replay": "TRACE",
     "export_trace": "[FILE]",
     "broker": "FOLDER",

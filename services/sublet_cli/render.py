@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -66,10 +66,14 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def show(data: object, view: str = "") -> None:
     for part in _parts(data, view):
-        console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
-        with console.capture() as captured:
-            console.print(Text(inert(part)) if isinstance(part, str) else part)
-        print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
+        put(Text(inert(part)) if isinstance(part, str) else part)
+
+
+def put(part: RenderableType, width_in_a_file: int = 10_000) -> None:
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else width_in_a_file)
+    with console.capture() as captured:
+        console.print(part)
+    print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
 
 
 def _parts(data: Any, view: str) -> list[Table | str]:
@@ -154,13 +158,12 @@ def _ran_for(attempt: Attempt) -> str | None:
     )
 
 
+def job_name(job: Job) -> str:
+    return job.name or " ".join([job.command[0].rpartition("/")[2], *job.command[1:]] if job.command else "-")
+
+
 def _job_row(job: Job) -> list[object]:
-    name = Text(
-        inert(
-            job.name
-            or " ".join([job.command[0].rpartition("/")[2], *job.command[1:]] if job.command else "-")
-        )
-    )
+    name = Text(inert(job_name(job)))
     name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
     last = job.attempts[-1] if job.attempts else None
     return [
@@ -278,18 +281,19 @@ def _explanation(why: Explanation) -> list[Table | str]:
     return parts
 
 
-def _gpus(gpus: list[Gpu]) -> list[Table | str]:
-    def row(gpu: Gpu) -> list[object]:
-        used, total = gpu.memory_used_bytes, gpu.memory_total_bytes
-        memory = None if used is None or total is None else f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB"
-        use = None if gpu.utilization_pct is None else f"{gpu.utilization_pct}%"
-        model = gpu.model and gpu.model.removeprefix("NVIDIA ")
-        shown_only = "".join(
-            f"; not enforced: {it.text}" for it in gpu.health.faults[:1] if not gpu.health.quarantine
-        )
-        return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason + shown_only]
+def gpu_row(gpu: Gpu) -> list[object]:
+    used, total = gpu.memory_used_bytes, gpu.memory_total_bytes
+    memory = None if used is None or total is None else f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB"
+    use = None if gpu.utilization_pct is None else f"{gpu.utilization_pct}%"
+    model = gpu.model and gpu.model.removeprefix("NVIDIA ")
+    shown_only = "".join(
+        f"; not enforced: {it.text}" for it in gpu.health.faults[:1] if not gpu.health.quarantine
+    )
+    return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason + shown_only]
 
-    return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(row, gpus))]
+
+def _gpus(gpus: list[Gpu]) -> list[Table | str]:
+    return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(gpu_row, gpus))]
 
 
 def _finding(gpu: GpuPulse) -> str:

@@ -19,6 +19,7 @@ Fleet = Annotated[
     Path | None, Parameter(metavar="DIR", help="From sublet init. Default: SUBLET_FLEET, or ./fleet.")
 ]
 Name = Annotated[str, Parameter(help="Letters, digits and _ . @ -")]
+BackupFile = Annotated[Path, Parameter(help="The backup, like jobs.gz.")]
 NodeName = Annotated[str, Parameter(help="As in sublet gpus.")]
 GuestUser = Annotated[
     str | None,
@@ -199,7 +200,7 @@ def _hub(fleet: Path | None) -> Credentials:
     return folder.hub if fleet or folder.exists else personal.hub(Path(paths.state_dir())) or folder.hub
 
 
-async def backup(file: Path, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
+async def backup(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
     """Save every job, the history, output, drains, policies and violations to a new file, while the cluster runs."""
     from sublet_cli.fleet.backup import save
 
@@ -207,7 +208,7 @@ async def backup(file: Path, /, *, fleet: Fleet = None, json: JsonFlag = False) 
         output.show(await save(bus, file), json)
 
 
-async def restore(file: Path, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
+async def restore(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
     """Load a backup into a cluster that has had no jobs yet. Jobs keep their ids."""
     from sublet_cli.fleet import backup
 

@@ -1,0 +1,1 @@
+"""Views that are drawn to fit the terminal."""
