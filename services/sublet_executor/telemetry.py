@@ -1,10 +1,11 @@
 """What the executor tells its watchers about each lease: logs, metrics and spans."""
 
 import logging
+from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted
+from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted, OwnerSignal
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
 from sublet_executor.lease import PULSE_EPOCH, Contain, Effect, HandedBack, Kill, Terminate
@@ -36,6 +37,8 @@ class Telemetry:
         self._times: dict[str, _Times] = {}
         # Each lease's place in its job's trace.
         self.traceparents: dict[str, str] = {}
+        for signal in get_args(OwnerSignal):  # Prometheus sees no increase in a series that starts at 1
+            _HANDBACK.labels(signal)
         Gauge("sublet_leases", "Leases that hold GPUs").set_function(lambda: len(node.leases))
         Gauge("sublet_claims", "Claims in force").set_function(lambda: len(node.claims))
         Gauge("sublet_stuck_leases", "Leases whose guest or memory will not go").set_function(

@@ -109,6 +109,7 @@ class Term:
                 for node in self._state.nodes.keys() - with_consumer:
                     await self._streams.create_training_consumer(node)
                     with_consumer.add(node)
+            self._telemetry.note_silence(self._state.nodes.values(), now().clock)
             # Brokers in a cluster can lose track of a subscription. What is missed meanwhile is sent again.
             due = self._bus.replicas > 1 and now().clock - self._subscribed_at > QUIET_SECONDS
             if due and (
@@ -235,7 +236,7 @@ class Scheduler:
                 await self._lead(bus, streams, after)
             finally:
                 self._not_leading.set()
-                telemetry.LEADER.set(0)
+                telemetry.stepped_down()
 
     async def wind_down(self) -> None:
         """A leader says that it is going, so that a standby takes over at once."""

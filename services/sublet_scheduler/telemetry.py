@@ -9,6 +9,7 @@ from sublet.contracts.jobs import Attempt, Job
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
 from sublet_scheduler.book import Change
+from sublet_scheduler.fleet import NodeView
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _WAIT = Histogram(
 _BREAKER = Gauge(
     "sublet_health_breaker_open", "1 while a check quarantines no GPU of a model", ["check", "model"]
 )
+_SILENT = Gauge("sublet_node_silent", "1 for each node whose sensor or executor is not heard", ["node"])
 LEADER = Gauge("sublet_scheduler_leader", "1 on the scheduler that leads, 0 on a standby")
 JOURNAL_WRITE = Histogram(
     "sublet_journal_write_seconds", "To store one batch of decisions", buckets=SECONDS_BUCKETS
@@ -33,13 +35,20 @@ def lease_span(job: Job, lease_id: str) -> str:
     return tracing.child(job.traceparent, lease_id)
 
 
+def stepped_down() -> None:
+    """A standby must not go on exporting what it knew as the leader."""
+    LEADER.set(0)
+    for gauge in (_JOBS, _BREAKER, _SILENT):
+        gauge.clear()
+
+
 class Telemetry:
     def __init__(self, tracer: tracing.Tracer, jobs: Iterable[Job]) -> None:
         self._tracer = tracer
         # Jobs whose submitter sent no trace, so that the first span is the scheduler's to record.
         self.untraced: set[str] = set()
         self._overruled: frozenset[tuple[str, str | None]] = frozenset()
-        _BREAKER.clear()
+        self._silent: set[str] = set()
         for state in ("queued", "running"):
             _JOBS.labels(state).set(0)
         for job in jobs:
@@ -80,6 +89,14 @@ class Telemetry:
                 f"health breaker {'opened' if is_open else 'closed'}", extra={"check": check, "model": model}
             )
         self._overruled = overruled
+
+    def note_silence(self, nodes: Iterable[NodeView], now: float) -> None:
+        silent = {node.name for node in nodes if node.silence(now)}
+        for name in silent - self._silent:
+            _SILENT.labels(name).set(1)
+        for name in self._silent - silent:
+            _SILENT.remove(name)
+        self._silent = silent
 
     def _queued(self, job: Job, until: float) -> None:
         since = (job.attempts[-1].ended_at if job.attempts else None) or job.submitted_at
