@@ -144,11 +144,29 @@ services:
     tmpfs: ["/prometheus:uid=10001,gid=10001"]
     volumes:
       - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro
       - {<<: *part, target: /run/secrets/demo, volume: {nocopy: true, subpath: users/demo/token}}
       - {<<: *part, target: /run/secrets/sim-1, volume: {nocopy: true, subpath: nodes/sim-1/token}}
       - {<<: *part, target: /run/secrets/sim-2, volume: {nocopy: true, subpath: nodes/sim-2/token}}
       - {<<: *part, target: /run/secrets/gpu, volume: {nocopy: true, subpath: nodes/gpu/token}}
     ports: ["127.0.0.1:${PROMETHEUS_PORT:-9090}:9090"]
+
+  # Anybody who reaches it may look. It has no account, so nobody can change it.
+  grafana:
+    <<: *unprivileged
+    image: grafana/grafana:12.1.0
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/sublet.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
+      GF_PLUGINS_PREINSTALL_DISABLED: "true"
+    tmpfs: ["/var/lib/grafana:uid=10001,gid=10001"]
+    volumes: ["./deploy/grafana:/etc/grafana/provisioning:ro"]
+    ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
 
 volumes:
   fleet:

@@ -2,6 +2,9 @@
 # A node's ports are the executor's, the HTTP API's and the sensor's.
 global:
   scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: sublet

@@ -30,7 +30,7 @@ UNITS = {
     for role in ("broker", "scheduler", "policy", "gateway", "node", "warden")
 }
 SCRAPES = yaml.safe_load((ROOT / "deploy/prometheus.yml").read_text())["scrape_configs"]
-PORT_VARIABLES = ("NATS_PORT", "GATEWAY_PORT", "JAEGER_PORT", "PROMETHEUS_PORT")
+PORT_VARIABLES = ("NATS_PORT", "GATEWAY_PORT", "JAEGER_PORT", "PROMETHEUS_PORT", "GRAFANA_PORT")
 SUBMISSION = b'{"command":["echo","hello"]}'
 _NODE_LISTENERS = ("ports.executor", "ports.sensor", "node.listen")
 LISTENERS = {"scheduler": ("ports.scheduler",), "gateway": ("gateway.listen",), "node": _NODE_LISTENERS}
@@ -337,7 +337,7 @@ def test_docker_compose_up(monkeypatch):
         pytest.skip("needs a Docker engine")
     from testcontainers.compose import DockerCompose
 
-    ports = dict(zip(PORT_VARIABLES, free_ports(4), strict=True))
+    ports = dict(zip(PORT_VARIABLES, free_ports(len(PORT_VARIABLES)), strict=True))
     for name, port in ports.items():
         monkeypatch.setenv(name, str(port))
     # A project of its own, since its volumes are removed afterwards.
@@ -358,3 +358,4 @@ def test_docker_compose_up(monkeypatch):
         )
         until(scraped, "Prometheus to scrape every service", seconds=90)
         until(traced, "Jaeger to have a trace")
+        assert fetch(ports["GRAFANA_PORT"], "/api/dashboards/uid/sublet")["dashboard"]["panels"]
