@@ -41,6 +41,7 @@ chaos: .venv/installed-dev
 
 schemas: .venv/installed
 	$(BIN)/python tools/schemas.py
+	$(BIN)/python -m tools.reference
 
 clean:
 	rm -rf .venv dist .*_cache .hypothesis

@@ -53,6 +53,7 @@ MESSAGES: dict[str, Any] = {
     "sensor_reply": sensor.SensorReply | sensor.GpuUse,
     "host_usage": usage.HostUsage,
     "host_limits": usage.HostLimits,
+    "gpu_limits": usage.GpuLimits,
     "pulse": health.Pulse,
     "owner_request": node.OwnerRequest,
     "owner_reply": node.OwnerReply,
@@ -94,6 +95,7 @@ CHANNELS = {
         "health.{node}", "sensor_request", "Scheduler to sensor, for an admin.", reply="sensor_reply"
     ),
     "usage": Channel("usage.{host}", "host_usage", "Warden to the policy service."),
+    "gpuLimits": Channel("$KV.limits.gpus", "gpu_limits", "Policy service to the scheduler."),
     "hostLimits": Channel("$KV.limits.host.{host}", "host_limits", "Policy service to a warden."),
     "training": Channel("training.resumed.{node}", "training_resumed", "Owner to executor."),
     "journal": Channel("journal", "journal_batch", "Scheduler to its journal."),
