@@ -59,6 +59,7 @@ def test_top_follows_a_job_through_an_eviction_and_an_outage_and_trace_tells_its
             assert ("2 GPUs (all simulated)" in once, "\x1b" in once) == (True, False)
             assert [it["id"] for it in cluster.json("top")["queued"]] == [job_id]
         job = cluster.client.wait(job_id)
+        terminal.expect(b"no job is running or queued")  # and so past all that was drawn before
 
         cluster.keep_down("nats")
         terminal.expect(b"LOST THE CLUSTER")
