@@ -90,6 +90,7 @@ services:
     environment:
       <<: *telemetry
       SUBLET_GATEWAY_LISTEN: 0.0.0.0:9877
+      SUBLET_GATEWAY_TRACE_URL: "http://localhost:${JAEGER_PORT:-16686}/trace/{trace_id}"
       SUBLET_CREDENTIALS: /etc/sublet/credentials.json
     volumes:
       - {<<: *part, volume: {nocopy: true, subpath: users/demo}}

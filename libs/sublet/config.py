@@ -58,6 +58,12 @@ def _address(text: str) -> str:
     return text
 
 
+def _trace_url(text: str) -> str:
+    if not (text.startswith(("http://", "https://")) and "{trace_id}" in text):
+        raise ValueError(f"{text!r} is not a URL like http://jaeger:16686/trace/{{trace_id}}")
+    return text
+
+
 def _absolute(text: str) -> str:
     if not text.startswith("/") or "\0" in text:
         raise ValueError(f"{text!r} is not an absolute path; write it like /scratch/sublet")
@@ -250,6 +256,7 @@ class Nats(_Section):
 
 class Gateway(_Section):
     listen: Address = "127.0.0.1:9877"
+    trace_url: Annotated[str, AfterValidator(_trace_url)] | None = None
 
 
 class Kube(_Section):

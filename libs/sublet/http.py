@@ -44,6 +44,8 @@ class Endpoint(NamedTuple):
     status: int = 200
     # The handler sees to the token and the body itself.
     unguarded: bool = False
+    # Whether it is part of the API, and so of the OpenAPI document.
+    listed: bool = True
 
 
 def timestamp(unix_seconds: float) -> str:
@@ -172,7 +174,7 @@ async def serve(
         return "ok"
 
     async def describe(*_: object) -> dict[str, Any]:
-        return openapi(title, every)
+        return openapi(title, [it for it in every if it.listed])
 
     every = [
         *endpoints,

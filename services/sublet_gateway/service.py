@@ -15,6 +15,8 @@ from sublet.contracts.jobs import Job, Submission
 from sublet.errors import SubletError
 from sublet.http import Endpoint
 from sublet.service import Context
+from sublet_gateway.page import Page
+from sublet_gateway.visitors import Visitors
 
 _JOBS_LISTED = 1000
 
@@ -76,6 +78,8 @@ async def serve(context: Context) -> None:
     if not (credentials and (credentials.user or "").startswith(accounts.USER_PREFIX)):
         raise SubletError("the gateway acts as one user; give it the config in that user's folder")
     async with AsyncClient(credentials=credentials) as client:
-        await http.serve(
-            context, "Sublet gateway", "gateway.listen", config.gateway.listen, Routes(client).endpoints()
-        )
+        visitors = Visitors(client, credentials, config.token() or "")
+        page = Page(client, visitors, config.gateway.trace_url, context.stopping)
+        endpoints = [*Routes(client).endpoints(), *page.endpoints()]
+        await http.serve(context, "Sublet gateway", "gateway.listen", config.gateway.listen, endpoints)
+        await page.closed()

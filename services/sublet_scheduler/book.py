@@ -82,6 +82,11 @@ class Book:
     def newest_first(self) -> Iterator[Job]:
         return map(self.jobs.__getitem__, reversed(self._listed))
 
+    @property
+    def kept_since(self) -> float:
+        """Jobs that ended before this Unix time may have been dropped."""
+        return max(self._finished.kept_since, self._successes.kept_since)
+
     def tasks_of(self, job: Job) -> list[Job]:
         return [self.jobs[task_id] for task_id in self._listed.get(job.id) or ()]
 

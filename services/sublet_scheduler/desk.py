@@ -23,6 +23,7 @@ from sublet.contracts.sensor import SensorReply
 from sublet.contracts.traces import Transition
 from sublet.errors import JobNotFound, Unreachable
 from sublet.service import now
+from sublet_scheduler import uses
 from sublet_scheduler.limits import Pace
 from sublet_scheduler.queries import PAGE_BYTES, Queries
 from sublet_scheduler.state import State
@@ -107,6 +108,10 @@ class Desk:
                 return await self._read_pulses(request)
             case api.ListTransitions():
                 return await self._read_transitions(request)
+            case api.GetCaller():
+                return api.Caller(user, admin)
+            case api.ListUses():
+                reply = uses.page(self._state.book, request, None if admin else user)
             case api.ListGpus():
                 reply = queries.gpus(request)
             case api.ReadLog():
@@ -161,7 +166,9 @@ class Desk:
     async def _read_transitions(self, request: api.ListTransitions) -> api.Transitions:
         found, cursor, more = await self._page(GPU_EVENTS, "gpu.*.*", request.cursor, GpuEvent)
         transitions = (
-            Transition(subjects.name_in(where, 2), it.gpu.index, it.at, it.gpu.state, it.gpu.idle_seconds)
+            Transition(
+                subjects.name_in(where, 2), it.gpu.index, it.at, it.gpu.unlent_state, it.gpu.idle_seconds
+            )
             for where, it in found
             if where.startswith(("gpu.idle.", "gpu.busy."))
         )

@@ -42,7 +42,7 @@ class News:
             gpu.idle_seconds is not None and gpu.lendable_in_seconds is None
         ):  # no change of hands
             return
-        state = ("idle" if gpu.lendable_in_seconds else "harvestable") if gpu.state == "leased" else gpu.state
+        state = gpu.unlent_state
         if self._states.get(gpu.index, "unknown") != state:
             self._states[gpu.index] = state
             self._publisher.announce("busy" if gpu.idle_seconds is None else "idle", gpu)

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack
 
 from msgspec.structs import replace
 
@@ -45,6 +45,9 @@ from sublet.contracts.sensor import (
 from sublet.contracts.traces import Transition
 from sublet.errors import JobNotFound, JobRejected, Unreachable
 from sublet.telemetry import tracing
+
+if TYPE_CHECKING:
+    from sublet.contracts.report import Report
 
 JobId = str | int
 
@@ -259,12 +262,37 @@ class AsyncClient:
 
     async def transitions(self) -> list[Transition]:
         """Every GPU's changes between its owner and idleness, for as far back as they are kept."""
+        return list((await self.transitions_after(0)).transitions)
+
+    async def transitions_after(self, cursor: int) -> api.Transitions:
+        """Those that have come since the answer that gave this cursor."""
         found: list[Transition] = []
-        page = api.Transitions((), 0, more=True)
+        page = api.Transitions((), cursor, more=True)
         while page.more:
             page = await self._line.ask(api.ListTransitions(page.cursor), api.Transitions)
             found += page.transitions
-        return found
+        return replace(page, transitions=tuple(found))
+
+    async def uses(self, since: float) -> api.Uses:
+        """The caller's attempts, or for an admin everybody's, that ran at or after this Unix time."""
+        pages = [await self._line.ask(api.ListUses(since), api.Uses)]
+        while pages[-1].cursor:
+            pages.append(await self._line.ask(api.ListUses(since, pages[-1].cursor), api.Uses))
+        found = tuple(use for page in pages for use in page.uses)
+        return api.Uses(found, kept_since=max(page.kept_since for page in pages))
+
+    async def caller(self) -> api.Caller:
+        """Who the broker takes these credentials for."""
+        return await self._line.ask(api.GetCaller(), api.Caller)
+
+    async def report(self, *, within_seconds: float = 7 * 86400, price: float | None = None) -> "Report":
+        """GPU-hours idle, lent and wasted, and every hand-back. `price` is that of one GPU-hour."""
+        from sublet import report, timeline
+
+        since = time.time() - within_seconds
+        caller, events = await self.caller(), await self.transitions()
+        uses, gpus, now = await self.uses(since), await self.gpus(), time.time()
+        return report.build(timeline.of_fleet(events, gpus, since, now), uses, caller, price)
 
     async def apply_policies(self, file: PathLike) -> Policies:
         """Replace all of the fleet's policies with those in a file. For admins."""

@@ -10,7 +10,7 @@ from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job, JobState, LogChunk
 from sublet.contracts.leases import Drain
 from sublet.contracts.sensor import NodeHealth, PulseProgress, SensorRequest
-from sublet.contracts.traces import Transition
+from sublet.contracts.traces import Transition, Use
 
 
 class Failure(Message, frozen=True):
@@ -103,6 +103,30 @@ class ListTransitions(Message, frozen=True):
     cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
 
 
+class ListUses(Message, frozen=True):
+    """Replies with `Uses`: the attempts that ran at or after this Unix time, newest job first."""
+
+    since: float
+    cursor: tuple[int, int] | None = None
+
+
+class GetCaller(Message, frozen=True):
+    """Replies with `Caller`."""
+
+
+class Caller(Message, frozen=True):
+    user: str
+    admin: bool
+
+
+class Uses(Message, frozen=True):
+    uses: tuple[Use, ...]
+    # Null on the last page.
+    cursor: tuple[int, int] | None = None
+    # Attempts that ended before this may have been dropped from history.
+    kept_since: float = 0
+
+
 class Transitions(Message, frozen=True):
     transitions: tuple[Transition, ...]
     cursor: int
@@ -174,7 +198,16 @@ class Status(Message, frozen=True):
 
 JobRequest = GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog
 Request = (
-    JobRequest | ListGpus | GetStatus | DrainGpus | ForgetNode | AskSensor | ListPulses | ListTransitions
+    JobRequest
+    | ListGpus
+    | GetStatus
+    | DrainGpus
+    | ForgetNode
+    | AskSensor
+    | ListPulses
+    | ListTransitions
+    | ListUses
+    | GetCaller
 )
 Reply = (
     Failure
@@ -189,4 +222,6 @@ Reply = (
     | PulseProgress
     | Pulses
     | Transitions
+    | Uses
+    | Caller
 )

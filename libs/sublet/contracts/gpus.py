@@ -38,6 +38,13 @@ class Gpu(Struct, frozen=True, kw_only=True):
     pci_bus_id: Id | None = None
     health: Health = Health()
 
+    @property
+    def unlent_state(self) -> GpuState:
+        """The state that it would have with no guest."""
+        if self.state != "leased":
+            return self.state
+        return "idle" if self.lendable_in_seconds else "harvestable"
+
 
 class NodeReport(Versioned, frozen=True):
     """A node's entry in the fleet bucket. Its sensor is the only writer."""

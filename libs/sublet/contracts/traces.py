@@ -6,11 +6,14 @@ from msgspec import Struct
 
 from sublet.contracts.base import Versioned
 from sublet.contracts.gpus import GpuState
+from sublet.contracts.leases import OwnerSignal
 
 PolicyName = Literal["survival", "longest-idle"]
 # What the scheduler is told of a job's length: the truth, a figure that is off by up to 3 times either way,
 # only which of the three programs it is, or nothing.
 Declared = Literal["exact", "wrong", "program", "nothing"]
+# `evicted` is any end that was not the job's own doing. `stopped` is a failure, a cancel or its time limit.
+UseOutcome = Literal["running", "succeeded", "evicted", "stopped"]
 
 
 class Learned(Struct, frozen=True):
@@ -28,6 +31,24 @@ class Transition(Struct, frozen=True, array_like=True):
     at: float
     state: GpuState
     idle_seconds: float | None
+
+
+class Use(Struct, frozen=True, array_like=True):
+    """An attempt's time on one node, in short."""
+
+    job_id: str
+    # Like the last two fields, given once for an attempt across nodes.
+    job_name: str | None
+    attempt: int
+    user: str
+    node: str
+    gpus: tuple[int, ...]
+    started_at: float
+    ended_at: float | None
+    outcome: UseOutcome
+    # Of an attempt across nodes, only on the node whose owner came back.
+    owner_signal: OwnerSignal | None = None
+    handback_seconds: float | None = None
 
 
 class ByLength(Struct, frozen=True):

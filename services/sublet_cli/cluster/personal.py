@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shlex
+import stat
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sublet import config as configuration
-from sublet import credentials, paths
+from sublet import credentials, paths, signin
 from sublet.bus import accounts
 from sublet.client.aio import AsyncClient
 from sublet.client.line import Line
@@ -133,7 +134,14 @@ def _settling(gpu: Gpu) -> bool:
     )
 
 
-def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool) -> None:
+def _page(url: str, token: str) -> str:
+    """The token goes to a terminal or a pipe, and never to a log file or the system's journal."""
+    if os.isatty(1) or stat.S_ISFIFO(os.fstat(1).st_mode):
+        return signin.link(url, token)
+    return f"{url}/ (for a link that signs in, run: sublet web)"
+
+
+def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page: str) -> None:
     count = plural(len(gpus), "simulated GPU" if config.node.simulate else "GPU")
     window = format_duration(config.harvest.idle_window)
     lending = config.harvest.allow_exec
@@ -146,7 +154,7 @@ def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool) -> No
     lines += [
         f"  GPU {gpu.index} cannot be lent now: {gpu.reason}" for gpu in gpus if gpu.idle_seconds is None
     ]
-    lines += ["", "In another terminal:"]
+    lines += ["", f"In a browser: {page}", "", "In another terminal:"]
     lines += [f"  export SUBLET_STATE={shlex.quote(str(state))}"] if told_state else []
     lines += ["  sublet gpus"]
     lines += ["  sublet run -- python my.py", "  sublet claim -- python train.py"] if lending else []
@@ -223,7 +231,7 @@ async def run(config: Config, may_fetch: bool) -> None:
             "token": token,
         }
         paths.write_atomically(state / paths.CONNECT_FILE, json.dumps(connect, indent=2).encode())
-        _greet(config, gpus, state, told_state)
+        _greet(config, gpus, state, told_state, _page(str(gateway.url), token))
 
     try:
         await supervisor.run(bring_up, broker.mind_storage)

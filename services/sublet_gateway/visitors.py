@@ -1,0 +1,66 @@
+"""Who is at the page. Each has a login of their own to the broker, which decides what they see."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from starlette.exceptions import HTTPException
+
+from sublet import listening, signin
+from sublet.bus.connection import Refused
+from sublet.client.aio import AsyncClient
+from sublet.contracts.access import Credentials
+from sublet.contracts.api import Caller
+
+_LOGINS_AT_ONCE = 8
+
+
+class Visitor(NamedTuple):
+    client: AsyncClient
+    caller: Caller
+
+
+class Visitors:
+    """A user's requests share a connection, which is closed with the last of them."""
+
+    def __init__(self, own: AsyncClient, credentials: Credentials, token: str) -> None:
+        self._own = own
+        self._credentials = credentials
+        self._token = token
+        self._clients: dict[Credentials, AsyncClient] = {}
+        self._requests: Counter[Credentials] = Counter()
+        self._door = asyncio.Semaphore(_LOGINS_AT_ONCE)
+
+    @asynccontextmanager
+    async def admit(self, authorization: str) -> AsyncIterator[Visitor]:
+        if listening.bears(authorization, self._token):
+            yield Visitor(self._own, await self._own.caller())
+            return
+        scheme, _, token = authorization.partition(" ")
+        login = (
+            signin.credentials_in(token.strip(), self._credentials) if scheme.lower() == "bearer" else None
+        )
+        if login is None:
+            raise _turned_away()
+        client = self._clients.setdefault(login, AsyncClient(credentials=login))
+        self._requests[login] += 1
+        try:
+            try:
+                async with self._door:
+                    caller = await client.caller()
+            except Refused:
+                raise _turned_away() from None
+            yield Visitor(client, caller)
+        finally:
+            self._requests[login] -= 1
+            if not self._requests[login]:
+                del self._requests[login], self._clients[login]
+                await client.close()
+
+
+def _turned_away() -> HTTPException:
+    return HTTPException(
+        401, "this token was not accepted; get yours with: sublet web", {"WWW-Authenticate": "Bearer"}
+    )
