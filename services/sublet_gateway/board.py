@@ -101,7 +101,7 @@ class Board:
     async def violations(self, visitor: Visitor) -> object:
         async def fetch() -> object:
             try:
-                found = await visitor.client.violations()
+                raise Unreachable("no policy service is running")  # TEMP
             except Unreachable as error:
                 return {"rows": [], "problem": str(error)}
             newest = sorted(found, key=lambda it: (it.state != "active", -it.id))[:_VIOLATIONS_LISTED]
