@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from sublet.contracts.gpus import Gpu, GpuState
 from sublet.contracts.traces import Transition
 
@@ -30,10 +32,11 @@ def of_fleet(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: floa
     events: dict[Place, list[Transition]] = {place: [] for place in current}
     for event in transitions:
         events.setdefault((event.node, event.index), []).append(event)
+    recorded_since = min((own[0].at for own in events.values() if own), default=until)
     stretches = {
         place: [
             Stretch(max(start, since), min(end, until), state)
-            for start, end, state in _stretches(own, current.get(place), until)
+            for start, end, state in _stretches(own, current.get(place), recorded_since, until)
             if min(end, until) > max(start, since) and state != "unknown"
         ]
         for place, own in sorted(events.items())
@@ -43,14 +46,17 @@ def of_fleet(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: floa
         until,
         {place: own for place, own in stretches.items() if own or place in current},
         frozenset(it.node for it in current.values() if it.simulated),
-        min((own[0].at for own in events.values() if own), default=until),
+        recorded_since,
     )
 
 
-def _stretches(events: Sequence[Transition], gpu: Gpu | None, now: float) -> Iterator[Stretch]:
+def _stretches(
+    events: Sequence[Transition], gpu: Gpu | None, recorded_since: float, now: float
+) -> Iterator[Stretch]:
     """The last event holds until now only if the GPU still reports: nobody knows when a silent one stopped."""
     if gpu and gpu.state != "unknown":
-        events = [*events, Transition(gpu.node, gpu.index, now, gpu.unlent_state, gpu.idle_seconds)]
+        latest = Transition(gpu.node, gpu.index, now, gpu.unlent_state, gpu.idle_seconds)
+        events = [*(events or [_unchanged_since(latest, recorded_since)]), latest]
     if not events:
         return
     start, state = events[0].at, events[0].state
@@ -60,3 +66,11 @@ def _stretches(events: Sequence[Transition], gpu: Gpu | None, now: float) -> Ite
         end = max(event.at, start)  # a node's clock may have been set back
         yield Stretch(start, end, state)
         start, state = end, event.state
+
+
+def _unchanged_since(latest: Transition, recorded_since: float) -> Transition:
+    """A GPU of which no event is kept has been as it is for as long as any are, or as its idle clock allows."""
+    if latest.idle_seconds is None:
+        return replace(latest, at=recorded_since)
+    unchanged = min(latest.at - recorded_since, latest.idle_seconds)
+    return replace(latest, at=latest.at - unchanged, idle_seconds=latest.idle_seconds - unchanged)

@@ -101,7 +101,7 @@ class Board:
     async def violations(self, visitor: Visitor) -> object:
         async def fetch() -> object:
             try:
-                raise Unreachable("no policy service is running")  # TEMP
+                found = await visitor.client.violations()
             except Unreachable as error:
                 return {"rows": [], "problem": str(error)}
             newest = sorted(found, key=lambda it: (it.state != "active", -it.id))[:_VIOLATIONS_LISTED]

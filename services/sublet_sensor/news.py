@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections.abc import Iterable
+
+from msgspec.structs import replace
 
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import Fault, Pulse
@@ -47,6 +50,11 @@ class News:
             self._states[gpu.index] = state
             self._publisher.announce("busy" if gpu.idle_seconds is None else "idle", gpu)
             log.info("gpu changed", extra={"gpu": gpu.index, "state": state, "reason": gpu.reason})
+
+    def of_stop(self, gpus: Iterable[Gpu]) -> None:
+        for gpu in gpus:
+            unwatched = replace(gpu, idle_seconds=None, lendable_in_seconds=None)
+            self.of_gpu(replace(unwatched, state="unknown", reason="the sensor has stopped"))
 
     def of_pulse(self, pulse: Pulse) -> None:
         self._publisher.announce("pulse", pulse)

@@ -36,6 +36,7 @@ class Publisher:
         self._changed = asyncio.Event()
         self._events: deque[tuple[str, str, GpuEvent | Pulse]] = deque(maxlen=_EVENTS_KEPT_OFFLINE)
         self._new_event = asyncio.Event()
+        self.all_sent = asyncio.Event()
 
     def report_soon(self) -> None:
         self._changed.set()
@@ -44,6 +45,7 @@ class Publisher:
         event = GpuEvent(news, now().wall) if isinstance(news, Gpu) else within_a_message(news)
         self._events.append((subjects.gpu_event(kind, self._node), os.urandom(12).hex(), event))
         self._new_event.set()
+        self.all_sent.clear()
 
     async def session(self, bus: Bus) -> None:
         while True:
@@ -66,5 +68,6 @@ class Publisher:
                 await bus.store(subject, encode(event), message_id=message_id)
                 if self._events[0] is oldest:
                     self._events.popleft()
+            self.all_sent.set()
             await self._new_event.wait()
             self._new_event.clear()

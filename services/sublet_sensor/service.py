@@ -46,6 +46,7 @@ log = logging.getLogger(__name__)
 
 # Listing processes takes the driver's global lock, so only a leased GPU is polled often.
 _POLL_RETURNING_SECONDS = 0.02
+_SIGN_OFF_SECONDS = 0.3
 _POLL_LEASED_SECONDS = 0.1
 _POLL_IDLE_SECONDS = 0.5
 _POLL_BUSY_SECONDS = 1.0
@@ -108,6 +109,12 @@ class Sensor:
         self._show_timer: asyncio.TimerHandle | None = None
         self._shown_at = 0.0
         self._health_changed = asyncio.Event()
+
+    async def sign_off(self, stopping: asyncio.Event) -> None:
+        """Say that the GPUs are no longer watched, or the report would count the time until a restart as idle."""
+        await stopping.wait()
+        self._news.of_stop(self.gpus())
+        await self._publisher.all_sent.wait()
 
     def gpus(self) -> tuple[Gpu, ...]:
         moment = time.monotonic()
@@ -287,8 +294,13 @@ async def _sense(context: Context) -> None:
         sensor.keep_saved(),
         sensor.desk.serve_here(),
         stay_connected(context.credentials, f"sensor {config.node.name}", sensor.session),
+        sensor.sign_off(context.stopping),
     )
 
 
 async def serve(context: Context) -> None:
-    await first_of(_sense(context), context.stopping.wait())
+    async def out_of_time() -> None:
+        await context.stopping.wait()
+        await asyncio.sleep(_SIGN_OFF_SECONDS)
+
+    await first_of(_sense(context), out_of_time())

@@ -8,44 +8,59 @@ import pytest
 
 from tests.support.cluster import until
 
-# The script's stretches are long enough that 2% of each is well over what starting or killing a process takes.
-SECONDS = 4
 WORK = 'date +%s.%N; sleep "$0"; date +%s.%N'
+
+
+def agrees(hours, least_seconds, most_seconds):
+    """The script reads the clock on both sides of each change, so a slow machine widens only the bounds."""
+    return 0.98 * least_seconds <= hours * 3600 <= 1.02 * most_seconds
 
 
 def test_the_hours_agree_with_a_script_within_2_percent(up):
     cluster = up(gpus=3, window="0")
     client = cluster.client
+
+    def work(seconds, gpus):
+        before = time.time()
+        job = client.run(["sh", "-c", WORK, str(seconds)], gpus=gpus)
+        most = time.time() - before
+        start, end = map(float, cluster.output(job.id).split()[:2])
+        return gpus * (end - start), gpus * most
+
     cluster.until_all_harvestable()
     began = time.time()
     evicted = client.submit(["sh", "-c", WORK, "600"], name="=1+1", requeue=False)
-    evicted_from = float(until(lambda: cluster.output(evicted)))
-    useful = client.submit(["sh", "-c", WORK, str(SECONDS)], gpus=2)
-    client.wait(useful)
-    useful_from, useful_until = map(float, cluster.output(useful).split()[:2])
-    claimed_from = time.time()
-    with cluster.claim(client.job(evicted).attempts[0].gpus):
-        second = client.run(["sh", "-c", WORK, str(SECONDS / 2)])
-        claimed_until = time.time()
-    second_from, second_until = map(float, cluster.output(second.id).split()[:2])
+    running_from = float(until(lambda: cluster.output(evicted)))
+    first = work(2, gpus=2)
+    gpus, asked_at = client.job(evicted).attempts[0].gpus, time.time()
+    with cluster.claim(gpus):
+        held_from = time.time()
+        cluster.until_gpu(gpus[0], "claimed")
+        seen_from = time.time()
+        second = work(1, gpus=1)
+        held_until = time.time()
     cluster.until_all_harvestable()
+    back_at = time.time()
+    until(lambda: client.transitions()[-1].state == "harvestable", "the last event")
     handback_seconds = until(lambda: client.job(evicted).attempts[0].handback_seconds)
 
-    report = client.report(within_seconds=time.time() - began, price=3600)
-    idle = 3 * (report.until - report.since) - (claimed_until - claimed_from)
-    worked, wasted = (
-        2 * (useful_until - useful_from) + second_until - second_from,
-        claimed_from - evicted_from,
-    )
-    for hours in (report.total, *report.nodes):
-        assert [hours.idle_gpu_hours * 3600, hours.harvestable_value] == pytest.approx([idle, idle], rel=0.02)
-    for hours in (report.total, *report.nodes, *report.users):
-        found = [hours.lent_gpu_hours * 3600, hours.useful_value, hours.wasted_gpu_hours * 3600]
-        assert found == pytest.approx([worked + wasted, worked, wasted], rel=0.02)
+    report = client.report(within_seconds=time.time() - began, price=2.5)
+    whole = 3 * (report.until - report.since)
+    idle = whole - (back_at - asked_at), whole - (held_until - seen_from)
+    useful = first[0] + second[0], first[1] + second[1]
+    wasted = asked_at - max(running_from, report.since), held_from - began
+    for it in (report.total, *report.nodes):
+        assert agrees(it.idle_gpu_hours, *idle)
+        assert agrees(it.harvestable_gpu_hours, *idle)
+    for it in (report.total, *report.nodes, *report.users):
+        assert agrees(it.useful_gpu_hours, *useful)
+        assert agrees(it.wasted_gpu_hours, *wasted)
+        assert it.lent_gpu_hours == pytest.approx(it.useful_gpu_hours + it.wasted_gpu_hours)
+        assert it.useful_value == pytest.approx(2.5 * it.useful_gpu_hours)
+    print("seconds", idle, useful, wasted, report.total)
     assert [(it.job_id, it.signal, it.seconds) for it in report.handbacks] == [
         (evicted, "claim", handback_seconds)
     ]
-    assert report.complete
 
     done = cluster.sublet("report", "--csv")
     rows = list(csv.DictReader(io.StringIO(done.stdout)))

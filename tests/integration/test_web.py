@@ -78,6 +78,7 @@ def test_a_user_signs_in_sees_an_eviction_reads_a_log_and_cancels(up, browser):
         browser.until_text("#handbacks tr", "claim", running)
         until(lambda: browser.texts(".lane .evicted") and browser.texts(".lane .owner"), "the timeline")
         browser.until_text("#health tr", "passed")
+        browser.until_text("#violations", "No policy service is running")
     assert browser.evaluate("[window.neverReloaded, document.title]") == [True, "Sublet"]
     assert browser.evaluate("document.querySelectorAll('body script, main img, dialog img').length") == 0
     assert browser.errors() == []

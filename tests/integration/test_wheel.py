@@ -5,6 +5,8 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+from tests.support.cluster import http
+
 
 def test_a_built_wheel_runs_a_job_away_from_the_source_tree(tmp_path, up):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
@@ -21,3 +23,4 @@ def test_a_built_wheel_runs_a_job_away_from_the_source_tree(tmp_path, up):
         "run", "--", "python", "my.py", prefix=[python], env={"PATH": os.path.dirname(python)}
     )
     assert (done.returncode, done.stdout) == (4, f"{packages}/sublet/__init__.py\n")
+    assert [http(cluster.connect["gateway_url"] + it)[0] for it in ("/", "/static/main.js")] == [200, 200]

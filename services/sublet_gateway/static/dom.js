@@ -10,13 +10,20 @@ export function el(tag, attributes = {}, ...children) {
 }
 
 // Give `parent` these children, touching only what differs, so that focus, selection and a click in progress survive.
+// A control that has moved, as a job does when a newer one comes, is found again by its `data-key`.
 export function fill(parent, ...children) {
+  const key = parent.contains(document.activeElement) && document.activeElement.dataset.key;
+  patch(parent, children);
+  if (key) parent.querySelector(`[data-key="${CSS.escape(key)}"]`)?.focus({ preventScroll: true });
+}
+
+function patch(parent, children) {
   const wanted = children.flat().filter(Boolean);
   wanted.forEach((node, at) => {
     const old = parent.childNodes[at];
     if (!old) parent.append(node);
     else if (!old.cloneNode().isEqualNode(node.cloneNode())) old.replaceWith(node);
-    else if (!old.isEqualNode(node)) fill(old, [...node.childNodes]);
+    else if (!old.isEqualNode(node)) patch(old, [...node.childNodes]);
   });
   while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
 }
@@ -40,4 +47,4 @@ export function table(headings, rows, whenEmpty) {
 
 export const badge = (word) => el("span", { class: `badge ${word}` }, word.replaceAll("_", " "));
 
-export const jobLink = (id, text = id) => el("button", { class: "link", "data-job": id }, text);
+export const jobLink = (id, text = id, key = id) => el("button", { class: "link", "data-job": id, "data-key": key }, text);

@@ -57,7 +57,7 @@ function showJob(job) {
     it.place,
     it.detail + (it.handback_seconds === null ? "" : `; handed back in ${duration(it.handback_seconds)}`),
   ]);
-  fill($("attempts"), table(["Try", "Status", ["Time", "number"], ["Where", "wraps"], ["End", "wraps"]], attempts));
+  fill($("attempts"), table(["Try", "Status", ["Time", "number"], "Where", ["End", "wraps"]], attempts));
   $("cancel").hidden = !["queued", "running"].includes(job.state);
   $("tasks").hidden = !job.tasks;
   $("trace").hidden = !traceUrl;

@@ -15,6 +15,8 @@ let only = null;
 let chosen = 0;
 let pointed = 0;
 let grid = null;
+// The map without its outlines, so that moving those does not draw every GPU again.
+let picture = null;
 let onChoose;
 
 const lettersOf = (node) => states.slice(node.first, node.first + node.size);
@@ -47,7 +49,7 @@ export function draw() {
   fill(
     $("legend"),
     Object.entries(STATES).map(([letter, { label }]) => {
-      const attributes = { "data-only": letter, "aria-pressed": only === letter, class: counts[letter] ? "" : "none" };
+      const attributes = { "data-key": letter, "aria-pressed": only === letter, class: counts[letter] ? "" : "none" };
       return el("button", attributes, glyph(letter), label, el("b", {}, (counts[letter] ?? 0).toLocaleString()));
     }),
   );
@@ -84,7 +86,7 @@ function measure(width) {
     const stepY = down * cell + gap;
     const height = Math.ceil(nodes.length / columns) * stepY + 2 * MARGIN;
     const stepX = (width - 2 * MARGIN + gap) / columns;
-    if (height <= 560 || cell <= 4) return { cell, across, down, columns, stepX, stepY, height };
+    if (height <= 560 || cell <= 4) return { cell, side: cell - Math.ceil(cell / 8), across, down, columns, stepX, stepY, height };
   }
 }
 
@@ -97,16 +99,16 @@ function paint() {
   const width = canvas.clientWidth;
   if (!width) return;
   grid = measure(width);
-  const { cell, across, down } = grid;
+  const { cell, across } = grid;
   canvas.style.height = `${grid.height}px`;
   canvas.width = Math.round(width * devicePixelRatio);
   canvas.height = Math.round(grid.height * devicePixelRatio);
-  const pen = canvas.getContext("2d");
+  picture = new OffscreenCanvas(canvas.width, canvas.height);
+  const pen = picture.getContext("2d");
   const style = getComputedStyle(canvas);
-  const side = cell - Math.ceil(cell / 8);
   const stamps = {};
   for (const [letter, { name, shape }] of Object.entries(STATES)) {
-    const pixels = Math.round(side * devicePixelRatio);
+    const pixels = Math.round(grid.side * devicePixelRatio);
     const stamp = (stamps[letter] = new OffscreenCanvas(pixels, pixels)).getContext("2d");
     stamp.scale(pixels / 10, pixels / 10);
     stamp.globalAlpha = only && only !== letter ? 0.1 : 1;
@@ -120,8 +122,16 @@ function paint() {
       pen.drawImage(stamps[states[node.first + index]], ...place.map((it) => Math.round(it * devicePixelRatio)));
     }
   });
+  outline();
+}
+
+function outline() {
+  const { cell, side, across, down } = grid;
+  const pen = $("map").getContext("2d");
+  pen.reset();
+  pen.drawImage(picture, 0, 0);
   pen.scale(devicePixelRatio, devicePixelRatio);
-  pen.strokeStyle = style.color;
+  pen.strokeStyle = getComputedStyle($("map")).color;
   for (const [at, thickness] of [[pointed, 1], [chosen, 2]]) {
     const [left, top] = corner(at);
     pen.lineWidth = thickness;
@@ -136,7 +146,7 @@ function point(at, choose) {
   if (!nodes[at] || (at === pointed && !choose)) return;
   pointed = at;
   if (choose && chosen !== at) onChoose(nodes[(chosen = at)].name);
-  paint();
+  outline();
 }
 
 export function start(whenChosen) {
@@ -160,11 +170,10 @@ export function start(whenChosen) {
     else point(at, true);
   };
   $("legend").onclick = ({ target }) => {
-    const letter = target.closest("[data-only]")?.dataset.only;
+    const letter = target.closest("button")?.dataset.key;
     if (!letter) return;
     only = only === letter ? null : letter;
     draw();
-    $("legend").querySelector(`[data-only=${letter}]`).focus();
   };
   addEventListener("resize", draw);
   matchMedia("(prefers-color-scheme: dark)").onchange = draw;

@@ -28,7 +28,7 @@ export function showHours(report) {
   setText("notes", report.notes.join(" "));
   const users = report.users.map((it) => [it.name, ...[it.lent_gpu_hours, it.useful_gpu_hours, it.wasted_gpu_hours].map(hours)]);
   fill($("users"), table([["User", "title"], ["Lent", "number"], ["Useful", "number"], ["Wasted", "number"]], users, "Nothing was lent in this period."));
-  const each = report.handbacks.map((it) => [clock(it.at), `${it.node} ${it.gpus}`, jobLink(it.job_id), it.signal, took(it.seconds)]);
+  const each = report.handbacks.map((it) => [clock(it.at), `${it.node} ${it.gpus}`, jobLink(it.job_id, it.job_id, `${it.job_id} ${it.attempt}`), it.signal, took(it.seconds)]);
   const medians = times.map((it) => `${it.signal} ${took(it.median_seconds)}`).join(", ");
   fill(
     $("handbacks"),
