@@ -83,3 +83,4 @@ async def serve(context: Context) -> None:
         endpoints = [*Routes(client).endpoints(), *page.endpoints()]
         await http.serve(context, "Sublet gateway", "gateway.listen", config.gateway.listen, endpoints)
         await page.closed()
+        await visitors.close()

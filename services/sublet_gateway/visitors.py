@@ -15,6 +15,8 @@ from sublet.contracts.access import Credentials
 from sublet.contracts.api import Caller
 
 _LOGINS_AT_ONCE = 8
+# A fetch that browsers share may still be using the connection of the request that began it.
+_LINGER_SECONDS = 60
 
 
 class Visitor(NamedTuple):
@@ -23,7 +25,7 @@ class Visitor(NamedTuple):
 
 
 class Visitors:
-    """A user's requests share a connection, which is closed with the last of them."""
+    """A user's requests share a connection, which is closed a while after the last of them."""
 
     def __init__(self, own: AsyncClient, credentials: Credentials, token: str) -> None:
         self._own = own
@@ -31,6 +33,7 @@ class Visitors:
         self._token = token
         self._clients: dict[Credentials, AsyncClient] = {}
         self._requests: Counter[Credentials] = Counter()
+        self._leaving: set[asyncio.Task[None]] = set()
         self._door = asyncio.Semaphore(_LOGINS_AT_ONCE)
 
     @asynccontextmanager
@@ -46,18 +49,28 @@ class Visitors:
             raise _turned_away()
         client = self._clients.setdefault(login, AsyncClient(credentials=login))
         self._requests[login] += 1
+        linger = 0
         try:
             try:
                 async with self._door:
                     caller = await client.caller()
             except Refused:
                 raise _turned_away() from None
+            linger = _LINGER_SECONDS
             yield Visitor(client, caller)
         finally:
-            self._requests[login] -= 1
-            if not self._requests[login]:
-                del self._requests[login], self._clients[login]
-                await client.close()
+            self._leaving.add(task := asyncio.create_task(self._leave(login, linger)))
+            task.add_done_callback(self._leaving.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(client.close() for client in self._clients.values()))
+
+    async def _leave(self, login: Credentials, after_seconds: float) -> None:
+        await asyncio.sleep(after_seconds)
+        self._requests[login] -= 1
+        if not self._requests[login]:
+            del self._requests[login]
+            await self._clients.pop(login).close()
 
 
 def _turned_away() -> HTTPException:

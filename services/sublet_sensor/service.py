@@ -46,7 +46,6 @@ log = logging.getLogger(__name__)
 
 # Listing processes takes the driver's global lock, so only a leased GPU is polled often.
 _POLL_RETURNING_SECONDS = 0.02
-_SIGN_OFF_SECONDS = 0.3
 _POLL_LEASED_SECONDS = 0.1
 _POLL_IDLE_SECONDS = 0.5
 _POLL_BUSY_SECONDS = 1.0
@@ -56,6 +55,7 @@ _SHOW_EVERY_SECONDS = 0.05
 _OPEN_SECONDS = 60
 _SAVE_SECONDS = 10
 _REDIAL_SECONDS = 0.05
+_SIGN_OFF_SECONDS = 0.3
 
 _decode = msgspec.json.Decoder(ToSensor).decode
 

@@ -6,7 +6,6 @@ import json
 import signal
 import threading
 import time
-from contextlib import contextmanager
 
 import pytest
 from PIL import Image
@@ -14,14 +13,13 @@ from PIL import Image
 from sublet import SubletError, config
 from sublet.bus.streams import LIMITS, Streams
 from sublet.contracts import subjects
-from sublet.contracts.base import encode
 from sublet.contracts.policies import Tier, Violation
-from sublet.contracts.usage import HostUsage, ProgramUse, UserUse
+from sublet.contracts.usage import ProgramUse
 from sublet_policy import letter
 from sublet_policy.couriers import Couriers, Undeliverable
 from tests.support.cluster import free_port, until
 from tests.support.listeners import Listeners
-from tests.support.warden import HOG, start_warden
+from tests.support.warden import HOG, reporting, start_warden
 
 MIB = 2**20
 RULE = {"name": "cpu", "hosts": "n.*", "above": {"cpu_cores": 0.1}, "window": "1s", "grace": "1h"}
@@ -55,28 +53,6 @@ def rule(duration="1h", tier=None, **changes):
 def policy_file(site, *rules):
     (site.folder / "policy.json").write_text(json.dumps({"policy": rules}))
     return site.folder / "policy.json"
-
-
-@contextmanager
-def reporting(site, *users):
-    """What the warden of n1 would send while these users each keep two cores busy."""
-    uses = tuple(UserUse(kind="login", user=it, cpu_cores=2, memory_bytes=MIB) for it in users)
-    done = threading.Event()
-
-    async def report():
-        bus = await site.bus("n1")
-        while not done.is_set():
-            await bus.publish(subjects.usage("n1"), encode(HostUsage(interval_seconds=0.1, users=uses)))
-            await asyncio.sleep(0.1)
-        await bus.close()
-
-    thread = threading.Thread(target=asyncio.run, args=(report(),))
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
 
 
 def limited_on_n1(site):

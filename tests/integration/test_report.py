@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.cluster import until
+from tests.support.cluster import SUBLET, until
 
 WORK = 'date +%s.%N; sleep "$0"; date +%s.%N'
 
@@ -57,7 +57,6 @@ def test_the_hours_agree_with_a_script_within_2_percent(up):
         assert agrees(it.wasted_gpu_hours, *wasted)
         assert it.lent_gpu_hours == pytest.approx(it.useful_gpu_hours + it.wasted_gpu_hours)
         assert it.useful_value == pytest.approx(2.5 * it.useful_gpu_hours)
-    print("seconds", idle, useful, wasted, report.total)
     assert [(it.job_id, it.signal, it.seconds) for it in report.handbacks] == [
         (evicted, "claim", handback_seconds)
     ]
@@ -75,9 +74,12 @@ def test_a_cluster_that_only_observes_counts_idle_hours_but_not_while_it_is_stop
     cluster.until_all_harvestable()
     cluster.stop()
     stopped_at = time.time()
-    cluster.start().until_all_harvestable()
+    again = cluster.process = cluster.spawn(SUBLET, "up", "--observe", "--simulate", "1")
+    link = next(line for line in again.stdout if "In a browser" in line).split()[-1]
+    assert link.endswith(f"/#token={cluster.connect['token']}")
 
     whole = cluster.json("report")["total"]
     assert (whole["harvestable_gpu_hours"] > 0, whole["lent_gpu_hours"]) == (True, 0)
     states = [it.state for it in cluster.client.transitions() if it.at < stopped_at]
     assert states[-1] == "unknown"
+    cluster.stop()

@@ -13,6 +13,7 @@ from sublet import signin
 from sublet.contracts.access import Credentials
 from tests.support.browser import ENTER, ESCAPE, Browser
 from tests.support.cluster import free_port, http, until
+from tests.support.warden import reporting
 
 HOSTILE = "<script>document.title='hacked'</script><img src=x>"
 
@@ -92,6 +93,12 @@ def test_each_user_of_a_fleet_sees_only_what_the_commands_would_show(fleet):
     site, url = fleet(), f"http://127.0.0.1:{free_port()}"
     site.up(gpus=1)
     site.start("gateway", "gateway", "--config", "fleet/users/admin/sublet.toml", gateway_listen=url[7:])
+    site.start("policy", "policy", "serve", "--config", "fleet/scheduler/sublet.toml")
+    rule = {"name": "cpu", "above": {"cpu_cores": 1}, "window": "1s", "watcher": True}
+    (site.folder / "policy.json").write_text(json.dumps({"policy": [rule]}))
+    until(lambda: site.client().apply_policies(site.folder / "policy.json"), "the policy service")
+    with reporting(site, "alice"):
+        until(site.client().violations, "a violation")
     job, _ = site.run("alice", "echo secret", name="alices-own")
     alice, bob = (
         json.loads(site.sublet("web", "--json", user=it).stdout)["token"] for it in ("alice", "bob")
@@ -99,13 +106,15 @@ def test_each_user_of_a_fleet_sees_only_what_the_commands_would_show(fleet):
     admin = (site.folder / "fleet/users/admin/token").read_text().strip()
     until(lambda: _answers(url), "the gateway")
 
+    panels = "hello", "states", "jobs", "lanes", "hours", "violations"
     for token, user, sees in ((alice, "alice", True), (bob, "bob", False), (admin, "admin", True)):
         with closing(events(f"{url}/page/fleet", token)) as stream:
-            hello, states, jobs, lanes, hours = first(stream, "hello", "states", "jobs", "lanes", "hours")
+            hello, states, jobs, lanes, hours, violations = first(stream, *panels)
         assert (hello["caller"]["user"], len(states)) == (user, 1)
         assert [it["title"] for it in jobs["rows"]] == ["alices-own"] * sees
         assert [it[3] for it in lanes["lanes"][0]["guests"]] == [job.id] * sees
         assert [it["name"] for it in hours["users"]] == ["alice"] * sees
+        assert [it["user"] for it in violations["rows"]] == ["alice"] * sees
         rows = csv.DictReader(io.StringIO(http(f"{url}/page/report.csv", token=token)[1]))
         assert [it["name"] for it in rows if it["kind"] == "user"] == ["alice"] * sees
     assert ("log", ["stdout", "secret\n"]) in list(events(f"{url}/page/job?id={job.id}", alice))

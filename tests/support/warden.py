@@ -12,8 +12,9 @@ import os
 import pwd
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -23,7 +24,7 @@ from sublet.bus.connection import Bus
 from sublet.contracts import subjects
 from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
-from sublet.contracts.usage import HostLimits, HostUsage
+from sublet.contracts.usage import HostLimits, HostUsage, UserUse
 from sublet_executor import cgroups
 from tests.support.cluster import NOBODY, until
 from tests.support.needs import need
@@ -235,3 +236,25 @@ class Hub:
             raise AssertionError(f"no such report; the last was {report}")
 
         return self._run(listen)
+
+
+@contextmanager
+def reporting(site, *users):
+    """What the warden of n1 would send while these users each keep two cores busy."""
+    uses = tuple(UserUse(kind="login", user=it, cpu_cores=2, memory_bytes=2**20) for it in users)
+    done = threading.Event()
+
+    async def report():
+        bus = await site.bus("n1")
+        while not done.is_set():
+            await bus.publish(subjects.usage("n1"), encode(HostUsage(interval_seconds=0.1, users=uses)))
+            await asyncio.sleep(0.1)
+        await bus.close()
+
+    thread = threading.Thread(target=asyncio.run, args=(report(),))
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

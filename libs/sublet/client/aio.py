@@ -287,9 +287,9 @@ class AsyncClient:
 
     async def report(self, *, within_seconds: float = 7 * 86400, price: float | None = None) -> "Report":
         """GPU-hours idle, lent and wasted, and every hand-back. `price` is that of one GPU-hour."""
+        since = time.time() - within_seconds
         from sublet import report, timeline
 
-        since = time.time() - within_seconds
         caller, events = await self.caller(), await self.transitions()
         uses, gpus, now = await self.uses(since), await self.gpus(), time.time()
         return report.build(timeline.of_fleet(events, gpus, since, now), uses, caller, price)
