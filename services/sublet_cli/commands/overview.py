@@ -11,8 +11,7 @@ from sublet import paths, signin
 from sublet.client.line import Line
 from sublet.errors import SubletError
 from sublet_cli import output
-from sublet_cli.commands.arguments import duration
-from sublet_cli.output import JsonFlag
+from sublet_cli.commands.arguments import JsonFlag, duration
 
 
 def web(
