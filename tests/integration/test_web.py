@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import signal
 import urllib.request
 from contextlib import closing
 
@@ -84,8 +83,12 @@ def test_a_user_signs_in_sees_an_eviction_reads_a_log_and_cancels(up, browser):
     assert browser.evaluate("document.querySelectorAll('body script, main img, dialog img').length") == 0
     assert browser.errors() == []
 
-    cluster.signal("gateway", signal.SIGKILL)
+    cluster.keep_down("scheduler")
     browser.until_text("#lost", "Connection lost")
+    cluster.let_recover()
+    browser.until_text("#connection", "Live")
+    cluster.keep_down("gateway")
+    browser.until_text("#lost", "the gateway does not answer")
     assert token not in cluster.logs()
 
 

@@ -12,7 +12,7 @@ from sublet import procs
 from tests.support.cluster import http, until
 from tests.support.needs import need_program
 
-ENTER, ESCAPE, RIGHT = "\ue007", "\ue00c", "\ue014"
+ENTER, ESCAPE = "\ue007", "\ue00c"
 _FLAGS = [
     *(
         "--headless",
