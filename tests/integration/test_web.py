@@ -77,6 +77,10 @@ def test_a_user_signs_in_sees_an_eviction_reads_a_log_and_cancels(up, browser):
 
         browser.until_text("#handbacks tr", "claim", running)
         until(lambda: browser.texts(".lane .evicted") and browser.texts(".lane .owner"), "the timeline")
+        browser.devtools("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(cluster.folder))
+        browser.click("#download")
+        saved = cluster.folder / "sublet-report.csv"
+        assert HOSTILE in until(lambda: saved.exists() and saved.read_text(), "the download")
         browser.until_text("#health tr", "passed")
         browser.until_text("#violations", "No policy service is running")
     assert browser.evaluate("[window.neverReloaded, document.title]") == [True, "Sublet"]
