@@ -64,7 +64,7 @@ def as_csv(trace: Trace) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_COLUMNS)
     writer.writerows(
-        (documents.as_cell(node), index, f"{start:.1f}", f"{end:.1f}") for node, index, start, end in rows
+        (documents.as_cell(node), index, f"{start:.3f}", f"{end:.3f}") for node, index, start, end in rows
     )
     return text.getvalue()
 

@@ -65,7 +65,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def show(data: object, view: str = "") -> None:
-    for part in _parts(data, view):
+    print_parts(_parts(data, view))
+
+
+def print_parts(parts: Iterable[Table | str]) -> None:
+    for part in parts:
         put(Text(inert(part)) if isinstance(part, str) else part)
 
 
@@ -74,15 +78,6 @@ def put(part: RenderableType, width_in_a_file: int = 10_000) -> None:
     with console.capture() as captured:
         console.print(part)
     print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
-    print_parts(_parts(data, view))
-
-
-def print_parts(parts: Iterable[Table | str]) -> None:
-    for part in parts:
-        console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
-        with console.capture() as captured:
-            console.print(Text(inert(part)) if isinstance(part, str) else part)
-        print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
 
 
 def _parts(data: Any, view: str) -> list[Table | str]:
