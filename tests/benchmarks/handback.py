@@ -152,15 +152,18 @@ def timed(action):
 class Report:
     def __init__(self):
         self.missed = False
+        # For a chart: what was compared, the ratio, and its target.
+        self.ratios = []
 
     def heading(self, text):
         print(f"\n{text:<58}{'median':>10}{'worst':>11}", flush=True)
 
-    def row(self, name, samples, *, floor=None, times=None, within=None):
+    def row(self, name, samples, *, floor=None, times=None, within=None, chart=None):
         median, worst = statistics.median(samples), max(samples)
         note = ""
         if floor:
             ratio = median / statistics.median(floor)
+            self.ratios += [(chart, ratio, times)] * bool(chart)
             note = f"{ratio:.2f} times" + (self._verdict(ratio <= times, f"{times} times") if times else "")
         if within:
             note = self._verdict(worst <= within, f"{within} s").strip()

@@ -24,6 +24,7 @@ from parsl.logconfigs.noop import NoopLogging
 from parsl.providers import LocalProvider
 
 from sublet import procs
+from sublet_cli import charts
 from sublet_cli.cluster import nats_server
 from tests.benchmarks.handback import (
     GPUS,
@@ -68,7 +69,13 @@ def claims(report, program, rounds):
                 lambda: claim(cluster, FLOODING)[0],
             )
         report.row(f"Bare kill, to 8 guests gone ({containment})", bare)
-        report.row("Connected claim, to the same", calm, floor=bare, times=times)
+        report.row(
+            "Connected claim, to the same",
+            calm,
+            floor=bare,
+            times=times,
+            chart=f"Claim / bare kill ({containment})",
+        )
         for name, samples in (
             ("Its 99th percentile", calm),
             ("The same, while the guests flood their logs", loud),
@@ -104,14 +111,20 @@ def commands(report, cluster, rounds):
 
         theirs, ours = alternate(rounds, preempt, take_back)
     report.row("`srun` preempting 8 jobs, to CMD running", theirs)
-    report.row("`sublet claim -- CMD` over 8 guests, to the same", ours, floor=theirs, times=0.5)
+    report.row(
+        "`sublet claim -- CMD` over 8 guests, to the same",
+        ours,
+        floor=theirs,
+        times=0.5,
+        chart="sublet claim / srun preempting",
+    )
     bare, listing = alternate(
         rounds,
         lambda: timed(lambda: subprocess.run([sys.executable, "-c", "import nats"], check=True)),
         lambda: timed(lambda: cluster.sublet("jobs")),
     )
     report.row("A Python that only imports nats", bare)
-    report.row("`sublet jobs`", listing, floor=bare, times=2)
+    report.row("`sublet jobs`", listing, floor=bare, times=2, chart="sublet jobs / importing nats")
 
 
 def on_hyperqueue(client, command, before=0):
@@ -153,8 +166,14 @@ def starts(report, cluster, hyperqueue, rounds):
         lambda: running_again(cluster),
     )
     report.row("HyperQueue: submit, to running", theirs)
-    report.row("Sublet: the same", ours, floor=theirs, times=1)
-    report.row("Claim, to the evicted job running on another GPU", again, floor=ours, times=3)
+    report.row("Sublet: the same", ours, floor=theirs, times=1, chart="Submit to running / HyperQueue")
+    report.row(
+        "Claim, to the evicted job running on another GPU",
+        again,
+        floor=ours,
+        times=3,
+        chart="Running again / submit to running",
+    )
 
 
 def rates(report, cluster, hyperqueue, count):
@@ -186,7 +205,11 @@ def rates(report, cluster, hyperqueue, count):
     for name, each in (("HyperQueue", first), ("Parsl", second)):
         report.row(f"{name}: each /bin/true, at {1 / statistics.median(each):.0f} a second", each)
         report.row(
-            f"Sublet: the same, at {1 / statistics.median(ours):.0f} a second", ours, floor=each, times=1
+            f"Sublet: the same, at {1 / statistics.median(ours):.0f} a second",
+            ours,
+            floor=each,
+            times=1,
+            chart=f"Each /bin/true / {name}",
         )
 
 
@@ -206,10 +229,31 @@ def idle_node(report, program):
             site.close()
 
 
+def draw(ratios):
+    left, scale = 270, 460 / max(max(it[1:]) for it in ratios)
+    parts = [
+        charts.text(
+            16, 46, "Sublet's time over the other's. Shorter is better, and the black mark is the target."
+        )
+    ]
+    for row, (name, ratio, target) in enumerate(ratios):
+        top, met = 64 + 30 * row, ratio <= target
+        parts += [
+            charts.text(left - 10, top + 15, name, "end"),
+            charts.box(left, top, ratio * scale, 20, charts.BLUE if met else charts.ORANGE),
+            charts.box(left + target * scale - 1, top - 3, 2, 26, "black"),
+            charts.text(
+                left + max(ratio, target) * scale + 8, top + 15, f"{ratio:.2f}, {'met' if met else 'missed'}"
+            ),
+        ]
+    return charts.picture(840, 76 + 30 * len(ratios), "Sublet beside its peers, on 8 simulated GPUs", parts)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--only", nargs="+", default=["claims", "commands", "starts", "rates", "idle"])
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     program = nats_server.find(may_fetch=True, say=print)
@@ -236,6 +280,8 @@ def main():
             rates(report, cluster, hyperqueue, 10 * arguments.rounds)
     if "idle" in arguments.only:
         idle_node(report, program)
+    if arguments.chart:
+        arguments.chart.write_text(draw(report.ratios))
     return int(report.missed)
 
 
