@@ -13,9 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from sublet import procs
+from sublet import hierarchies, procs
 from sublet.contracts.leases import Launch
-from sublet_executor import cgroups
 
 if TYPE_CHECKING:
     from sublet.config import Guests
@@ -48,13 +47,13 @@ def _words(path: Path) -> set[str]:
 
 
 def _version_1() -> dict[str, Path]:
-    found = {name: cgroups.own_cgroup(name) for name in CONTROLLERS}
+    found = {name: hierarchies.own_cgroup(name) for name in CONTROLLERS}
     return {name: own for name, own in found.items() if own and os.access(own, os.W_OK)}
 
 
 def lacking() -> list[str]:
     """The controllers that this process has no use of."""
-    own = cgroups.own_cgroup()
+    own = hierarchies.own_cgroup()
     usable = (_words(own / "cgroup.controllers") if own else set()) | _version_1().keys()
     return [name for name in CONTROLLERS if name not in usable]
 
@@ -68,10 +67,10 @@ def _delegate(cgroup: Path) -> set[str]:
             members = list(map(int, _words(above / "cgroup.procs")))
             if any(os.getppid() not in (pid, *procs.ancestors(pid)) and procs.exists(pid) for pid in members):
                 return set()  # shared with processes that are not Sublet's
-            (above / cgroups.SERVICES).mkdir(exist_ok=True)
+            (above / hierarchies.SERVICES).mkdir(exist_ok=True)
             for pid in members:
                 with suppress(ProcessLookupError):
-                    (above / cgroups.SERVICES / "cgroup.procs").write_text(str(pid))
+                    (above / hierarchies.SERVICES / "cgroup.procs").write_text(str(pid))
             (above / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in wanted))
         if wanted:
             (cgroup / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in wanted))

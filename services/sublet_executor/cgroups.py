@@ -5,8 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from sublet.hierarchies import SERVICES as SERVICES
-from sublet.hierarchies import own_cgroup as own_cgroup
+from sublet.hierarchies import own_cgroup
 
 
 def create(node_dir: str) -> Path | None:

@@ -150,7 +150,7 @@ def test_caps_hold_with_cgroups_and_without(up, containment):
     assert cluster.client.run(hog).state == "succeeded"
     crowd = cluster.client.run(["sh", "-c", "for n in $(seq 40); do sleep 30 & done; wait"])
     assert ("fork" if by_kernel else "cap of 20 processes") in cluster.output(crowd.id)
-    quota = "from sublet_executor.cgroups import own_cgroup as c; p = c('cpu')\n"
+    quota = "from sublet.hierarchies import own_cgroup as c; p = c('cpu')\n"
     quota += "print((p / 'cpu.cfs_quota_us' if p else c() / 'cpu.max').read_text())"
     job = cluster.client.run([sys.executable, "-c", quota] if by_kernel else ["nproc"], cpus=0.5)
     assert cluster.output(job.id).split()[0] == ("50000" if by_kernel else "1")

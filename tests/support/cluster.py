@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import sublet
-from sublet import procs
+from sublet import hierarchies, procs
 from sublet_executor import caps, cgroups
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
@@ -95,7 +95,7 @@ def remove_cgroups_of(folder):
     """An executor that a test killed has left its cgroups for the next one, and none will come."""
     for note in folder.glob("**/node/cgroup"):
         made = Path(note.read_text())
-        for own in filter(None, map(cgroups.own_cgroup, caps.CONTROLLERS)):
+        for own in filter(None, map(hierarchies.own_cgroup, caps.CONTROLLERS)):
             cgroups.remove(own / made.name)
         cgroups.remove(made)
 
