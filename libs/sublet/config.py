@@ -178,17 +178,11 @@ class Health(_Section):
     check_siblings: bool = True
 
 
-def _default_node_dir() -> str:
-    if os.environ.get("SUBLET_STATE"):
-        return os.path.join(paths.state_dir(), paths.NODE_DIR)
-    return paths.FLEET_NODE_DIR
-
-
 class Node(_Section):
     name: str = Field(
         default_factory=lambda: socket.gethostname().partition(".")[0], min_length=1, max_length=64
     )
-    directory: str = Field(default_factory=_default_node_dir)
+    directory: str = Field(default_factory=paths.own_node_dir)
     simulate: int = Field(default=0, ge=0, le=64)
     containment: Literal["auto", "cgroup", "subreaper"] = "auto"
     users: Names | None = None

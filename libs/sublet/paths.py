@@ -40,6 +40,11 @@ def cache_dir() -> str:
     return _xdg("XDG_CACHE_HOME", "~/.cache")
 
 
+def own_node_dir() -> str:
+    """Where a node runs unless it is told. It need not exist: a Slurm job can start before Sublet does."""
+    return os.path.join(state_dir(), NODE_DIR) if os.environ.get("SUBLET_STATE") else FLEET_NODE_DIR
+
+
 def node_dirs(state: str | os.PathLike[str] | None = None) -> list[str]:
     """The nodes on this machine that an owner should talk to. Never empty.
 

@@ -36,6 +36,10 @@ def read(path: str, one_record: bool = False) -> bytes:
         os.close(descriptor)
 
 
+def boot_id() -> str:
+    return read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
 def _stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the state on. The name before them may hold anything."""
     return read(f"/proc/{pid}/stat", one_record=True).rpartition(b")")[2].split()

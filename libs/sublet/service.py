@@ -12,11 +12,13 @@ import json
 import logging
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec import Struct
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from sublet.config import Config
 
 log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 
 # The exit code for a problem that a restart would not mend (EX_CONFIG).
 EXIT_FOR_GOOD = 78
@@ -88,6 +92,21 @@ async def pause(wake: asyncio.Event, seconds: float) -> None:
     finally:
         timer.cancel()
     wake.clear()
+
+
+def in_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
+    """A thread of its own, so that a call that hangs holds up no other, nor the service's exit."""
+    future: Future[_T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)
 
 
 async def first_of(*work: Coroutine[Any, Any, object]) -> None:

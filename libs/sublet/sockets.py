@@ -19,6 +19,13 @@ def connect(folder: str, name: str, timeout: float) -> socket.socket:
     return sock
 
 
+def ask(folder: str, name: str, request: bytes, timeout: float) -> bytes:
+    """Send one line, and wait for one. Raises `OSError`."""
+    with connect(folder, name, timeout) as sock, sock.makefile("rb") as replies:
+        sock.sendall(request + b"\n")
+        return replies.readline()
+
+
 def hang_up(sock: socket.socket) -> None:
     """End the connection, even if forked children have copies of it."""
     try:

@@ -127,7 +127,7 @@ def _parts(data: Any, view: str) -> list[Table | str]:
             return [table(["GPU", "MODEL", "RESULT", "COPY", "DETAIL"], map(_pulse_row, data.gpus))]
         case [Pulse(), *_]:
             past = (
-                [_clock(it.at), it.node, gpu.index, it.trigger, state(gpu.outcome), _finding(gpu)]
+                [date_and_time(it.at), it.node, gpu.index, it.trigger, state(gpu.outcome), _finding(gpu)]
                 for it in data
                 for gpu in it.gpus
             )
@@ -150,7 +150,7 @@ def _ago(moment: float) -> str:
     return format_duration(time.time() - moment)
 
 
-def _clock(moment: float | None) -> str | None:
+def date_and_time(moment: float | None) -> str | None:
     return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
@@ -206,8 +206,8 @@ def _job(job: Job) -> list[Table | str]:
         and f"{format_size(job.checkpoint.size_bytes)}, from attempt {job.checkpoint.attempt}",
         "time limit": format_duration(job.ttl_seconds) if job.ttl_seconds else None,
         "retries": f"{job.retries_used} of {job.retries} used" if job.retries else None,
-        "submitted": _clock(job.submitted_at),
-        "ended": _clock(job.ended_at),
+        "submitted": date_and_time(job.submitted_at),
+        "ended": date_and_time(job.ended_at),
         "trace": job.traceparent.split("-")[1],
     }
     parts: list[Table | str] = [

@@ -1,12 +1,10 @@
 """The savings report, as text for a person."""
 
-import time
-
 from rich.table import Table
 
 from sublet.contracts.report import Hours, Report
 from sublet.units import format_duration
-from sublet_cli.render import table
+from sublet_cli.render import date_and_time, table
 
 
 def parts(report: Report) -> list[Table | str]:
@@ -25,7 +23,7 @@ def parts(report: Report) -> list[Table | str]:
 
     lent = ["LENT", "USEFUL", "WASTED", *["SAVED"] * priced]
     sections: list[Table | str] = [
-        f"GPU-hours from {_clock(report.since)} to {_clock(report.until)}",
+        f"GPU-hours from {date_and_time(report.since)} to {date_and_time(report.until)}",
         table(["NODE", "GPUS", "IDLE", "HARVESTABLE", *lent], map(node, (*report.nodes, report.total))),
     ]
     if report.users:
@@ -45,7 +43,7 @@ def parts(report: Report) -> list[Table | str]:
 def _handbacks(report: Report) -> list[Table]:
     each = (
         [
-            _clock(it.at),
+            date_and_time(it.at),
             it.node,
             ",".join(map(str, it.gpus)),
             it.job_id,
@@ -63,10 +61,6 @@ def _handbacks(report: Report) -> list[Table]:
         table(["HANDED BACK", "NODE", "GPUS", "JOB", "USER", "SIGNAL", "TOOK"], each),
         table(["SIGNAL", "HAND-BACKS", "MEDIAN", "SLOWEST"], summed),
     ]
-
-
-def _clock(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
 def _took(seconds: float | None) -> str:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from sublet.contracts.policies import Channel, Event, Notice, Violation
 from sublet.errors import SubletError
-from sublet.service import now
-from sublet_policy import letter, outside, telemetry
+from sublet.service import in_thread, now
+from sublet_policy import letter, telemetry
 from sublet_policy.couriers import Couriers, Undeliverable
 from sublet_policy.judge import Judge
 
@@ -72,7 +72,7 @@ class Outbox:
             self._couriers.send(notice.channel, letter.announce(violation, notice.event, policy))
 
         if key not in self._sends:
-            self._sends[key] = outside.in_thread(send)
+            self._sends[key] = in_thread(send)
         await asyncio.wait([self._sends[key]])
         self._due_at.pop(key, None)
         outcome = replace(notice, state="sent", tries=notice.tries + 1, error=None)

@@ -1,38 +1,16 @@
 """Calls to other people's servers, which may be slow, down or wrong."""
 
-import asyncio
 import http.client
 import ssl
-import threading
 import urllib.error
 import urllib.request
-from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
-from typing import TypeVar
 
 from sublet import documents
 from sublet.errors import SubletError, Unreachable
 
-_T = TypeVar("_T")
-
 TIMEOUT_SECONDS = 20
 _MAX_REPLY_BYTES = 2**24
-
-
-def in_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
-    """A thread of its own, so that a call that hangs holds up no other, nor the service's exit."""
-    future: Future[_T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
 
 
 def secret(setting: str, file: str | None) -> str | None:

@@ -14,7 +14,7 @@ from sublet.config import Policies
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.policies import Policy
 from sublet.errors import SubletError, Unreachable
-from sublet.service import now
+from sublet.service import in_thread, now
 from sublet_policy import outside, telemetry
 from sublet_policy.judge import Judge, Row
 
@@ -51,7 +51,7 @@ class Prometheus:
 
     async def _consult(self, judge: Judge, policy: Policy, changed: Callable[[], None]) -> None:
         try:
-            rows = await outside.in_thread(partial(self._ask, policy.query or ""))
+            rows = await in_thread(partial(self._ask, policy.query or ""))
         except SubletError as error:
             telemetry.QUERY_FAILURES.labels(policy.name).inc()
             problem = f"its query failed: {error}"[:400]

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -26,7 +24,7 @@ from sublet.contracts.sensor import GpuUse
 from sublet.errors import SubletError
 from sublet.link import Link
 from sublet.owner.lockfile import GuestMark
-from sublet.service import Context, first_of, now, pause
+from sublet.service import Context, first_of, in_thread, now, pause
 from sublet_sensor import metrics
 from sublet_sensor.desk import Desk
 from sublet_sensor.health import rules as health_rules
@@ -97,9 +95,12 @@ class Sensor:
         self._guest_mark = GuestMark(self._folder)
         self._clocks = [IdleClock(name, index, rules, time.monotonic()) for index in range(count)]
         self._store = Store(config)
-        boot_id = procs.read("/proc/sys/kernel/random/boot_id").decode().strip()
         self._ward = Ward(
-            Clinic(name, health, os.urandom(4).hex()), health, self._clocks, boot_id, self._store.saved
+            Clinic(name, health, os.urandom(4).hex()),
+            health,
+            self._clocks,
+            procs.boot_id(),
+            self._store.saved,
         )
         self.desk = Desk(config, self._ward, self._store, self.gpus, self._advance, self._use)
         self._publisher = Publisher(name, self.gpus)
@@ -265,19 +266,8 @@ def _driver(config: Config) -> Driver:
 
 
 async def open_driver(driver: Driver, seconds: float = _OPEN_SECONDS) -> int:
-    """In a daemon thread, since a call that hangs in an executor's thread would block the exit."""
-    count: concurrent.futures.Future[int] = concurrent.futures.Future()
-    count.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            count.set_result(driver.open())
-        except Exception as error:
-            count.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(count), seconds)
+        return await asyncio.wait_for(in_thread(driver.open), seconds)
     except TimeoutError:
         raise SubletError(f"the NVIDIA driver did not answer in {seconds:g}s; check nvidia-smi") from None
 

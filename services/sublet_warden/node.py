@@ -57,11 +57,7 @@ class Node:
         return View(tenancy, list(self._last.values()), use is not None and len(fresh) == len(use.gpus))
 
     def _ask(self, socket_name: str, request: Message, expected: type[_Reply]) -> _Reply | None:
-        with (
-            suppress(OSError, *DECODE_ERRORS),
-            sockets.connect(self._folder, socket_name, _ANSWER_SECONDS) as sock,
-            sock.makefile("rb") as replies,
-        ):
-            sock.sendall(encode(request) + b"\n")
-            return msgspec.json.decode(replies.readline(), type=expected)
+        with suppress(OSError, *DECODE_ERRORS):
+            answer = sockets.ask(self._folder, socket_name, encode(request), _ANSWER_SECONDS)
+            return msgspec.json.decode(answer, type=expected)
         return None

@@ -70,7 +70,7 @@ class Store:
             raise SubletError(
                 f"cannot use {folder}: {error.strerror}; set warden.directory to a folder of this user's"
             ) from None
-        boot_id = procs.read("/proc/sys/kernel/random/boot_id").decode().strip()
+        boot_id = procs.boot_id()
         self.saved = self._on_disk = self._load() or Saved(root=root, boot_id=boot_id)
         if self.saved.boot_id != boot_id:  # the boot has put back every earlier value
             orders = limits.after_reboot(self.saved.orders, Now(self.saved.clock, self.saved.wall), now())

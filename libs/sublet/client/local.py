@@ -42,12 +42,8 @@ def ask_nodes(request: OwnerRequest, state: str | os.PathLike[str] | None) -> li
     replies = []
     for folder in folders:
         try:
-            with (
-                sockets.connect(folder, paths.OWNER_SOCKET, _ANSWER_SECONDS) as sock,
-                sock.makefile("rb") as file,
-            ):
-                sock.sendall(encoded(request) + b"\n")
-                replies.append(msgspec.json.decode(file.readline(), type=OwnerReply))
+            answer = sockets.ask(folder, paths.OWNER_SOCKET, encoded(request), _ANSWER_SECONDS)
+            replies.append(msgspec.json.decode(answer, type=OwnerReply))
         except (OSError, msgspec.DecodeError):
             continue
     if not replies:

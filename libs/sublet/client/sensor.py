@@ -37,12 +37,8 @@ def node_here(state: PathLike | None = None) -> str:
 def ask(node_dir: str, request: SensorRequest, expected: type[Reply]) -> Reply:
     """Blocks for a few seconds at most. Raises `Unreachable` if no sensor answers."""
     try:
-        with (
-            sockets.connect(node_dir, paths.HEALTH_SOCKET, _ANSWER_SECONDS) as sock,
-            sock.makefile("rb") as file,
-        ):
-            sock.sendall(encoded(request) + b"\n")
-            reply = msgspec.json.decode(file.readline(), type=SensorReply)
+        answer = sockets.ask(node_dir, paths.HEALTH_SOCKET, encoded(request), _ANSWER_SECONDS)
+        reply = msgspec.json.decode(answer, type=SensorReply)
     except PermissionError:
         raise Unreachable(f"only root and the node's own user may ask the node at {node_dir}") from None
     except (OSError, msgspec.DecodeError):

@@ -17,11 +17,11 @@ from sublet.contracts.access import Credentials
 from sublet.contracts.checks import Check
 from sublet.errors import SubletError
 from sublet.units import format_duration, format_size, plural
+from sublet_cli.cluster.nats_server import OLDEST_FOR_A_CLUSTER
 from sublet_executor import caps, cgroups, policy
 from sublet_sensor import nvml
 from sublet_sensor.service import open_driver
 
-_OLDEST_FOR_A_CLUSTER = (2, 10, 23)
 _SKEW_SECONDS = 2.0
 _LOW_DISK_BYTES = 2**30
 
@@ -66,7 +66,7 @@ def _host(config: Config, is_node: bool) -> Iterator[Check]:
 
 def judge_brokers(found: Sequence[BrokerInfo], expected: int) -> Iterator[Check]:
     names = ", ".join(f"{it.name} {it.version}" for it in found)
-    old = [it for it in found if tuple(map(int, re.findall(r"\d+", it.version)[:3])) < _OLDEST_FOR_A_CLUSTER]
+    old = [it for it in found if tuple(map(int, re.findall(r"\d+", it.version)[:3])) < OLDEST_FOR_A_CLUSTER]
     if len(found) < expected:
         majority = 2 * len(found) > expected
         fix = "start the others with sublet broker, and open their route ports (6222) to each other"

@@ -1,5 +1,6 @@
 """The health check: the sensor's verdict, carried to Slurm."""
 
+from sublet import paths
 from sublet.client import sensor
 from sublet.contracts.sensor import GetHealth, NodeHealth
 from sublet.errors import SubletError
@@ -10,7 +11,7 @@ from sublet_cli.slurm.drains import Verdict
 def check(breaker_pct: float) -> Verdict:
     """If the sensor or Slurm does not answer, this raises and the node stays as it is."""
     name = hooks.node_name()
-    health = sensor.ask(hooks.node_dir(), GetHealth(), NodeHealth)
+    health = sensor.ask(paths.own_node_dir(), GetHealth(), NodeHealth)
     verdict = _settle(name, health, breaker_pct)
     if verdict.action == "drain" and (again := _settle(name, health, breaker_pct)).action == "resume":
         return Verdict(name, "held_back", again.reason)  # others drained themselves at the same moment

@@ -29,13 +29,6 @@ def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename.partition(".")[0]
 
 
-def node_dir() -> str:
-    """The fleet's even before it exists, since a job can start before Sublet does."""
-    if os.environ.get("SUBLET_STATE"):
-        return os.path.join(paths.state_dir(), paths.NODE_DIR)
-    return paths.FLEET_NODE_DIR
-
-
 def run(hook: str) -> int:
     try:
         job = os.environ.get("SLURM_JOB_ID", "")
@@ -50,7 +43,7 @@ def run(hook: str) -> int:
 def _prolog(job: str) -> None:
     if not (os.environ.get("SLURM_JOB_GPUS") or os.environ.get("CUDA_VISIBLE_DEVICES")):
         return
-    folder = node_dir()
+    folder = paths.own_node_dir()
     if folder != paths.FLEET_NODE_DIR and not os.path.isdir(folder):  # root must not make a user's folder
         raise SubletError(f"there is no node at {folder}; correct SUBLET_STATE")
     wait = _seconds("SUBLET_SLURM_WAIT_SECONDS", _WAIT_SECONDS)
@@ -68,7 +61,7 @@ def _prolog(job: str) -> None:
 
 
 def _epilog(job: str) -> None:
-    folder = node_dir()
+    folder = paths.own_node_dir()
     claims = os.path.join(folder, paths.CLAIMS_DIR)
     for name in os.listdir(claims) if os.path.isdir(claims) else ():
         if name.startswith(_id_prefix(job)):
