@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from sublet import documents, paths
+from sublet import configfile, paths
 from sublet.contracts.health import MAX_RUNS
 from sublet.contracts.leases import Pin
 from sublet.contracts.traces import PolicyName
@@ -19,18 +19,9 @@ from sublet.errors import SubletError
 from sublet.listening import split_address
 from sublet.units import parse_duration, parse_size
 
-_TRAINPULSE_ONLY = ("interval", "mode", "history_size", "rules", "diagnoses")
 # Variables that GPU validators already go by. Sublet's own names override them.
 _PUBLISHED_VARIABLES = ("IDLE_TEMP_MAX", "PULSE_THRESHOLD_MS", "PULSE_CV_MAX", "P2P_MIN_GBS")
 MAIL_ADDRESS = r"[A-Za-z0-9_][A-Za-z0-9_.+'-]{0,127}@[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
-_FILE_SETTINGS = (
-    "auth_token_file",
-    "nats.credentials",
-    "policy.prometheus_token_file",
-    "policy.ca_file",
-    "mail.password_file",
-    "mail.webhook_token_file",
-)
 
 
 def _split(value: object) -> object:
@@ -352,7 +343,7 @@ def load(
     """From weakest to strongest: `defaults`, the file, variables, `flags`. Keys are `section.name`."""
     layers = [
         ("the defaults", defaults or {}),
-        (str(path), _from_file(path, say) if path else {}),
+        (str(path), configfile.read(path, say) if path else {}),
         *(
             (it, {f"health.{it.lower()}": os.environ[it]})
             for it in _PUBLISHED_VARIABLES
@@ -413,41 +404,3 @@ def _from_environment() -> dict[str, str]:
         ):
             raise SubletError(f"unknown variable {name}; {_suggest(name, list(known))}")
     return {key: os.environ[name] for name, key in known.items() if os.environ.get(name)}
-
-
-def _from_file(path: Path, say: Callable[[str], None]) -> dict[str, Any]:
-    data = documents.read(path, "config file", '{"harvest": {"enabled": true}}')
-    if data.keys() & {"addr", *_TRAINPULSE_ONLY}:
-        data = _from_trainpulse(data, lambda text: say(f"{path}: {text}"))
-    flat = _flatten(data)
-    for key in _FILE_SETTINGS:  # a folder of settings can then be moved whole
-        if isinstance(flat.get(key), str) and flat[key]:
-            flat[key] = str(path.absolute().parent / os.path.expanduser(flat[key]))
-    return flat
-
-
-def _from_trainpulse(data: dict[str, Any], say: Callable[[str], None]) -> dict[str, Any]:
-    if ignored := [key for key in _TRAINPULSE_ONLY if key in data]:
-        say(f"these TrainPulse settings are ignored: {', '.join(ignored)}")
-    # A Go program writes an empty string or null for a setting that it leaves at its default.
-    flat = _flatten({key: value for key, value in data.items() if key not in ignored})
-    flat = {key: value for key, value in flat.items() if value not in ("", None)}
-    if "addr" in flat:
-        flat["node.listen"] = flat.pop("addr")
-    if "harvest.renew" not in flat:
-        say("as in TrainPulse, leases are not renewed; set harvest.renew to let jobs outlast max_lease_ttl")
-    if "harvest.idle_rule" not in flat:
-        say(
-            'a GPU with a paused trainer on it is not lent; harvest.idle_rule = "quiet" lends it, as TrainPulse does'
-        )
-    return {"harvest.renew": False} | flat
-
-
-def _flatten(data: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
-    for name, value in data.items():
-        if isinstance(value, dict) and name != "guest_users":
-            flat.update({f"{name}.{key}": inner for key, inner in value.items()})
-        else:
-            flat[name] = value
-    return flat

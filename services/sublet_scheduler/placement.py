@@ -1,4 +1,4 @@
-"""Which GPUs a job gets: those idle longest, among those that fit. `sublet why` asks the same questions."""
+"""Which GPUs a job gets: the best ranked of those that fit. `sublet why` asks the same questions."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress

@@ -4,6 +4,7 @@ Nothing decided here may be acted on until its changes are in the journal. Lost 
 each status from an executor is compared with the journal's view, and answered with the difference.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -19,9 +20,7 @@ from sublet.contracts.journal import NodeRecord
 from sublet.contracts.leases import (
     Drain,
     ExecutorStatus,
-    Grant,
     Hello,
-    Launch,
     LeaseCommand,
     LeaseEnded,
     LeaseEvent,
@@ -36,11 +35,11 @@ from sublet.contracts.leases import (
 )
 from sublet.contracts.traces import Learned, PolicyName
 from sublet.units import format_duration, plural
-from sublet_scheduler import arrays, breaker, gangs, jobs, lengths, placement, shares
+from sublet_scheduler import arrays, breaker, gangs, grants, jobs, lengths, placement, shares
 from sublet_scheduler.book import Book, Change
 from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
 from sublet_scheduler.matching import Matcher
-from sublet_scheduler.placement import Choice, Needs, Offer
+from sublet_scheduler.placement import Needs, Offer
 from sublet_scheduler.reservations import Reservations
 from sublet_scheduler.supply import Supply
 from sublet_scheduler.waiting import Ticket
@@ -89,7 +88,7 @@ class State:
         self.summaries: dict[Needs, tuple[str, float]] = {}
         self._rules = rules
         self.more_to_place = False
-        self._grants = 0
+        self._serials = itertools.count(1)
         self._began = self._ticked_at = now.clock
         # Each is a check and a model.
         self.overruled: frozenset[tuple[str, str | None]] = frozenset()
@@ -268,7 +267,7 @@ class State:
                 self._send(node.name, Release(self.epoch, lease_id, reason))
             elif lease_id not in phases:
                 part = next(it for it in job.attempts[-1].leases if it.lease_id == lease_id)
-                self._send(node.name, self._grant(job, part, status))
+                self._grant(job, part, status)
             else:
                 renew.append(lease_id)
                 if job.layout and phases[lease_id] == "starting":
@@ -319,7 +318,7 @@ class State:
             node.returned_early.add(lease_id)
         else:
             node.let_go(lease_id)
-        job = self.jobs.get(_job_of(lease_id))
+        job = self.jobs.get(grants.job_of(lease_id))
         if (
             job
             and handback_seconds is not None
@@ -351,74 +350,17 @@ class State:
             return False
         if job.array:
             job = arrays.task(job, arrays.next_index(job.array))
-        job = jobs.granted(job, self._attempt(job, choice, now))
+        job = jobs.granted(job, grants.new_attempt(job, choice, self.epoch, self._serials, now))
         self.book.put(job, now)
         for part, pick in zip(job.attempts[-1].leases, choice.picks, strict=True):
             if pick.node.status:
-                self._send(part.node, self._grant(job, part, pick.node.status))
+                self._grant(job, part, pick.node.status)
             for gpu in pick.gpus:
                 self._supply.taken(pick.node, gpu.index)
         return True
 
-    def _attempt(self, job: Job, choice: Choice, now: Now) -> Attempt:
-        parts = []
-        for node, gpus, share in choice.picks:
-            self._grants += 1
-            part = Part(
-                node=node.name,
-                lease_id=f"lease_{job.id}_{self.epoch:x}_{self._grants}",
-                gpus=tuple(it.index for it in gpus),
-                gpu_uuids=tuple(it.uuid for it in gpus),
-                executor_start_id=node.status.start_id if node.status else "",
-            )
-            parts.append(replace(part, ranks=share.ranks, cores=share.cores) if share else part)
-        first, counts = parts[0], choice.counts
-        attempt = Attempt(
-            number=jobs.next_attempt_number(job),
-            lease_id=first.lease_id,
-            node=first.node,
-            gpus=first.gpus,
-            gpu_uuids=first.gpu_uuids,
-            simulated=choice.picks[0].gpus[0].simulated,
-            granted_at=now.wall,
-            executor_start_id=first.executor_start_id,
-        )
-        if counts is None:
-            return attempt
-        return replace(
-            attempt, parts=tuple(parts), gpu_ranks=counts.gpu_ranks, gpus_per_rank=counts.gpus_per_rank
-        )
-
-    def _grant(self, job: Job, part: Part, status: ExecutorStatus) -> Grant:
-        """A grant sent again still names the executor it was made for, so that no other starts it."""
-        attempt = job.attempts[-1]
-        launch = Launch(
-            job_id=job.id,
-            attempt=attempt.number,
-            user=job.user,
-            command=job.command,
-            cwd=job.cwd,
-            env=job.env,
-            pin=job.pin,
-            cpus=job.cpus,
-            memory_bytes=job.memory_bytes,
-            ranks=gangs.ranks_of(job.layout, attempt, part) if job.layout else None,
-            checkpoint=job.checkpoint,
-            shared_checkpoints=self._rules.shared_checkpoints,
-            # With the time in it, a job of another cluster that has the same id has another key.
-            checkpoint_key=f"{job.id}-{int(job.submitted_at * 1000):x}",
-            first_lease_id=attempt.lease_id,
-        )
-        return Grant(
-            self.epoch,
-            lease_id=part.lease_id,
-            gpus=part.gpu_uuids,
-            launch=launch,
-            start_id=part.executor_start_id,
-            node_clock=status.node_clock,
-            duration_seconds=status.max_lease_ttl_seconds,
-            time_limit_seconds=job.ttl_seconds,
-        )
+    def _grant(self, job: Job, part: Part, status: ExecutorStatus) -> None:
+        self._send(part.node, grants.grant(job, part, status, self.epoch, self._rules.shared_checkpoints))
 
     # Bookkeeping.
 
@@ -453,7 +395,3 @@ class State:
 def _open_leases(job: Job | None) -> dict[str, Part]:
     attempt = job and job.open_attempt
     return {it.lease_id: it for it in attempt.leases if it.outcome is None} if attempt else {}
-
-
-def _job_of(lease_id: str) -> str:
-    return lease_id.removeprefix("lease_").rsplit("_", 2)[0]
