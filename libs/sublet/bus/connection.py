@@ -251,7 +251,9 @@ class Bus:
         try:
             yield
         except (nats.errors.NoRespondersError, nats.js.errors.ServiceUnavailableError):
-            raise NoResponders(f"the broker at {self.address} is up, but the scheduler is not") from None
+            raise NoResponders(
+                f"the broker at {self.address} is up, but nothing serves this request"
+            ) from None
         except nats.js.errors.APIError as error:
             raise Refused(f"the broker refused a request: {error.description}") from None
         except (OSError, nats.errors.Error):

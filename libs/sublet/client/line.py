@@ -92,7 +92,9 @@ class Line:
             except Unreachable as error:
                 if loop.time() > give_up_at or not isinstance(error, NoResponders):
                     await self.move_on()
-                    raise Unreachable(f"{error}; see: sublet status") from None
+                    absent = f"the broker at {bus.address} is up, but the scheduler is not"
+                    cause = absent if isinstance(error, NoResponders) else error
+                    raise Unreachable(f"{cause}; see: sublet status") from None
                 await asyncio.sleep(0.05)
         if isinstance(reply, api.Failure):
             raise {"not_found": JobNotFound, "unavailable": Unreachable}.get(reply.code, SubletError)(
