@@ -386,21 +386,9 @@ def _suggest(name: str, known: list[str]) -> str:
 
 def _from_environment() -> dict[str, str]:
     known = {variable(key): key for key in keys()}
+    # SUBLET_NATS_ has variables that are no settings, and Kubernetes sets SUBLET_GATEWAY_PORT and its like.
+    sections = {key.partition(".")[0] for key in known.values() if "." in key} - {"nats", "gateway"}
     for name in os.environ:
-        if (
-            name.startswith(
-                (
-                    "SUBLET_HARVEST_",
-                    "SUBLET_SCHEDULER_",
-                    "SUBLET_POLICY_",
-                    "SUBLET_MAIL_",
-                    "SUBLET_GUESTS_",
-                    "SUBLET_HEALTH_",
-                    "SUBLET_WARDEN_",
-                    "SUBLET_CHECKPOINTS_",
-                )
-            )
-            and name not in known
-        ):
+        if name.startswith(tuple(variable(f"{it}.") for it in sections)) and name not in known:
             raise SubletError(f"unknown variable {name}; {_suggest(name, list(known))}")
     return {key: os.environ[name] for name, key in known.items() if os.environ.get(name)}

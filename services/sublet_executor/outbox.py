@@ -18,6 +18,7 @@ from sublet.errors import SubletError
 log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 0.2
+_RETRY_SECONDS = 1.0
 
 
 class Outbox:
@@ -46,7 +47,10 @@ class Outbox:
                 await asyncio.to_thread(paths.write_atomically, self._path, encode(list(outcomes.values())))
             except OSError as error:
                 log.warning("cannot save outcomes", extra={"error": str(error)})
-            self._saved = set(outcomes)
+                await asyncio.sleep(_RETRY_SECONDS)
+                self._added.set()
+            else:
+                self._saved = set(outcomes)
 
     def _load(self) -> list[LeaseEnded]:
         try:

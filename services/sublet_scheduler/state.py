@@ -334,11 +334,11 @@ class State:
             return False
         choice = None
         if clock >= self._searched_at.get(needs, -math.inf) + _SEARCH_AGAIN_SECONDS:
-            bars = self.reservations.bars
+            bars, exact = self.reservations.bars, needs._replace(seconds=job.ttl_seconds or 0)
             suitable = (
                 it
                 for it in offers
-                if not (bars(needs, it.node.name, clock) or placement.obstacle(needs, *it, clock))
+                if not (bars(exact, it.node.name, clock) or placement.obstacle(exact, *it, clock))
             )
             choice = placement.choose(needs, suitable, NodeView.free_cores)
             if choice is None and len(self.matcher.market) > LARGE_FLEET_GPUS:

@@ -131,3 +131,11 @@ def test_a_bad_trace_names_the_line_and_the_cause(tmp_path, rows, message):
     (tmp_path / "t.csv").write_text(f"node,gpu,start_s,end_s\n{rows}\n")
     with pytest.raises(SubletError, match=message):
         traces.read(tmp_path / "t.csv")
+
+
+def test_a_job_in_a_coarse_line_is_still_judged_by_its_own_time_limit():
+    desk = Desk()
+    desk.beat(renews=False, max_lease_ttl_seconds=2700)
+    for hours in range(1, 17):
+        desk.submit(ttl_seconds=hours * HOUR)
+    assert [(desk.submit(ttl_seconds=2400), "GPU-0")] == desk.placed()

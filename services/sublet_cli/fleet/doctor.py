@@ -69,7 +69,7 @@ def judge_brokers(found: Sequence[BrokerInfo], expected: int) -> Iterator[Check]
     old = [it for it in found if tuple(map(int, re.findall(r"\d+", it.version)[:3])) < OLDEST_FOR_A_CLUSTER]
     if len(found) < expected:
         majority = 2 * len(found) > expected
-        fix = "start the others with sublet broker, and open their route ports (6222) to each other"
+        fix = "start the others with sublet broker, and open their route ports (each broker's port plus 2000) to each other"
         yield Check(
             "broker", "warn" if majority else "fail", f"{len(found)} of {expected} answer: {names}", fix
         )
