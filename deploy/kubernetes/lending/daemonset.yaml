@@ -17,7 +17,8 @@ spec:
             - {name: SUBLET_TRUST_GUESTS, value: "true"}
           securityContext:
             capabilities:
-              add: [SETUID, SETGID, KILL] # to start guests under their account, and to kill them
+              # To start and kill guests under their account, and to make and clear their folders.
+              add: [SETUID, SETGID, KILL, CHOWN, DAC_OVERRIDE]
           volumeMounts:
             # Of all the nodes' credentials, the container gets its own.
             - {name: credentials, mountPath: /etc/sublet/credentials.json, subPathExpr: $(NODE_NAME), readOnly: true}
