@@ -150,7 +150,7 @@ class LocalCompose:
     def _local(self, name, text):
         if text.startswith("/"):
             return str(self.path(name, text))
-        return re.sub(r"(?<=//)[\w-]+:\d+", lambda it: f"127.0.0.1:{self.ports[it[0]]}", text)
+        return re.sub(r"(?<=//)(?!localhost)[\w-]+:\d+", lambda it: f"127.0.0.1:{self.ports[it[0]]}", text)
 
     def _environment(self, name):
         given = self.services[name].get("environment", {})

@@ -30,7 +30,8 @@ AS_NOBODY = [
 
 def until(condition, what=None, seconds=40):
     """The condition's first true value. The limit only turns a hang into a failure."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
+    deadline = began + seconds
     while True:
         try:
             if value := condition():
@@ -38,7 +39,8 @@ def until(condition, what=None, seconds=40):
         except sublet.Unreachable:
             pass
         assert time.monotonic() < deadline, f"still waiting for {what or 'the condition'}"
-        time.sleep(0.01)
+        # Asking takes the CPU from what is awaited, and guests give way to it.
+        time.sleep(min(0.01 + (time.monotonic() - began) / 10, 0.1))
 
 
 def http(url, body=None, token=None, **headers):

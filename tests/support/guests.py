@@ -24,7 +24,7 @@ def use_gpu(gpus=None, mib=1024):
 
 
 def settled(*pids):
-    print("pids", os.getpid(), *pids, flush=True)
+    os.write(1, f"pids {' '.join(map(str, (os.getpid(), *pids)))}\n".encode())
 
 
 def stay():

@@ -55,7 +55,7 @@ def test_config_files(tmp_path, content):
 @settings(max_examples=30)
 @given(data=st.data())
 def test_messages(name, data):
-    definitions = msgspec.json.schema(MESSAGES[name])["$defs"].values()
+    definitions = [it for it in msgspec.json.schema(MESSAGES[name])["$defs"].values() if "properties" in it]
     fields = {field: schema for it in definitions for field, schema in it["properties"].items()}
     tags = {tag for it in definitions for tag in it["properties"].get("type", {}).get("enum", ())}
     body = data.draw(st.binary() | json_with(fields.keys() | tags).map(lambda it: json.dumps(it).encode()))
