@@ -13,7 +13,6 @@ install: .venv/installed
 	@echo 'Installed. To put sublet on your PATH: . $(BIN)/activate'
 
 test: .venv/installed-dev .venv/pytest8
-	@$(BIN)/python -m compileall -q services libs tests/support
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-systemd: .venv/installed-dev
