@@ -217,5 +217,9 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     executor = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # A batch process that wakes takes the CPU from nobody. So the first guest to die, and its keeper, do not
+    # hold up the blows to the others, and a guest, which inherits this, interrupts no owner.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()
     Keeper(executor, *sys.argv[1:]).run()

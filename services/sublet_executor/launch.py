@@ -77,6 +77,8 @@ def _confine(orders: dict[str, Any]) -> None:
         os.sched_setaffinity(0, orders["cores"])
     if orders["gives_way"]:
         _give_way()
+    elif os.sched_getscheduler(0) == os.SCHED_BATCH:  # as its keeper is
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     if orders["account"]:
         uid, gid, groups = orders["account"]
         os.setgroups(groups)

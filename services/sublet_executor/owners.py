@@ -44,10 +44,12 @@ _decode = msgspec.json.Decoder(OwnerRequest).decode
 
 
 class _Peer:
-    def __init__(self, sock: socket.socket, owners: "Owners") -> None:
+    def __init__(self, sock: socket.socket, owners: "Owners", is_guest: Callable[[int], bool]) -> None:
         self.pid, self.uid, _ = struct.unpack(
             "iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         )
+        # No process can enter or leave a keeper's tree, so this holds for as long as the connection.
+        self.is_guest = is_guest(self.pid)
         self.offered: frozenset[str] = frozenset()
         self.link = Link(sock, lambda line: owners.on_request(self, line), lambda: owners.on_hangup(self))
 
@@ -156,7 +158,7 @@ class Owners:
 
     def _accept(self) -> None:
         with suppress(OSError):
-            peer = _Peer(self._listener.accept()[0], self)
+            peer = _Peer(self._listener.accept()[0], self, self._is_guest)
             if sum(other.uid == peer.uid for other in self._peers) >= _MAX_CONNECTIONS_PER_USER:
                 peer.link.close()
                 return
@@ -167,7 +169,7 @@ class Owners:
         known = self._holders.get(request.id)
         if not claimfiles.is_id(request.id) or (known and known.uid != peer.uid and peer.uid != 0):
             peer.tell(Denied("a claim's id must be new, and made of letters and digits"))
-        elif self._is_guest(peer.pid):  # or a submitted trainer would evict itself for ever
+        elif peer.is_guest:  # or a submitted trainer would evict itself for ever
             self._ignored.add(request.id)
             peer.tell(ClaimReady(()))
         elif not self._accounts.may_claim(peer.uid):
@@ -180,7 +182,7 @@ class Owners:
             self.answer()
 
     def _on_offer(self, peer: _Peer, request: MakeOffer) -> OwnerReply:
-        if self._is_guest(peer.pid):
+        if peer.is_guest:
             return ClaimReady(())
         if not self._accounts.may_claim(peer.uid):
             return Denied(f"UID {peer.uid} is not in harvest.owners")
@@ -218,7 +220,7 @@ class Owners:
         holder = self._holders.get(claim_id)
         if holder is None:
             return Denied(f"there is no claim {claim_id!r}; see: sublet claims")
-        if self._is_guest(peer.pid) or not (peer.uid == holder.uid or self._accounts.is_admin(peer.uid)):
+        if peer.is_guest or not (peer.uid == holder.uid or self._accounts.is_admin(peer.uid)):
             return Denied("only root, the user that Sublet runs as, or the claim's own user may break it")
         broken = self._describe(claim_id)
         log.warning("claim broken", extra={"claim_id": claim_id, "by_uid": peer.uid})

@@ -56,14 +56,23 @@ def device_view(gpus: list[str] | None) -> dict[str, object]:
 class _NodeClaim:
     """A claim on one node: its lock, and the wait for that node's answer."""
 
-    def __init__(self, node_dir: str, request: dict[str, Any]) -> None:
+    def __init__(self, node_dir: str, claim_id: str) -> None:
+        """Connecting first lets the executor find out who is calling while the lock is being made."""
         self.node_dir = node_dir
-        self._id: str = request["id"]
-        self._line = json.dumps(request).encode() + b"\n"
-        self._sock: socket.socket | None = None
+        self._id = claim_id
+        self._line = b""
         self._lock: int | None = None
+        self._asked = False
+        self._sock: socket.socket | None
         try:
-            self._lock = lockfile.take(node_dir, self._id, self._line)
+            self._sock = sockets.connect(node_dir, paths.OWNER_SOCKET, _SILENCE_SECONDS)
+        except OSError:  # `wait` dials again, once the lock is there for a new executor to find
+            self._sock = None
+
+    def lock(self, request: dict[str, Any]) -> None:
+        self._line = json.dumps(request).encode() + b"\n"
+        try:
+            self._lock = lockfile.take(self.node_dir, self._id, self._line)
         except OSError:  # a full disk, say: the connection holds the claim instead
             self._line = json.dumps({**request, "locked": False}).encode() + b"\n"
 
@@ -82,7 +91,9 @@ class _NodeClaim:
             try:
                 if self._sock is None:
                     self._sock = sockets.connect(self.node_dir, paths.OWNER_SOCKET, _SILENCE_SECONDS)
+                if not self._asked:
                     self._sock.sendall(self._line)
+                    self._asked = True
                 self._sock.settimeout(min(max(deadline - time.monotonic(), 0.2), _SILENCE_SECONDS))
                 data = self._sock.recv(65536)
                 if not data:
@@ -118,7 +129,7 @@ class _NodeClaim:
     def _hang_up(self) -> None:
         if self._sock is not None:
             self._sock.close()
-            self._sock = None
+            self._sock, self._asked = None, False
 
 
 class Claim:
@@ -155,27 +166,28 @@ class Claim:
 
     def acquire(self, *, across_exec: bool = False) -> Claim:
         """Evict guests and wait for their memory. `across_exec` hands the claim to the next program."""
-        view, node_dirs = device_view(self.wanted), paths.node_dirs(self._state)
-        return self.acquire_as(os.urandom(4).hex(), view, node_dirs, across_exec=across_exec)
+        return self.acquire_as(os.urandom(4).hex(), None, paths.node_dirs(self._state), across_exec=across_exec)
 
     def acquire_as(
-        self, claim_id: str, view: dict[str, object], node_dirs: list[str], *, across_exec: bool = False
+        self, claim_id: str, view: dict[str, object] | None, node_dirs: list[str], *, across_exec: bool = False
     ) -> Claim:
-        """`acquire`, for GPUs as somebody else sees them. `view` is a `DeviceView`."""
+        """`acquire`, for GPUs as somebody else sees them. `view` is a `DeviceView`, or None for this process's."""
         began = time.monotonic()
         self._pid = os.getpid()
-        request = {
-            "type": "take_claim",
-            "v": 1,
-            "id": claim_id,
-            "pid": self._pid,
-            "view": view,
-            "start_ticks": procs.start_ticks(self._pid) if across_exec else None,
-        }
-        nodes = [_NodeClaim(node_dir, request) for node_dir in node_dirs]
+        nodes = [_NodeClaim(node_dir, claim_id) for node_dir in node_dirs]
         self._nodes += nodes
         _held.add(self)
         try:
+            request = {
+                "type": "take_claim",
+                "v": 1,
+                "id": claim_id,
+                "pid": self._pid,
+                "view": view or device_view(self.wanted),
+                "start_ticks": procs.start_ticks(self._pid) if across_exec else None,
+            }
+            for node in nodes:
+                node.lock(request)
             self._judge([reply for node in nodes if (reply := node.wait(began + self._timeout))])
         except BaseException:
             self.release()
