@@ -75,7 +75,11 @@ CHANNELS = {
     "policy": Channel(
         "policy.{type}", "policy_request", "User to the policy service, as a request.", reply="policy_reply"
     ),
-    "jobEvents": Channel("out.job.{job}", "job", "Scheduler to the job's user, on each change."),
+    "jobEvents": Channel(
+        "out.job.{job}",
+        "job",
+        "Scheduler to the job's user, on each change. An array's counts come at most ten times a second.",
+    ),
     "liveOutput": Channel("out.log.{job}.{attempt}.{node}", "log_chunk", "Broker to the job's user."),
     "storedOutput": Channel("log.{node}.{user}.{job}.{attempt}", "log_chunk", "Executor to the log stream."),
     "leaseCommands": Channel("lease.command.{node}", "lease_command", "Scheduler to executor."),

@@ -25,6 +25,7 @@ from sublet_scheduler.desk import Desk
 from sublet_scheduler.election import HEARTBEAT_SECONDS, Standby
 from sublet_scheduler.fleet import QUIET_SECONDS
 from sublet_scheduler.limits import Pace
+from sublet_scheduler.news import News
 from sublet_scheduler.queries import without_secrets
 from sublet_scheduler.state import Decisions, Rules, State
 from sublet_scheduler.vault import Vault
@@ -54,6 +55,7 @@ class Term:
         self._new_node = asyncio.Event()
         self._subscriptions: list[Callable[[], Awaitable[None]]] = []
         self._subscribed_at = 0.0
+        self._news = News()
         self._stopping = context.stopping
 
     async def run(self) -> None:
@@ -174,7 +176,7 @@ class Term:
             if now().clock - self._journal.written_at >= HEARTBEAT_SECONDS:
                 await self._journal.mark()
             await self._act(decisions)
-            for job in changed.values():
+            for job in self._news.due(changed, moment.clock):
                 await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
             commit.set()
             for change in decisions.changes:

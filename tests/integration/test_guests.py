@@ -135,8 +135,17 @@ def test_the_allowlist_judges_the_real_path_and_refuses_loader_variables(up):
 
 def test_a_guest_gives_way_to_the_owner(up):
     cluster = up()
-    output = cluster.output(cluster.client.run(["sh", "-c", "nice; cat /proc/self/oom_score_adj; ionice"]).id)
-    assert output.splitlines()[:3] == [str(max(10, os.nice(0))), "1000", "best-effort: prio 7"]
+    output = cluster.output(
+        cluster.client.run(
+            ["sh", "-c", "nice; cat /proc/self/oom_score_adj; ionice; cut -d' ' -f41 /proc/self/stat"]
+        ).id
+    )
+    assert output.splitlines()[:4] == [
+        str(max(10, os.nice(0))),
+        "1000",
+        "best-effort: prio 7",
+        str(os.SCHED_BATCH),
+    ]
 
 
 @pytest.mark.parametrize("containment", ["auto", "subreaper"])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sublet import sweeps
 from sublet.contracts import api
 from sublet.contracts.leases import Grant, Release
+from sublet_scheduler.news import News
 from tests.support.desk import Desk
 from tests.support.samples import TRACE, at, gpu
 
@@ -40,6 +41,23 @@ def test_a_huge_array_is_one_record_and_one_row_until_its_tasks_have_their_turn(
     (row,) = desk.ask().jobs(api.ListJobs()).jobs
     assert (row.id, row.reason) == ("1", "99999 queued, 1 succeeded")
     assert desk.why("1_99999") == "its turn in the array has not come (2 run at once)"
+
+
+def test_an_arrays_counts_are_told_now_and_then_and_its_tasks_and_its_end_at_once():
+    desk, news = Desk(**gpus(1)), News()
+
+    def told(clock, *changed):
+        due = news.due({it: desk.state.jobs[it] for it in changed}, clock)
+        return [(it.id, it.array.succeeded if it.array else it.state) for it in due]
+
+    desk.submit(array="1-2")
+    assert (ids(desk), told(0, "1")) == (["1_1"], [("1", 0)])
+    desk.end("1_1")
+    assert told(0.01, "1", "1_1") == [("1_1", "succeeded")]
+    assert (told(0.05), told(0.1), told(0.15)) == ([], [("1", 1)], [])
+    assert ids(desk) == ["1_2"]
+    desk.end("1_2")
+    assert told(0.16, "1") == [("1", 2)]
 
 
 def test_a_line_is_one_argument_and_a_variable_whatever_it_holds():

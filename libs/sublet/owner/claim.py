@@ -166,10 +166,17 @@ class Claim:
 
     def acquire(self, *, across_exec: bool = False) -> Claim:
         """Evict guests and wait for their memory. `across_exec` hands the claim to the next program."""
-        return self.acquire_as(os.urandom(4).hex(), None, paths.node_dirs(self._state), across_exec=across_exec)
+        return self.acquire_as(
+            os.urandom(4).hex(), None, paths.node_dirs(self._state), across_exec=across_exec
+        )
 
     def acquire_as(
-        self, claim_id: str, view: dict[str, object] | None, node_dirs: list[str], *, across_exec: bool = False
+        self,
+        claim_id: str,
+        view: dict[str, object] | None,
+        node_dirs: list[str],
+        *,
+        across_exec: bool = False,
     ) -> Claim:
         """`acquire`, for GPUs as somebody else sees them. `view` is a `DeviceView`, or None for this process's."""
         began = time.monotonic()

@@ -5,9 +5,11 @@ import json
 import logging
 import logging.handlers
 import queue
+import time
 from datetime import UTC, datetime
 
 _BACKLOG_RECORDS = 10_000
+_GATHER_SECONDS = 0.05
 _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
@@ -45,11 +47,24 @@ class _Handoff(logging.handlers.QueueHandler):
             self._backlog.put(record)
 
 
+class _Writer(logging.handlers.QueueListener):
+    """Waking costs more than a line does, so it rests once it has caught up."""
+
+    def __init__(self, backlog: queue.SimpleQueue[logging.LogRecord], handler: logging.Handler) -> None:
+        super().__init__(backlog, handler)
+        self._backlog = backlog
+
+    def handle(self, record: logging.LogRecord) -> None:
+        super().handle(record)
+        if self._backlog.empty():
+            time.sleep(_GATHER_SECONDS)
+
+
 def start(service: str, level: str, log_format: str) -> None:
     writer = logging.StreamHandler()
     writer.setFormatter(_Formatter(service, log_format == "json"))
     backlog: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
-    listener = logging.handlers.QueueListener(backlog, writer)
+    listener = _Writer(backlog, writer)
     listener.start()
     atexit.register(listener.stop)
     logging.basicConfig(level=level.upper(), handlers=[_Handoff(backlog)], force=True)
