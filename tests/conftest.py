@@ -44,16 +44,24 @@ def _apart_from_the_machine(tmp_path):
     remove_cgroups_of(tmp_path)
 
 
+def _listeners(request):
+    """The HTTP services are a quarter of a cluster's start-up, so only a test marked `http` has them."""
+    names = () if request.node.get_closest_marker("http") else ("SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN")
+    return dict.fromkeys(names, "off")
+
+
 @pytest.fixture
-def up(tmp_path, nats_server):
+def up(request, tmp_path, nats_server):
     """Starts a cluster, which is stopped after the test. Its logs are shown if the test fails."""
     clusters = []
 
-    def start(*flags, **options):
+    def start(*flags, env=None, **options):
         folder = tmp_path / f"cluster{len(clusters)}"
         folder.mkdir()
         folder.chmod(0o777)
-        clusters.append(Cluster(folder, nats_server, *flags, **options))
+        clusters.append(
+            Cluster(folder, nats_server, *flags, env=_listeners(request) | (env or {}), **options)
+        )
         return clusters[-1].start()
 
     yield start
@@ -65,14 +73,14 @@ def up(tmp_path, nats_server):
 
 
 @pytest.fixture(scope="module")
-def lending(tmp_path_factory, nats_server):
+def lending(request, tmp_path_factory, nats_server):
     """One cluster of two GPUs for a whole module, whose tests leave it as they found it."""
     cluster = Cluster(
         tmp_path_factory.mktemp("lending"),
         nats_server,
         window="0",
         stop_grace=0.5,
-        env={"SUBLET_NODE_CORES": "4"},
+        env=_listeners(request) | {"SUBLET_NODE_CORES": "4"},
     )
     try:
         yield cluster.start()
@@ -91,12 +99,13 @@ def scratch():
 
 
 @pytest.fixture
-def fleet(scratch, nats_server):
+def fleet(request, scratch, nats_server):
     """Makes a fleet with `sublet init`, and stops it after the test."""
     fleets = []
 
     def make(**options):
         fleets.append(Fleet(scratch / f"site{len(fleets)}", nats_server, **options))
+        fleets[-1].env |= _listeners(request)
         return fleets[-1]
 
     yield make

@@ -16,7 +16,7 @@ from sublet.contracts.health import MAX_RUNS
 from sublet.contracts.leases import Pin
 from sublet.contracts.traces import PolicyName
 from sublet.errors import SubletError
-from sublet.listening import split_address
+from sublet.listening import OFF, split_address
 from sublet.units import parse_duration, parse_size
 
 # Variables that GPU validators already go by. Sublet's own names override them.
@@ -42,6 +42,10 @@ def _pairs(value: object) -> object:
             name.strip(): other.strip() for name, _, other in (it.partition("=") for it in value.split(","))
         }
     return value
+
+
+def _listener(text: str) -> str:
+    return OFF if text.strip().lower() == OFF else _address(text)
 
 
 def _address(text: str) -> str:
@@ -86,6 +90,7 @@ Url = Annotated[
 Mailbox = Annotated[str, _like(MAIL_ADDRESS, "alice@example.org")]
 Folder = Annotated[str, AfterValidator(_absolute)]
 Address = Annotated[str, AfterValidator(_address)]
+Listener = Annotated[str, AfterValidator(_listener)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Bytes = Annotated[int, BeforeValidator(parse_size)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_split)]
@@ -177,7 +182,7 @@ class Node(_Section):
     simulate: int = Field(default=0, ge=0, le=64)
     containment: Literal["auto", "cgroup", "subreaper"] = "auto"
     users: Names | None = None
-    listen: Address = "127.0.0.1:9876"
+    listen: Listener = "127.0.0.1:9876"
     cores: int | None = Field(default=None, ge=0, le=2**16)
     address: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:-]{1,253}$")
 
@@ -240,7 +245,7 @@ class Nats(_Section):
 
 
 class Gateway(_Section):
-    listen: Address = "127.0.0.1:9877"
+    listen: Listener = "127.0.0.1:9877"
     trace_url: Annotated[str, AfterValidator(_trace_url)] | None = None
 
 

@@ -6,6 +6,9 @@ import socket
 
 from sublet.errors import SubletError
 
+# In place of an address, for an HTTP service that is not to run.
+OFF = "off"
+
 
 def split_address(text: str) -> tuple[str, int]:
     """`host:port`, `[::1]:port`, or `:port` for every interface."""

@@ -1,9 +1,11 @@
 """The entry point. What people wait on most, a claim above all, starts without loading the parser."""
 
+import gc
 import sys
 
 
 def main() -> None:
+    gc.set_threshold(10_000, 20, 100)  # collecting during imports takes a tenth of the start-up
     arguments = sys.argv[1:]
     if arguments[:1] == ["claim"]:
         from sublet_cli import claim

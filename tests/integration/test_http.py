@@ -15,6 +15,8 @@ from sublet.bus.connection import Bus
 from sublet.credentials import from_url
 from tests.support.cluster import SUBLET, alive, free_port, http, until
 
+pytestmark = pytest.mark.http
+
 POST = "import sys, urllib.request as u; print(u.build_opener(u.ProxyHandler({})).open(sys.argv[1], b'{}').status)"
 
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -16,6 +17,8 @@ from sublet.credentials import from_url
 from tests.support.cluster import http, until
 from tests.support.needs import need_program
 from tests.support.samples import gpu, report, status
+
+pytestmark = pytest.mark.http
 
 ROOT = Path(__file__).parents[2]
 ALERTS = yaml.safe_load((ROOT / "deploy/alerts.yml").read_text())["groups"][0]["rules"]

@@ -69,6 +69,7 @@ def test_the_hours_agree_with_a_script_within_2_percent(up):
     assert all(words in text for words in ("(simulated)", "SAVED", "claim", "At 2.50 a GPU-hour"))
 
 
+@pytest.mark.http
 def test_a_cluster_that_only_observes_counts_idle_hours_but_not_while_it_is_stopped(up):
     cluster = up("--observe", gpus=1, window="0")
     cluster.until_all_harvestable()

@@ -20,6 +20,8 @@ from sublet.contracts.gpus import GpuEvent, NodeReport
 from sublet.credentials import from_url
 from tests.support.cluster import SUBLET, alive, until
 
+pytestmark = pytest.mark.http
+
 
 def test_up_writes_private_credentials_and_stops_leaving_nothing(up):
     cluster = up()
@@ -206,3 +208,11 @@ def test_a_cluster_that_only_observes_gives_a_trace_that_can_be_replayed_and_dra
     assert "trace.csv: survival" in "".join(
         ElementTree.parse(cluster.folder / "chart.svg").getroot().itertext()
     )
+
+
+def test_with_its_listeners_off_a_cluster_runs_jobs_and_no_http_service(up):
+    cluster = up(env={"SUBLET_NODE_LISTEN": "off", "SUBLET_GATEWAY_LISTEN": "Off"})
+    assert [it.name for it in cluster.client.status().services] == ["nats", "scheduler", "sensor", "executor"]
+    assert (cluster.connect["node_url"], cluster.connect["gateway_url"]) == (None, None)
+    assert cluster.client.run(["true"]).state == "succeeded"
+    assert "gateway.listen is off" in cluster.sublet("web").stderr

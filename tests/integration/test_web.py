@@ -14,6 +14,8 @@ from tests.support.browser import ENTER, ESCAPE, Browser
 from tests.support.cluster import free_port, http, until
 from tests.support.warden import reporting
 
+pytestmark = pytest.mark.http
+
 HOSTILE = "<script>document.title='hacked'</script><img src=x>"
 
 

@@ -5,7 +5,11 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.support.cluster import http
+
+pytestmark = pytest.mark.http
 
 
 def test_a_built_wheel_runs_a_job_away_from_the_source_tree(tmp_path, up):

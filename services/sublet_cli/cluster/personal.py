@@ -27,6 +27,7 @@ from sublet.contracts.api import Status
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.contracts.gpus import Gpu
 from sublet.errors import SubletError, Unreachable
+from sublet.listening import OFF
 from sublet.service import Orders
 from sublet.units import format_duration, plural
 from sublet_cli import output
@@ -141,7 +142,7 @@ def _page(url: str, token: str) -> str:
     return f"{url}/ (for a link that signs in, run: sublet web)"
 
 
-def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page: str) -> None:
+def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page: str | None) -> None:
     count = plural(len(gpus), "simulated GPU" if config.node.simulate else "GPU")
     window = format_duration(config.harvest.idle_window)
     lending = config.harvest.allow_exec
@@ -154,7 +155,8 @@ def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page:
     lines += [
         f"  GPU {gpu.index} cannot be lent now: {gpu.reason}" for gpu in gpus if gpu.idle_seconds is None
     ]
-    lines += ["", f"In a browser: {page}", "", "In another terminal:"]
+    lines += ["", f"In a browser: {page}"] if page else []
+    lines += ["", "In another terminal:"]
     lines += [f"  export SUBLET_STATE={shlex.quote(str(state))}"] if told_state else []
     lines += ["  sublet gpus"]
     lines += ["  sublet run -- python my.py", "  sublet claim -- python train.py"] if lending else []
@@ -217,8 +219,9 @@ async def run(config: Config, may_fetch: bool) -> None:
         if config.warden.enabled:
             await supervisor.start(service("warden", node))
         api, gateway = service("api", node), service("gateway", user)
+        http = [api] * (config.node.listen != OFF) + [gateway] * (config.gateway.listen != OFF)
         await supervisor.start(
-            service("scheduler", None), service("sensor", node), service("executor", node), api, gateway
+            service("scheduler", None), service("sensor", node), service("executor", node), *http
         )
         if config.policy.enabled:
             await supervisor.start(service("policy", None))
@@ -231,7 +234,7 @@ async def run(config: Config, may_fetch: bool) -> None:
             "token": token,
         }
         paths.write_atomically(state / paths.CONNECT_FILE, json.dumps(connect, indent=2).encode())
-        _greet(config, gpus, state, told_state, _page(str(gateway.url), token))
+        _greet(config, gpus, state, told_state, gateway.url and _page(gateway.url, token))
 
     try:
         await supervisor.run(bring_up, broker.mind_storage)

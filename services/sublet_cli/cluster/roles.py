@@ -11,6 +11,7 @@ from sublet.bus import accounts
 from sublet.config import Config
 from sublet.contracts.access import BrokerSettings, Roster
 from sublet.errors import SubletError
+from sublet.listening import OFF
 from sublet.service import Orders
 from sublet_cli import output
 from sublet_cli.cluster import nats_server, role
@@ -54,7 +55,14 @@ def node(file: Path | None, simulate: int | None) -> None:
             "harvest.allow_exec is refused without authentication; "
             "set nats.credentials, or auth_token for a node with no broker"
         )
-    _run(config, orders, *["warden"] * config.warden.enabled, "sensor", "executor", "api")
+    _run(
+        config,
+        orders,
+        *["warden"] * config.warden.enabled,
+        "sensor",
+        "executor",
+        *["api"] * (config.node.listen != OFF),
+    )
 
 
 def warden(file: Path | None) -> None:
@@ -72,6 +80,8 @@ def alone(name: str, file: Path | None) -> None:
         raise SubletError(
             "there is no broker to join; give --config from sublet init, or run everything: sublet up"
         )
+    if name == "gateway" and config.gateway.listen == OFF:
+        raise SubletError("gateway.listen is off; set it to an address, like 127.0.0.1:9877")
     if name == "policy" and orders.credentials.user != accounts.HUB:
         raise SubletError(
             "the policy service needs the scheduler's credentials; give --config from its folder"

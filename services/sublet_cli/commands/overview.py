@@ -35,6 +35,10 @@ def web(
         line.personal()  # says what to do if none is running
         connect = json_format.loads((line.state / paths.CONNECT_FILE).read_bytes())
         gateway, token = gateway or connect["gateway_url"], connect["token"]
+        if not gateway:
+            raise SubletError(
+                "this cluster has no web page, since gateway.listen is off; set it to an address"
+            )
     link = gateway and signin.link(gateway, token)
     if output.wants_json(json):
         output.show({"url": link, "token": token}, json)
