@@ -184,9 +184,16 @@ def _lay_out(
     return Choice(picks, counts)
 
 
-def _no_room_for(layout: Layout, sizes: Collection[tuple[tuple[int, int], int]]) -> str | None:
+def _over_cap(gpus: int, cap: int | None) -> str | None:
+    over = cap is not None and gpus > cap
+    return f"it needs {plural(gpus, 'GPU')}, and you may lease {cap} at once" if over else None
+
+
+def _no_room_for(
+    layout: Layout, sizes: Collection[tuple[tuple[int, int], int]], cap: int | None
+) -> str | None:
     """Each node is given by its size, and by how many of its GPUs suit the job."""
-    problem = None
+    problem, over_cap = None, []
     for size in sorted({size for size, _ in sizes}):
         alike = [(it[0], gpus) for it, gpus in sizes if it == size or not layouts.depends_on_node(layout)]
         try:
@@ -196,15 +203,21 @@ def _no_room_for(layout: Layout, sizes: Collection[tuple[tuple[int, int], int]])
         except ValueError as error:
             problem = str(error)
         with suppress(ValueError):
-            if layouts.pack(
+            if shares := layouts.pack(
                 layouts.resolve(layout, *size), sorted(alike, key=lambda it: it[::-1], reverse=True)
             ):
-                return None
+                if not (excess := _over_cap(sum(max(it.gpus, 1) for it in shares.values()), cap)):
+                    return None
+                over_cap.append(excess)
+    if over_cap:
+        return over_cap[0]
     return f"its layout does not fit the fleet: {problem}"
 
 
-def impossibility(needs: Needs, nodes: Collection[NodeView]) -> str | None:
-    """Why no node ever seen could run the job. What is not known gets the benefit of the doubt."""
+def impossibility(needs: Needs, nodes: Collection[NodeView], cap: int | None = None) -> str | None:
+    """Why no node ever seen could run the job, within its user's cap. What is not known gets the benefit of the doubt."""
+    if excess := _over_cap(needs.least_gpus, cap):
+        return excess
     fleet = {node.hardware for node in nodes if node.hardware}
     if not fleet:
         return None
@@ -220,7 +233,7 @@ def impossibility(needs: Needs, nodes: Collection[NodeView]) -> str | None:
         and all(node.cores or (node.status and node.status.cores == 0) for node in nodes if node.hardware)
     ):
         sizes_and_gpus = [(node.size, count) for node in nodes if (count := sum(map(fits, node.hardware)))]
-        return _no_room_for(needs.layout, sizes_and_gpus)
+        return _no_room_for(needs.layout, sizes_and_gpus, cap)
     if most >= needs.gpus:
         return None
     if most:

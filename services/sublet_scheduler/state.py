@@ -34,7 +34,7 @@ from sublet.contracts.leases import (
     Start,
 )
 from sublet.contracts.traces import Learned, PolicyName
-from sublet.units import format_duration, plural
+from sublet.units import format_duration
 from sublet_scheduler import arrays, breaker, gangs, grants, jobs, lengths, placement, shares
 from sublet_scheduler.book import Book, Change
 from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
@@ -144,12 +144,10 @@ class State:
         self.book.submit(blank, body, self._impossibility, now)
 
     def _impossibility(self, job: Job) -> str | None:
-        needs, rules = Needs.of(job), self._rules.fair_share
-        if (cap := rules.caps.get(job.user, rules.cap)) is not None and needs.least_gpus > cap:
-            return f"it needs {plural(needs.least_gpus, 'GPU')}, and you may lease {cap} at once"
-        needs = needs._replace(seconds=0)
+        needs, rules = Needs.of(job)._replace(seconds=0), self._rules.fair_share
         if needs not in self._impossible:
-            self._impossible[needs] = placement.impossibility(needs, self.nodes.values())
+            cap = rules.caps.get(job.user, rules.cap)
+            self._impossible[needs] = placement.impossibility(needs, self.nodes.values(), cap)
         return self._impossible[needs]
 
     def cancel(self, job_id: str, reason: str, now: Now) -> None:

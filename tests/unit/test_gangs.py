@@ -159,3 +159,11 @@ def test_a_wide_job_that_is_evicted_again_and_again_still_fits_in_a_message():
     assert len(encode(desk.state.jobs["1"])) < PAGE_BYTES / 2
     page = desk.ask().jobs(api.ListJobs())
     assert (len(page.jobs), page.more) == (4, True)
+
+
+@pytest.mark.parametrize("layout", [{"gpu_processes": "$GPN * 2"}, {"ranks": 4, "cores_per_rank": 8}])
+def test_a_layout_that_would_hold_more_gpus_than_its_user_may_is_refused(layout):
+    desk = fleet(nodes=4, fair_share={"cap": 3, "caps": {"bob": 4}})
+    hers, his = (desk.state.jobs[desk.submit(user, layout=layout)] for user in ("alice", "bob"))
+    assert (hers.state, hers.reason) == ("rejected", "it needs 4 GPUs, and you may lease 3 at once")
+    assert (his.state, sum(len(it.gpus) for it in desk.commands(Grant))) == ("queued", 4)
