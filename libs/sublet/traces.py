@@ -72,9 +72,15 @@ def as_csv(trace: Trace) -> str:
 def from_events(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: float, now: float) -> Trace:
     """Whatever kept a GPU from being lent counts as its owner, and so does the time before it was first seen."""
     events: dict[tuple[str, int], list[Transition]] = {}
-    current = (Transition(it.node, it.index, now, it.state, it.idle_seconds) for it in gpus)
-    for event in (*transitions, *current):
+    for event in transitions:
         events.setdefault((event.node, event.index), []).append(event)
+    current = {(it.node, it.index): it for it in gpus}
+    for place in events.keys() | current.keys():
+        own, it = events.setdefault(place, []), current.get(place)
+        if it and it.state != "unknown":
+            own.append(Transition(*place, now, it.state, it.idle_seconds))
+        else:  # nobody knows when it fell silent
+            own.append(Transition(*place, own[-1].at if own else now, "unknown", None))
     began = max(since, min((own[0].at - (own[0].idle_seconds or 0) for own in events.values()), default=now))
     busy = {}
     for gpu, own in sorted(events.items()):

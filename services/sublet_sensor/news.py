@@ -56,6 +56,12 @@ class News:
             unwatched = replace(gpu, idle_seconds=None, lendable_in_seconds=None)
             self.of_gpu(replace(unwatched, state="unknown", reason="the sensor has stopped"))
 
+    def of_crash(self, unread: Iterable[Gpu], last_watched_at: float) -> None:
+        for gpu in unread:
+            self._publisher.announce(
+                "busy", replace(gpu, reason="the sensor stopped without warning"), last_watched_at
+            )
+
     def of_pulse(self, pulse: Pulse) -> None:
         self._publisher.announce("pulse", pulse)
         metrics.note_pulse(pulse)

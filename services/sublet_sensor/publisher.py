@@ -41,8 +41,8 @@ class Publisher:
     def report_soon(self) -> None:
         self._changed.set()
 
-    def announce(self, kind: str, news: Gpu | Pulse) -> None:
-        event = GpuEvent(news, now().wall) if isinstance(news, Gpu) else within_a_message(news)
+    def announce(self, kind: str, news: Gpu | Pulse, at: float | None = None) -> None:
+        event = GpuEvent(news, at or now().wall) if isinstance(news, Gpu) else within_a_message(news)
         self._events.append((subjects.gpu_event(kind, self._node), os.urandom(12).hex(), event))
         self._new_event.set()
         self.all_sent.clear()

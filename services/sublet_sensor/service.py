@@ -32,6 +32,7 @@ from sublet_sensor.health.clinic import Clinic
 from sublet_sensor.health.store import Store
 from sublet_sensor.health.ward import Ward
 from sublet_sensor.idle import IdleClock, Rules
+from sublet_sensor.logbook import Logbook
 from sublet_sensor.news import News
 from sublet_sensor.poller import DETACHED, Look, Poller
 from sublet_sensor.publisher import Publisher
@@ -105,6 +106,9 @@ class Sensor:
         self.desk = Desk(config, self._ward, self._store, self.gpus, self._advance, self._use)
         self._publisher = Publisher(name, self.gpus)
         self._news = News(self._publisher)
+        self._logbook = Logbook(self._store.folder)
+        if self._logbook.broken_off_at:
+            self._news.of_crash(self.gpus(), self._logbook.broken_off_at)
         self._poller = Poller(driver, count, config.health.poll, self._on_looks)
         self._quiet = self._poller.per_process = rules.quiet
         self._show_timer: asyncio.TimerHandle | None = None
@@ -116,6 +120,14 @@ class Sensor:
         await stopping.wait()
         self._news.of_stop(self.gpus())
         await self._publisher.all_sent.wait()
+        await in_thread(self._logbook.close)
+
+    async def keep_logbook(self) -> None:
+        """It is not marked before the fleet has been told of an earlier crash."""
+        await self._publisher.all_sent.wait()
+        while True:
+            await in_thread(self._logbook.mark)
+            await asyncio.sleep(_SAVE_SECONDS)
 
     def gpus(self) -> tuple[Gpu, ...]:
         moment = time.monotonic()
@@ -282,6 +294,7 @@ async def _sense(context: Context) -> None:
         sensor.talk_to_executor(),
         sensor.notice_hangs(),
         sensor.keep_saved(),
+        sensor.keep_logbook(),
         sensor.desk.serve_here(),
         stay_connected(context.credentials, f"sensor {config.node.name}", sensor.session),
         sensor.sign_off(context.stopping),

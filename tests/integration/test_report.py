@@ -84,3 +84,21 @@ def test_a_cluster_that_only_observes_counts_idle_hours_but_not_while_it_is_stop
     states = [it.state for it in cluster.client.transitions() if it.at < stopped_at]
     assert states[-1] == "unknown"
     cluster.stop()
+
+
+def test_the_time_between_a_crash_and_the_restart_is_not_idle(up):
+    cluster = up("--observe", gpus=1, window="0")
+    cluster.until_all_harvestable()
+    until((cluster.state / "node/watching").exists)
+    cluster.keep_down("sensor")
+    down_at = time.time()
+    cluster.let_recover()
+    events = until(
+        lambda: len(found := cluster.client.transitions()) >= 3 and found[-1].at > down_at and found
+    )
+    cluster.until_all_harvestable()
+    (gap,) = [it for it in events if it.state == "unknown"]
+    back_at = events[events.index(gap) + 1].at
+    report = cluster.client.report()
+    unwatched = report.until - (events[0].at - events[0].idle_seconds) - report.total.idle_gpu_hours * 3600
+    assert (gap.at < down_at, unwatched > back_at - down_at - 0.001) == (True, True)

@@ -117,6 +117,12 @@ def test_events_become_a_trace_that_reads_back(tmp_path):
     assert traces.read(tmp_path / "t.csv") == (busy, 900)
 
 
+@pytest.mark.parametrize("now", [[], [gpu(0, state="unknown", idle_seconds=None)]])
+def test_a_node_that_fell_silent_or_was_removed_is_not_idle_after_its_last_event(now):
+    events = [Transition("n1", 0, 1000, "idle", 0), Transition("n1", 0, 1300, "harvestable", 300)]
+    assert traces.from_events(events, now, 0, 2000) == ({("n1", 0): [(300, 1000)]}, 1000)
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

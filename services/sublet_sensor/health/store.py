@@ -46,7 +46,8 @@ def _folder(config: Config) -> str:
 
 class Store:
     def __init__(self, config: Config) -> None:
-        self._path = Path(_folder(config), "health.json")
+        self.folder = Path(_folder(config))
+        self._path = self.folder / "health.json"
         self._writer = ThreadPoolExecutor(1)
         self.saved: Mapping[str, Kept] = self._load()
 
