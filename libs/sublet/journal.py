@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from sublet.bus.connection import Bus, Fenced
+from sublet.bus.connection import Bus
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.contracts.jobs import Job
@@ -109,14 +109,11 @@ class Journal:
                 self._records += 1 + len(batch.jobs)
         return Replayed(self._epoch, self._last_submission, jobs, nodes, self._learned)
 
-    async def take_over(self, unix_time: float, after: int | None = None) -> Replayed:
-        """Read all that is stored, and become the writer under a new epoch, if the journal ends at `after`."""
+    async def prepare(self, unix_time: float) -> Replayed:
+        """Read all that is stored. The next write makes this the writer, under a new epoch, unless another came first."""
         replayed = await self.replay()
-        if after not in (None, self._sequence):
-            raise Fenced("another scheduler wrote first")
         # With the time in it, an epoch also outranks those of a journal that was wiped.
         self._epoch = max(self._epoch + 1, int(unix_time))
-        await self.mark()
         return replayed._replace(epoch=self._epoch)
 
     async def mark(self, last_submission: int = 0) -> None:

@@ -3,6 +3,9 @@
 The leader writes at least every `HEARTBEAT_SECONDS`. A standby that sees no new record for
 `TERM_SECONDS`, by its own clock, writes the next one, and the journal's fence lets only one succeed.
 A leader acts only just after a write, so one that was frozen or cut off learns first that it is deposed.
+
+A long journal takes seconds to read, so a standby starts on it as soon as two heartbeats are missed. It is then
+ready when it first writes, and is not itself taken for dead.
 """
 
 import asyncio
@@ -22,25 +25,35 @@ class Standby:
     def __init__(self, name: str) -> None:
         self.name = name
         self._sequence = 0
-        self._leader = ""
-        self._due_at = 0.0
+        self._vacant = True
+        self._doubt_at = self._due_at = 0.0
         self._looked_at: float | None = None
 
-    async def wait_for_turn(self, streams: Streams) -> int:
-        """Returns the last sequence number of the journal, which the new term must follow."""
-        while True:
-            asked_at = time.monotonic()
-            last = await streams.last(JOURNAL, JOURNAL_SUBJECT)
-            if last is None:
-                return 0
-            sequence, data = last
-            if sequence != self._sequence:
-                # After an outage of the brokers, the record may be as old as the look before it.
-                written_after = self._looked_at or asked_at
-                self._due_at = max(written_after + TERM_SECONDS, time.monotonic() + 2 * HEARTBEAT_SECONDS)
-                self._sequence, self._leader = sequence, decode_batch(data, sequence).leader
-            self._looked_at = asked_at
-            if self._leader in ("", self.name) or asked_at >= self._due_at:
-                self._looked_at = None
-                return sequence
+    async def wait_for_doubt(self, streams: Streams) -> None:
+        while (await self._look(streams)) < self._doubt_at and not self._vacant:
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def wait_for_turn(self, streams: Streams) -> bool:
+        """After `wait_for_doubt`. False if somebody has written since."""
+        doubted = self._sequence
+        while True:
+            asked_at = await self._look(streams)
+            if self._sequence != doubted:
+                return False
+            if self._vacant or asked_at >= self._due_at:
+                self._looked_at = None
+                return True
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _look(self, streams: Streams) -> float:
+        """Returns when it asked."""
+        asked_at = time.monotonic()
+        sequence, data = await streams.last(JOURNAL, JOURNAL_SUBJECT) or (0, b"")
+        if sequence != self._sequence:
+            self._doubt_at = time.monotonic() + 2 * HEARTBEAT_SECONDS
+            # After an outage of the brokers, the record may be as old as the look before it.
+            self._due_at = max((self._looked_at or asked_at) + TERM_SECONDS, self._doubt_at)
+            self._vacant = not sequence or decode_batch(data, sequence).leader in ("", self.name)
+            self._sequence = sequence
+        self._looked_at = asked_at
+        return asked_at

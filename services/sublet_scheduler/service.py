@@ -232,13 +232,8 @@ class Scheduler:
             self._started = True
             self._context.ready()
         while not self._context.stopping.is_set():
-            after = await self._standby.wait_for_turn(streams)
-            self._not_leading.clear()
-            try:
-                await self._lead(bus, streams, after)
-            finally:
-                self._not_leading.set()
-                telemetry.stepped_down()
+            await self._standby.wait_for_doubt(streams)
+            await self._stand(bus, streams)
 
     async def wind_down(self) -> None:
         """A leader says that it is going, so that a standby takes over at once."""
@@ -246,16 +241,24 @@ class Scheduler:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._not_leading.wait(), 2)
 
-    async def _lead(self, bus: Bus, streams: Streams, after: int) -> None:
+    async def _stand(self, bus: Bus, streams: Streams) -> None:
         """Being fenced ends the session too, and with it this term's subscriptions."""
         journal = Journal(bus, streams, self._standby.name)
-        replayed = await journal.take_over(now().wall, after)
+        replayed = await journal.prepare(now().wall)
         state = State(replayed.epoch, _rules(self._context.config), now(), replayed.learned)
         state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
         replayed.jobs.clear()
-        log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
-        telemetry.LEADER.set(1)
-        await Term(self._context, bus, streams, journal, state).run()
+        if not await self._standby.wait_for_turn(streams) or self._context.stopping.is_set():
+            return
+        self._not_leading.clear()
+        try:
+            await journal.mark()
+            log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
+            telemetry.LEADER.set(1)
+            await Term(self._context, bus, streams, journal, state).run()
+        finally:
+            self._not_leading.set()
+            telemetry.stepped_down()
 
 
 async def serve(context: Context) -> None:

@@ -9,6 +9,7 @@ from sublet.contracts.journal import Hardware, NodeRecord
 from sublet.contracts.traces import Learned
 from sublet.credentials import from_url
 from sublet.journal import Journal
+from sublet_scheduler import election
 from tests.support.samples import admitted, body
 
 
@@ -23,7 +24,9 @@ async def hub(up):
 
 async def take_over(hub):
     journal = Journal(hub, Streams(hub), "test")
-    return journal, await journal.take_over(0)
+    replayed = await journal.prepare(0)
+    await journal.mark()
+    return journal, replayed
 
 
 def made(count, **fields):
@@ -36,6 +39,21 @@ async def test_a_writer_that_was_replaced_cannot_write(hub):
     assert after.epoch > before.epoch
     with pytest.raises(Fenced):
         await deposed.write(list(made(1).values()), {})
+
+
+async def test_a_standby_that_has_read_ahead_gives_way_to_a_leader_that_was_only_slow(hub, monkeypatch):
+    monkeypatch.setattr(election, "HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(election, "TERM_SECONDS", 0)
+    leader, _ = await take_over(hub)
+    standby, streams = election.Standby("standby"), Streams(hub)
+    await standby.wait_for_doubt(streams)
+    await (ready := Journal(hub, streams, "standby")).prepare(0)
+    await leader.mark()
+    assert not await standby.wait_for_turn(streams)
+    with pytest.raises(Fenced):
+        await ready.mark()
+    await standby.wait_for_doubt(streams)
+    assert await standby.wait_for_turn(streams)
 
 
 async def test_a_batch_larger_than_a_message_is_stored_whole(hub):

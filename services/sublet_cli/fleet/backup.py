@@ -132,7 +132,8 @@ async def _load(
     while True:
         with suppress(Fenced):
             journal = Journal(bus, streams, "restore")
-            await journal.take_over(time.time())
+            await journal.prepare(time.time())
+            await journal.mark()
             break
 
     await streams.restart_submissions(start.last_submission + 1)
