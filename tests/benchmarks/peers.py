@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from contextlib import redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -176,6 +177,13 @@ def starts(report, cluster, hyperqueue, rounds):
     )
 
 
+def cpu_by_part(cluster):
+    pids = {it.name: it.pid for it in cluster.client.status().services}
+    keepers = procs.children(pids["executor"])
+    parts = {"guests": cpu_seconds(*keepers, of_children=True), "keepers": cpu_seconds(*keepers)}
+    return Counter(parts | {name: cpu_seconds(pid) for name, pid in pids.items()})
+
+
 def rates(report, cluster, hyperqueue, count):
     peer = HighThroughputExecutor(
         address="127.0.0.1",
@@ -194,12 +202,19 @@ def rates(report, cluster, hyperqueue, count):
         def on_parsl():
             return timed(lambda: [future.result() for future in [app() for _ in range(count)]])
 
+        def on_sublet():
+            spent.subtract(cpu_by_part(cluster))
+            seconds = timed(lambda: cluster.client.run(["/bin/true"], array=f"1-{count}"))
+            spent.update(cpu_by_part(cluster))
+            return seconds
+
         on_parsl()
+        spent = Counter()
         times = alternate(
             3,
             lambda: start_delay(cluster, lambda it: on_hyperqueue(hyperqueue, it, count - 1)),
             on_parsl,
-            lambda: timed(lambda: cluster.client.run(["/bin/true"], array=f"1-{count}")),
+            on_sublet,
         )
         first, second, ours = ([seconds / count for seconds in side] for side in times)
     for name, each in (("HyperQueue", first), ("Parsl", second)):
@@ -211,6 +226,8 @@ def rates(report, cluster, hyperqueue, count):
             times=1,
             chart=f"Each /bin/true / {name}",
         )
+    parts = (f"{name} {1000 * seconds / 3 / count:.1f}" for name, seconds in spent.most_common(6))
+    print(f"  Sublet's CPU for each, in ms: {', '.join(parts)}")
 
 
 def idle_node(report, program):

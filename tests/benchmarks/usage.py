@@ -5,8 +5,10 @@ import os
 from sublet import procs
 
 
-def cpu_seconds(*pids):
-    fields = (procs.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[11:13] for pid in pids)
+def cpu_seconds(*pids, of_children=False):
+    """Children count once they have been reaped."""
+    which = slice(13, 15) if of_children else slice(11, 13)
+    fields = (procs.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()[which] for pid in pids)
     return sum(int(ticks) for own in fields for ticks in own) / os.sysconf("SC_CLK_TCK")
 
 
