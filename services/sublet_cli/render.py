@@ -3,11 +3,12 @@
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console, RenderableType
+from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
@@ -20,6 +21,7 @@ from sublet.contracts.health import GpuPulse, Pulse
 from sublet.contracts.jobs import Attempt, Job
 from sublet.contracts.layouts import Layout, Plan
 from sublet.contracts.node import Claim
+from sublet.contracts.report import Report
 from sublet.contracts.traces import Replay
 from sublet.units import format_duration, format_size, plural
 from sublet_cli.output import inert
@@ -43,6 +45,7 @@ COLOURS = {
     "cancelled": "dim",
 }
 _COMMAND_COLUMNS = 32
+_LEAST_WRAPPED_COLUMNS = 12
 
 
 def state(word: str) -> Text:
@@ -65,19 +68,30 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 
 def show(data: object, view: str = "") -> None:
-    print_parts(_parts(data, view))
-
-
-def print_parts(parts: Iterable[Table | str]) -> None:
-    for part in parts:
+    for part in _parts(data, view):
         put(Text(inert(part)) if isinstance(part, str) else part)
 
 
 def put(part: RenderableType, width_in_a_file: int = 10_000) -> None:
     console = Console(highlight=False, width=None if sys.stdout.isatty() else width_in_a_file)
     with console.capture() as captured:
-        console.print(part)
+        console.print(Segments(_laid_out(part, console)) if isinstance(part, Table) else part, crop=False)
     print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
+
+
+def _laid_out(grid: Table, console: Console) -> Iterator[Segment]:
+    """Rich's own layout takes seconds over a large fleet, and on a narrow terminal cuts figures and drops columns."""
+    columns = [[Text(str(it.header), "bold"), *cast(Iterable[Text], it.cells)] for it in grid.columns]
+    widths = [max(cell.cell_len for cell in column) + 2 for column in columns[:-1]]
+    room = console.width - sum(widths)
+    for *cells, last in zip(*columns, strict=True):
+        for cell, width in zip(cells, widths, strict=True):
+            yield Segment(cell.plain, console.get_style(cell.style) if cell.style else None)
+            yield Segment(" " * (width - cell.cell_len))
+        lines = last.wrap(console, room) if _LEAST_WRAPPED_COLUMNS <= room < last.cell_len else [last]
+        text = ("\n" + " " * sum(widths)).join(line.plain for line in lines)
+        yield Segment(text, console.get_style(last.style) if last.style else None)
+        yield Segment.line()
 
 
 def _parts(data: Any, view: str) -> list[Table | str]:
@@ -88,6 +102,10 @@ def _parts(data: Any, view: str) -> list[Table | str]:
     match data:
         case Job():
             return _job(data)
+        case Report():
+            from sublet_cli import render_report
+
+            return render_report.parts(data)
         case Replay():
             return _replay(data)
         case Plan():

@@ -7,6 +7,7 @@ from rich.console import Console
 from sublet import SubletError
 from sublet.contracts.jobs import Array, Attempt, Job
 from sublet.contracts.views import Overview
+from sublet_cli import render
 from sublet_cli.views import feed, frame, lifecycle, waterfall
 from tests.support.samples import TRACE, gpu
 
@@ -154,3 +155,15 @@ def test_every_kind_of_record_has_a_waterfall(record, expected):
 def test_an_array_has_no_waterfall_of_its_own():
     with pytest.raises(SubletError, match="sublet jobs --array 1"):
         spans(replace(job(), array=Array(indices="1-2", size=2)))
+
+
+@pytest.mark.parametrize(
+    ("width", "expected"),
+    [
+        (30, ["NODE   USED   WHY", "節点1  1,234  in use by its", "              owner"]),
+        (12, ["NODE   USED   WHY", "節点1  1,234  in use by its owner"]),
+    ],
+)
+def test_a_narrow_terminal_loses_nothing_of_a_table(capsys, width, expected):
+    render.put(render.table(["NODE", "USED", "WHY"], [["節点1", "1,234", "in use by its owner"]]), width)
+    assert capsys.readouterr().out.splitlines() == expected

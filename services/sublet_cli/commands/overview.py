@@ -68,9 +68,5 @@ async def report(
         print(as_csv(result), end="")
         for note in result.notes:
             output.note(note)
-    elif output.wants_json(json):
-        output.show(result, json)
     else:
-        from sublet_cli import render, render_report
-
-        render.print_parts(render_report.parts(result))
+        output.show(result, json)
