@@ -85,14 +85,14 @@ def test_top_follows_a_job_through_an_eviction_and_an_outage_and_trace_tells_its
     assert "no node is named like 'nonesuch'" in cluster.sublet("top", "--node", "nonesuch").stderr
 
 
-def test_bash_completes_commands_flags_and_choices():
+def test_bash_completes_commands_flags_choices_and_the_users_own_command():
     script = f"""
         source <({SUBLET} completion bash)
         function=$(complete -p sublet | sed 's/.*-F \\([^ ]*\\).*/\\1/')
-        for line in 'tra' 'run --gpu-mo' 'quarantine cl' 'jobs --state ru'; do
+        for line in 'tra' 'run --gpu-mo' 'quarantine cl' 'jobs --state ru' 'run -- mapfil'; do
             COMP_WORDS=(sublet $line); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
             $function; echo "${{COMPREPLY[@]}}"
         done
     """
     done = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
-    assert done.stdout.splitlines() == ["trace", "--gpu-model", "clear", "running"], done.stderr
+    assert done.stdout.splitlines() == ["trace", "--gpu-model", "clear", "running", "mapfile"], done.stderr

@@ -78,10 +78,9 @@ def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Parameter(help="
     For bash, add to ~/.bashrc: `source <(sublet completion bash)`
     """
     from sublet_cli import app
+    from sublet_cli.views.shells import OWN_COMMAND
 
-    print(app.build().generate_completion(shell=shell))
-    if shell == "zsh":  # cyclopts only defines the function
-        print("compdef _cyclopts_sublet sublet")
+    print(app.build().generate_completion(shell=shell) + OWN_COMMAND[shell])
 
 
 def _width() -> int:
