@@ -52,17 +52,18 @@ def test_a_user_signs_in_sees_an_eviction_reads_a_log_and_cancels(up, browser):
     assert (browser.evaluate("location.href"), browser.texts("#simulated")) == (f"{url}/", ["simulated"])
     browser.evaluate("window.neverReloaded = true")
 
-    running = cluster.client.submit(["sh", "-c", 'echo "$0"; sleep 600', HOSTILE], name=HOSTILE)
+    script = r'echo "$0"; printf "one\r\n\r 5%%\r\033[32m100%%\033[0m\r\ntwo\n"; sleep 600'
+    running = cluster.client.submit(["sh", "-c", script, HOSTILE], name=HOSTILE)
     browser.until_text("#jobs tr", HOSTILE, "running")
     browser.until_text(".tile", "Lent")
-    until(lambda: HOSTILE in cluster.output(running))
+    until(lambda: "two" in cluster.output(running))
     with cluster.claim():
         waiting = cluster.client.submit(["true"], name="=1+1")
         browser.until_text(".tile", "Claimed")
         browser.until_text("#jobs tr", HOSTILE, "queued", "claimed")
 
         browser.type(f'#jobs [data-job="{running}"]', ENTER)
-        browser.until_text("#log", HOSTILE, "was preempted")
+        browser.until_text("#log", f"{HOSTILE} one 100% two", "was preempted")
         browser.until_text("#attempts tr", "preempted", "handed back in")
         trace_id = cluster.client.job(running).traceparent.split("-")[1]
         assert browser.evaluate("document.querySelector('#trace').href").endswith(f":1/trace/{trace_id}")

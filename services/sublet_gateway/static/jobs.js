@@ -5,12 +5,15 @@ import { clock, duration, plural, ranFor } from "./format.js";
 import { follow, request } from "./gateway.js";
 
 const LOG_CHARACTERS = 200000;
+// Colours and moves of the cursor.
+const ESCAPES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
 let listed = null;
 let traceUrl = null;
 let shown = null;
 let stop = null;
 let unwritten = [];
+let returned = false;
 
 export function setTraceUrl(url) {
   traceUrl = url;
@@ -22,8 +25,8 @@ export function showJobs(jobs = listed) {
   const rows = listed.rows
     .filter((job) => `${job.id} ${job.title} ${job.user}`.toLowerCase().includes(wanted))
     .map((job) => [
-      job.id,
-      [jobLink(job.id, job.title || "(no command)"), job.tasks && el("span", { class: "tag" }, plural(job.tasks, "task"))],
+      [job.id, job.tasks && el("span", { class: "tag" }, plural(job.tasks, "task"))],
+      jobLink(job.id, job.title || "(no command)"),
       job.user,
       badge(job.state),
       job.tasks ? null : job.tries,
@@ -69,10 +72,20 @@ function append(chunk) {
   if (unwritten.push(chunk) === 1) setTimeout(write, 50);
 }
 
+// As on a terminal, text after a carriage return replaces its line, so a progress bar stays one line.
+function addText(log, stream, text) {
+  for (const [part] of text.replace(ESCAPES, "").matchAll(/\r|[^\r]*\n|[^\r]+/g)) {
+    if (returned && !"\r\n".includes(part[0])) {
+      while (log.lastChild && !log.lastChild.textContent.endsWith("\n")) log.lastChild.remove();
+    }
+    if (!(returned = part === "\r")) log.append(el("span", { class: stream }, part));
+  }
+}
+
 function write() {
   const log = $("log");
   const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 30;
-  for (const [stream, text] of unwritten.splice(0)) log.append(el("span", { class: stream }, text));
+  for (const [stream, text] of unwritten.splice(0)) addText(log, stream, text);
   for (let size = log.textContent.length; size > LOG_CHARACTERS && log.childNodes.length > 1; log.firstChild.remove()) {
     size -= log.firstChild.textContent.length;
     log.className = "cut";
@@ -82,6 +95,7 @@ function write() {
 
 function clearLog() {
   unwritten = [];
+  returned = false;
   $("log").className = "";
   fill($("log"));
   setText("job-problem", "");
@@ -89,6 +103,7 @@ function clearLog() {
 
 function open(id) {
   stop?.();
+  shown = null;
   clearLog();
   for (const part of ["facts", "attempts"]) fill($(part));
   for (const part of ["cancel", "tasks", "trace"]) $(part).hidden = true;
@@ -118,5 +133,8 @@ export function start(listTasks) {
     $("job").close();
     listTasks(shown.id);
   };
-  setInterval(showJobs, 1000);
+  setInterval(() => {
+    showJobs();
+    if ($("job").open && shown) showJob(shown);
+  }, 1000);
 }
