@@ -15,7 +15,7 @@ from sublet.contracts.leases import OwnerSignal
 from sublet.contracts.report import Handback, HandbackTimes, Hours, Report
 from sublet.documents import as_cell
 from sublet.timeline import Timeline
-from sublet.units import format_duration
+from sublet.units import format_duration, plural
 
 _HANDBACK_COLUMNS = (
     "at",
@@ -130,6 +130,9 @@ def _gaps(timeline: Timeline, uses: Uses) -> Iterator[str]:
     if timeline.recorded_since > timeline.since:
         kept = format_duration(timeline.until - timeline.recorded_since)
         yield f"GPUs' history covers only the last {kept} of this {period}."
+    if timeline.cut_short:
+        silent = plural(timeline.cut_short, "GPU")
+        yield f"{silent} fell silent while idle, so the idle hours since the last change of state are left out."
     if uses.kept_since > timeline.since:
         kept = format_duration(timeline.until - uses.kept_since)
         yield f"Jobs' history is whole only for the last {kept} of this {period}, so more may have been lent."

@@ -25,14 +25,24 @@ class Timeline(NamedTuple):
     simulated_nodes: frozenset[str]
     # When the oldest event that is kept came.
     recorded_since: float
+    # How many GPUs were idle when they fell silent. Nobody knows how long that last stretch was.
+    cut_short: int
 
 
-def of_fleet(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: float, until: float) -> Timeline:
+def of_fleet(
+    transitions: Iterable[Transition],
+    gpus: Iterable[Gpu],
+    since: float,
+    until: float,
+    recorded_since: float | None = None,
+) -> Timeline:
+    """For a part of the fleet, give the whole's `recorded_since`."""
     current = {(it.node, it.index): it for it in gpus}
     events: dict[Place, list[Transition]] = {place: [] for place in current}
     for event in transitions:
         events.setdefault((event.node, event.index), []).append(event)
-    recorded_since = min((own[0].at for own in events.values() if own), default=until)
+    if recorded_since is None:
+        recorded_since = min((own[0].at for own in events.values() if own), default=until)
     stretches = {
         place: [
             Stretch(max(start, since), min(end, until), state)
@@ -41,12 +51,18 @@ def of_fleet(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: floa
         ]
         for place, own in sorted(events.items())
     }
+    last_of_silent = (
+        own[-1]
+        for place, own in events.items()
+        if own and (current[place].state == "unknown" if place in current else own[-1].at >= since)
+    )
     return Timeline(
         since,
         until,
         {place: own for place, own in stretches.items() if own or place in current},
         frozenset(it.node for it in current.values() if it.simulated),
         recorded_since,
+        sum(it.state in ("idle", "harvestable") for it in last_of_silent),
     )
 
 

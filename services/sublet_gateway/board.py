@@ -75,7 +75,8 @@ class Board:
         gpus, history = (await self.fleet()).in_focus(view.node), await self._history()
         uses, now = await self._uses_of(visitor, view), time.time()
         events = (it for node in {gpu.node for gpu in gpus} for it in history.get(node, ()))
-        return panels.lanes(timeline.of_fleet(events, gpus, now - view.seconds, now), gpus, uses.uses)
+        oldest = min((own[0].at for own in history.values()), default=now)
+        return panels.lanes(timeline.of_fleet(events, gpus, now - view.seconds, now, oldest), gpus, uses.uses)
 
     async def report(self, visitor: Visitor, view: View) -> Report:
         async def fetch() -> Report:

@@ -11,13 +11,16 @@ from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job
 from sublet.contracts.report import Report
 from sublet.contracts.traces import Use
-from sublet.timeline import Timeline
+from sublet.timeline import Place, Timeline
 
 # A fleet this small has every GPU on the timeline. A larger one has one node's.
 _TIMELINE_GPUS = 32
 _ROWS = 50
 _TITLE_CHARACTERS = 200
 _SLICES = 1000
+
+# Start, end, a GPU's state or an attempt's outcome, and the job if there is one.
+_Span = tuple[float, float, str, str]
 
 
 class Fleet:
@@ -77,11 +80,12 @@ def job_detail(job: Job) -> dict[str, object]:
 
 def lanes(timeline: Timeline, gpus: Iterable[Gpu], uses: Iterable[Use]) -> dict[str, object]:
     """A lane for each GPU. Stretches are its states, and guests are drawn over them."""
-    guests: dict[tuple[str, int], list[Use]] = {place: [] for place in timeline.stretches}
+    guests: dict[Place, list[_Span]] = {place: [] for place in timeline.stretches}
     nodes = {node for node, _ in guests}
     for use in sorted((it for it in uses if it.node in nodes), key=lambda it: it.started_at):
+        span = use.started_at, use.ended_at or timeline.until, use.outcome, use.job_id
         for index in use.gpus:
-            guests.get((use.node, index), []).append(use)
+            guests.get((use.node, index), []).append(span)
     began = min((own[0].start for own in timeline.stretches.values() if own), default=timeline.since)
     finest = (timeline.until - began) / _SLICES
     return {
@@ -90,23 +94,23 @@ def lanes(timeline: Timeline, gpus: Iterable[Gpu], uses: Iterable[Use]) -> dict[
         "lanes": [
             {
                 "gpu": gpu,
-                "stretches": timeline.stretches[gpu.node, gpu.index][-_SLICES:],
-                "guests": _guests(guests[gpu.node, gpu.index], timeline.until, finest),
+                "stretches": _thinned(((*it, "") for it in timeline.stretches[gpu.node, gpu.index]), finest),
+                "guests": _thinned(guests[gpu.node, gpu.index], finest),
             }
             for gpu in gpus
         ],
     }
 
 
-def _guests(uses: Iterable[Use], now: float, finest: float) -> list[tuple[float, float, str, str]]:
-    """Start, end, outcome and job. Neighbours too short to be drawn apart are joined, and name no job."""
-    drawn: list[tuple[float, float, str, str]] = []
-    for use in uses:
-        end = use.ended_at or now
-        if drawn and end - drawn[-1][0] < finest:
-            drawn[-1] = drawn[-1][0], end, "evicted" if drawn[-1][2] == "evicted" else use.outcome, ""
+def _thinned(spans: Iterable[_Span], finest: float) -> list[_Span]:
+    """Neighbours too short to be drawn apart are joined, and name no job. Trouble is never hidden by that."""
+    drawn: list[_Span] = []
+    for span in spans:
+        if drawn and span[1] - drawn[-1][0] < finest:
+            start, _, kind, _ = drawn[-1]
+            drawn[-1] = start, span[1], kind if kind in ("evicted", "quarantined") else span[2], ""
         else:
-            drawn.append((use.started_at, end, use.outcome, use.job_id))
+            drawn.append(span)
     return drawn
 
 

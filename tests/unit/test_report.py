@@ -9,6 +9,7 @@ from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Array, Attempt, Job, Part
 from sublet.contracts.leases import LeaseEnded
 from sublet.contracts.traces import Transition, Use
+from sublet_gateway import panels
 from sublet_scheduler import uses
 from sublet_scheduler.book import Book
 
@@ -68,7 +69,13 @@ def test_hours_are_cut_to_the_period_and_unknown_is_never_idle():
         "user,alice,,,,,5,3,2,6,,,,,,,,,",
         "handback,n,2,,,,,,,,,1970-01-01T03:00:00.000+00:00,1,,1,alice,0 3,claim,0.500000",
     ]
-    assert (result.complete, result.notes) == (True, ())
+    assert (result.complete, [it[:28] for it in result.notes]) == (False, ["1 GPU fell silent while idle"])
+
+
+def test_a_gpu_whose_sensor_said_that_it_stopped_leaves_the_report_complete():
+    events = [event(0, 0, "harvestable"), event(0, 2, "unknown")]
+    result = report.build(timeline.of_fleet(events, [gpu(0, "unknown")], 0, 5 * HOUR), Uses(()), ADMIN)
+    assert (result.total.idle_gpu_hours, result.complete, result.notes) == (2, True, ())
 
 
 def test_pages_hold_every_attempt_once_and_only_the_callers():
@@ -106,3 +113,15 @@ def test_it_says_when_history_has_dropped_jobs_of_the_period():
     result = report.build(watched, uses.page(book, ListUses(0), None), ADMIN)
     assert not result.complete
     assert "only for the last 3h of this 5h" in result.notes[0]
+
+
+def test_a_lane_covers_the_whole_period_however_often_or_seldom_its_gpu_changed():
+    states = ["busy", "idle", "harvestable"] * 3000
+    states[4] = "quarantined"
+    gpus = [gpu(0, "harvestable", 1), gpu(1, "busy")]
+    events = [event(0, hour, state) for hour, state in enumerate(states, 1000)]
+    watched = timeline.of_fleet(events, gpus, 0, 10_000 * HOUR, recorded_since=0)
+    often, seldom = (it["stretches"] for it in panels.lanes(watched, gpus, [])["lanes"])
+    assert (often[0], often[-1][1]) == ((1000 * HOUR, 1009 * HOUR, "quarantined", ""), 10_000 * HOUR)
+    assert len(often) == 1000
+    assert seldom == [(0, 10_000 * HOUR, "busy", "")]

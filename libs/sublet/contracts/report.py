@@ -57,6 +57,6 @@ class Report(Versioned, frozen=True, kw_only=True):
     users: tuple[Hours, ...]
     handback_times: tuple[HandbackTimes, ...]
     handbacks: tuple[Handback, ...]
-    # Whether history covers the whole period. If not, a note says how far back it goes.
+    # Whether history covers the whole period. If not, a note says what is missing.
     complete: bool
     notes: tuple[str, ...]
