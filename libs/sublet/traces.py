@@ -39,22 +39,26 @@ def _merged(spans: Spans) -> Spans:
 def read(path: Path) -> Trace:
     """A row of no length only declares a GPU, or how long the trace is."""
     busy: dict[tuple[str, int], Spans] = {}
-    for where, (node, gpu, *times) in documents.read_rows(path, "trace", _COLUMNS):
-        try:
-            index, (start, end) = int(gpu), map(float, times)
-        except ValueError:
-            raise SubletError(
-                f"{where}: gpu must be an index, and start_s and end_s numbers of seconds"
-            ) from None
-        if not (node and 0 <= start <= end <= _MAX_SECONDS):
-            raise SubletError(
-                f"{where}: it needs a node, and 0 <= start_s <= end_s, counted from the trace's start"
-            )
-        busy.setdefault((node, index), []).append((start, end))
+    for where, (node, *cells) in documents.read_rows(path, "trace", _COLUMNS):
+        index, start, end = (_number(where, *it) for it in zip(_COLUMNS[1:], cells, strict=True))
+        if not (node and start <= end):
+            raise SubletError(f"{where}: it needs a node, and a start_s that is not after its end_s")
+        busy.setdefault((node, int(index)), []).append((start, end))
     seconds = max((end for spans in busy.values() for _, end in spans), default=0)
     if not seconds:
         raise SubletError(f"{path} covers no time; end it with a row like n1,0,86400,86400")
     return Trace({gpu: _merged(spans) for gpu, spans in sorted(busy.items())}, seconds)
+
+
+def _number(where: str, column: str, text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if 0 <= value <= _MAX_SECONDS and (column != "gpu" or value.is_integer()):
+        return value
+    wanted = "an index, like 0" if column == "gpu" else "seconds from the trace's start, like 3600.5"
+    raise SubletError(f"{where}: {column} is {text[:40]!r}; write {wanted}")
 
 
 def as_csv(trace: Trace) -> str:
@@ -70,10 +74,14 @@ def as_csv(trace: Trace) -> str:
 
 
 def from_events(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: float, now: float) -> Trace:
-    """Whatever kept a GPU from being lent counts as its owner, and so does the time before it was first seen."""
+    """Whatever kept a GPU from being lent counts as its owner, and so does the time before it was first seen.
+
+    It begins no sooner than the oldest event, since an idle clock that is older says nothing of the other GPUs.
+    """
     events: dict[tuple[str, int], list[Transition]] = {}
     for event in transitions:
         events.setdefault((event.node, event.index), []).append(event)
+    began = max(since, min((own[0].at for own in events.values()), default=since))
     current = {(it.node, it.index): it for it in gpus}
     for place in events.keys() | current.keys():
         own, it = events.setdefault(place, []), current.get(place)
@@ -81,7 +89,6 @@ def from_events(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: f
             own.append(Transition(*place, now, it.state, it.idle_seconds))
         else:  # nobody knows when it fell silent
             own.append(Transition(*place, own[-1].at if own else now, "unknown", None))
-    began = max(since, min((own[0].at - (own[0].idle_seconds or 0) for own in events.values()), default=now))
     busy = {}
     for gpu, own in sorted(events.items()):
         spans: Spans = []
@@ -97,7 +104,7 @@ def from_events(transitions: Iterable[Transition], gpus: Iterable[Gpu], since: f
                 spans.append((start, max(left, min(start + _GLIMPSE_SECONDS, event.at))))
             busy_since, idle_since = None, left
         spans += [] if busy_since is None else [(busy_since, now)]
-        busy[gpu] = _merged(
-            [(max(start - began, 0), min(end, now) - began) for start, end in spans if end > began]
-        )
+        # GPUs are first seen a moment apart, which is no owner.
+        spans = [(start, end) for start, end in spans if start >= began or end > began + _GLIMPSE_SECONDS]
+        busy[gpu] = _merged([(max(start - began, 0), min(end, now) - began) for start, end in spans])
     return Trace(busy, now - began)

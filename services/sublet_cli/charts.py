@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from sublet.contracts.traces import Replay
 from sublet.units import format_duration
 from sublet_cli.output import inert
+from sublet_cli.render import gpu_hours
 
 if TYPE_CHECKING:
     from sublet_scheduler.replay import Course
@@ -32,8 +33,8 @@ def replay(name: str, result: Replay, course: "Course") -> str:
     left, top, width, height = 64, 72, 860, 300
     layers = (
         ("held by owners", course.owner, GREY),
-        (f"completed: {result.completed_gpu_hours:,.0f} GPU-hours", course.completed, BLUE),
-        (f"wasted: {result.wasted_gpu_hours:,.0f}", course.wasted, ORANGE),
+        (f"completed: {gpu_hours(result.completed_gpu_hours)}", course.completed, BLUE),
+        (f"wasted: {gpu_hours(result.wasted_gpu_hours)}", course.wasted, ORANGE),
     )
     parts = [box(left, top, width, height, "#f3f4f6")]
     floor = [0.0] * len(course.owner)
@@ -50,10 +51,10 @@ def replay(name: str, result: Replay, course: "Course") -> str:
         parts.append(f'<polygon points="{" ".join(points(ceiling) + points(floor)[::-1])}" fill="{colour}"/>')
         parts += [box(x := left + (0, 150, 410)[place], 44, 12, 12, colour), text(x + 18, 55, label)]
         floor = ceiling
-    parts += [box(left + 570, 44, 12, 12, "#f3f4f6"), text(left + 588, 55, "unused")]
+    parts += [box(left + 640, 44, 12, 12, "#f3f4f6"), text(left + 658, 55, "unused")]
     for quarter in range(5):
         parts.append(
-            text(left - 8, top + height * (1 - quarter / 4) + 4, f"{result.gpus * quarter / 4:,.4g}", "end")
+            text(left - 8, top + height * (1 - quarter / 4) + 4, f"{result.gpus * quarter / 4:,.7g}", "end")
         )
         when = format_duration(result.hours * 900 * quarter) if quarter else "0"
         parts.append(text(left + width * quarter / 4, top + height + 18, when, "middle"))

@@ -153,7 +153,7 @@ def _parts(data: Any, view: str) -> list[Table | str]:
         case [Gpu(), *_] if view == "health":
             return [table(["NODE", "GPU", "HEALTH", "TEMP", "PULSED", "DETAIL"], map(_health_row, data))]
         case [Gpu(), *_]:
-            return _gpus(list(data))
+            return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(gpu_row, data))]
         case [Claim(), *_]:
             rows = ([it.id, it.user, it.pid, _ago(it.since), _numbers(it.gpus)] for it in data)
             return [table(["ID", "USER", "PID", "HELD FOR", "GPUS"], rows)]
@@ -249,14 +249,18 @@ def _layout(layout: Layout) -> str:
     )
 
 
+def gpu_hours(value: float) -> str:
+    return f"{value:,.0f} GPU-hours" if value >= 100 else f"{value:.3g} GPU-hours"
+
+
 def _replay(result: Replay) -> list[Table | str]:
     def hours(value: float | None) -> str | None:
         return None if value is None else format_duration(value * 3600)
 
     facts = {
-        "idle": f"{result.idle_gpu_hours:,.0f} GPU-hours, on {plural(result.gpus, 'GPU')} in {hours(result.hours)}",
-        "completed": f"{result.completed_gpu_hours:,.0f} GPU-hours",
-        "wasted": f"{result.wasted_gpu_hours:,.0f} GPU-hours, in {plural(result.evictions, 'eviction')}",
+        "idle": f"{gpu_hours(result.idle_gpu_hours)}, on {plural(result.gpus, 'GPU')} in {hours(result.hours)}",
+        "completed": gpu_hours(result.completed_gpu_hours),
+        "wasted": f"{gpu_hours(result.wasted_gpu_hours)}, in {plural(result.evictions, 'eviction')}",
         "mean turnaround": hours(result.mean_turnaround_hours),
     }
     rows = (
@@ -312,10 +316,6 @@ def gpu_row(gpu: Gpu) -> list[object]:
         f"; not enforced: {it.text}" for it in gpu.health.faults[:1] if not gpu.health.quarantine
     )
     return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason + shown_only]
-
-
-def _gpus(gpus: list[Gpu]) -> list[Table | str]:
-    return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(gpu_row, gpus))]
 
 
 def _finding(gpu: GpuPulse) -> str:

@@ -117,6 +117,12 @@ def test_events_become_a_trace_that_reads_back(tmp_path):
     assert traces.read(tmp_path / "t.csv") == (busy, 900)
 
 
+def test_a_trace_begins_with_the_oldest_event_and_with_no_owner_who_was_not_there():
+    events = [Transition("n1", 0, 1000, "idle", 0), Transition("n1", 1, 1000.01, "idle", 0)]
+    now = [gpu(0, idle_seconds=1000), gpu(1, idle_seconds=999.99), gpu(2, idle_seconds=1900)]
+    assert traces.from_events(events, now, 0, 2000) == ({("n1", it): [] for it in range(3)}, 1000)
+
+
 @pytest.mark.parametrize("now", [[], [gpu(0, state="unknown", idle_seconds=None)]])
 def test_a_node_that_fell_silent_or_was_removed_is_not_idle_after_its_last_event(now):
     events = [Transition("n1", 0, 1000, "idle", 0), Transition("n1", 0, 1300, "harvestable", 300)]
@@ -127,8 +133,9 @@ def test_a_node_that_fell_silent_or_was_removed_is_not_idle_after_its_last_event
     ("rows", "message"),
     [
         ("a,0,5,1", "line 2: it needs"),
-        ("a,x,0,1", "an index"),
-        ("a,0,nan,1", "0 <="),
+        ("a,0.0,0,1\na,-1,0,1", "line 3: gpu is '-1'; write an index"),
+        ("a,0,nan,1", "start_s is 'nan'"),
+        ("a,0,0,1700000000", "end_s is '1700000000'; write seconds from the trace's start"),
         ("a,0,1", "3 cells"),
         ("a,0,0,0", "no time"),
     ],

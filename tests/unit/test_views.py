@@ -1,5 +1,7 @@
 """What `sublet top` and `sublet trace` draw, from values."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 from rich.console import Console
@@ -7,7 +9,7 @@ from rich.console import Console
 from sublet import SubletError
 from sublet.contracts.jobs import Array, Attempt, Job
 from sublet.contracts.views import Overview
-from sublet_cli import render
+from sublet_cli import app, render
 from sublet_cli.views import feed, frame, lifecycle, waterfall
 from tests.support.samples import TRACE, gpu
 
@@ -167,3 +169,12 @@ def test_an_array_has_no_waterfall_of_its_own():
 def test_a_narrow_terminal_loses_nothing_of_a_table(capsys, width, expected):
     render.put(render.table(["NODE", "USED", "WHY"], [["節点1", "1,234", "in use by its owner"]]), width)
     assert capsys.readouterr().out.splitlines() == expected
+
+
+def test_a_small_replay_shows_its_figures_and_a_failed_chart_leaves_one_json_document(tmp_path, capsys):
+    (trace := tmp_path / "t.csv").write_text("node,gpu,start_s,end_s\nn,0,36,100\n")
+    assert app.run(["replay", str(trace)]) == 0
+    printed = capsys.readouterr()
+    assert ("0.01 GPU-hours, on 1 GPU" in printed.out, "no guest arrived" in printed.err) == (True, True)
+    assert app.run(["replay", str(trace), "--json", "--chart", str(tmp_path / "none/c.svg")]) == 1
+    assert "cannot write" in json.loads(capsys.readouterr().out)["error"]

@@ -1,7 +1,6 @@
 """Commands that show the fleet as a whole: the web page, and the savings report."""
 
 import json as json_format
-import math
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -12,6 +11,14 @@ from sublet.client.line import Line
 from sublet.errors import SubletError
 from sublet_cli import output
 from sublet_cli.commands.arguments import JsonFlag, duration
+
+Since = Annotated[str, Parameter(metavar="DURATION", help="How far back. 30 days are kept.")]
+
+
+def period(since: str) -> float:
+    if not (seconds := duration("--since", since)):
+        raise SubletError("--since must be longer than 0; write it like 12h or 7d")
+    return seconds
 
 
 def web(
@@ -48,15 +55,14 @@ def web(
 
 async def report(
     *,
-    since: Annotated[str, Parameter(metavar="DURATION", help="How far back. 30 days are kept.")] = "7d",
+    since: Since = "7d",
     price: Annotated[float | None, Parameter(help="Of one GPU-hour, in any currency.")] = None,
     csv: Annotated[bool, Parameter(help="Print CSV, with every hand-back.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Show GPU-hours idle, lent and wasted, and each hand-back. It works on a cluster that only observes."""
-    if not (seconds := duration("--since", since)):
-        raise SubletError("--since must be longer than 0; write it like 12h or 7d")
-    if price is not None and not (math.isfinite(price) and 0 <= price <= 1e9):
+    seconds = period(since)
+    if price is not None and not 0 <= price <= 1e9:
         raise SubletError("--price is that of one GPU-hour; write it like 2.50")
     if csv and json:
         raise SubletError("--csv and --json are two formats; give one")

@@ -1,6 +1,5 @@
 """Commands that try placement on a record of owners' activity."""
 
-import math
 import time
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +13,7 @@ from sublet.errors import SubletError
 from sublet.units import format_duration
 from sublet_cli import output
 from sublet_cli.commands.arguments import JsonFlag, duration
+from sublet_cli.commands.overview import Since, period
 
 
 def _write(path: Path, text: str) -> None:
@@ -27,14 +27,16 @@ def replay(
     trace: Annotated[Path, Parameter(help="CSV, as from sublet export-trace.")],
     /,
     *,
-    policy: PolicyName = "survival",
+    policy: Annotated[PolicyName, Parameter(help="Which job gets which GPU.")] = "survival",
     load: Annotated[float, Parameter(help="Guests' work on offer, over the idle GPU-hours.")] = 0.8,
     warmup: Annotated[
         str, Parameter(metavar="DURATION", help="Only learn for this long, and score nothing.")
     ] = "0",
-    seed: int = 1,
+    seed: Annotated[int, Parameter(help="For the guests' arrivals.")] = 1,
     declared: Annotated[Declared, Parameter(help="What jobs say of their lengths.")] = "exact",
-    idle_window: Annotated[str, Parameter(metavar="DURATION")] = "5m",
+    idle_window: Annotated[
+        str, Parameter(metavar="DURATION", help="How long a GPU must be idle before it is lent.")
+    ] = "5m",
     chart: Annotated[Path | None, Parameter(metavar="FILE.svg", help="Also draw it.")] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -44,8 +46,8 @@ def replay(
     """
     from sublet_scheduler.replay import Settings, replay
 
-    if not (math.isfinite(load) and 0 < load <= 10):
-        raise SubletError("--load must be over 0 and at most 10; 0.8 offers work for 80% of the idle time")
+    if not 0.001 <= load <= 10:
+        raise SubletError("--load must be from 0.001 to 10; 0.8 offers work for 80% of the idle time")
     if chart and chart.suffix.lower() != ".svg":
         raise SubletError("the chart is SVG; give --chart a name that ends in .svg")
     settings = Settings(
@@ -58,23 +60,26 @@ def replay(
         result, course = replay(recorded, settings)
     except ValueError as error:
         raise SubletError(f"{trace}: {error}") from None
-    output.show(result, json)
     if chart:
         from sublet_cli import charts
 
         _write(chart, charts.replay(trace.name, result, course))
+    output.show(result, json)
+    if not any(it.submitted for it in result.lengths):
+        output.note("no guest arrived: the trace has too little idle time for this load; record a few days")
 
 
 async def export_trace(
     file: Annotated[Path | None, Parameter(help="Default: standard output.")] = None,
     /,
     *,
-    since: Annotated[str, Parameter(metavar="DURATION", help="How far back. 30 days are kept.")] = "30d",
+    since: Since = "30d",
 ) -> None:
     """Write when owners held their GPUs, as CSV for sublet replay. It works on a cluster that only observes."""
+    seconds = period(since)
     async with sublet.AsyncClient() as client:
         events, gpus, now = await client.transitions(), await client.gpus(), time.time()
     if not gpus:
         raise SubletError("no node has reported any GPUs yet; see: sublet status")
-    text = traces.as_csv(traces.from_events(events, gpus, now - duration("--since", since), now))
+    text = traces.as_csv(traces.from_events(events, gpus, now - seconds, now))
     _write(file, text) if file else print(text, end="")
