@@ -21,7 +21,7 @@ def parse_duration(value: str | float) -> float:
     elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
         seconds = sum(float(n or 0) * _SECONDS[unit] for n, unit in zip(clock.groups(), "dhms", strict=True))
     else:
-        raise ValueError(f"{value!r} is not a duration; write it like 90s, 5m, 1h30m or 1:30:00")
+        raise ValueError(f"{value!r} is not a duration; write it like 90s, 5m, 1h30m, 7d or 1:30:00")
     if seconds > _MAX_SECONDS:
         raise ValueError(f"{value!r} is over ten years; write it like 90s, 5m or 1h30m")
     return seconds

@@ -15,6 +15,7 @@ from rich.text import Text
 from sublet import sweeps
 from sublet.contracts.api import Cancelled, Drains, Explanation, Status
 from sublet.contracts.backup import BackupEnd
+from sublet.contracts.base import trace_id
 from sublet.contracts.checks import Check, Listed
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import GpuPulse, Pulse
@@ -226,7 +227,7 @@ def _job(job: Job) -> list[Table | str]:
         "retries": f"{job.retries_used} of {job.retries} used" if job.retries else None,
         "submitted": date_and_time(job.submitted_at),
         "ended": date_and_time(job.ended_at),
-        "trace": job.traceparent.split("-")[1],
+        "trace": trace_id(job.traceparent),
     }
     parts: list[Table | str] = [
         table(["JOB", job.id], (fact for fact in facts.items() if fact[1] is not None))

@@ -5,6 +5,7 @@ from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from sublet.contracts.base import trace_id
 from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted, OwnerSignal
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
@@ -77,7 +78,7 @@ class Telemetry:
             times.ended_at = at
             fields |= {
                 "job_id": times.grant.launch.job_id,
-                "trace_id": self.traceparents[lease_id].split("-")[1],
+                "trace_id": trace_id(self.traceparents[lease_id]),
             }
             if times.stopped_at and outcome.started_at:
                 name = "eviction" if outcome.status == "preempted" else "stop"

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
+from sublet.contracts.base import trace_id
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job
@@ -62,7 +63,7 @@ def job_detail(job: Job) -> dict[str, object]:
         "command": shlex.join(job.command),
         "submitted_at": job.submitted_at,
         "exit_code": job.exit_code,
-        "trace_id": job.traceparent.split("-")[1],
+        "trace_id": trace_id(job.traceparent),
         "attempts": [
             {
                 "number": it.number,

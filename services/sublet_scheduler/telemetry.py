@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Iterable
+from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from sublet.contracts.jobs import Attempt, Job
+from sublet.contracts.base import trace_id
+from sublet.contracts.jobs import Attempt, Job, JobState
+from sublet.contracts.leases import Outcome
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
 from sublet_scheduler.book import Change
@@ -49,8 +52,11 @@ class Telemetry:
         self.untraced: set[str] = set()
         self._overruled: frozenset[tuple[str, str | None]] = frozenset()
         self._silent: set[str] = set()
-        for state in ("queued", "running"):
-            _JOBS.labels(state).set(0)
+        # Prometheus sees no increase in a series that starts at 1.
+        for state in get_args(JobState):
+            _JOBS.labels(state).set(0) if state in ("queued", "running") else _FINISHED.labels(state)
+        for status in (*get_args(Outcome), "lost"):
+            _ATTEMPTS.labels(status)
         for job in jobs:
             if job.array:
                 _JOBS.labels("queued").inc(_unrecorded(job))
@@ -74,7 +80,7 @@ class Telemetry:
             if before:
                 _JOBS.labels(before.state).dec()
             (_FINISHED if job.finished else _JOBS).labels(job.state).inc()
-            fields = {"state": job.state, "reason": job.reason, "trace_id": job.traceparent.split("-")[1]}
+            fields = {"state": job.state, "reason": job.reason, "trace_id": trace_id(job.traceparent)}
             log.log(
                 logging.INFO if job.finished else logging.DEBUG,
                 f"job {job.state}",

@@ -94,6 +94,8 @@ def test_every_service_has_metrics_and_structured_logs(up):
             "executor": {'sublet_handback_seconds_count{signal="claim"}': 1, "sublet_claims": 1},
             "scheduler": {
                 'sublet_jobs_finished_total{state="succeeded"}': 1,
+                'sublet_jobs_finished_total{state="expired"}': 0,
+                'sublet_attempts_ended_total{status="lost"}': 0,
                 'sublet_jobs{state="running"}': 0,
             },
             "sensor": {'sublet_gpus{simulated="true",state="claimed"}': 1},

@@ -36,3 +36,7 @@ class Now(NamedTuple):
 
     clock: float
     wall: float
+
+
+def trace_id(traceparent: str) -> str:
+    return traceparent.split("-")[1]

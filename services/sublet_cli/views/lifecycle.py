@@ -4,6 +4,7 @@ The record's times come from the scheduler's clock and from each node's, which m
 is measured by itself and laid after the last: none is negative, and time spent running is the node's own.
 """
 
+from sublet.contracts.base import trace_id
 from sublet.contracts.jobs import Job
 from sublet.contracts.views import Lifecycle, Phase, Span
 from sublet.errors import SubletError
@@ -60,7 +61,7 @@ def of(job: Job, now: float) -> Lifecycle:
     return Lifecycle(
         id=job.id,
         state=job.state,
-        trace_id=job.traceparent.split("-")[1],
+        trace_id=trace_id(job.traceparent),
         submitted_at=job.submitted_at,
         seconds=offset,
         spans=tuple(spans),
