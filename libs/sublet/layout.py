@@ -88,6 +88,11 @@ def parse(description: Mapping[str, object]) -> Layout:
         else:
             words[key] = _is_on(key, value)
     counts.pop("gpu_threads", None)  # the program's own business
+    if "gpus_per_rank" in counts and description.get("gpus") is not None:
+        raise ValueError(
+            "gpus and gpus_per_rank both say how many GPUs; leave one of them out, "
+            "or say how many ranks have GPUs with gpu_processes"
+        )
     if "gpus_per_rank" in counts and "gpu_processes" not in counts:
         counts["gpu_processes"] = counts.get("cpu_processes", 1)
     said = {words[key] for key in ("mpi", "use_mpi", "cpu_process_type") if key in words}
@@ -104,6 +109,8 @@ def override(description: Mapping[str, Any], changes: Mapping[str, Any]) -> dict
     """Each change replaces whatever said the same, in any spelling."""
     replaced = {_MEANS.get(key, key) for key in changes}
     replaced |= {"use_mpi", "cpu_process_type"} if "mpi" in changes else set()
+    replaced |= {"gpus_per_rank"} if "gpus" in changes else set()
+    replaced |= {"gpu_processes"} if "gpus_per_rank" in changes and "gpus" in description else set()
     kept: dict[str, Any] = {}
     for key, value in description.items():
         name = _MEANS.get(key, key)

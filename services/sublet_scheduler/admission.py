@@ -86,8 +86,6 @@ def _layout(asked: Submission) -> Layout | None:
         return None
     if asked.cpus:
         raise ValueError("a job with a layout gets cpu_threads cores for each rank; leave out cpus")
-    if asked.gpus != 1 and "gpus_per_rank" in asked.layout:
-        raise ValueError("gpus and gpus_per_rank both say how many GPUs; leave one of them out")
     return layout.parse({**asked.layout, **({"gpus": asked.gpus} if asked.gpus != 1 else {})})
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sublet import layout
-from sublet.client import jobfile
+from sublet.client import jobfile, submission
 from sublet.errors import SubletError
 from sublet_cli.commands.job_flags import JobFlags
 
@@ -73,6 +73,7 @@ def test_there_are_as_many_ranks_as_the_larger_count_and_the_first_have_the_gpus
         ({"gpus_per_rank": 9}, "a rank needs 9 GPUs"),
         ({"gpus_per_rank": 0.5}, "nothing is shared"),
         ({"ranks": 2, "processes": 3}, "ranks and processes disagree"),
+        ({"ranks": 2, "gpus_per_rank": 2, "gpus": 4}, "both say how many GPUs"),
         ({"ranks": 0, "gpu_processes": 0}, "1 to 4096 ranks"),
         ({"ranks": "$CPN / ($GPN - 8)"}, "divides by zero"),
         ({"gpu_processes": 0, "gpus_per_rank": "$GPN" + "*1e308" * 15}, "out of range"),
@@ -134,9 +135,20 @@ def test_a_job_file_has_flags_and_a_layout_and_its_paths_are_its_own(tmp_path):
         ('processes = "6:3"\ncpu_process_type = "OS"', {"ranks": "2", "mpi": True}, (2, 3, 1, True)),
         ('processes = "6:3"\ngpu_processes = 2', {"cores_per_rank": "1", "gpus": 1}, (6, 1, 1, False)),
         ('gpus = "$GPN / 2"', {}, (4, 1, 4, False)),
+        ("gpus = 2", {"ranks": "3"}, (3, 1, 2, False)),
+        ("gpus = 2", {"ranks": "3", "gpus_per_rank": "2"}, (3, 1, 6, False)),
+        ("ranks = 3\ngpu_processes = 2", {"gpus_per_rank": "2"}, (3, 1, 4, False)),
+        ("ranks = 3\ngpus_per_rank = 2", {"gpus": 2}, (3, 1, 2, False)),
     ],
 )
 def test_a_flag_overrides_the_file_in_any_spelling(tmp_path, text, flags, expected):
     (file := tmp_path / "job.toml").write_text(text)
     found = plan(JobFlags(file=file, **flags).job(("true",))[1]["layout"])
     assert (found.ranks, found.threads_per_process, found.gpus, found.mpi) == expected
+
+
+def test_an_empty_flag_or_a_layout_that_is_no_dict_is_refused():
+    with pytest.raises(SubletError, match="ranks is ''"):
+        submission.build(*JobFlags(ranks="").job(("true",)))
+    with pytest.raises(SubletError, match="give layout as a dict"):
+        submission.build(["true"], {"layout": "job.toml"})

@@ -56,6 +56,8 @@ def build(command: Command, options: JobOptions) -> Submission:
         raise JobRejected(
             'give each_line as a list of lines, like Path("rates.txt").read_text().splitlines()'
         )
+    if not isinstance(description, Mapping | None):
+        raise JobRejected('give layout as a dict, like {"ranks": 4, "gpus_per_rank": 1}')
     try:
         packed = None if lines is None else sweeps.pack([str(line) for line in lines])
         if packed or options.get("array") is not None:

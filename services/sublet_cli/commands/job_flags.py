@@ -84,15 +84,12 @@ class JobFlags:
         options: dict[str, Any] = {**from_file}
         options |= {name: value for name in _PLAIN_FLAGS if (value := getattr(self, name)) is not None}
         options["env"] = {**options.get("env", {}), **dict(map(_variable, self.env or ()))}
-        described = {name: value for name in _LAYOUT_FLAGS if (value := getattr(self, name))}
+        described = {name: it for name in _LAYOUT_FLAGS if (it := getattr(self, name)) not in (None, False)}
         if described or "layout" in options:
-            if self.gpus is not None:
-                if "gpus_per_rank" in described:
-                    raise SubletError(
-                        "--gpus and --gpus-per-rank both say how many GPUs; leave one of them out"
-                    )
-                described["gpus"] = options.pop("gpus")
-            options["layout"] = layout.override(options.get("layout", {}), described)
+            options.pop("gpus", None)
+            described |= {} if self.gpus is None else {"gpus": self.gpus}
+            before = from_file.get("layout") or ({"gpus": from_file["gpus"]} if "gpus" in from_file else {})
+            options["layout"] = layout.override(before, described)
         if self.each_line:
             options["each_line"] = jobfile.read_lines(self.each_line)
         if self.after:
