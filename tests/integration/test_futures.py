@@ -67,11 +67,23 @@ def test_errors_come_back_with_their_traceback_and_the_worker_lives_on(executor)
 
     before = executor.submit(tasks.place).result()
     error = executor.submit(stumble, KeyError, "lost").exception()
-    assert (type(error), error.args, "in stumble" in str(error.__cause__)) == (KeyError, ("lost",), True)
+    assert (type(error), error.args) == (KeyError, ("lost",))
+    assert "in stumble\n    raise kind(*arguments)\n" in str(error.__cause__)
     assert "Awkward: one" in str(executor.submit(stumble, Awkward, "one", "two").exception())
     assert "cannot pickle" in str(executor.submit(threading.Lock).exception())
     assert "cannot pickle" in str(executor.submit(id, threading.Lock()).exception())
     assert executor.submit(tasks.place).result() == before
+
+
+def test_an_exit_while_one_result_is_delivered_holds_up_no_other(executor, tmp_path):
+    class Exits:
+        def __reduce__(self):
+            return sys.exit, (3,)
+
+    executor.submit(tasks.held, tmp_path).add_done_callback(sys.exit)
+    (tmp_path / "go").touch()
+    assert executor.submit(Exits).exception().code == 3
+    executor.shutdown()
 
 
 def test_a_worker_that_dies_fails_its_task_with_its_stderr_and_the_next_task_runs(executor):

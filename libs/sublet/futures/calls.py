@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -34,13 +35,31 @@ class _Raised(NamedTuple):
     text: str
 
 
+def _code_in(filename: str, make: Callable[..., CodeType], arguments: tuple[object, ...]) -> CodeType:
+    return make(*arguments).replace(co_filename=filename)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle drops the name of a function's file, which tracebacks and `inspect.getsource` need."""
+
+    def reducer_override(self, value: object) -> object:
+        if type(value) is CodeType:
+            return _code_in, (value.co_filename, *self.dispatch_table[CodeType](value))
+        return super().reducer_override(value)
+
+
+def _dumps(value: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def pack(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
     """The import path goes first, since unpickling the call imports its modules."""
     file = io.BytesIO()
     pickle.dump(
         [entry if entry.startswith("/") else os.path.abspath(entry) for entry in map(str, sys.path)], file
     )
-    cloudpickle.dump((function, args, kwargs), file)
+    _Pickler(file).dump((function, args, kwargs))
     return file.getvalue()
 
 
@@ -52,20 +71,20 @@ def run(call: bytes, set_path: Callable[[list[str]], None]) -> tuple[bytes, Verd
         function, args, kwargs = pickle.load(file)
         value = function(*args, **kwargs)
         verdict = value if isinstance(value, Verdict) else Verdict(value)
-        return cloudpickle.dumps(verdict.value), verdict._replace(value=None)
+        return _dumps(verdict.value), verdict._replace(value=None)
     except SystemExit:
         raise
     except BaseException as error:
         text, pickled = traceback.format_exc().rstrip(), b""
         with suppress(Exception):
-            pickled = cloudpickle.dumps(error)
+            pickled = _dumps(error)
         return pickle.dumps(_Raised(pickled, text)), Verdict(None, failed=True)
 
 
 def settle(future: Future[Any], result: bytes | bytearray) -> None:
     try:
         value = pickle.loads(result)
-    except Exception as error:
+    except BaseException as error:  # importing a script can end in `SystemExit`
         error.add_note("The task finished, but its result could not be unpickled here.")
         return future.set_exception(error)
     if isinstance(value, _Raised):
@@ -77,7 +96,7 @@ def _rebuilt(raised: _Raised) -> BaseException:
     error: BaseException
     try:
         error = pickle.loads(raised.error)
-    except Exception:
+    except BaseException:
         error = SubletError(
             f"the task raised an exception that cannot be pickled: {raised.text.splitlines()[-1]}"
         )

@@ -6,6 +6,7 @@ import itertools
 import os
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -98,8 +99,12 @@ class Coordinator:
 
     def _deliver(self) -> None:
         while delivery := self._deliveries.get():
-            with suppress(InvalidStateError):  # cancelled in the meantime
+            try:
                 delivery()
+            except InvalidStateError:
+                pass  # cancelled in the meantime
+            except BaseException:  # such as a callback's `sys.exit`; the other futures still need this thread
+                traceback.print_exc()
             del delivery
 
     # The loop's thread.
