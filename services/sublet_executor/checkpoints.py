@@ -37,6 +37,7 @@ _LAST_SAVE_SECONDS = 120
 # A guest that commits without pause is saved this often at most.
 _REST_SECONDS = 1.0
 _THREADS = 32
+_MOST_TOLD = 10
 # A guest chooses its files' times, and can write to its own archives on a shared filesystem.
 _FILE_ERRORS = (OSError, tarfile.TarError, RecursionError, ValueError, OverflowError, MemoryError)
 
@@ -105,16 +106,18 @@ class Workspace:
         # With several nodes the job may yet fail on another.
         alone = not (self._launch.ranks and any(self._launch.ranks.node_of))
         self._succeeded = outcome.exit_code == 0 and alone
-        if self._commits.loose and not self._commits.names and outcome.status == "preempted":
-            name = min(self._commits.loose)
+        if self._commits.loose and not self._commits.names and outcome.status in ("preempted", "failed"):
             self._say(
-                f"{name!r} in SUBLET_CHECKPOINT_DIR is not kept; write under another name, then rename it"
+                f"{min(self._commits.loose)!r} in SUBLET_CHECKPOINT_DIR is not kept; "
+                "write under another name, then rename it, at the top of that folder"
             )
         self._over.set()
         self._wake.set()
         waits = (self._commits.unsaved or self._saving) and not self._succeeded and not self._task.done()
         self._on_saved = on_saved if waits else None
-        if waits:  # a shared filesystem can hang for ever
+        if waits:
+            self._tell_what_is_left_out()  # the log ends before the last save
+            # A shared filesystem can hang for ever.
             asyncio.get_running_loop().call_later(_LAST_SAVE_SECONDS, self._let_outcome_go)
         if self._transfer:
             self._transfer.reschedule(asyncio.get_running_loop().time() + _LAST_SAVE_SECONDS * waits)
@@ -195,6 +198,7 @@ class Workspace:
         self._common.watcher.catch_up()
         names, commits.unsaved, self._saving = dict(commits.names), False, True
         commits.touched.clear()
+        self._tell_what_is_left_out()
 
         def still_whole() -> bool:
             self._common.watcher.catch_up()
@@ -224,7 +228,7 @@ class Workspace:
             commits.unsaved, name = True, error.args[0]
             if commits.names.get(name) == names[name]:
                 del commits.names[name]
-                self._say(f"{name!r} in SUBLET_CHECKPOINT_DIR changed after its commit, and is left out")
+                commits.spoiled.add(name)
         except FileNotFoundError:  # the guest is tidying up
             self._common.watcher.catch_up()
             commits.unsaved |= commits.names != names
@@ -232,6 +236,11 @@ class Workspace:
             self._complain(str(error) or "the fleet did not take it in time")
         finally:
             self._saving, self._transfer = False, None
+
+    def _tell_what_is_left_out(self) -> None:
+        for name in sorted(self._commits.spoiled)[:_MOST_TOLD]:
+            self._say(f"{name!r} in SUBLET_CHECKPOINT_DIR changed after its commit, and is left out")
+        self._commits.spoiled.clear()
 
     def _complain(self, problem: str) -> None:
         if problem != self._complaint:

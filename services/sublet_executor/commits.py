@@ -27,6 +27,8 @@ class Commits:
         self.loose: set[str] = set()
         # Whatever has been written in place since this was last cleared.
         self.touched: set[str] = set()
+        # Committed and then written in place, which the guest has yet to be told of.
+        self.spoiled: set[str] = set()
         self.unsaved = False
         self.writes = 0
         self._on_commit = on_commit
@@ -36,7 +38,10 @@ class Commits:
         self.writes += bool(mask & flags.MODIFY)
         if self.writes == _MOST_WRITES and mask & flags.MODIFY:
             self._on_flood()
-        self.names.pop(name, None)
+        if self.names.pop(name, None) and mask & flags.MODIFY:
+            self.spoiled.add(name)
+        elif not mask & flags.MODIFY:
+            self.spoiled.discard(name)
         self.loose.discard(name)
         if mask & flags.MOVED_TO and len(self.names) < _MOST_NAMES:
             self.names[name] = time.time()

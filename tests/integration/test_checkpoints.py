@@ -152,6 +152,25 @@ async def test_a_folder_that_was_half_removed_never_replaces_a_whole_one(tmp_pat
     await third.evict()
 
 
+async def test_the_log_names_what_the_next_attempt_will_not_find(tmp_path):
+    folder = await (first := Attempt(tmp_path, 1)).folder()
+    (folder / "run").mkdir()
+    (folder / "run/draft").touch()
+    (folder / "run/draft").rename(folder / "run/state")
+    assert not first.workspace.close(outcome("a", "failed", "exited", 1), None)
+    assert [it.partition(";")[0] for it in first.said] == ["'run' in SUBLET_CHECKPOINT_DIR is not kept"]
+
+    folder = await (second := Attempt(tmp_path, 2)).folder()
+    for name in ("mended", "state"):
+        (folder / "draft").touch()
+        (folder / "draft").rename(folder / name)
+        (folder / name).write_text("half")
+    (folder / "draft").touch()
+    (folder / "draft").rename(folder / "mended")
+    await second.evict()
+    assert second.said == ["'state' in SUBLET_CHECKPOINT_DIR changed after its commit, and is left out"]
+
+
 async def test_a_flood_of_writes_stops_reaching_the_executor_and_the_commit_is_kept(tmp_path):
     folder = await (attempt := Attempt(tmp_path, 1)).folder()
     watcher = attempt.common.watcher
