@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sublet.contracts.base import Now
-from sublet.contracts.jobs import Job, Retry
+from sublet.contracts.jobs import CARRIED_VARIABLES, Job, Retry
 from sublet_scheduler import admission, arrays, jobs
 from sublet_scheduler.limits import History, Quotas
 from sublet_scheduler.waiting import Ticket, Waiting
@@ -104,9 +104,8 @@ class Book:
             self.put(replace(first, repeats=(*first.repeats[1 - _REPEATS_KEPT :], job.id)), now)
             return
         if first:
-            job = jobs.reject(
-                job, f"its key is that of job {first.id}, which runs something else; give another", now.wall
-            )
+            differs = "whose command, folder, variables, layout or tasks differ"
+            job = jobs.reject(job, f"its key is that of job {first.id}, {differs}; give another", now.wall)
         elif not job.finished and (reason := self._quotas.excess(job) or impossibility(job)):
             job = jobs.reject(job, reason, now.wall)
         self.put(job if job.finished or not job.after else self._behind_others(job, now), now)
@@ -129,10 +128,8 @@ class Book:
         others = {job_id: self._own(job_id, job.user) for job_id in job.after}
         for job_id, other in others.items():
             if other is None or other.array_id:
-                advice = "name the whole array" if other else "see: sublet jobs"
-                return jobs.reject(
-                    job, f"it is to run after {job_id!r}, which is no job of yours; {advice}", now.wall
-                )
+                what = "one task; name the whole array" if other else "no job of yours; see: sublet jobs"
+                return jobs.reject(job, f"it is to run after {job_id!r}, which is {what}", now.wall)
         job = replace(job, waiting_for=tuple({it.id: None for it in others.values() if it}))
         for other in filter(None, others.values()):
             job = _after(job, other, now.wall) if other.finished else job
@@ -213,7 +210,9 @@ class Book:
 
 
 def _work(job: Job) -> object:
-    return job.command, job.lines, job.array and job.array.indices
+    """What a repeat must share with the first job of its key. It may come from another shell."""
+    env = {name: value for name, value in job.env.items() if name not in CARRIED_VARIABLES}
+    return job.command, job.cwd, env, job.layout, job.lines, job.array and job.array.indices
 
 
 def _cancelled(job: Job, reason: str, at: float) -> Job:

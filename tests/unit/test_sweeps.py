@@ -137,6 +137,7 @@ def test_a_job_runs_after_others_succeed_and_a_failure_cancels_a_chain_of_any_le
         desk.submit(after=[str(previous)])
     assert (ids(desk), desk.why("2")) == (["1_1", "1_2"], "it runs after job 1")
     desk.end("1_1")
+    assert "is one task; name the whole array" in desk.state.jobs[desk.submit(after=["1_1"])].reason
     desk.restart()
     assert ids(desk) == []
     desk.end("1_2")
@@ -159,14 +160,12 @@ def test_a_repeated_key_names_the_first_job_for_that_user_alone():
     desk = Desk(**gpus(4))
     desk.submit(key="k")
     desk.restart()
-    repeat, others, different = (
-        desk.submit(key="k"),
-        desk.submit("bob", key="k"),
-        desk.submit(key="k", command=["x"]),
-    )
+    repeat, others = desk.submit(key="k", env={"PATH": "/another/shell"}), desk.submit("bob", key="k")
+    changes = {"command": ["x"], "env": {"LR": "0.2"}, "cwd": "/elsewhere", "layout": {"ranks": 2}}
+    different = [desk.submit(key="k", **{name: value}) for name, value in changes.items()]
     desk.restart()
     assert (desk.ask().find(repeat).id, ids(desk)) == ("1", ["1", others])
-    assert "its key is that of job 1" in desk.state.jobs[different].reason
+    assert all("its key is that of job 1" in desk.state.jobs[it].reason for it in different)
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,10 @@ from typing import TypedDict
 import msgspec
 
 from sublet import layout, sweeps
-from sublet.contracts.jobs import Submission
+from sublet.contracts.jobs import CARRIED_VARIABLES, Submission
 from sublet.contracts.leases import Pin
 from sublet.errors import JobRejected
 from sublet.units import parse_duration, parse_size
-
-# So that `python` means on the node what it meant in the caller's shell.
-_CARRIED = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYENV_VERSION")
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -68,7 +65,7 @@ def build(command: Command, options: JobOptions) -> Submission:
             **{key: value for key, value in options.items() if key in Submission.__struct_fields__},
             "command": [os.fspath(word) for word in command],
             "cwd": os.path.abspath(os.path.expanduser(options.get("cwd") or ".")),
-            "env": {name: os.environ[name] for name in _CARRIED if name in os.environ}
+            "env": {name: os.environ[name] for name in CARRIED_VARIABLES if name in os.environ}
             | dict(options.get("env") or {}),
             "each_line": None,
             "packed_lines": packed,

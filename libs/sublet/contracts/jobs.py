@@ -27,6 +27,9 @@ GUEST_VARIABLES = (
     "TRACEPARENT",
 )
 
+# Clients add these, so that `python` means on the node what it meant in the caller's shell.
+CARRIED_VARIABLES = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYENV_VERSION")
+
 _Label = Annotated[str, Meta(max_length=200)]
 
 
