@@ -9,6 +9,8 @@ from itertools import accumulate, chain, groupby
 
 from sublet.units import format_size
 
+# A whole argument of the command that the task's line, or else its index, replaces.
+PLACEHOLDER = "{}"
 MAX_TASKS = 1_000_000
 MAX_LINES_BYTES = 16 * 2**20
 _MAX_LINE_BYTES = 2**14

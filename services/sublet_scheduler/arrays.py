@@ -9,8 +9,6 @@ from sublet.contracts.base import encode
 from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Array, Job, JobState, Submission
 from sublet.units import format_size
 
-# A whole argument of the command that the task's line, or else its index, replaces.
-PLACEHOLDER = "{}"
 # Its record lists each task that was cancelled before its turn.
 MOST_EARLY = 1000
 
@@ -23,7 +21,7 @@ def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
             raise ValueError("max_fails is for an array; give array or each_line too")
         return None, None
     text, limit = sweeps.parse(asked.array, None if packed is None else len(sweeps.unpack(packed)))
-    if packed and (copies := asked.command.count(PLACEHOLDER)) > 1:
+    if packed and (copies := asked.command.count(sweeps.PLACEHOLDER)) > 1:
         longest = max(map(len, map(encode, sweeps.unpack(packed))))
         if copies * longest > MAX_SUBMISSION_BYTES:
             raise ValueError(
@@ -65,7 +63,7 @@ def task(job: Job, index: int) -> Job:
         state="cancelled" if stopped else "queued",
         reason=stopped or "",
         exit_code=None,
-        command=tuple(word if it == PLACEHOLDER else it for it in job.command),
+        command=tuple(word if it == sweeps.PLACEHOLDER else it for it in job.command),
         env=job.env | env,
         array=None,
         lines=None,

@@ -152,3 +152,11 @@ def test_an_empty_flag_or_a_layout_that_is_no_dict_is_refused():
         submission.build(*JobFlags(ranks="").job(("true",)))
     with pytest.raises(SubletError, match="give layout as a dict"):
         submission.build(["true"], {"layout": "job.toml"})
+
+
+@pytest.mark.parametrize(
+    ("array", "word", "told"), [("1-3", "--seed={}", True), ("1-3", "{}", False), (None, "d={}", False)]
+)
+def test_a_placeholder_that_no_task_would_fill_is_pointed_out(capsys, array, word, told):
+    assert JobFlags(array=array).job(("train", word))[0] == ["train", word]
+    assert ("only where it is a whole argument" in capsys.readouterr().err) == told

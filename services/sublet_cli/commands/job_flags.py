@@ -12,6 +12,8 @@ from sublet.client import jobfile
 from sublet.client.submission import JobOptions
 from sublet.contracts.leases import Pin
 from sublet.errors import SubletError
+from sublet.sweeps import PLACEHOLDER
+from sublet_cli import output
 
 _LAYOUT_FLAGS = ("ranks", "cores_per_rank", "gpus_per_rank", "ranks_per_node", "mpi", "see_all_gpus")
 _PLAIN_FLAGS = (
@@ -98,7 +100,17 @@ class JobFlags:
             options["requeue"] = False
         if file and not (command or written):
             raise SubletError(f'{file} has no command; add one, like command = ["python", "train.py"]')
-        return list(command) or written, cast(JobOptions, options)
+        words = list(command) or written
+        if options.keys() & {"array", "each_line"} and any(map(_hides_a_placeholder, words)):
+            output.note(
+                "{} is replaced only where it is a whole argument; within one, "
+                "use a shell, like: sh -c 'python train.py --seed=$SUBLET_TASK_ID'"
+            )
+        return words, cast(JobOptions, options)
+
+
+def _hides_a_placeholder(word: str) -> bool:
+    return PLACEHOLDER in word and word != PLACEHOLDER and "SUBLET_TASK_" not in word
 
 
 def _variable(entry: str) -> tuple[str, str]:
