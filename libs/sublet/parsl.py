@@ -132,7 +132,8 @@ def _with_ranks(numbers: Mapping[str, Any]) -> TaskOptions:
     }
     counts = dict(zip(_RANK_KEYS, (nodes, ranks, each), strict=True))
     told = {f"PARSL_{key.upper()}": str(count) for key, count in counts.items() if count}
-    return {"layout": layout, "env": _NO_LAUNCHERS | told}
+    # The layout stands in for the executor's own `gpus` and `cpus`.
+    return {"layout": layout, "env": _NO_LAUNCHERS | told, "gpus": 1, "cpus": None}
 
 
 def _number(key: str, value: Any) -> Any:

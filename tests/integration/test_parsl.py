@@ -212,7 +212,7 @@ def test_an_mpi_app_runs_across_two_nodes(parsl, fleet, load):
     def hybrid(parsl_resource_specification):
         return "set -u; $PARSL_MPI_PREFIX ./hybrid"
 
-    load(credentials=site.file_of("alice"), cwd=site.folder)
+    load(credentials=site.file_of("alice"), cwd=site.folder, gpus=2, cpus=1)
     assert (
         hybrid(parsl_resource_specification={"num_nodes": 2, "ranks_per_node": 2, "cores": 8}).result() == 0
     )
