@@ -127,10 +127,18 @@ class Attempt:
         assert await self.ready is None
         return Path(self.workspace.folders.checkpoint)
 
-    async def evict(self):
+    async def report(self, *how):
         saved = asyncio.Event()
-        if self.workspace.close(outcome("a", "preempted", "owner_resumed", None), saved.set):
+        if self.workspace.close(outcome("a", *how or ("preempted", "owner_resumed", None)), saved.set):
             await saved.wait()
+
+    async def cleared(self):
+        await asyncio.gather(*self.common.busy)
+        self.common.threads.shutdown()
+
+    async def evict(self):
+        await self.report()
+        await self.cleared()
 
 
 async def test_a_folder_that_was_half_removed_never_replaces_a_whole_one(tmp_path, monkeypatch):
@@ -157,7 +165,8 @@ async def test_the_log_names_what_the_next_attempt_will_not_find(tmp_path):
     (folder / "run").mkdir()
     (folder / "run/draft").touch()
     (folder / "run/draft").rename(folder / "run/state")
-    assert not first.workspace.close(outcome("a", "failed", "exited", 1), None)
+    await first.report("failed", "exited", 1)
+    await first.cleared()
     assert [it.partition(";")[0] for it in first.said] == ["'run' in SUBLET_CHECKPOINT_DIR is not kept"]
 
     folder = await (second := Attempt(tmp_path, 2)).folder()
@@ -200,10 +209,10 @@ async def test_neither_a_hung_filesystem_nor_a_damaged_archive_takes_the_executo
     monkeypatch.setattr(folders, "pack", lambda *_: thaw.wait(40))
     (folder / "draft").touch()
     (folder / "draft").rename(folder / "state")
-    await attempt.evict()
+    await attempt.report()
     assert attempt.common.busy
     thaw.set()
-    await asyncio.wait(attempt.common.busy)
+    await attempt.cleared()
 
     with tarfile.open(tmp_path / "job/1.tar", "w") as archive:
         (entry := tarfile.TarInfo("state")).mtime = 1e300
