@@ -24,6 +24,7 @@ def test_a_sweep_from_a_file_of_lines_is_one_row_and_only_its_failures_are_retri
     again = until(lambda: cluster.client.retry(1, failed=True))
     assert cluster.sublet("wait", again).returncode == 0
     assert cluster.sublet("logs", again).stdout.splitlines()[:2] == [f"[sublet] task {again}_3", "3:c"]
+    assert f"name one, like {again}_3" in cluster.sublet("logs", again, "--attempt", "1").stderr
 
 
 def test_a_job_file_a_key_a_dependency_and_a_progress_bar(up):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from msgspec.structs import replace
 
-from sublet import documents
+from sublet import documents, sweeps
 from sublet.bus.connection import Full, NoResponders
 from sublet.client import local, policies, sensor, submission
 from sublet.client.line import Line, PathLike, encoded
@@ -170,6 +170,11 @@ class AsyncClient:
         """The output of every attempt, or of one. Each ends with a line that says why it ended."""
         if attempt is not None:
             job = await self.job(job_id)
+            if job.array:
+                task = f"{job.id}_{sweeps.indices(job.array.indices)[0]}"
+                raise JobNotFound(
+                    f"job {job.id} is an array, whose tasks have the attempts; name one, like {task}"
+                )
             numbers = [it.number for it in job.attempts]
             if attempt not in numbers:
                 has = f"{numbers[0]} to {numbers[-1]}" if numbers else "none yet"
