@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.health import REASONS, THRESHOLD_CHECKS, Fault, trips_breaker
+from sublet.contracts.health import THRESHOLD_CHECKS, Fault, trips_breaker
 from sublet.contracts.sensor import NodeHealth
 
 TAINT_KEY, TAINT_EFFECT = "sunk.coreweave.com/zombie-quarantine", "NoSchedule"
@@ -25,7 +25,6 @@ _IN_DOUBT = ("unknown", "quarantined")
 # Other nodes read these two parts of a message, for the breaker.
 _OBSERVING = "Observing only."
 _FAULT_LINE = re.compile(r"^GPU \d+ \[(\w+)\]", re.MULTILINE)
-_UUID = re.compile(r"\((GPU-[\w-]+)[^()]*\)$")
 
 
 class Condition(Struct, frozen=True):
@@ -80,15 +79,6 @@ def _faults(health: NodeHealth) -> list[tuple[Gpu, Fault]]:
     return sorted(found, key=lambda it: not it[1].enforced)
 
 
-def _out_of_sight(node: Node, health: NodeHealth) -> list[str]:
-    """The Node's lines on faults that may still hold: the sensor keeps them by UUID, and a hung driver gives none."""
-    uuids = {gpu.uuid for gpu in health.gpus}
-    if not node.condition or (health.checked and all(uuid.startswith("GPU-") for uuid in uuids)):
-        return []
-    lines = filter(_FAULT_LINE.match, node.condition.message.splitlines())
-    return [line for line in lines if (named := _UUID.search(line)) and named[1] not in uuids]
-
-
 def _name(gpu: Gpu) -> str:
     return f"{gpu.uuid}, simulated" if gpu.simulated else gpu.uuid
 
@@ -110,18 +100,16 @@ def _clean_line(gpu: Gpu) -> str:
 
 
 def condition(node: Node, health: NodeHealth, validating: bool, overruled: Collection[str]) -> Condition:
-    faults, unseen = _faults(health), _out_of_sight(node, health)
-    if unseen and not faults:
-        lines = unseen if health.enforcing else [_OBSERVING, *unseen]
-        reason = next((REASONS[it] for it in REASONS if _FAULT_LINE.findall(unseen[0]) == [it]), "unknown")
-        return Condition("True", reason, "\n".join(lines))
+    faults = _faults(health)
+    if not (faults or health.checked) and node.condition and node.condition.status == "True":
+        return node.condition  # a sensor that has just started has yet to show what it has kept
     if not faults and (validating or not health.checked):
         return Condition("Unknown", "validating", "The GPUs are being checked.")
     if not faults:
         in_doubt = any(gpu.state in _IN_DOUBT for gpu in health.gpus)
         status, reason = ("Unknown", "gpu_unknown") if in_doubt else ("False", "passed")
         return Condition(status, reason, "\n".join(map(_clean_line, health.gpus)))
-    lines = [_fault_line(gpu, fault) for gpu, fault in faults] + unseen
+    lines = [_fault_line(gpu, fault) for gpu, fault in faults]
     spared = sorted({it.check for _, it in faults if it.check in overruled or not it.enforced})
     if not health.enforcing:
         lines.insert(0, _OBSERVING)
@@ -134,11 +122,7 @@ def tainted(node: Node, health: NodeHealth, validating: bool, overruled: Collect
     if not health.enforcing:
         return False
     quarantined = any(it.enforced and it.check not in overruled for _, it in _faults(health))
-    return (
-        quarantined
-        or validating
-        or (node.tainted and (not health.checked or bool(_out_of_sight(node, health))))
-    )
+    return quarantined or validating or (node.tainted and not health.checked)
 
 
 def without_sensor(node: Node) -> tuple[Condition, bool]:

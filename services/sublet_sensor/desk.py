@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
@@ -15,7 +14,7 @@ from sublet.bus.connection import Bus, Incoming
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.node import STALE_READING_SECONDS, Denied
+from sublet.contracts.node import Denied
 from sublet.contracts.sensor import (
     GetGpuUse,
     GetHealth,
@@ -55,7 +54,6 @@ class Desk:
         self._store = store
         self._gpus = gpus
         self._advance = advance
-        self._began = time.monotonic()
         self._listener = sockets.listen(config.node.directory, paths.HEALTH_SOCKET, 0o600)
 
     async def serve_here(self) -> None:
@@ -92,7 +90,9 @@ class Desk:
             return Denied(
                 f"{config.node.name} runs no pulses; set health.pulse there, or run sublet pulse on it"
             )
-        checked = self._ward.checked or time.monotonic() - self._began > STALE_READING_SECONDS
+        if not self._ward.checked:
+            self._advance()
+        checked = self._ward.checked
         if not isinstance(request, GetHealth):
             if not checked:
                 await asyncio.sleep(0.02)

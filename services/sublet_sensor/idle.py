@@ -29,6 +29,7 @@ FIRST_LOOK_SECONDS = 0.5
 # With the index, this stands in for the UUID of a GPU that has never answered.
 NAMELESS = "unknown-"
 _LAST_MOMENT_SECONDS = 0.1
+_SILENT = "the driver has stopped answering"
 
 
 class Rules(Struct, frozen=True, kw_only=True):
@@ -147,8 +148,13 @@ class IdleClock:
         """Since anybody's work last warmed it."""
         return now - self._worked_at
 
+    def silent(self, now: float) -> bool:
+        return now - (self._began if self._read_at is None else self._read_at) > STALE_READING_SECONDS
+
     def vacancy(self, now: float) -> Vacancy:
         finding, guest, drain = self._finding, self.guest, self.drain
+        if self._read_at is None and self.silent(now):
+            return Vacancy(_SILENT, passing=False)
         if self._read_at is None or self._holds is None:
             return Vacancy("the node has only just started")
         if guest:
@@ -156,7 +162,7 @@ class IdleClock:
             return Vacancy(_free_state(guest, 0)[1], passing=guest.pulse and not guest.stuck, hung=hung)
         wedged = finding.phantom and self.wedged_since is not None
         obstacle = (
-            ("the driver has stopped answering" if now - self._read_at > STALE_READING_SECONDS else None)
+            (_SILENT if self.silent(now) else None)
             or finding.unknown
             or self._claim()
             or (drain.reason if drain and drain.detach else None)
@@ -208,7 +214,7 @@ class IdleClock:
             self._idle_since = max(self._idle_since, read_at)
 
     def gpu(self, now: float) -> Gpu:
-        stale = self._read_at is not None and now - self._read_at > STALE_READING_SECONDS
+        stale = self.silent(now)
         sample = None if stale else self._sample
         guest = self.guest
         idle_seconds = wait = None
@@ -269,7 +275,7 @@ class IdleClock:
 
     def load(self, now: float) -> GpuLoad:
         sample, uuid = self._sample, self.identity.uuid
-        if sample is None or self._finding.unknown or now - (self._read_at or 0) > STALE_READING_SECONDS:
+        if sample is None or self._finding.unknown or self.silent(now):
             return GpuLoad(uuid=uuid)
         listed = [p for p in sample.processes or () if not _is_display(p, self._rules)]
         sizes = [p.memory_bytes for p in listed if self._is_guest(p, now)]
@@ -316,7 +322,7 @@ class IdleClock:
         if found := self.health.quarantine:
             return "quarantined", found.text
         if stale:
-            return "unknown", "the driver has stopped answering"
+            return "unknown", _SILENT
         if finding.unknown:
             return "unknown", f"{self.drain.reason}; {finding.unknown}" if self.drain else finding.unknown
         if guest and guest.stuck:

@@ -174,14 +174,14 @@ def test_a_taint_outlasts_a_restart_in_which_the_driver_hangs(server, run, drive
     worker = run("sublet-node", "node", node, env=gpus.env, **settings)
     kube = run("sublet-node", "kube", node, **settings)
     node.turn_ready()
-    failed = node.until("True", "pre_flight_failure", tainted=True)
+    node.until("True", "pre_flight_failure", tainted=True)
     assert worker.stop() == 0
     gpus.set(0, every_call="hang")
     worker.start()
     node.turn_ready()
     node.until("True", "pre_flight_failure", tainted=True)
-    assert ask(kube.env["SUBLET_NODE_DIRECTORY"], GetHealth(), NodeHealth).gpus[0].uuid == "unknown-0"
-    assert condition_of(node.get())["message"] == condition_of(failed)["message"]
+    (gpu,) = ask(kube.env["SUBLET_NODE_DIRECTORY"], GetHealth(), NodeHealth).gpus
+    assert (gpu.uuid, gpu.state) == ("unknown-0", "quarantined")
 
 
 def test_observing_shows_a_fault_and_never_taints(server, daemon):

@@ -31,17 +31,22 @@ def health_rules(**settings):
 
 
 class Host:
-    def __init__(self, count=2, model="NVIDIA H100", kept=None, boot="first", clock=0, **settings):
-        self.clock, self.model, self.pulses = clock, model, []
+    def __init__(self, count=2, model="NVIDIA H100", kept=None, boot="first", clock=0, hung=(), **settings):
+        self.clock, self.model, self.pulses, self.hung = clock, model, [], set(hung)
         self.vitals, self.samples = [SOUND] * count, [EMPTY] * count
         self.passes = [[0.4] * 5] * count
         self.speed = lambda source, target: 370
         self.clocks = [IdleClock("n1", index, idle_rules(), clock) for index in range(count)]
         rules = health_rules(**settings)
         self.ward = Ward(Clinic("n1", rules, "x"), rules, self.clocks, boot, kept or {})
-        for index, it in enumerate(self.clocks):
-            it.identify(Identity(uuid=f"GPU-{index}", model=model))
+        for index in set(range(count)) - self.hung:
+            self.answer(index)
         self.hold()
+
+    def answer(self, index, uuid=None):
+        self.hung.discard(index)
+        self.clocks[index].identify(Identity(uuid=uuid or f"GPU-{index}", model=self.model))
+        return self
 
     def hold(self, *guests, **holds):
         for it in self.clocks:
@@ -97,6 +102,8 @@ class Host:
 
     def _look(self):
         for index, it in enumerate(self.clocks):
+            if index in self.hung:
+                continue
             it.observe(self.samples[index], self.clock)
             self.ward.look(index, self.vitals[index], at(self.clock), lost=False, detached=False)
             self.set(index, xids=())

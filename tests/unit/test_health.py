@@ -14,7 +14,7 @@ from sublet.contracts.node import Guest, PulseEnded
 from sublet.contracts.sensor import ClearQuarantine, RequestPulse
 from sublet_sensor.health.store import Saved, Store
 from sublet_sensor.pulse.lines import Began
-from sublet_sensor.samples import Identity, Process
+from sublet_sensor.samples import Process
 from tests.support.samples import GIB, at
 from tests.support.ward import EMPTY, Host
 
@@ -219,7 +219,7 @@ def test_a_mended_link_clears_though_its_other_ends_are_free_only_between_jobs()
 def test_a_bad_link_clears_when_the_gpu_at_its_other_end_has_been_replaced():
     old = with_a_bad_link_mended(2)
     host = Host(kept=old.ward.kept, boot="next", clock=old.clock)
-    host.clocks[1].identify(Identity(uuid="GPU-01"))
+    host.answer(1, "GPU-01")
     assert host.wait(700).states == [LENT] * 2
 
 
@@ -304,6 +304,52 @@ def test_the_breaker_overrules_a_threshold_but_never_the_hardwares_own_word():
     assert host.wait(10).states == [LENT, "hardware_fault"]
     host.ward.overrule([])
     assert host.wait(1).states == ["pre_flight_failure", "hardware_fault"]
+
+
+def restarted(host, **options):
+    return Host(kept=host.ward.kept, clock=host.clock, **options)
+
+
+def test_a_gpu_that_the_driver_will_not_name_keeps_its_faults_however_long_that_lasts():
+    old = settled()
+    old.set(1, xids=(79,))
+    host = restarted(old.wait(1), boot="next", hung=[1])
+    assert (host.wait(5).ward.checked, host.wait(1).ward.checked) == (False, True)
+    assert (host.wait(1000).states, host.gpu(1).uuid) == ([LENT, "hardware_fault"], "unknown-1")
+    assert host.answer(1).wait(310).states == [LENT] * 2
+
+
+def test_clearing_a_gpu_that_the_driver_will_not_name_lasts():
+    old = Host()
+    old.set(1, ecc_lifetime=500)
+    host = restarted(old.wait(1), hung=[1]).wait(6)
+    host.ward.ask(ClearQuarantine((1,)), at(host.clock))
+    assert (host.wait(1).states[1], host.gpu(1).reason) == ("unknown", "the driver has stopped answering")
+    for it in (restarted(host), host.answer(1)):
+        it.set(1, ecc_lifetime=500)
+        assert it.wait(7).states == [LENT] * 2
+
+
+def test_clearing_a_lost_gpu_that_never_had_a_name_outlasts_a_restart():
+    def lost(host):
+        host.ward.look(1, None, at(host.clock), lost=True, detached=False)
+        return host
+
+    host = lost(Host(hung=[1]))
+    assert host.states[1] == "hardware_fault"
+    host.ward.ask(ClearQuarantine(), at(host.clock))
+    assert lost(restarted(host, hung=[1])).states[1] == "unknown"
+    assert sorted(host.answer(1).wait(1).ward.kept) == ["GPU-0", "GPU-1"]
+
+
+def test_a_fault_stays_with_its_card_when_that_is_moved_or_replaced():
+    old = Host()
+    old.set(1, remap_failed=True)
+    old.wait(1)
+    moved = restarted(old, boot="next", hung=[0, 1]).wait(6).answer(0, "GPU-1")
+    assert moved.wait(1).states == ["pre_flight_failure", "unknown"]
+    replaced = restarted(old, boot="next").answer(1, "GPU-01").wait(1)
+    assert restarted(replaced, hung=[1]).wait(6).states == [LENT, "unknown"]
 
 
 def test_stored_health_opens_whole_and_a_damaged_or_newer_file_is_never_overwritten(tmp_path):

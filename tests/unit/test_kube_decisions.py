@@ -90,24 +90,10 @@ def test_a_gpu_that_cannot_be_read_or_is_stuck_has_not_passed(state):
     assert (shown.status, shown.reason) == ("Unknown", "gpu_unknown")
 
 
-def test_a_fault_stands_while_the_driver_will_not_name_its_gpu():
-    def shown(node, *gpus, checked=True):
-        found = replace(health(checked=checked), gpus=gpus)
-        node = replace(node, condition=marks.condition(node, found, False, ()))
-        return replace(node, taints=(OURS,) * marks.tainted(node, found, False, ()))
-
-    (bad,), (sound,), (other,) = (health(*it, detail="bad (GPU-b)").gpus for it in (["ecc"], [], ["manual"]))
-    other, nameless = replace(other, index=4, uuid="GPU-b"), replace(sound, uuid="unknown-3", state="unknown")
-    failed = shown(READY, bad)
-    assert shown(failed, nameless, checked=False) == shown(failed, nameless) == failed
-    both = shown(failed, nameless, other)
-    assert (both.condition.message.count("["), shown(both, nameless, replace(sound, uuid="GPU-b"))) == (
-        2,
-        failed,
-    )
-    # It is mended, or replaced. And a GPU that never had a fault holds no taint, named or not.
-    assert not any(shown(failed, it).tainted for it in (sound, replace(sound, uuid="GPU-new")))
-    assert not shown(shown(READY, nameless, other), nameless, replace(sound, uuid="GPU-b")).tainted
+def test_a_fault_stands_until_a_restarted_sensor_has_looked():
+    failed = showing("ecc")
+    assert marks.condition(failed, health(checked=False), True, ()) == failed.condition
+    assert marks.condition(failed, health(), False, ()).reason == "passed"
 
 
 def test_a_silent_sensor_ends_a_hold_and_not_a_quarantine():

@@ -45,10 +45,10 @@ def test_a_node_is_drained_while_a_gpu_is_quarantined(faults, options, action):
     assert verdict(*faults, **options).action == action
 
 
-@pytest.mark.parametrize("gpus", [(), (gpu(0), gpu(1, uuid="unknown-1"))])
-def test_a_node_whose_gpus_cannot_be_seen_is_not_resumed(gpus):
+def test_a_gpu_with_no_name_and_no_fault_does_not_keep_a_node_drained():
     nodes = by_name([("n0", SLOW[0], "gpu:2", SLOW[1])])
-    assert judge("n0", NodeHealth(gpus, False, True, True), nodes, 25).action == "none"
+    gpus = (gpu(0, uuid="unknown-0", state="unknown"), gpu(1))
+    assert judge("n0", NodeHealth(gpus, False, True, True), nodes, 25).action == "resume"
 
 
 @pytest.mark.parametrize("faults", [[], [fault("ecc")]])

@@ -68,8 +68,7 @@ def judge(name: str, health: NodeHealth, nodes: Mapping[str, SlurmNode], breaker
         else:
             return Verdict(name, "drain", reason)
 
-    # A quarantine is kept by UUID, so it does not show on a GPU that the driver will not name.
-    if not (health.checked and health.gpus and all(gpu.uuid.startswith("GPU-") for gpu in health.gpus)):
+    if not health.checked:
         return Verdict(name, "none", "its GPUs have not been checked yet")
     why = spared or ("no GPU is quarantined" if health.enforcing else "health.mode is observe")
     return Verdict(name, "resume" if ours else "held_back" if spared else "none", why)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import get_args
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from sublet.contracts.base import MAX_TEXT_CHARACTERS, Now
@@ -24,6 +24,8 @@ from sublet_sensor.health.rules import Rules, fault
 from sublet_sensor.health.verdict import Baseline
 
 _PASSIVE: frozenset[str] = frozenset(get_args(PassiveCheck))
+# The passive checks that read a lasting state, and not an event.
+_STATES = _PASSIVE - {"ecc", "xid"}
 # The first few are kept for good, so that a slow decline cannot drag the yardstick along.
 _FIRST_BASELINES = 5
 _CLEARING = ("passes", "reset", "person")
@@ -44,6 +46,8 @@ class Kept(Struct, frozen=True, kw_only=True):
     last_pulse: LastPulse | None = None
     # Why it must have a pulse before it is lent.
     owed: Trigger | None = None
+    # Where it was last seen, unless another GPU has been seen there since.
+    index: int | UnsetType = UNSET
 
 
 class Record:
@@ -156,6 +160,8 @@ class Record:
 
     def tick(self, now: Now) -> None:
         """Where no pulse can vouch for it, a passive fault clears by staying away a little longer."""
+        if self.vitals is None:  # nobody has seen that it is away
+            return
         patience = (self._rules.clear_after + 1) * self._rules.recheck
         for check, found in list(self._faults.items()):
             if check in _PASSIVE and self._may_clear(found) and now.clock - self._seen_at[check] >= patience:
@@ -198,7 +204,8 @@ class Record:
 
     def clear(self) -> None:
         """A person has looked. What the GPU used to do is forgotten if that is what it failed against."""
-        self._forgiven |= {check: it.clears for check, it in self._faults.items() if check in self._present}
+        lasting = self._present if self.vitals else _STATES
+        self._forgiven |= {check: it.clears for check, it in self._faults.items() if check in lasting}
         if self._faults.keys() & {"latency", "clock", "copy"}:
             self.baselines = ()
         if self._faults.keys() - {"manual"}:

@@ -1,6 +1,12 @@
-"""The health of a whole node: looks go into each GPU's record, and the records decide what is lent."""
+"""The health of a whole node: looks go into each GPU's record, and the records decide what is lent.
+
+Records are kept by UUID. A GPU that the driver will not name is taken for the one last seen at its index.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from sublet.contracts.base import Now
 from sublet.contracts.health import Vitals
@@ -28,21 +34,28 @@ class Ward:
         self._rules = rules
         self._clocks = clocks
         self._boot_id = boot_id
-        # It has GPUs that are absent just now, too.
+        # By UUID. These two have GPUs that are absent just now, too.
         self._kept = dict(kept)
-        self._records: dict[int, tuple[str, Record]] = {}
+        self._opened: dict[str, Record] = {}
+        self._last_seen = {it.index: uuid for uuid, it in kept.items() if it.index is not UNSET}
+        self._records: dict[int, Record] = {}
         self._overruled: frozenset[str] = frozenset()
         self._detached: set[int] = set()
         self._wedged: set[int] = set()
 
     @property
     def kept(self) -> dict[str, Kept]:
-        return self._kept | {
-            uuid: it.kept for uuid, it in self._records.values() if not uuid.startswith(NAMELESS)
+        indices = {uuid: index for index, uuid in self._last_seen.items()}
+        every = self._kept | {uuid: it.kept for uuid, it in self._opened.items()}
+        return {
+            uuid: replace(it, index=indices.get(uuid, UNSET))
+            for uuid, it in every.items()
+            if uuid in indices or not uuid.startswith(NAMELESS)
         }
 
     @property
     def checked(self) -> bool:
+        """Each GPU has had a look, or has been given up on."""
         return len(self._records) == len(self._clocks)
 
     def look(self, index: int, vitals: Vitals | None, now: Now, *, lost: bool, detached: bool) -> None:
@@ -64,9 +77,12 @@ class Ward:
 
     def advance(self, now: Now) -> tuple[list[int], StartPulse | None]:
         """The GPUs whose health or readiness has changed, and the process to start, if there is one."""
+        for index, clock in enumerate(self._clocks):
+            if index in self._records or clock.silent(now.clock):
+                self._record(index, now)
         uuids = {clock.identity.uuid for clock in self._clocks}
         all_named = not any(uuid.startswith(NAMELESS) for uuid in uuids)
-        for index, (_, record) in self._records.items():
+        for index, record in self._records.items():
             record.overruled = self._overruled
             if all_named:
                 record.keep_peers(uuids)
@@ -78,7 +94,7 @@ class Ward:
                 self._wedged.add(index)
                 record.suspect()
         start = self.clinic.next(self._patients(now), now)
-        return [index for index, (_, it) in self._records.items() if self._show(index, it, now)], start
+        return [index for index, it in self._records.items() if self._show(index, it, now)], start
 
     def pulse_ended(self, ended: PulseEnded | None, now: Now) -> None:
         """None means that the executor has gone."""
@@ -114,16 +130,20 @@ class Ward:
 
     def _record(self, index: int, now: Now) -> Record:
         uuid = self._clocks[index].identity.uuid
-        if index not in self._records or self._records[index][0] != uuid:
-            self._kept = self.kept
-            self._records[index] = uuid, Record(self._rules, self._boot_id, self._kept.get(uuid), now)
-            self._records[index][1].overruled = self._overruled
-        return self._records[index][1]
+        if uuid.startswith(NAMELESS):
+            uuid = self._last_seen.setdefault(index, uuid)
+        elif self._last_seen.get(index) != uuid:
+            self._last_seen = {at: it for at, it in self._last_seen.items() if it != uuid} | {index: uuid}
+        if uuid not in self._opened:
+            self._opened[uuid] = Record(self._rules, self._boot_id, self._kept.get(uuid), now)
+            self._opened[uuid].overruled = self._overruled
+        self._records[index] = self._opened[uuid]
+        return self._records[index]
 
     def _patients(self, now: Now) -> list[Patient]:
         return [
             Patient(index, self._clocks[index].identity, record, self._clocks[index].vacancy(now.clock))
-            for index, (_, record) in sorted(self._records.items())
+            for index, record in sorted(self._records.items())
         ]
 
     def _show(self, index: int, record: Record, now: Now) -> bool:
