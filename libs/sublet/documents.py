@@ -3,12 +3,16 @@
 import csv
 import io
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sublet.errors import SubletError
+from sublet.units import plural
+
+_TITLE_LINES = 50
 
 
 def read_text(path: Path, kind: str) -> str:
@@ -44,25 +48,58 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return seen
 
 
-def read_rows(path: Path, kind: str, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each row's place, for an error, and its cells in the order of `columns`. Other columns are passed over."""
-    text = read_text(path, kind).lstrip()
-    separator = max(",;\t", key=text.partition("\n")[0].count)
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        heading = [cell.strip().lower() for cell in next(rows, [])]
-        if any(heading.count(name) != 1 for name in columns):
-            raise SubletError(f"{path}: its first line must name the columns {','.join(columns)}, once each")
-        places = [heading.index(name) for name in columns]
-        for row in rows:
-            if any(map(str.strip, row)):
-                if len(row) != len(heading):
+def _column(cell: str) -> str:
+    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
+
+
+class Table:
+    """CSV, as a script or a spreadsheet saves it. Its header names each of `required`, and may come below a title."""
+
+    def __init__(self, path: Path, kind: str, required: Sequence[str]) -> None:
+        self._path = path
+        self._lines = io.StringIO(read_text(path, kind)).readlines()
+        headers = (
+            (number, separator, names)
+            for number, line in enumerate(self._lines[:_TITLE_LINES], 1)
+            for separator in ",;\t|"
+            if set(required) <= set(names := [_column(cell) for cell in line.split(separator)])
+        )
+        if not (header := next(headers, None)):
+            raise SubletError(
+                f"{path} has no header; its first line must name the columns {','.join(required)}"
+            )
+        self._header_line, self.separator, self.columns = header
+
+    def rows(self, wanted: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+        """Each row's place, for an error, and its cells in these of its `columns`."""
+        for name in (it for it in wanted if self.columns.count(it) > 1):
+            raise SubletError(f"{self._path} has two columns named {name}; delete one")
+        places = [self.columns.index(name) for name in wanted]
+        body = self._lines[self._header_line :]
+        reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True, strict=True)
+
+        def where() -> str:
+            return f"{self._path}, line {self._header_line + reader.line_num}"
+
+        try:
+            for row in reader:
+                cells = [cell.strip() for cell in row]
+                if not any(cells) or cells[0].startswith("# "):
+                    continue
+                if len(cells) <= max(places) or any(cells[len(self.columns) :]):
                     raise SubletError(
-                        f"{path}, line {rows.line_num}: {len(row)} cells, under {len(heading)} headings"
+                        f"{where()}: it has {plural(len(cells), 'cell')} where the header has "
+                        f"{len(self.columns)}; mend the row, or delete it"
                     )
-                yield f"{path}, line {rows.line_num}", [row[at].strip() for at in places]
-    except csv.Error as error:
-        raise SubletError(f"{path}, line {rows.line_num} is not CSV: {error}") from None
+                # Files that have been joined repeat the header.
+                if any(_column(cells[at]) != self.columns[at] for at in places):
+                    yield where(), [cells[at] for at in places]
+        except csv.Error as error:
+            raise SubletError(f"{where()}: {error}; check its quotes") from None
+
+
+def read_rows(path: Path, kind: str, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    return Table(path, kind, columns).rows(columns)
 
 
 def as_cell(text: str) -> str:

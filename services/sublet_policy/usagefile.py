@@ -1,10 +1,8 @@
-"""Recorded use, in CSV, as a script or a spreadsheet saves it."""
+"""Recorded use, in CSV."""
 
-import csv
-import io
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -18,9 +16,7 @@ from sublet_policy.replay import Sample
 _KEYS = ("time_s", "host", "user")
 _AMOUNTS = ("cpu_cores", "memory_bytes", "gpus", "idle_gpus", "gpu_memory_bytes")
 _COLUMNS = (*_KEYS, *_AMOUNTS, "kind", "groups", "program")
-_HEADER = "time_s,host,user,cpu_cores,memory_bytes"
 _UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
-_TITLE_LINES = 50
 
 _Amounts = dict[str, float | None]
 
@@ -30,15 +26,20 @@ def read(path: Path, policies: Sequence[Policy], say: Callable[[str], None]) -> 
     needed: dict[str, str] = {
         ("gpus" if key == "gpu_hours" else key): it.name for it in policies for key in it.above
     }
+    table = documents.Table(path, "usage file", _KEYS)
+    for name in sorted(needed.keys() - set(table.columns)):
+        raise SubletError(f"{path} has no column {name}, which policy {needed[name]!r} needs; add it")
+    columns, separator = [it for it in _COLUMNS if it in table.columns], table.separator
     kinds = sorted({it.kind for it in policies}) or ["login"]
     # By time, host, user and kind: the groups, and each program's amounts.
     found: dict[tuple[float, str, str, Kind], tuple[tuple[str, ...], dict[str, _Amounts]]] = {}
-    for line, row, delimiter in _rows(path, needed):
+    for where, cells in table.rows(columns):
+        row = dict(zip(columns, cells, strict=True))
         try:
-            time_s = _number("time_s", row["time_s"], delimiter)
+            time_s = _number("time_s", row["time_s"], separator)
             if time_s is None or not row["host"] or not row["user"]:
                 raise ValueError("time_s, host and user must all be given; fill them in, or delete the row")
-            amounts = {key: _number(key, row[key], delimiter) for key in _AMOUNTS if key in row}
+            amounts = {key: _number(key, row[key], separator) for key in _AMOUNTS if key in row}
             if (named := row.get("kind", "").lower()) not in ("", *get_args(Kind)):
                 raise ValueError(f"kind is {named!r}; write login or guest")
             for kind in (it for it in kinds if named in ("", it)):
@@ -50,7 +51,7 @@ def read(path: Path, policies: Sequence[Policy], say: Callable[[str], None]) -> 
                         "keep one row, or tell them apart with a program column"
                     )
         except ValueError as error:
-            raise SubletError(f"{path}, line {line}: {error}") from None
+            raise SubletError(f"{where}: {error}") from None
     if not found:
         say(f"{path} has no rows of use")
     return [Sample(at, host, _use(user, kind, *rest)) for (at, host, user, kind), rest in found.items()]
@@ -83,52 +84,7 @@ def _use(user: str, kind: Kind, groups: tuple[str, ...], programs: dict[str, _Am
     )
 
 
-def _column(cell: str) -> str:
-    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
-
-
-def _rows(path: Path, needed: dict[str, str]) -> Iterator[tuple[int, dict[str, str], str]]:
-    """Each row's line number, its cells by column, and the file's delimiter."""
-    text = documents.read_text(path, "usage file")
-    lines = text.split("\n", _TITLE_LINES)[:_TITLE_LINES]
-    headers = (
-        (skip, delimiter, names)
-        for skip, line in enumerate(lines)
-        for delimiter in ",;\t|"
-        if set(_KEYS) <= set(names := [_column(cell) for cell in line.split(delimiter)])
-    )
-    if not (header := next(headers, None)):
-        raise SubletError(
-            f"{path} has no header with time_s, host and user; begin it with the line {_HEADER}"
-        )
-    skip, delimiter, names = header
-    for name in (it for it in _COLUMNS if names.count(it) > 1):
-        raise SubletError(f"{path} has two columns named {name}; delete one")
-    for name in sorted(needed.keys() - set(names)):
-        raise SubletError(f"{path} has no column {name}, which policy {needed[name]!r} needs; add it")
-    body = io.StringIO("".join(text.split("\n", skip + 1)[skip + 1 :]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    width = max(index for index, name in enumerate(names) if name in _COLUMNS) + 1
-    try:
-        for raw in reader:
-            cells, line = [cell.strip() for cell in raw], skip + 1 + reader.line_num
-            if (
-                not any(cells)
-                or cells[0].startswith("# ")
-                or _column(cells[names.index("time_s") % len(cells)]) == "time_s"
-            ):
-                continue
-            if len(cells) < width or any(cells[len(names) :]):
-                raise SubletError(
-                    f"{path}, line {line}: it has {len(cells)} cells where the header has {len(names)}; "
-                    "mend the row, or delete it"
-                )
-            yield line, dict(zip(names, cells, strict=False)), delimiter
-    except csv.Error as error:
-        raise SubletError(f"{path}, line {skip + 1 + reader.line_num}: {error}; check its quotes") from None
-
-
-def _number(column: str, text: str, delimiter: str) -> float | None:
+def _number(column: str, text: str, separator: str) -> float | None:
     if text.lower() in _UNKNOWN:
         return None
     plain = text
@@ -136,7 +92,7 @@ def _number(column: str, text: str, delimiter: str) -> float | None:
         r"[1-9]\d{0,2}(?:([,.' \u00a0\u202f])\d{3})(?:\1\d{3})+|[1-9]\d{0,2}[' \u00a0\u202f]\d{3}", text
     ):
         plain = re.sub(r"\D", "", text)
-    elif re.fullmatch(r"[1-9]\d{0,2},\d{3}" if delimiter != ";" else r"[1-9]\d{0,2}[,.]\d{3}", text):
+    elif re.fullmatch(r"[1-9]\d{0,2},\d{3}" if separator != ";" else r"[1-9]\d{0,2}[,.]\d{3}", text):
         raise ValueError(
             f"{column} is {text!r}, which may be thousands or a fraction; save the file with commas between "
             "cells, a point for fractions, and no marks for thousands"

@@ -79,7 +79,7 @@ def test_a_row_for_each_program_and_gpu_columns(replay, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "begin it with the line time_s,host"),
+        ("", "must name the columns time_s,host,user"),
         ("time_s,host,user\n", "no column cpu_cores, which policy 'login-cpu' needs"),
         (HEADER + rows([0], cores="lots"), "line 2: cpu_cores is 'lots'"),
         (HEADER + rows([0], cores=-1), "line 2: cpu_cores is '-1'"),
