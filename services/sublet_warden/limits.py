@@ -58,9 +58,8 @@ def live(orders: Iterable[Order], clock: float) -> tuple[Order, ...]:
 
 def covers(limit: Limit, account: Account) -> bool:
     names = {account.name, str(account.uid)}
-    if limit.user is not None:
-        return limit.user in names
-    return names.isdisjoint(limit.but_users) and set(account.groups).isdisjoint(limit.but_groups)
+    meant = names.isdisjoint(limit.but_users) if limit.user is None else limit.user in names
+    return meant and set(account.groups).isdisjoint(limit.but_groups)
 
 
 def least(limits: Sequence[Limit]) -> dict[Resource, int]:

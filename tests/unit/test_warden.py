@@ -48,6 +48,7 @@ def test_a_reboot_takes_off_the_time_that_it_took_and_never_adds_any(wall, left)
         (limit(None, but_users=("bob",), but_groups=("alice",)), True),
         (limit(None, but_users=("alice",)), False),
         (limit(None, but_groups=("staff",)), False),
+        (limit("alice", but_groups=("staff",)), False),
     ],
 )
 def test_whom_a_limit_covers(asked, covered):

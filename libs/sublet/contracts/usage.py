@@ -46,7 +46,7 @@ class UserUse(Struct, frozen=True, kw_only=True):
 class Limit(Struct, frozen=True, kw_only=True):
     """For a login user's slice. Several combine as the least of each property."""
 
-    # Null is every login user but those in `but_users` and `but_groups`.
+    # Null is every login user but those in `but_users`. Nobody in `but_groups` is limited.
     user: str | None
     cpu_cores: float | None = None
     memory_bytes: int | None = None
