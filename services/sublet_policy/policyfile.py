@@ -1,6 +1,7 @@
 """Policy files, in TOML or JSON, made into policies."""
 
 import difflib
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, cast
@@ -34,7 +35,28 @@ def _no_truth(value: object) -> object:
     return value
 
 
+def _one_name(text: str) -> str:
+    if "," in text:
+        listed = json.dumps([it.strip() for it in text.split(",")], ensure_ascii=False)
+        raise ValueError(f"{text!r} would be read as one name; write a list, like {listed}")
+    return text
+
+
+def _account(text: str) -> str:
+    if text.startswith("@"):
+        raise ValueError(f"{text!r} is nobody's name; a group goes in exempt.groups, with no @")
+    return _one_name(text)
+
+
+def _memory(size: int) -> int:
+    if 0 < size < 2**20:
+        raise ValueError(f'it is {size} bytes; give it a unit, like "4GiB"')
+    return size
+
+
 def _host_pattern(text: str) -> str:
+    if not re.search(r"[\[{]", text):  # within these a comma has a meaning
+        _one_name(text)
     if re.search(r"^\*|(?<!\\)[\w-]\*", text):
         raise ValueError(f"{text!r} is read as a regular expression; write .* where you mean any text")
     try:
@@ -59,7 +81,8 @@ def _name(text: str) -> str:
 
 
 _Word = Annotated[str, Field(min_length=1, max_length=400)]
-_Words = Annotated[tuple[_Word, ...], BeforeValidator(_listed)]
+_Accounts = Annotated[tuple[Annotated[_Word, AfterValidator(_account)], ...], BeforeValidator(_listed)]
+_Memory = Annotated[Bytes, AfterValidator(_memory)]
 _Number = Annotated[float, BeforeValidator(_no_truth), Field(ge=0, le=1e9)]
 
 
@@ -84,16 +107,16 @@ class _Table(BaseModel):
 
 class _Above(_Table):
     cpu_cores: _Number | None = None
-    memory_bytes: Bytes | None = Field(default=None, alias="memory")
+    memory_bytes: _Memory | None = Field(default=None, alias="memory")
     gpus: _Number | None = None
     idle_gpus: _Number | None = None
-    gpu_memory_bytes: Bytes | None = Field(default=None, alias="gpu_memory")
+    gpu_memory_bytes: _Memory | None = Field(default=None, alias="gpu_memory")
     gpu_hours: _Number | None = None
 
 
 class _Tier(_Table):
     cpu_cores: Annotated[_Number, Field(ge=0.01)] | None = None
-    memory_bytes: Bytes | None = Field(default=None, alias="memory")
+    memory_bytes: Annotated[_Memory, Field(gt=0)] | None = Field(default=None, alias="memory")
     max_gpus: Annotated[int, BeforeValidator(_no_truth), Field(ge=0, le=10**6)] | None = None
     share: Annotated[_Number, Field(ge=1e-6, le=1)] | None = None
 
@@ -101,8 +124,6 @@ class _Tier(_Table):
     def _limits_something(self) -> Self:
         if not self.model_dump(exclude_none=True):
             raise ValueError("it limits nothing; give cpu_cores or memory, or else max_gpus or share")
-        if self.memory_bytes is not None and self.memory_bytes < 2**20:
-            raise ValueError(f'memory is {self.memory_bytes} bytes; give it a unit, like "4GiB"')
         return self
 
     @property
@@ -118,8 +139,8 @@ class _Penalty(_Table):
 
 
 class _Exempt(_Table):
-    users: _Words = ()
-    groups: _Words = ()
+    users: _Accounts = ()
+    groups: _Accounts = ()
     programs: Annotated[tuple[Annotated[_Word, AfterValidator(_program)], ...], BeforeValidator(_listed)] = ()
 
 
@@ -129,7 +150,7 @@ class _Policy(_Table):
     hosts: Annotated[
         tuple[Annotated[_Word, AfterValidator(_host_pattern)], ...], BeforeValidator(_listed)
     ] = (".*",)
-    users: _Words = ()
+    users: _Accounts = ()
     above: _Above | None = None
     query: str | None = Field(default=None, min_length=1, max_length=8000)
     base: _Tier | None = None
