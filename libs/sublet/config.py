@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
 
 from sublet import configfile, paths
 from sublet.contracts.health import MAX_RUNS
@@ -100,6 +108,21 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_truth_for_a_number(cls, given: object, check: Callable[[object], object]) -> object:
+        """`cap = false` would be a cap of 0, and `idle_temp_max = true` a limit of 1 °C."""
+        value = check(given)
+        pairs = (
+            zip(given.values(), value.values(), strict=True)
+            if isinstance(given, dict) and isinstance(value, dict)
+            else [(given, value)]
+        )
+        for written, read in pairs:
+            if isinstance(written, bool) and not isinstance(read, bool):
+                raise ValueError(f"{str(written).lower()} is not a number; write one, or leave it out")
+        return value
+
 
 class Harvest(_Section):
     enabled: bool = False
@@ -144,7 +167,7 @@ class Health(_Section):
     runs: int = Field(default=5, ge=1, le=MAX_RUNS)
     pulse_timeout: Seconds = Field(default=120, ge=1, le=86400)
     poll: Seconds = Field(default=5, ge=0.05, le=3600)
-    directory: str | None = None
+    directory: Folder | None = None
     breaker_pct: float = Field(default=25, ge=0, le=100)
     max_lifetime_ecc: int = Field(default=100, ge=0)
     idle_temp_max: float = Field(default=70, gt=0, le=200)
@@ -374,7 +397,8 @@ def load(
         for error in invalid.errors():
             key = ".".join(str(part) for part in error["loc"][:2])
             cause = error.get("ctx", {}).get("error") or f"{error['msg']}, not {error['input']!r}"
-            problems.append(f"{origins.get(key, 'config')}: {key}: {cause}")
+            entry = "".join(f".{part}" for part in error["loc"][2:] if isinstance(part, str))
+            problems.append(f"{origins.get(key, 'config')}: {key}{entry}: {cause}")
         raise SubletError("\n".join(problems)) from None
     if config.health.require_pulse and config.harvest.allow_exec and not config.pulses:
         raise SubletError(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sublet import documents
+from sublet.errors import SubletError
 
 _TRAINPULSE_ONLY = ("interval", "mode", "history_size", "rules", "diagnoses")
 _FILE_SETTINGS = (
@@ -20,6 +21,8 @@ _FILE_SETTINGS = (
 
 def read(path: Path, say: Callable[[str], None]) -> dict[str, Any]:
     data = documents.read(path, "config file", '{"harvest": {"enabled": true}}')
+    if isinstance(data.get("policy"), list):
+        raise SubletError(f"{path}: policies are not settings; give their file to: sublet policy apply")
     if data.keys() & {"addr", *_TRAINPULSE_ONLY}:
         data = _from_trainpulse(data, lambda text: say(f"{path}: {text}"))
     flat = _flatten(data)
