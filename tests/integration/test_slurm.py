@@ -276,10 +276,15 @@ def run_hook(hooks, name, **env):
 def test_no_mistake_in_the_setup_fails_a_hook_or_costs_a_job_its_claim(up, tmp_path):
     cluster = up(env=NO_PULSES)
     hooks = install_hooks(tmp_path / "hooks", SUBLET_STATE=cluster.state, SLURM_CONF=tmp_path / "missing")
-    configure(hooks, SUBLET_SLURM_LEND_IDLE_AFTER="soon")
+    configure(hooks, SUBLET_SLURM_LEND_IDLE_AFTER="soon", SUBLET_SLURM_WAIT_SECONDS="20s")
+    sound = (hooks / "settings").read_text()
+    (hooks / "settings").write_text(f'{sound}SUBLET_SLURM_ASK_EVERY="5m\n')
     uuid = cluster.until_gpu(1, "harvestable").uuid
     try:
         said = run_hook(hooks, "prolog", SLURM_JOB_GPUS="0")
+        (hooks / "settings").write_text(sound)
+        assert "hooks/settings" in said
+        assert "ignoring SUBLET_SLURM_WAIT_SECONDS" in said
         assert "ignoring SUBLET_SLURM_LEND_IDLE_AFTER" in said
         assert "claiming every GPU, since Slurm's numbering is not known" in said
         run_hook(hooks, "prolog", SLURM_JOB_ID="70", SLURM_JOB_GPUS="0", CUDA_VISIBLE_DEVICES=uuid)
