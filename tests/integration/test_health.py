@@ -29,6 +29,7 @@ def test_a_slow_gpu_is_quarantined_shown_everywhere_kept_across_a_restart_and_cl
     assert [name for name in metrics if name.startswith("sublet_gpu_fault_measured") and "limit_ms" in name]
     past = until(lambda: (found := cluster.json("pulses"))[1:] and found)
     assert [(it["trigger"], it["outcome"]) for it in past[:2]] == [("join", "passed"), ("request", "failed")]
+    assert "there is no node 'typo'" in cluster.sublet("pulses", "typo").stderr
     warned = cluster.sublet("claim", "--gpu", "1", "--", "true")
     assert (warned.returncode, "GPU 1 is quarantined (latency_threshold_exceeded" in warned.stderr) == (
         0,

@@ -7,6 +7,7 @@ from cyclopts import App, Parameter
 from sublet import simulated
 from sublet.client import sensor
 from sublet.client.aio import AsyncClient
+from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import MAX_RUNS
 from sublet.errors import SubletError, Unreachable
 from sublet_cli import output
@@ -25,6 +26,12 @@ def _node_runs_here() -> bool:
         return False
 
 
+def _of_node(node: str, gpus: list[Gpu]) -> list[Gpu]:
+    if not (own := [gpu for gpu in gpus if gpu.node == node]):
+        raise SubletError(f"there is no node {node!r}; see: sublet gpus")
+    return own
+
+
 async def health(
     node: Annotated[str | None, Parameter(help="Default: every node.")] = None, /, *, json: JsonFlag = False
 ) -> None:
@@ -36,9 +43,7 @@ async def health(
             if not _node_runs_here():
                 raise
             gpus = list((await client.health()).gpus)
-    if node is not None and not (gpus := [gpu for gpu in gpus if gpu.node == node]):
-        raise SubletError(f"there is no node {node!r}; see: sublet gpus")
-    output.show(gpus, json, view="health")
+    output.show(gpus if node is None else _of_node(node, gpus), json, view="health")
 
 
 async def pulse(
@@ -82,7 +87,10 @@ async def pulses(
 ) -> None:
     """List past pulses."""
     async with AsyncClient() as client:
-        output.show(await client.pulses(node or "", within_seconds=duration("--since", since)), json)
+        found = await client.pulses(node or "", within_seconds=duration("--since", since))
+        if node and not found:  # a node that has been removed still has its history
+            _of_node(node, await client.gpus())
+    output.show(found, json)
 
 
 quarantine = App(name="quarantine", help="Set or clear a quarantine by hand.")
