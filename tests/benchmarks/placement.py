@@ -1,4 +1,4 @@
-"""Both placement policies, as means of three seeds: on the traces named as FILE:WARMUP, or else on made-up ones."""
+"""Both placement policies: three seeds on each trace named as FILE:WARMUP, or else ten made-up traces of each kind."""
 
 import argparse
 from pathlib import Path
@@ -11,8 +11,8 @@ from tests.support.traces import DAY, KINDS, generate
 FIGURES = ("wasted_gpu_hours", "mean_turnaround_hours", "completed_gpu_hours")
 
 
-def row(name, trace, *settings, declared="exact"):
-    results = [replay(trace, Settings(*settings, seed, declared))[0] for seed in (1, 2, 3)]
+def row(name, samples, *settings, declared="exact"):
+    results = [replay(it, Settings(*settings, seed, declared))[0] for seed, it in enumerate(samples, 1)]
     waste, turnaround, completed = (fmean(getattr(it, figure) for it in results) for figure in FIGURES)
     long_ones = fmean(it.completions["14400"] for it in results)
     what = f"{name:<14}{settings[1]:<5}{settings[0]:<14}{declared:<9}"
@@ -23,14 +23,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="*", metavar="FILE:WARMUP")
     named = [it.rpartition(":") for it in parser.parse_args().traces]
-    given = [(Path(file).stem, traces.read(Path(file)), float(warmup)) for file, _, warmup in named]
+    given = [(Path(file).stem, [traces.read(Path(file))] * 3, float(warmup)) for file, _, warmup in named]
+    made_up = ((kind, [generate(kind, seed=seed) for seed in range(10)], 4 * DAY) for kind in KINDS)
     print(f"{'trace':<14}{'load':<5}{'policy':<14}{'lengths':<9}  wasted  turnaround  completed  4-hour")
-    for name, trace, warmup in given or [(kind, generate(kind), 4 * DAY) for kind in KINDS]:
+    for name, samples, warmup in given or made_up:
         for load in (0.3, 0.8):
             for policy in ("longest-idle", "survival"):
-                row(name, trace, policy, load, warmup)
+                row(name, samples, policy, load, warmup)
         for declared in ("wrong", "program", "nothing") if given else ():
-            row(name, trace, "survival", 0.8, warmup, declared=declared)
+            row(name, samples, "survival", 0.8, warmup, declared=declared)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from tests.support.cluster import SUBLET, until
 
 # What a user or an owner can do on one machine. Lines with ranks need more GPUs and cores than it has.
 RUNNABLE = re.compile(
-    r"(CUDA_\S+ )?sublet (run|submit|jobs?|logs|wait|why|retry|layout|claim|gpus|top|trace|impair|pulse)\b(?!.*--ranks)"
+    r"(CUDA_\S+ )?sublet (run|submit|jobs?|logs|wait|why|retry|layout|claim|gpus|top|trace|impair|pulse|export-trace|replay)"
+    r"\b(?!.*--ranks)"
 )
 EXIT_CODES = {"sublet wait last": 1, "sublet pulse": 3}  # as their pages intend
-FEWER = {"1-500": "1-3", "range(100)": "range(2)", "--runs 10": "--runs 3"}
+FEWER = {"1-500": "1-3", "range(100)": "range(2)", "--runs 10": "--runs 3", "--warmup 2d": "--warmup 0"}
 STAND_INS = {
     "train.py": "import sys; sys.exit(sys.argv[1:] == ['--seed', '2'])",
     "simulate": "#!/bin/sh",

@@ -7,7 +7,7 @@ import tomllib
 
 from cyclopts import CoercionError, CycloptsError, MissingArgumentError
 
-from sublet import config
+from sublet import config, traces
 from sublet.client import jobfile
 from sublet.contracts import subjects
 from sublet_cli import app
@@ -31,6 +31,31 @@ def test_every_subject_that_the_code_makes_is_in_the_reference():
     ] + [subjects.SUBMIT, subjects.limits_key(None)]
     as_users_see_them = [it.replace("out.x.", "out.") for it in made]
     assert [it for it in as_users_see_them if not re.fullmatch("|".join(patterns), it)] == []
+
+
+def test_every_link_leads_somewhere():
+    def leads_somewhere(page, link):
+        path, _, anchor = link.partition("#")
+        target = (manual.ROOT if page == "README.md" else reference.FOLDER) / (path or page)
+        if not (anchor and target.is_file()):
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        return anchor in {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+
+    links = [
+        (page, it)
+        for page, text in manual.PAGES.items()
+        for it in re.findall(r"\]\((?!https?:)(\S+?)\)", text)
+    ]
+    assert len(links) > 100
+    assert [it for it in links if not leads_somewhere(*it)] == []
+    assert not any(leads_somewhere("jobs.md", it) for it in ("nonesuch.md", "#nonesuch", "web.md#stopping"))
+
+
+def test_the_example_trace_means_what_its_page_says(tmp_path):
+    ((_, code),) = [it for it in manual.blocks("csv") if it[0] == "placement.md"]
+    (tmp_path / "trace.csv").write_text(code)
+    assert traces.read(tmp_path / "trace.csv") == ({("gpu1", 0): [(3600, 10800)], ("gpu1", 1): []}, 86400)
 
 
 def mistake(parser, line, whole):
