@@ -1,5 +1,7 @@
 """The journal, on a real broker."""
 
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 
@@ -31,6 +33,15 @@ async def take_over(hub):
 
 def made(count, **fields):
     return {str(n): admitted(str(n), body(**fields)) for n in range(1, count + 1)}
+
+
+async def test_a_connection_that_breaks_with_data_unsent_leaves_no_task_behind(hub):
+    await hub.subscribe("anything", print)
+    listeners = {task for task in asyncio.all_tasks() if "_wait_for_msgs" in repr(task)}
+    hub.nats._transport._io_writer.transport.abort()
+    await hub.publish("anything", b"unsent")
+    await hub.close()
+    assert listeners == (await asyncio.wait(listeners, timeout=5))[0]
 
 
 async def test_a_writer_that_was_replaced_cannot_write(hub):

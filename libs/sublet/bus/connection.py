@@ -186,6 +186,11 @@ class Bus:
         with suppress(OSError, RuntimeError, nats.errors.Error):
             async with asyncio.timeout(CONNECT_SECONDS):
                 await self.nats.close()
+        # nats-py leaves these behind when its last flush fails.
+        for subscription in self.nats._subs.values():
+            subscription._stop_processing()
+        if self.nats._transport:
+            self.nats._transport.close()  # type: ignore[no-untyped-call]
         self.closed.set()
 
     async def publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
