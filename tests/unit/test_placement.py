@@ -152,3 +152,8 @@ def test_a_job_in_a_coarse_line_is_still_judged_by_its_own_time_limit():
     for hours in range(1, 17):
         desk.submit(ttl_seconds=hours * HOUR)
     assert [(desk.submit(ttl_seconds=2400), "GPU-0")] == desk.placed()
+
+
+def test_a_replay_of_a_few_seconds_keeps_its_length():
+    result, _ = replay(traces.Trace({("n1", 0): []}, 9), Settings("survival", 0.8, 0, 1))
+    assert (result.hours, result.idle_gpu_hours) == (0.0025, 0.0025)
