@@ -10,6 +10,7 @@ from sublet import SubletError
 from sublet_cli.cluster import nats_server as server
 from tests.support import stand_in
 from tests.support.cluster import Cluster, clean_environment, remove_cgroups_of
+from tests.support.disk import Disk
 from tests.support.fleet import Fleet
 from tests.support.needs import need_program
 from tests.support.warden import UserSlices
@@ -96,6 +97,15 @@ def scratch():
         os.chmod(folder, 0o755)
         yield Path(folder)
         remove_cgroups_of(Path(folder))
+
+
+@pytest.fixture
+def disk(scratch):
+    """A filesystem of the test's own. Name it before `up` or `fleet`, so that it is unmounted after them."""
+    made = Disk(scratch / "disk")
+    yield made
+    remove_cgroups_of(made.path)
+    made.close()
 
 
 @pytest.fixture

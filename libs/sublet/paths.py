@@ -69,9 +69,24 @@ def kept_dir(node_dir: str) -> str:
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
     """Replace a file so that a reader, or a power cut, finds the old one or the new one."""
     draft = f"{os.fspath(path)}.{os.getpid()}.tmp"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-        os.fchmod(file.fileno(), mode)
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise
+    sync_folder(os.path.dirname(os.fspath(path)) or ".")
+
+
+def sync_folder(folder: str | os.PathLike[str]) -> None:
+    """Make the folder's names last: a rename is not on the disk until its folder is."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
