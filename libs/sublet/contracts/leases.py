@@ -64,6 +64,8 @@ class Drain(Struct, frozen=True):
     reason: str
     # Let go of the driver too, so that the GPU can be reset.
     detach: bool = False
+    # It is what is left of a drain of the whole node, after another GPU was taken out of that.
+    of_node: bool = False
 
     def covers(self, index: int) -> bool:
         return self.gpu in (None, index)
@@ -143,6 +145,18 @@ class HeldLease(Struct, frozen=True):
     rendezvous: Rendezvous | None = None
 
 
+class NodeLimits(Struct, frozen=True, kw_only=True):
+    """What a node's settings allow a job. Null is no limit."""
+
+    users: tuple[str, ...] | None = None
+    cpus_per_gpu: float | None = None
+    memory_per_gpu_bytes: int | None = None
+    # The longest lease, on a node that does not renew leases.
+    lease_seconds: float | None = None
+    # Whether the ranks of a job can reach each other.
+    network: bool = True
+
+
 class ExecutorStatus(Message, frozen=True, kw_only=True):
     """The executor's heartbeat. The scheduler answers with whatever the node has missed."""
 
@@ -164,6 +178,16 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     network: bool = True
     # Why it can start nothing just now.
     trouble: Text | None = None
+
+    @property
+    def limits(self) -> NodeLimits:
+        return NodeLimits(
+            users=self.users,
+            cpus_per_gpu=self.cpus_per_gpu,
+            memory_per_gpu_bytes=self.memory_per_gpu_bytes,
+            lease_seconds=None if self.renews else self.max_lease_ttl_seconds,
+            network=self.network,
+        )
 
 
 class LeaseStarted(Message, frozen=True):
