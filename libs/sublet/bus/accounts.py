@@ -90,6 +90,7 @@ def _imports(member: Member) -> list[_Entry]:
     admin = member.role == "admin"
     return [
         _service(f"{subjects.SUBMIT}.{name}", subjects.SUBMIT),
+        _service(f"{subjects.SUBMIT}.{name}", subjects.SUBMIT_DIRECT),
         _service(f"{subjects.ADMIN_API if admin else subjects.API}.{name}.*", f"{subjects.API}.*"),
         _service(subjects.policy_desk(name, admin), f"{subjects.POLICY}.*"),
         _stream(f"{subjects.OUT}.{name}.>", f"{subjects.OUT}.>"),

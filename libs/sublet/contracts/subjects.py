@@ -9,6 +9,9 @@ SUBMIT = "job.submit"
 API = "api"
 OUT = "out"
 POLICY = "policy"
+# Leads straight to the stream, where message ids are shared by all users. It is for Sublet's own clients,
+# whose ids are random.
+SUBMIT_DIRECT = "job.direct"
 
 # Where the hub receives an admin's `api` requests.
 ADMIN_API = "admin"
