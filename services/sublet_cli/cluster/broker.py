@@ -40,6 +40,8 @@ class Broker(Child):
         self.settings = settings
         # A personal cluster's first start takes any free port if it has to. After that, everyone knows the port.
         self.may_move = False
+        # Whether its first start goes on without acknowledged jobs that the store has lost.
+        self.accept_loss = False
         self._program = program
         self._roster = roster
         self._folder = folder
