@@ -5,32 +5,32 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
-import msgspec
 from msgspec.structs import replace
 
 from sublet import paths
 from sublet.contracts.access import Credentials
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.base import Versioned
 from sublet.errors import SubletError
+from sublet.state_file import Refuse, StateFile
 
 _V = TypeVar("_V", bound=Versioned)
 
+_IF_DAMAGED = Refuse("get a fresh copy")
+
 
 def read(path: str | os.PathLike[str], kind: type[_V]) -> _V:
-    try:
-        data = Path(path).read_bytes().removeprefix(b"\xef\xbb\xbf")
-        if msgspec.json.decode(data, type=Versioned).v > FORMAT_VERSION:
-            raise SubletError(f"{path} was written by a newer Sublet; upgrade this one")
-        return msgspec.json.decode(data, type=kind)
-    except OSError as error:
-        raise SubletError(f"cannot read {path}: {error.strerror}") from None
-    except DECODE_ERRORS as error:
-        raise SubletError(f"{path} is not as Sublet wrote it ({error}); get a fresh copy") from None
+    if found := StateFile(path, kind, _IF_DAMAGED).read():
+        return found
+    raise SubletError(f"cannot read {path}: No such file or directory")
 
 
 def write(path: Path, record: Versioned) -> None:
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    paths.write_atomically(path, msgspec.json.format(encode(record)) + b"\n")
+    """Store a record, making its folder if need be. Raises `SubletError`."""
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SubletError(f"cannot make {path.parent}: {error.strerror}") from None
+    StateFile(path, type(record), _IF_DAMAGED, indented=True).write(record)
 
 
 def from_url(url: str) -> Credentials:

@@ -50,6 +50,14 @@ def bind(host: str, port: int, or_any: bool) -> socket.socket:
         ) from None
 
 
+def is_free(host: str, port: int) -> bool:
+    try:
+        bind(host, port, or_any=False).close()
+    except SubletError:
+        return False
+    return True
+
+
 def url_of(sock: socket.socket) -> str:
     host, port = sock.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,7 +1,6 @@
 """A client's line to the cluster: finding it, dialling again when it drops, and asking it things."""
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
@@ -10,13 +9,14 @@ from typing import TypeVar
 
 import msgspec
 
-from sublet import paths
+from sublet import paths, state_folder
 from sublet.bus.connection import Bus, Incoming, NoResponders
 from sublet.contracts import api, subjects
 from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
 from sublet.credentials import from_url, of_this_user
 from sublet.errors import JobNotFound, SubletError, Unreachable
+from sublet.service import in_thread
 
 PathLike = str | os.PathLike[str]
 _R = TypeVar("_R", bound=api.Reply)
@@ -25,6 +25,8 @@ _SLOW_SECONDS = 0.3
 _REQUEST_SECONDS = 10.0
 # Long enough for a scheduler that died to be started again.
 _ABSENT_SCHEDULER_SECONDS = 1.0
+# Whoever waits out an outage also waits out the limit on requests.
+_ERRORS = {"not_found": JobNotFound, "unavailable": Unreachable, "too_fast": Unreachable}
 
 _decode_reply = msgspec.json.Decoder(api.Reply).decode
 
@@ -43,6 +45,7 @@ class Line:
         self.state = Path(paths.state_dir(state))
         self._named = (url, state, credentials)
         self._bus: Bus | None = None
+        self._is_personal = False
         self._dialling = asyncio.Lock()
 
     def fleet(self) -> Credentials | None:
@@ -52,8 +55,10 @@ class Line:
             return named
         if not (url or named):
             fleet_named = os.environ.get("NATS_URL") or os.environ.get("SUBLET_CREDENTIALS")
-            running = (self.state / paths.CONNECT_FILE).exists()
-            if state or (running and (os.environ.get("SUBLET_STATE") or not fleet_named)):
+            looks_here = os.environ.get("SUBLET_STATE") or not fleet_named
+            # While its cluster restarts, a client must not turn to a fleet, where its job ids mean other jobs.
+            if state or self._is_personal or (looks_here and state_folder.has_cluster(self.state)):
+                self._is_personal = True
                 return None
         return of_this_user(url, named)
 
@@ -61,7 +66,7 @@ class Line:
         async with self._dialling:
             if self._bus is None or self._bus.closed.is_set():
                 fleet = self.fleet()
-                credentials = fleet or self.personal()
+                credentials = fleet or await in_thread(self.personal)
                 try:
                     self._bus = await Bus.connect(credentials, "client")
                 except Unreachable as error:
@@ -81,25 +86,24 @@ class Line:
 
     async def ask(self, request: api.Request, expected: type[_R]) -> _R:
         loop = asyncio.get_running_loop()
-        give_up_at = loop.time() + _ABSENT_SCHEDULER_SECONDS
+        began = loop.time()
         while True:
             bus = await self.bus()
             try:
                 reply = _decode_reply(await self._request(bus, request))
-                if not (isinstance(reply, api.Failure) and reply.code == "too_fast"):
+                too_fast = isinstance(reply, api.Failure) and reply.code == "too_fast"
+                if not too_fast or loop.time() - began > _REQUEST_SECONDS:
                     break
                 await asyncio.sleep(0.05)
             except Unreachable as error:
-                if loop.time() > give_up_at or not isinstance(error, NoResponders):
+                if loop.time() - began > _ABSENT_SCHEDULER_SECONDS or not isinstance(error, NoResponders):
                     await self.move_on()
                     absent = f"the broker at {bus.address} is up, but the scheduler is not"
                     cause = absent if isinstance(error, NoResponders) else error
                     raise Unreachable(f"{cause}; see: sublet status") from None
                 await asyncio.sleep(0.05)
         if isinstance(reply, api.Failure):
-            raise {"not_found": JobNotFound, "unavailable": Unreachable}.get(reply.code, SubletError)(
-                reply.error
-            )
+            raise _ERRORS.get(reply.code, SubletError)(reply.error)
         if not isinstance(reply, expected):
             raise SubletError(f"the scheduler answered with {type(reply).__name__}; upgrade this client")
         return reply
@@ -114,7 +118,7 @@ class Line:
         try:
             await asyncio.wait([answer], timeout=_SLOW_SECONDS)
             if not answer.done():
-                await send(api.GetStatus(), _ABSENT_SCHEDULER_SECONDS)
+                await send(api.GetCaller(), _ABSENT_SCHEDULER_SECONDS)
             return await answer
         finally:
             if not answer.cancel():
@@ -132,13 +136,5 @@ class Line:
                     await unsubscribe()
 
     def personal(self) -> Credentials:
-        path = self.state / paths.CONNECT_FILE
-        try:
-            return from_url(json.loads(path.read_bytes())["nats_url"])
-        except FileNotFoundError:
-            raise Unreachable(
-                f"no cluster is running in {self.state}; start one with: sublet up --simulate 4 "
-                "(or set SUBLET_STATE to another, or SUBLET_CREDENTIALS for a fleet)"
-            ) from None
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise SubletError(f"cannot read {path} ({error}); it belongs to whoever ran sublet up") from None
+        """The login of the cluster in the state folder. This blocks while that cluster replaces a lost file."""
+        return from_url(state_folder.connection(self.state).nats_url)

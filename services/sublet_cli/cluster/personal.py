@@ -1,51 +1,38 @@
 """`sublet up`: a broker and every service, for one user on one machine."""
 
 import asyncio
-import fcntl
 import getpass
-import json
 import os
-import secrets
 import shlex
 import stat
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
-import msgspec
 from msgspec.structs import replace
 
 from sublet import config as configuration
-from sublet import credentials, paths, signin
+from sublet import listening, paths, signin, state_folder
 from sublet.bus import accounts
 from sublet.client.aio import AsyncClient
 from sublet.client.line import Line
 from sublet.config import Config
 from sublet.contracts.access import BrokerSettings, Credentials, Member, Roster
 from sublet.contracts.api import Status
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.contracts.gpus import Gpu
 from sublet.errors import SubletError, Unreachable
 from sublet.listening import OFF
-from sublet.service import Orders
+from sublet.service import Orders, first_of
+from sublet.state_folder import Connection
 from sublet.units import format_duration, plural
 from sublet_cli import output
 from sublet_cli.cluster import nats_server
 from sublet_cli.cluster.broker import ANY_PORT, Broker
-from sublet_cli.cluster.supervisor import Child, SubletService, Supervisor
+from sublet_cli.cluster.kept_files import SECRETS_FILE, Contents, KeptFiles, Secrets
+from sublet_cli.cluster.supervisor import SubletService, Supervisor, say
 
 _SIMULATED_IDLE_WINDOW_SECONDS = 2
 _FIRST_READINGS_SECONDS = 5
-
-
-class Secrets(Versioned, frozen=True):
-    """Kept from one run to the next, so that a saved URL or token goes on working."""
-
-    hub: str
-    node: str
-    user: str
-    token: str
 
 
 def _user() -> str:
@@ -79,37 +66,13 @@ def settle(
     return config
 
 
-def _take_state(state: Path) -> Secrets:
-    """Lock the folder for as long as this process lives."""
-    try:
-        state.mkdir(parents=True, exist_ok=True)
-        for private in ("broker", "logs"):
-            (state / private).mkdir(0o700, exist_ok=True)
-        lock = os.open(state / paths.SUPERVISOR_LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        _withdraw(state)
-        file = state / "secrets.json"
-        if not file.exists():
-            paths.write_atomically(file, encode(Secrets(*(secrets.token_hex(24) for _ in range(4)))))
-        stored = msgspec.json.decode(file.read_bytes(), type=Secrets)
-    except BlockingIOError:
-        raise SubletError(
-            f"a cluster is already running in {state}; use it, or give another --state"
-        ) from None
-    except OSError as error:
-        raise SubletError(f"cannot use {state}: {error.strerror}; give another --state") from None
-    except DECODE_ERRORS as error:
-        raise SubletError(
-            f"{file} is damaged ({error}); delete it to get new credentials, no job is lost"
-        ) from None
-    if stored.v > FORMAT_VERSION:
-        raise SubletError(f"{state} was written by a newer Sublet; upgrade this one, or give another --state")
-    return stored
-
-
-def _withdraw(state: Path) -> None:
-    for name in (paths.CONNECT_FILE, paths.SERVICES_FILE):
-        (state / name).unlink(missing_ok=True)
+def _port_for(config: Config, name: str, earlier: int | None) -> int:
+    """The configured port, or if that is taken or 0, the one that the service had in its place last time."""
+    if listen := {"api": config.node.listen, "gateway": config.gateway.listen}.get(name):
+        host, port = listening.split_address(listen)
+    else:
+        host, port = "127.0.0.1" if name == "nats" else config.metrics_host, getattr(config.ports, name)
+    return earlier if earlier and not (port and listening.is_free(host, port)) else port
 
 
 async def _first_readings(login: Credentials) -> list[Gpu]:
@@ -142,7 +105,7 @@ def _page(url: str, token: str) -> str:
     return f"{url}/ (for a link that signs in, run: sublet web)"
 
 
-def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page: str | None) -> None:
+def _greeting(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page: str | None) -> str:
     count = plural(len(gpus), "simulated GPU" if config.node.simulate else "GPU")
     window = format_duration(config.harvest.idle_window)
     lending = config.harvest.allow_exec
@@ -161,39 +124,36 @@ def _greet(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page:
     lines += ["  sublet gpus"]
     lines += ["  sublet run -- python my.py", "  sublet claim -- python train.py"] if lending else []
     lines += ["", f"Logs are in {state / 'logs'}. Ctrl-C stops the cluster and keeps its queue."]
-    print("\n".join(map(output.inert, lines)), flush=True)
+    return "\n".join(map(output.inert, lines))
 
 
 def hub(state: Path) -> Credentials | None:
     """The hub's credentials, if a personal cluster is running there."""
-    if not (state / paths.CONNECT_FILE).exists():
+    if not state_folder.has_cluster(state):
         return None
-    stored = credentials.read(state / "secrets.json", Secrets)
+    stored = state_folder.read(state, SECRETS_FILE, Secrets)
     return replace(Line(None, state, None).personal(), user=accounts.HUB, password=stored.hub)
 
 
-async def run(config: Config, may_fetch: bool) -> None:
+async def run(config: Config, may_fetch: bool, accept_loss: bool) -> None:
     state = Path(config.node.directory).parent
     program = nats_server.find(may_fetch, output.note)
-    stored = _take_state(state)
+    files = KeptFiles(state)
+    stored, earlier_ports, secret_files = files.secrets, files.earlier_ports, files.secret_paths()
     user, node = Member(_user(), "admin", stored.user), Member(config.node.name, "node", stored.node)
     token = config.token() or stored.token
     config = config.model_copy(update={"auth_token": token, "auth_token_file": None, "auth_user": user.name})
     told_state = bool(os.environ.get("SUBLET_STATE")) or str(state) != paths.state_dir()
     os.environ["SUBLET_STATE"] = str(state)
 
-    def list_services(children: Sequence[Child]) -> None:
-        listed = Status(tuple(child.describe(node.name) for child in children))
-        with suppress(OSError):  # a full disk must not stop a restart
-            paths.write_atomically(state / paths.SERVICES_FILE, encode(listed))
-
     as_hub = Credentials(urls=(), user=accounts.HUB, password=stored.hub)
-    settings = BrokerSettings(
-        name="personal", listen="127.0.0.1", port=config.ports.nats or ANY_PORT, hub=as_hub
-    )
+    port = _port_for(config, "nats", earlier_ports.get("nats")) or ANY_PORT
+    settings = BrokerSettings(name="personal", listen="127.0.0.1", port=port, hub=as_hub)
     broker = Broker(program, settings, Roster((user, node)), state, state / "broker", state / "logs/nats.log")
-    broker.may_move = True
-    supervisor = Supervisor(list_services)
+    broker.may_move, broker.accept_loss = True, accept_loss
+    supervisor = Supervisor(files.changed.set)
+    services: dict[str, SubletService] = {}
+    ready = False
 
     def login(member: Member | None) -> Credentials:
         return (
@@ -208,35 +168,45 @@ async def run(config: Config, may_fetch: bool) -> None:
             credentials=login(member),
             supervisor_id="personal",
             personal=True,
-            secret_files=tuple(
-                str(state / name) for name in ("secrets.json", "broker", "logs", paths.CONNECT_FILE)
-            ),
+            secret_files=secret_files,
         )
-        return SubletService(name, orders, state / f"logs/{name}.log", config.harvest.stop_grace)
+        made = SubletService(name, orders, state / f"logs/{name}.log", config.harvest.stop_grace)
+        made.port = _port_for(config, name, earlier_ports.get(name))
+        services[name] = made
+        return made
+
+    def url_of(name: str) -> str | None:
+        return services[name].url if name in services else None
+
+    def contents() -> Contents:
+        port = broker.settings.port
+        nats_url = f"nats://{quote(accounts.login(user))}:{user.password}@127.0.0.1:{port}"
+        return Contents(
+            Status(tuple(child.describe(node.name) for child in supervisor.children)),
+            {"nats": port} | {name: it.port for name, it in services.items() if it.port},
+            Connection(nats_url, url_of("api"), url_of("gateway"), token) if ready else None,
+        )
 
     async def bring_up() -> None:
+        nonlocal ready
         await supervisor.start(broker)
         if config.warden.enabled:
             await supervisor.start(service("warden", node))
-        api, gateway = service("api", node), service("gateway", user)
-        http = [api] * (config.node.listen != OFF) + [gateway] * (config.gateway.listen != OFF)
-        await supervisor.start(
-            service("scheduler", None), service("sensor", node), service("executor", node), *http
-        )
+        together = [service("scheduler", None), service("sensor", node), service("executor", node)]
+        if config.node.listen != OFF:
+            together.append(service("api", node))
+        if config.gateway.listen != OFF:
+            together.append(service("gateway", user))
+        await supervisor.start(*together)
         if config.policy.enabled:
             await supervisor.start(service("policy", None))
         gpus = await _first_readings(login(user))
-        connect = {
-            "v": FORMAT_VERSION,
-            "nats_url": f"nats://{quote(accounts.login(user))}:{user.password}@127.0.0.1:{broker.settings.port}",
-            "node_url": api.url,
-            "gateway_url": gateway.url,
-            "token": token,
-        }
-        paths.write_atomically(state / paths.CONNECT_FILE, json.dumps(connect, indent=2).encode())
-        _greet(config, gpus, state, told_state, gateway.url and _page(gateway.url, token))
+        ready = True
+        await files.save(contents)
+        page = url_of("gateway")
+        print(_greeting(config, gpus, state, told_state, page and _page(page, token)), flush=True)
 
     try:
-        await supervisor.run(bring_up, broker.mind_storage)
+        await first_of(supervisor.run(bring_up, broker.mind_storage), files.keep(contents, say))
     finally:
-        _withdraw(state)
+        files.close()

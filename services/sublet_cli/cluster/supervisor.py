@@ -3,34 +3,53 @@
 import asyncio
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from sublet import procs
+from msgspec.structs import replace
+
+from sublet import listening, procs
 from sublet.contracts.api import Service
 from sublet.contracts.base import encode
 from sublet.errors import SubletError
-from sublet.service import EXIT_FOR_GOOD, Orders, first_of
+from sublet.service import EXIT_FOR_GOOD, Orders, first_of, in_thread
 from sublet_cli import output
+from sublet_cli.cluster import log_files
 
 _STOP_SECONDS = 5
 # A warden lifts its limits as it stops, with a call to systemd for each.
 _LIFT_SECONDS = 45
-_LOG_BYTES = 16 * 2**20
+_LAST_LINES_SECONDS = 1
 _MAX_RESTART_DELAY_SECONDS = 5
+# The section of the settings that has each HTTP service's `listen`. The others listen only for metrics.
+_HTTP_SECTIONS = {"api": "node", "gateway": "gateway"}
+
+
+def say(text: str) -> None:
+    """Write a note from a thread, since standard error can be a stopped terminal or a file on a frozen disk."""
+
+    def write() -> None:
+        with suppress(OSError):
+            os.write(2, f"sublet: {output.inert(text)}\n".encode(errors="replace"))
+
+    in_thread(write)
 
 
 class Child(ABC):
     """A process to keep running. Its log goes to a file, or else to the supervisor's standard error."""
 
     stop_seconds: float = _STOP_SECONDS
+    # A Go program dies if it logs to a pipe with no reader, as it would after the supervisor was killed.
+    # Holding the reading end too lets it stop cleanly.
+    holds_log_reader = True
 
     def __init__(self, name: str, log: Path | None) -> None:
         self.name = name
@@ -39,6 +58,7 @@ class Child(ABC):
         self.ready = False
         self.restarts = 0
         self.metrics_url: str | None = None
+        self._log_copy: asyncio.Future[None] | None = None
 
     @abstractmethod
     async def start(self) -> None:
@@ -46,17 +66,30 @@ class Child(ABC):
 
     async def spawn(self, command: Sequence[str]) -> asyncio.subprocess.Process:
         self.ready = False
-        with open(self.log, "ab") if self.log else nullcontext() as log:
+        procs.libc()  # loaded here, since the forked child may have no descriptor left to do it with
+        with ExitStack() as pipe_ends:
+            writer, inherited = None, []
+            if self.log:
+                reader, writer = os.pipe()
+                pipe_ends.callback(os.close, writer)
+                self._log_copy = in_thread(partial(log_files.copy, reader, self.log))
+                inherited = [reader] * self.holds_log_reader
             # In a session of its own, Ctrl-C does not reach it: the supervisor chooses the order.
             self.process = await asyncio.create_subprocess_exec(
                 *command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=log,
+                stderr=writer,
+                pass_fds=inherited,
                 start_new_session=True,
                 preexec_fn=procs.stop_with_parent,
             )
         return self.process
+
+    async def log_written(self) -> None:
+        """After the process has exited, wait a moment for its last lines to reach the log."""
+        if self._log_copy:
+            await asyncio.wait([self._log_copy], timeout=_LAST_LINES_SECONDS)
 
     def signal(self, number: int) -> None:
         if self.process and self.process.returncode is None:
@@ -92,9 +125,13 @@ class Child(ABC):
 class SubletService(Child):
     """One of Sublet's own. `sublet.service` is the other half of this."""
 
+    holds_log_reader = False
+
     def __init__(self, name: str, orders: Orders, log: Path | None, guests_grace_seconds: float) -> None:
         super().__init__(name, log)
         self.url: str | None = None
+        # The port to listen on in place of the configured one. A restart keeps the port that it had.
+        self.port: int | None = None
         self._orders = orders
         self._error: str | None = None
         if name == "executor":
@@ -106,13 +143,24 @@ class SubletService(Child):
         # With -P, a file in the working folder cannot stand in for a module.
         process = await self.spawn([sys.executable, "-P", "-m", f"sublet_{self.name}"])
         assert process.stdin
-        process.stdin.write(encode(self._orders))
+        process.stdin.write(encode(self._orders_with_port()))
         process.stdin.close()
         news = await self._hear()
         if "metrics_url" not in news:
             await process.wait()
             raise SubletError(await self.last_words())
         self.metrics_url, self.url = news["metrics_url"], news.get("url")
+        self.port = urlsplit(self.metrics_url).port
+
+    def _orders_with_port(self) -> Orders:
+        if not self.port:
+            return self._orders
+        config = json.loads(self._orders.config_json)
+        if section := _HTTP_SECTIONS.get(self.name):
+            config[section]["listen"] = f"{listening.split_address(config[section]['listen'])[0]}:{self.port}"
+        else:
+            config["ports"][self.name] = self.port
+        return replace(self._orders, config_json=json.dumps(config))
 
     async def last_words(self) -> str:
         await self._hear()
@@ -130,13 +178,13 @@ class SubletService(Child):
 
 
 class Supervisor:
-    def __init__(self, on_change: Callable[[Sequence[Child]], None] = lambda _: None) -> None:
-        self._children: list[Child] = []
+    def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
+        self.children: list[Child] = []
         self._on_change = on_change
 
     async def start(self, *children: Child) -> None:
         """Start these together. They are stopped in the reverse of the order given."""
-        self._children += children
+        self.children += children
         starts = [asyncio.ensure_future(self._start(child)) for child in children]
         try:
             await asyncio.gather(*starts)
@@ -152,16 +200,14 @@ class Supervisor:
 
         def on_signal() -> None:
             if stopping.is_set():
-                for child in self._children:
+                for child in self.children:
                     if child.name == "executor":
                         child.signal(signal.SIGKILL)
             stopping.set()
 
         async def serve() -> None:
             await bring_up()
-            await first_of(
-                self._trim_logs(), *(minder() for minder in minders), *map(self._keep_alive, self._children)
-            )
+            await first_of(*map(_keep_minding, minders), *map(self._keep_alive, self.children))
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
@@ -169,53 +215,60 @@ class Supervisor:
         try:
             await first_of(serve(), stopping.wait())
         finally:
-            for child in reversed(self._children):
+            for child in reversed(self.children):
                 await child.stop()
+            await asyncio.gather(*(child.log_written() for child in self.children))
 
     async def _start(self, child: Child) -> None:
+        """Raises `SubletError` if the child cannot be started."""
         while True:
+            earlier = child.process
             try:
                 await child.start()
                 break
+            except (OSError, subprocess.SubprocessError) as error:
+                await child.stop()
+                raise SubletError(f"cannot start {child.name}: {error}") from None
             except SubletError:
                 # One that was killed on its way up has said nothing against the settings.
-                if not (child.process and child.process.returncode == -signal.SIGKILL):
+                process = child.process
+                if not (process and process is not earlier and process.returncode == -signal.SIGKILL):
                     raise
-                child.process = None
         child.ready = True
-        self._on_change(self._children)
+        self._on_change()
 
     async def _keep_alive(self, child: Child) -> None:
         loop = asyncio.get_running_loop()
-        delay, started_at = 0.0, loop.time()
+        delay = 0.0
         while child.process:
+            started_at = loop.time()
             code = await child.process.wait()
-            if code == EXIT_FOR_GOOD and child.ready:
+            if code == EXIT_FOR_GOOD:
                 raise SubletError(await child.last_words())
             child.ready = False
             child.restarts += 1
-            self._on_change(self._children)
+            self._on_change()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            with suppress(OSError):
-                output.note(
-                    f"{child.name} {how}; starting it again" + (f" (log: {child.log})" if child.log else "")
-                )
-            delay = (
-                0.0 if loop.time() - started_at > 2 else min(max(delay * 2, 0.1), _MAX_RESTART_DELAY_SECONDS)
-            )
-            await asyncio.sleep(delay)
-            try:
-                await self._start(child)
-            except SubletError as error:
-                output.note(str(error))
-            started_at = loop.time()
+            say(f"{child.name} {how}; starting it again" + (f" (log: {child.log})" if child.log else ""))
+            delay = 0.0 if loop.time() - started_at > 2 else _longer(delay)
+            while not child.ready:
+                await asyncio.sleep(delay)
+                try:
+                    await self._start(child)
+                except SubletError as error:
+                    say(str(error))
+                    delay = _longer(delay)
 
-    async def _trim_logs(self) -> None:
-        """Each log has one older generation. The file is cut in place, since its writer keeps it open."""
-        while True:
-            for log in (child.log for child in self._children if child.log):
-                with suppress(OSError):
-                    if log.stat().st_size > _LOG_BYTES:
-                        shutil.copyfile(log, f"{log}.1")
-                        os.truncate(log, 0)
-            await asyncio.sleep(10)
+
+def _longer(delay: float) -> float:
+    return min(max(delay * 2, 0.1), _MAX_RESTART_DELAY_SECONDS)
+
+
+async def _keep_minding(minder: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """A lost file or a lack of descriptors in a minder must not stop every service."""
+    while True:
+        try:
+            return await minder()
+        except OSError as error:
+            say(f"{error}; trying again")
+        await asyncio.sleep(_MAX_RESTART_DELAY_SECONDS)

@@ -18,6 +18,7 @@ async def up(
     state: Annotated[Path | None, Parameter(metavar="DIR")] = None,
     config: ConfigFile = None,
     no_fetch: bool = False,
+    accept_loss: bool = False,
 ) -> None:
     """Run a personal cluster on this machine, until Ctrl-C.
 
@@ -33,11 +34,13 @@ async def up(
         Where to keep everything. Default: SUBLET_STATE, or else ~/.local/state/sublet.
     no_fetch
         Never download a nats-server. SUBLET_NO_FETCH=1 does the same.
+    accept_loss
+        Go on without what the broker's store has lost. See docs/recovery.md.
     """
     from sublet_cli.cluster import personal
 
     settings = personal.settle(config, state, simulate=simulate, observe=observe, idle_window=idle_window)
-    await personal.run(settings, may_fetch=not no_fetch)
+    await personal.run(settings, may_fetch=not no_fetch, accept_loss=accept_loss)
 
 
 async def status(*, json: JsonFlag = False) -> None:
