@@ -51,8 +51,16 @@ def decode_batch(data: bytes, sequence: int) -> Batch:
         ) from None
 
 
-def _with_lines(job: Job, earlier: Job | None) -> Job:
-    return replace(job, lines=earlier.lines) if earlier and earlier.lines and not job.lines else job
+def _shortened(job: Job) -> Job:
+    """An array's record is written again for each task, so what is long and never changes is written only once."""
+    return replace(job, lines=None, after=(), array=replace(job.array, indices="")) if job.array else job
+
+
+def _completed(job: Job, earlier: Job | None) -> Job:
+    if not (earlier and earlier.array and job.array):
+        return job
+    array = replace(job.array, indices=job.array.indices or earlier.array.indices)
+    return replace(job, lines=job.lines or earlier.lines, after=job.after or earlier.after, array=array)
 
 
 def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
@@ -82,8 +90,8 @@ class Journal:
         self._learned_is_written = True
         self._snapshot_from: int | None = None
         self._snapshot_jobs: list[str] = []
-        # Arrays whose lines are in a record that no snapshot under way will drop.
-        self._lines_written: set[str] = set()
+        # Arrays that have a whole record which no snapshot under way will drop.
+        self._arrays_written: set[str] = set()
 
     @property
     def in_snapshot(self) -> bool:
@@ -102,7 +110,7 @@ class Journal:
                 self._epoch, self._learned = batch.epoch, batch.learned or self._learned
                 if not batch.more:
                     for part in whole:
-                        jobs.update((job.id, _with_lines(job, jobs.get(job.id))) for job in part.jobs)
+                        jobs.update((job.id, _completed(job, jobs.get(job.id))) for job in part.jobs)
                         nodes.update(part.nodes)
                     whole, self._last_submission = [], batch.last_submission
                 self._sequence = message.sequence
@@ -143,10 +151,8 @@ class Journal:
         for start in range(0, len(names), _NODES_PER_MESSAGE):
             await self._append((), {name: nodes[name] for name in names[start : start + _NODES_PER_MESSAGE]})
         self._last_submission = max(self._last_submission, last_submission)
-        parts = [
-            *_in_messages([replace(it, lines=None) if it.id in self._lines_written else it for it in jobs])
-        ]
-        self._lines_written.update(job.id for job in jobs if job.lines)
+        parts = [*_in_messages([_shortened(it) if it.id in self._arrays_written else it for it in jobs])]
+        self._arrays_written.update(job.id for job in jobs if job.array)
         for part in parts:
             await self._append(part, {}, more=part is not parts[-1])
 
@@ -154,7 +160,7 @@ class Journal:
         """The records to write again after this batch, if a snapshot is due or under way."""
         if not self.in_snapshot and self._records > max(_MIN_RECORDS_BEFORE_SNAPSHOT, 3 * len(jobs)):
             self._snapshot_from, self._snapshot_jobs, self._records = self._sequence + 1, list(jobs), 0
-            self._lines_written.clear()
+            self._arrays_written.clear()
         step = self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
         del self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
         return [jobs[job_id] for job_id in step if job_id in jobs]

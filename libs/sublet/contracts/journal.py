@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from sublet.contracts.base import Versioned
 from sublet.contracts.jobs import Job
-from sublet.contracts.leases import Drain
+from sublet.contracts.leases import Drain, NodeLimits
 from sublet.contracts.traces import Learned
 
 
@@ -21,6 +21,8 @@ class NodeRecord(Struct, frozen=True):
     hardware: tuple[Hardware, ...] = ()
     drains: tuple[Drain, ...] = ()
     cores: int = 0
+    # Null until its executor has been heard.
+    limits: NodeLimits | None = None
 
 
 class Batch(Versioned, frozen=True):
