@@ -45,7 +45,7 @@ async def submit(site, count, command):
 
     async def some(start):
         for number in range(start, count, 64):
-            await buses[number % 2].store(subjects.SUBMIT, bodies[number % 3], timeout=60)
+            await buses[number % 2].store(subjects.SUBMIT_DIRECT, bodies[number % 3], timeout=60)
 
     await asyncio.gather(*map(some, range(64)))
     for bus in buses:

@@ -354,7 +354,11 @@ class AsyncClient:
             try:
                 bus = await self._line.bus()
                 return await bus.store(
-                    subjects.SUBMIT, body, timeout=_SUBMIT_SECONDS, message_id=message_id, headers=headers
+                    subjects.SUBMIT_DIRECT,
+                    body,
+                    timeout=_SUBMIT_SECONDS,
+                    message_id=message_id,
+                    headers=headers,
                 )
             except Full as error:
                 raise Full(
