@@ -5,7 +5,7 @@ run only raises a suspicion. The GPU fails when a second process finds fault wit
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
@@ -26,6 +26,7 @@ _COPY_SHARE_OF_SIBLINGS = 0.4
 _FEWEST_FOR_COPY_SIBLINGS = 4
 # The first that failed names the verdict. Being merely slower than usual comes after these.
 _ORDER: tuple[Check, ...] = ("result", "completion", "latency", "variance", "clock", "copy")
+_NOTHING = Measurements()
 
 
 class Baseline(Struct, frozen=True):
@@ -42,6 +43,16 @@ class _Reference(NamedTuple):
     whose: str
     mean_ms: float
     sm_clock_mhz: float | None
+
+
+class _Digest(NamedTuple):
+    """What every GPU's verdict needs of one process's measurements, by UUID. It is worked out once."""
+
+    found: Measurements
+    summaries: dict[str, Baseline]
+    # Both those from the GPU and those to it.
+    copies: dict[str, list[Copy]]
+    copy_faults: dict[str, Fault]
 
 
 def variation(run: Run) -> float:
@@ -76,6 +87,7 @@ class Judge:
     def __init__(self, rules: Rules, history: Mapping[str, Sequence[Baseline]]) -> None:
         self._rules = rules
         self._history = history
+        self._digests: list[_Digest] = []
 
     def suspects(self, found: Measurements) -> set[str]:
         return {uuid for uuid in self._history if self._faults(uuid, found)}
@@ -91,13 +103,13 @@ class Judge:
     def verdict(self, gpu: GpuPulse, first: Measurements, second: Measurements | None) -> GpuPulse:
         """Fills in a GPU's entry. `second` is the confirming process, which there must be if it is a suspect."""
         uuid = gpu.uuid
-        again = second or Measurements()
+        again = second or _NOTHING
         gpu = replace(
             gpu,
             runs=first.runs.get(uuid, ()),
-            copies=first.copies_of(uuid),
+            copies=tuple(self._digest(first).copies.get(uuid, ())),
             confirming_runs=again.runs.get(uuid, ()),
-            confirming_copies=again.copies_of(uuid),
+            confirming_copies=tuple(self._digest(again).copies.get(uuid, ())),
             conditions=first.conditions.get(uuid) or again.conditions.get(uuid),
         )
         suspicions = self._faults(uuid, first)
@@ -132,6 +144,17 @@ class Judge:
             )
         return replace(gpu, outcome="passed", detail=f"{_passed(gpu)}; a second run did not confirm: {doubt}")
 
+    def _digest(self, found: Measurements) -> _Digest:
+        if known := next((it for it in self._digests if it.found is found), None):
+            return known
+        summaries = {uuid: summary(found.conditions[uuid], runs) for uuid, runs in found.runs.items() if runs}
+        copies = defaultdict(list)
+        for copy in found.copies:
+            for end in {copy.source, copy.target}:
+                copies[end].append(copy)
+        self._digests.append(_Digest(found, summaries, copies, _blame(self._bad_copies(found))))
+        return self._digests[-1]
+
     def _confirmed(self, first: list[Fault], second: list[Fault], runs: int) -> tuple[Fault, ...]:
         both = {_kind(it) for it in first} & {_kind(it) for it in second}
         if sum(_kind(it) == "timing" for it in first + second) < _FAILING_SHARE * runs:
@@ -162,7 +185,8 @@ class Judge:
                     it for it in self._timing(run, conditions, references) if it.check not in self._rules.off
                 )
                 faults += [*on][:1]
-        faults += self._copy_faults(found).get(uuid, [])
+        if bad_link := self._digest(found).copy_faults.get(uuid):
+            faults.append(bad_link)
         return [it for it in faults if it.check not in self._rules.off]
 
     def _timing(self, run: Run, conditions: Conditions, references: Sequence[_Reference]) -> Iterator[Fault]:
@@ -191,10 +215,10 @@ class Judge:
         return [it for it in self._history.get(uuid, ()) if it.conditions == conditions]
 
     def _references(self, uuid: str, conditions: Conditions, found: Measurements) -> Iterator[_Reference]:
-        siblings = []
+        siblings, summaries = [], self._digest(found).summaries
         for other in self._history.keys() - {uuid}:
-            if found.runs.get(other) and found.conditions[other] == conditions:
-                siblings.append(summary(conditions, found.runs[other]))
+            if other in summaries and summaries[other].conditions == conditions:
+                siblings.append(summaries[other])
             else:
                 siblings += self._past(other, conditions)[-1:]
         for switch, whose, baselines in (
@@ -205,22 +229,16 @@ class Judge:
                 clock = _middle(it.sm_clock_mhz for it in baselines)
                 yield _Reference(whose, median(it.mean_ms for it in baselines), clock)
 
-    def _copy_faults(self, found: Measurements) -> dict[str, list[Fault]]:
-        """A bad link is put down to the end that has more of them, and to both ends if they have as many."""
-        bad = {(it.source, it.target): why for it in found.copies if (why := self._bad_copy(it, found))}
-        blamed: dict[str, list[Fault]] = {}
-        while bad:
-            links = Counter(end for link in set(map(frozenset, bad)) for end in link)
-            for uuid in [uuid for uuid, count in links.items() if count == max(links.values())]:
-                own = sorted(
-                    (link for link in bad if uuid in link), key=lambda link: bad[link].clears != "person"
-                )
-                peers = tuple(sorted({end for link in own for end in link} - {uuid}))
-                blamed[uuid] = [replace(bad[own[0]], peers=peers)]
-            bad = {link: why for link, why in bad.items() if blamed.keys().isdisjoint(link)}
-        return blamed
+    def _bad_copies(self, found: Measurements) -> dict[tuple[str, str], Fault]:
+        """By source and target."""
+        floors = self._sibling_floors(found)
+        return {
+            (it.source, it.target): why
+            for it in found.copies
+            if (why := self._bad_copy(it, found, floors.get(it.source)))
+        }
 
-    def _bad_copy(self, copy: Copy, found: Measurements) -> Fault | None:
+    def _bad_copy(self, copy: Copy, found: Measurements, sibling_floor: tuple[float, str] | None) -> Fault | None:
         rules, speed, conditions = self._rules, copy.gb_per_second, found.conditions.get(copy.source)
         if "copy" in rules.off:
             return None
@@ -234,27 +252,30 @@ class Judge:
         usual = _middle(it.gb_per_second.get(copy.target) for it in self._past(copy.source, conditions))
         if usual and "history" not in rules.off:
             floors.append((usual * _COPY_SHARE_OF_PAST, f"against its own usual {usual:.3g}"))
-        floors += self._sibling_floor(copy.source, found)
+        if sibling_floor:
+            floors.append(sibling_floor)
         for floor, text in floors:
             if speed < floor:
                 detail = f"a copy between it and another GPU ran at {speed:.3g} GB/s, {text}"
                 return fault("copy", detail, gb_per_second=speed, limit_gb_per_second=floor)
         return None
 
-    def _sibling_floor(self, uuid: str, found: Measurements) -> Iterator[tuple[float, str]]:
+    def _sibling_floors(self, found: Measurements) -> dict[str, tuple[float, str]]:
         """Links differ by design, so only each GPU's best is compared, and only when every GPU took part."""
         best: dict[str, float] = {}
         for copy in found.copies:
             best[copy.source] = max(best.get(copy.source, 0), copy.gb_per_second or 0)
         alike = len({found.conditions.get(it) for it in best}) == 1
-        if (
+        if not (
             alike
             and len(best) == len(self._history) >= _FEWEST_FOR_COPY_SIBLINGS
             and "siblings" not in self._rules.off
         ):
-            others = min(speed for other, speed in best.items() if other != uuid)
-            if best[uuid] < (floor := others * _COPY_SHARE_OF_SIBLINGS):
-                yield floor, f"against its siblings' {others:.3g}"
+            return {}
+        # Only the slowest GPU can be under a share of all the others.
+        (slowest, speed), (_, others) = sorted(best.items(), key=lambda it: it[1])[:2]
+        floor = others * _COPY_SHARE_OF_SIBLINGS
+        return {slowest: (floor, f"against its siblings' {others:.3g}")} if speed < floor else {}
 
     def _limits(self, uuid: str, conditions: Conditions, found: Measurements) -> dict[str, float]:
         rules = self._rules
@@ -275,6 +296,27 @@ class Judge:
         skipped |= set() if typical.sm_clock_mhz else {"clock"}
         skipped |= set() if gpu.copies else {"copy"}
         return tuple(check for check in _ORDER if check in skipped)
+
+
+def _blame(bad: Mapping[tuple[str, str], Fault]) -> dict[str, Fault]:
+    """A bad link is put down to the end that has more of them, and to both ends if they have as many."""
+    # For each GPU that is not yet blamed: its bad copies in the order made, and the other end of each.
+    own: dict[str, list[tuple[str, Fault]]] = defaultdict(list)
+    for (source, target), why in bad.items():
+        own[source].append((target, why))
+        own[target].append((source, why))
+    peers = {uuid: {peer for peer, _ in copies} for uuid, copies in own.items()}
+    blamed = {}
+    while most := max(map(len, peers.values()), default=0):
+        worst = [uuid for uuid, ends in peers.items() if len(ends) == most]
+        for uuid in worst:
+            faults = (why for peer, why in own[uuid] if peer in peers[uuid])
+            first = min(faults, key=lambda why: why.clears != "person")
+            blamed[uuid] = replace(first, peers=tuple(sorted(peers[uuid])))
+        for uuid in worst:
+            for peer in peers.pop(uuid):
+                peers[peer].discard(uuid)
+    return blamed
 
 
 def _passed(gpu: GpuPulse) -> str:

@@ -65,9 +65,6 @@ class Measurements(Struct, kw_only=True):
     def why_not(self, uuid: str) -> str:
         return self.unable.get(uuid) or self.broke.get(uuid) or self.stopped
 
-    def copies_of(self, uuid: str) -> tuple[Copy, ...]:
-        return tuple(it for it in self.copies if uuid in (it.source, it.target))
-
 
 def read(ended: PulseEnded) -> Measurements:
     if ended.reason not in ("exited", "could_not_start", "time_limit"):
