@@ -1,6 +1,7 @@
 """Debian's Slurm, running the scripts of deploy/slurm, beside a real Sublet."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 
 from sublet_cli.slurm import conf
 from tests.support.cluster import NOBODY, SUBLET, alive, until
-from tests.support.slurm import NODE, PREEMPTING, Slurm, configure, install_hooks
+from tests.support.slurm import DEPLOY, NODE, PREEMPTING, Slurm, configure, follow_manual, install_hooks
 
 NO_PULSES = {"SUBLET_HEALTH_PULSE": "false"}
 QUICK_CHECKS = NO_PULSES | {"SUBLET_HEALTH_POLL": "0.05"}
@@ -60,6 +61,39 @@ def test_a_job_starts_with_exactly_its_gpus_free_of_guests_and_they_are_lent_aga
     finish(first)
     until(lambda: not any(map(alive, holders)))
     assert (alive(guests[3][1]), slurm.said()) == (True, "")
+
+
+def test_a_site_keeps_its_own_scripts_and_flags(up, slurm_for, scratch):
+    cluster = up(env=NO_PULSES)
+    own = {name: scratch / name for name in ("Prolog", "Epilog", "HealthCheckProgram")}
+    for script in own.values():
+        script.write_text(f"#!/bin/sh\ntouch {script}.ran\n")
+        script.chmod(0o755)
+    slurm = slurm_for(
+        cluster.state, gpus=2, settings=own | {"PrologFlags": "Serial", "HealthCheckInterval": 1}
+    )
+    slurm.run("salloc", "--no-shell", "--gres=gpu:1")
+    until(lambda: claimed(cluster) == [(0,)])
+    slurm.run("scancel", 1)
+    until(lambda: not claimed(cluster))
+    cluster.client.quarantine(gpus=[1])
+    until(lambda: "drain" in slurm.node()[0])
+    until(lambda: all(script.with_suffix(".ran").exists() for script in own.values()))
+    assert "Alloc,Serial" in slurm.run("scontrol", "show", "config")
+
+    # A login node has this slurm.conf, and none of Sublet's files.
+    slurm.hooks.rename(scratch / "elsewhere")
+    assert "is UP" in slurm.run("timeout", 10, "scontrol", "ping")
+
+
+def test_the_lines_to_paste_are_the_manuals_and_leave_a_sites_prolog_flags_alone(slurm_for):
+    """slurmctld reads `Contain` here, but no job runs, since that would take cgroups."""
+    lines = [it for it in (DEPLOY / "slurm.conf").read_text().splitlines() if not it.startswith("#")]
+    slurm = slurm_for(
+        None, settings={"PrologFlags": "Contain"}, lines=[*lines, "PartitionName=main Nodes=ALL"]
+    )
+    assert "Alloc,Contain" in slurm.run("scontrol", "show", "config")
+    assert set(lines) < {f"{name}={value}" for name, value in follow_manual({}, "/etc/slurm/sublet").items()}
 
 
 def test_slurms_index_the_minor_number_and_nvmls_index_may_all_differ(up, driver, slurm_for, scratch):
@@ -301,6 +335,14 @@ def test_no_mistake_in_the_setup_fails_a_hook_or_costs_a_job_its_claim(up, tmp_p
     (hooks / "bin/sublet").write_text("#!/no/such/python\n")
     (hooks / "bin/sublet").chmod(0o755)
     assert "epilog of job 7" in run_hook(hooks, "epilog")
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this host has a GPU")
+def test_a_host_with_no_sublet_logs_that_only_for_a_job_with_gpus(tmp_path):
+    hooks = install_hooks(tmp_path / "hooks", PATH=f"{tmp_path}/hooks/bin:/usr/bin:/bin")
+    (hooks / "bin/sublet").unlink()
+    assert [run_hook(hooks, name) for name in ("prolog", "epilog", "health-check")] == [""] * 3
+    assert "prolog of job 7" in run_hook(hooks, "prolog", SLURM_JOB_GPUS="0")
 
 
 def test_the_prolog_imports_nothing_heavy(monkeypatch):

@@ -3,10 +3,11 @@
     with Slurm(folder, state=cluster.state, gpus=4) as slurm:
         slurm.run("srun", "--gres=gpu:2", "hostname")
 
-It runs the scripts and the slurm.conf fragment of deploy/slurm. Its GPUs are stand-in device files.
+It runs the scripts of deploy/slurm, set up as the table in docs/slurm.md says. Its GPUs are stand-in device files.
 """
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -43,6 +44,20 @@ def install_hooks(folder, **settings):
     (folder / "said").touch()
     configure(folder, **{"PATH": f"{folder}/bin:{PATH}"} | settings)
     return folder
+
+
+def follow_manual(own, hooks):
+    """A site's own settings, changed as the manual says. Its own scripts are edited in place."""
+    manual = (DEPLOY.parents[1] / "docs/slurm.md").read_text().replace("/etc/slurm/sublet", str(hooks))
+    rows = re.findall(r"^\| `(\w+)` \| `\1=(\S+)` \| Keep it(.*) \|$", manual, re.MULTILINE)
+    assert rows, "the manual has no table of settings"
+    settings = {name: value for name, value, _ in rows} | own
+    for name, _, advice in (row for row in rows if own.get(row[0])):
+        if first := re.search(r"make `(.+)` your script's first command", advice):
+            own[name].write_text(own[name].read_text().replace("\n", f"\n{first[1]}\n", 1))
+        elif flags := re.search(r"append `(.+)`", advice):
+            settings[name] += flags[1]
+    return settings
 
 
 def configure(hooks, **settings):
@@ -99,8 +114,7 @@ class Slurm:
             self.hooks = install_hooks(
                 folder / "sublet", SUBLET_STATE=state, SLURM_CONF=folder / "slurm.conf"
             )
-            fragment = (DEPLOY / "slurm.conf").read_text().replace("/etc/slurm/sublet", str(self.hooks))
-            conf |= dict(line.split("=", 1) for line in fragment.splitlines() if not line.startswith("#"))
+            settings = follow_manual(settings or {}, self.hooks)
         text = [f"{key}={value}" for key, value in (conf | (settings or {})).items() if value is not None]
         text.append(f"NodeName={NODE} NodeAddr=127.0.0.1 CPUs=8 Gres={gres or f'gpu:{gpus}'}")
         text += lines or ["PartitionName=main Nodes=ALL Default=YES"]
