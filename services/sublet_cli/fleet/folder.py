@@ -4,8 +4,8 @@ import json
 import os
 import re
 import secrets
-import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ BROKER_FILE, ROSTER_FILE = "broker.json", "roster.json"
 ADMIN = "admin"
 
 _ROUTE_PORT_OFFSET = 2000
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
 _NATS = f'[nats]\ncredentials = "{CREDENTIALS_FILE}"\n'
 _NODE_CONFIG = f"""auth_token_file = "{TOKEN_FILE}"
 
@@ -41,7 +42,7 @@ _NO_ACCOUNT = '# guest_user = "sublet-guest"\n# guests.sandbox = true\n# guest_u
 
 
 def new_member(name: str, role: Role) -> Member:
-    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}", name):
+    if not _NAME.fullmatch(name):
         raise SubletError(f"{name!r} cannot be a name; use up to 64 letters, digits and _ . @ -")
     return Member(name, role, secrets.token_hex(24))
 
@@ -56,6 +57,14 @@ def _broker_address(text: str) -> tuple[str, int]:
             f"{text!r} is not a broker's address; give the name that others reach it by, as HOST[:PORT]"
         )
     return host, port
+
+
+def _write(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """Write a file that is not JSON, for the admin or nats-server to read."""
+    try:
+        paths.write_atomically(path, content, mode)
+    except OSError as error:
+        raise SubletError(f"cannot write {path}: {error.strerror}") from None
 
 
 class Folder:
@@ -89,7 +98,10 @@ class Folder:
             raise SubletError(
                 f"{self.path} is not empty, and its credentials must not be lost; name a new folder"
             )
-        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise SubletError(f"cannot make {self.path}: {error.strerror}; name another folder") from None
         authority, route_password = Authority(), secrets.token_hex(24)
         urls = tuple(f"tls://{host}:{port}" for host, port in addresses)
         hub = Credentials(
@@ -99,7 +111,7 @@ class Folder:
             ca=authority.pem.decode(),
             replicas=len(urls),
         )
-        paths.write_atomically(self.path / accounts.CA_FILE, authority.pem, 0o644)
+        _write(self.path / accounts.CA_FILE, authority.pem, 0o644)
         for host, port in addresses:
             name = host if port == 4222 else f"{host}-{port}"
             settings = BrokerSettings(
@@ -116,11 +128,11 @@ class Folder:
             credentials.write(folder / ROSTER_FILE, Roster(tuple(members)))
             names = (accounts.CA_FILE, accounts.CERTIFICATE_FILE, accounts.KEY_FILE)
             for file, content in zip(names, (authority.pem, *authority.issue(host)), strict=True):
-                paths.write_atomically(folder / file, content)
+                _write(folder / file, content)
         for member in members:
             self.issue(member, hub, guest_user)
         credentials.write(self.path / "scheduler" / CREDENTIALS_FILE, hub)
-        paths.write_atomically(self.path / "scheduler" / CONFIG_FILE, _NATS.encode())
+        _write(self.path / "scheduler" / CONFIG_FILE, _NATS.encode())
 
     def issue(self, member: Member, hub: Credentials, guest_user: str | None = None) -> Credentials:
         """Write a member's folder. A node lends from the start only if its guests' account is known."""
@@ -135,9 +147,21 @@ class Folder:
         else:  # for a gateway that acts as this user
             text = f'auth_token_file = "{TOKEN_FILE}"\n\n{_NATS}'
         if member.role != "owner":
-            paths.write_atomically(folder / CONFIG_FILE, text.encode())
-            paths.write_atomically(folder / TOKEN_FILE, secrets.token_hex(24).encode())
+            _write(folder / CONFIG_FILE, text.encode())
+            _write(folder / TOKEN_FILE, secrets.token_hex(24).encode())
         return issued
 
     def withdraw(self, member: Member) -> None:
-        shutil.rmtree(self.place_of(member), ignore_errors=True)
+        """Delete the files that `issue` wrote, and their folder if the admin has put nothing else in it."""
+        folder = self.place_of(member)
+        # The name comes from the stored roster, and only a name that Sublet admits stays inside this folder.
+        if _NAME.fullmatch(member.name) and not folder.is_symlink():
+            try:
+                for name in (CREDENTIALS_FILE, CONFIG_FILE, TOKEN_FILE):
+                    (folder / name).unlink(missing_ok=True)
+            except OSError as error:
+                raise SubletError(
+                    f"{member.name} has left the fleet, but {error.filename} remains: {error.strerror}"
+                ) from None
+            with suppress(OSError):
+                folder.rmdir()
