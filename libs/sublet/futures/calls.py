@@ -9,11 +9,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
 from sublet.errors import SubletError
+
+_T = TypeVar("_T")
 
 
 class RemoteTraceback(Exception):
@@ -48,9 +50,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _dumps(value: object) -> bytes:
+def dumps(value: object) -> bytes:
     _Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
+
+
+def call_with_pickled(function: Callable[..., _T], args: bytes) -> _T:
+    """On a worker: call a function whose arguments were pickled before the task was submitted."""
+    return function(*pickle.loads(args))
 
 
 def pack(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
@@ -71,13 +78,13 @@ def run(call: bytes, set_path: Callable[[list[str]], None]) -> tuple[bytes, Verd
         function, args, kwargs = pickle.load(file)
         value = function(*args, **kwargs)
         verdict = value if isinstance(value, Verdict) else Verdict(value)
-        return _dumps(verdict.value), verdict._replace(value=None)
+        return dumps(verdict.value), verdict._replace(value=None)
     except SystemExit:
         raise
     except BaseException as error:
         text, pickled = traceback.format_exc().rstrip(), b""
         with suppress(Exception):
-            pickled = _dumps(error)
+            pickled = dumps(error)
         return pickle.dumps(_Raised(pickled, text)), Verdict(None, failed=True)
 
 

@@ -13,19 +13,23 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import msgspec
 import uvloop
+from msgspec.structs import replace
 
 from sublet.bus import accounts
 from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.client.aio import AsyncClient
 from sublet.client.line import Line, PathLike
 from sublet.contracts.access import Credentials
-from sublet.contracts.jobs import Job
+from sublet.contracts.base import encode
+from sublet.contracts.jobs import Job, Submission
 from sublet.errors import SubletError
-from sublet.futures import calls, pool, seal
+from sublet.futures import calls, pool, protocol, seal
 from sublet.futures.crew import Crew
 from sublet.futures.future import TaskFuture
 from sublet.futures.tasks import Kind, Task
+from sublet.service import in_thread
 
 _TICK_SECONDS = 0.05
 _RETRY_SECONDS = 0.2
@@ -39,11 +43,14 @@ class Coordinator:
         named: PathLike | Credentials | None,
         workers: pool.Pool,
     ) -> None:
-        finder = Line(url, state, named)
-        self.credentials = accounts.for_tasks(finder.fleet() or finder.personal())
+        self._finder = Line(url, state, named)
+        self._fleet = self._finder.fleet()
+        self.first_credentials = accounts.for_tasks(self._fleet or self._finder.personal())
+        # These change when a personal cluster comes back on another port, or with new passwords.
+        self._credentials = self.first_credentials
         self.subject, self.key = f"tasks.{os.urandom(8).hex()}", seal.new_key()
-        self._client = AsyncClient(url, state=state, credentials=named)
-        self._line = Line(None, None, self.credentials)
+        self._client = AsyncClient(url, state=state if self._fleet else self._finder.state, credentials=named)
+        self._line = Line(None, None, self._credentials)
         self._seal = seal.Seal(self.key)
         self._pool = workers
         self._ids = itertools.count()
@@ -154,6 +161,7 @@ class Coordinator:
     async def _listen(self) -> None:
         while True:
             with suppress(SubletError):
+                await self._follow_cluster()
                 async with self._line.listening(self._hear, self.subject) as bus:
                     sending = asyncio.create_task(self._send(bus))
                     try:
@@ -161,6 +169,22 @@ class Coordinator:
                     finally:
                         sending.cancel()
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow_cluster(self) -> None:
+        if self._fleet:
+            return
+        credentials = accounts.for_tasks(await in_thread(self._finder.personal))
+        if credentials != self._credentials:
+            await self._line.close()
+            self._credentials, self._line = credentials, Line(None, None, credentials)
+            self._events.put_nowait(self._pool.replace_workers)
+
+    def _submission(self, kind: Kind) -> Submission:
+        """The job for a worker of this kind, with a ticket that says where the cluster is now."""
+        asked = msgspec.json.decode(kind.submission, type=Submission)
+        ticket = msgspec.json.decode(asked.env[protocol.TICKET_VARIABLE], type=protocol.Ticket)
+        current = encode(replace(ticket, credentials=self._credentials)).decode()
+        return replace(asked, env=asked.env | {protocol.TICKET_VARIABLE: current})
 
     async def _send(self, bus: Bus) -> None:
         while True:
@@ -205,7 +229,7 @@ class Coordinator:
                 case pool.Fail(tasks, worker, what):
                     self._crew.blame(worker, what, partial(self._fail, tasks))
                 case pool.Hire(worker, kind):
-                    self._crew.hire(worker, kind)
+                    self._crew.hire(worker, self._submission(kind))
                 case pool.Release(worker, told):
                     self._crew.release(worker, told)
         if self._timer is None and not self._pool.empty:

@@ -5,12 +5,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from typing import Protocol, TypeVar
 
-import msgspec
-
 from sublet.client.aio import AsyncClient
 from sublet.contracts.jobs import Job, Submission
 from sublet.errors import JobRejected, SubletError, Unreachable, WorkerFailed
-from sublet.futures.tasks import Kind
 
 _T = TypeVar("_T")
 
@@ -51,9 +48,9 @@ class Crew:
         """Whether a job that is not known may yet turn out to be one of these."""
         return not all(post.submitted.is_set() for post, _ in self._posts.values())
 
-    def hire(self, worker: int, kind: Kind) -> None:
+    def hire(self, worker: int, asked: Submission) -> None:
         post = _Post()
-        self._posts[worker] = post, self._group.create_task(self._follow(worker, post, kind))
+        self._posts[worker] = post, self._group.create_task(self._follow(worker, post, asked))
 
     def release(self, worker: int, told: bool) -> None:
         self._group.create_task(self._end(*self._posts.pop(worker), told))
@@ -80,9 +77,7 @@ class Crew:
                     text = (text + chunk.text)[-_STDERR_CHARACTERS:]
         return text.rstrip()
 
-    async def _follow(self, worker: int, post: _Post, kind: Kind) -> None:
-        asked = msgspec.json.decode(kind.submission, type=Submission)
-
+    async def _follow(self, worker: int, post: _Post, asked: Submission) -> None:
         async def watch(job_id: str) -> None:
             async with aclosing(self._client.watch(job_id, output=False)) as news:
                 async for job in news:

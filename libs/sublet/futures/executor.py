@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast
 
@@ -15,7 +15,7 @@ from sublet.client.line import PathLike
 from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
 from sublet.contracts.leases import Pin
-from sublet.futures import calls, protocol
+from sublet.futures import calls, mapping, protocol
 from sublet.futures.coordinator import Coordinator
 from sublet.futures.pool import Pool
 from sublet.futures.tasks import Kind
@@ -43,7 +43,24 @@ class TaskOptions(TypedDict, total=False):
     layout: Mapping[str, int | float | str | bool | None] | None
 
 
-class Submitter(concurrent.futures.Executor):
+class _WithMap(concurrent.futures.Executor):
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_T]:
+        """Submit a task for each item, and return their results in order. `chunksize` has no effect.
+
+        With `buffersize`, the input may be endless: only so many tasks are ahead of the results taken.
+        Without it, input that seems endless raises `SubletError`.
+        """
+        return mapping.map_calls(self, fn, iterables, timeout, buffersize)
+
+
+class Submitter(_WithMap):
     """An executor's `submit` and `map`, with other options. Its workers and its life are the executor's."""
 
     def __init__(self, executor: "Executor", options: TaskOptions) -> None:
@@ -75,7 +92,7 @@ class Submitter(concurrent.futures.Executor):
         return coordinator.submit(self._kind, call, self._priority, self._timeout)
 
 
-class Executor(concurrent.futures.Executor):
+class Executor(_WithMap):
     """Runs Python calls on lent GPUs. A task that is evicted runs again, and its future knows nothing of it.
 
     It finds the cluster as `Client` does. `python` is the workers' interpreter, by default this one.
@@ -130,7 +147,7 @@ class Executor(concurrent.futures.Executor):
         gang = options.get("layout") is not None
         ticket = protocol.Ticket(
             python=sys.implementation.cache_tag,
-            credentials=self._coordinator.credentials,
+            credentials=self._coordinator.first_credentials,
             subject=self._coordinator.subject,
             key=self._coordinator.key,
             same_python=self._python == sys.executable,

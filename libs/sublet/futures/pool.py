@@ -144,6 +144,16 @@ class Pool:
         self._lines.clear()
         return self._taken()
 
+    def replace_workers(self, now: float) -> list[Effect]:
+        """The cluster has moved, and no worker knows where to. Their tasks wait for new workers."""
+        runs = [worker.run for worker in self._workers.values() if worker.run]
+        for worker in list(self._workers.values()):
+            self._enter(worker, "queued", now)  # even an idle one cannot be told to leave
+            self._release(worker)
+        for run in runs:
+            self._requeue(self._lines[run.task.kind], run.tasks.values(), now)
+        return self._taken()
+
     def hear(self, worker_id: int | None, request: Request, address: Address, now: float) -> list[Effect]:
         worker = None if worker_id is None else self._workers.get(worker_id)
         if worker is None or request.attempt < worker.attempt:

@@ -1,0 +1,103 @@
+"""`map`, for input of any length. The standard library's reads an endless input until memory runs out."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+from sublet.errors import SubletError
+from sublet.futures import calls
+
+_T = TypeVar("_T")
+
+MOST_OF_KNOWN_LENGTH = 10_000_000
+# For input with no length, such as a generator. The bytes are those of its items, pickled.
+MOST_ITEMS = 1_000_000
+MOST_BYTES = 2**30
+# So many start while a slow generator is still being read. The rest wait until it is known to end.
+_STARTED_EARLY = 1000
+_ADVICE = "give map a buffersize, like buffersize=1000, to read it only as results are taken"
+
+
+def map_calls(
+    executor: Executor,
+    fn: Callable[..., _T],
+    iterables: Sequence[Iterable[Any]],
+    timeout: float | None,
+    buffersize: int | None,
+) -> Iterator[_T]:
+    if buffersize is not None and buffersize < 1:
+        raise ValueError("buffersize must be 1 or more, or None to submit every task at once")
+    deadline = None if timeout is None else time.monotonic() + timeout
+    rows = zip(*iterables, strict=False)
+    if buffersize is None and not _has_usable_length(iterables):
+        return _results(_submit_if_it_ends(executor, fn, rows), iter(()), deadline)
+    submissions = (executor.submit(fn, *row) for row in rows)
+    return _results(deque(islice(submissions, buffersize)), submissions, deadline)
+
+
+def _has_usable_length(iterables: Sequence[Iterable[Any]]) -> bool:
+    for iterable in iterables:
+        # A range can be too long for `len`, and a class can have the method but no length.
+        with suppress(OverflowError, TypeError):
+            if isinstance(iterable, Sized) and len(iterable) <= MOST_OF_KNOWN_LENGTH:
+                return True
+    return False
+
+
+def _submit_if_it_ends(
+    executor: Executor, fn: Callable[..., _T], rows: Iterator[tuple[Any, ...]]
+) -> deque[Future[_T]]:
+    """An item that waits is pickled as it is read, since a generator may change it afterwards."""
+    futures: deque[Future[_T]] = deque()
+    waiting: deque[bytes | Exception] = deque()
+    size = 0
+    try:
+        for count, row in enumerate(rows, 1):
+            packed: bytes | Exception
+            try:
+                size += len(packed := calls.dumps(row))
+            except Exception as error:
+                packed = error.with_traceback(None)
+            if count > MOST_ITEMS or size > MOST_BYTES:
+                limit = f"{MOST_ITEMS:,} items" if count > MOST_ITEMS else "1 GiB"
+                raise SubletError(f"map's input has over {limit}, and may be endless; {_ADVICE}")
+            if count <= _STARTED_EARLY:
+                futures.append(_submit_packed(executor, fn, packed))
+            else:
+                waiting.append(packed)
+        while waiting:
+            futures.append(_submit_packed(executor, fn, waiting.popleft()))
+    except BaseException:
+        waiting.clear()
+        _cancel(futures)
+        raise
+    return futures
+
+
+def _submit_packed(executor: Executor, fn: Callable[..., _T], packed: bytes | Exception) -> Future[_T]:
+    if isinstance(packed, bytes):
+        return executor.submit(calls.call_with_pickled, fn, packed)
+    failed: Future[_T] = Future()
+    failed.set_exception(packed)
+    return failed
+
+
+def _results(futures: deque[Future[_T]], more: Iterator[Future[_T]], deadline: float | None) -> Iterator[_T]:
+    """The results in order. As each is taken, one more task is submitted, if there is one."""
+    try:
+        while futures:
+            futures[0].exception(None if deadline is None else deadline - time.monotonic())
+            futures.extend(islice(more, 1))
+            yield futures.popleft().result()
+    finally:
+        _cancel(futures)
+
+
+def _cancel(futures: deque[Future[_T]]) -> None:
+    """The last first, so that none is started in the place of one that was just cancelled."""
+    while futures:
+        futures.pop().cancel()
