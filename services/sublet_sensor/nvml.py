@@ -239,7 +239,9 @@ class Nvml:
 
     def vitals(self, index: int) -> Vitals:
         handle = self._handles[index]
-        if index not in self._events:
+        if (
+            self._events.get(index) is None
+        ):  # a failure to listen may pass, as one for lack of descriptors does
             self._events[index] = _listen_for_xids(handle)
         return _vitals(handle, self._events[index])
 

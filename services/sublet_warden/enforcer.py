@@ -1,4 +1,7 @@
-"""Bringing each slice to the limits that hold on it, and back. Every call here may block."""
+"""Bringing each slice to the limits that hold on it, and back. Every call here may block.
+
+`reconcile` and `lift_all` raise `OSError` when something cannot be read. What they had not yet changed stays as it is.
+"""
 
 import errno
 import logging
@@ -12,6 +15,7 @@ from sublet.bus.limits import Entry
 from sublet.config import Warden
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION
 from sublet.contracts.usage import Applied, HostLimits
+from sublet.errors import SubletError
 from sublet_warden import limits, store, systemd
 from sublet_warden.accounts import Accounts
 from sublet_warden.limits import CORE, RESOURCES, Resource
@@ -44,6 +48,7 @@ class Enforcer:
         self._peaks = limits.Peaks(_PEAK_INTERVALS * settings.interval)
         self._by_systemd = systemd.owns(kept.saved.root)
         self._problems: dict[int, str] = {}
+        self._write_problem: str | None = None
 
     @property
     def next_end(self) -> float | None:
@@ -106,10 +111,14 @@ class Enforcer:
         try:
             self._remember(known | new)
             known |= new
-        except OSError as error:  # what is not on disk could not be put back after a crash
-            with suppress(OSError):
+            self._write_problem = None
+        except SubletError as error:  # what is not on disk could not be put back after a crash
+            with suppress(SubletError):
                 self._remember(known)
-            problem = f"cannot write {self._store.path} ({error.strerror}), so no new limit is set"
+            problem = f"{error}, so no new limit is set"
+            if problem != self._write_problem:
+                log.error("cannot save the limits", extra={"error": problem})
+            self._write_problem = problem
             problems |= {uid: problem for uid, _ in new}
         for key in goals.keys() & known.keys():
             if problem := self._move(known[key], goals[key]):

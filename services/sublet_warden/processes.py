@@ -1,9 +1,10 @@
 """What /proc says of a process. Nothing read here waits for its memory map, or touches its file systems."""
 
+import errno
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from sublet import procs
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
@@ -11,6 +12,18 @@ from sublet_warden.usage import Process
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# These say nothing about whether the thing asked for is there.
+_NO_ANSWER = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
+
+
+@contextmanager
+def unless_gone() -> Iterator[None]:
+    """Leave the block if a process or a cgroup has gone, or is not ours to read. Other errors are raised."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ANSWER:
+            raise
 
 
 def text(name: str | bytes) -> str:
@@ -19,7 +32,7 @@ def text(name: str | bytes) -> str:
 
 
 def _link(path: str) -> str | None:
-    with suppress(OSError):
+    with unless_gone():
         return os.readlink(path)
     return None
 
@@ -55,6 +68,6 @@ def open_gpus(pids: Iterable[int], devices: str = "/dev") -> set[str]:
     found: set[str] = set()
     if os.path.exists(f"{devices}/nvidiactl"):
         for pid in pids:
-            with suppress(OSError):
+            with unless_gone():
                 found.update(_link(f"/proc/{pid}/fd/{it}") or "" for it in os.listdir(f"/proc/{pid}/fd"))
     return {path for path in found if re.fullmatch(re.escape(devices) + "/nvidia[0-9]+", path)}

@@ -2,12 +2,12 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from sublet import hierarchies, procs
 from sublet.errors import SubletError
 from sublet_warden.limits import CORE, Resource
+from sublet_warden.processes import unless_gone
 
 # What v1 shows for no limit is this, or a little less.
 _ENDLESS_BYTES = 2**62
@@ -41,7 +41,7 @@ class Slices:
     def uids(self) -> list[int]:
         names = []
         for root in self._roots:
-            with suppress(OSError):
+            with unless_gone():
                 names += os.listdir(root)
         found = {
             int(it[1]) for name in names if (it := re.fullmatch(r"user-(0|[1-9][0-9]{0,9})\.slice", name))
@@ -56,13 +56,13 @@ class Slices:
         while waiting:
             path = waiting.pop()
             found.update(map(int, procs.read(f"{path}/cgroup.procs").split()))
-            with suppress(OSError), os.scandir(path) as entries:
+            with unless_gone(), os.scandir(path) as entries:
                 waiting += [it.path for it in entries if it.is_dir()]
         return found - {0}
 
     def identity(self, uid: int, resource: Resource) -> int | None:
         """Differs once the slice has been removed and made again."""
-        with suppress(OSError):
+        with unless_gone():
             return self._file(uid, resource, ".").stat().st_ino
         return None
 
@@ -128,7 +128,7 @@ class Slices:
         raise FileNotFoundError(2, f"no hierarchy has the {controller} controller")
 
     def _words(self, uid: int, controller: str, name: str) -> list[str]:
-        with suppress(OSError):
+        with unless_gone():
             return self._file(uid, controller, name).read_text().split()
         return []
 

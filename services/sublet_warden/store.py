@@ -1,22 +1,27 @@
 """What a warden remembers, in one file: the limits that it was given, and the values that they replaced."""
 
-import fcntl
 import logging
 import os
+import threading
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sublet import paths, procs
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Now, Versioned, encode
+from sublet.contracts.base import Now, Versioned
 from sublet.errors import SubletError
+from sublet.folder_lock import FolderLock
+from sublet.state_file import Refuse, StateFile
 from sublet_warden import limits
 from sublet_warden.limits import Order, Resource
 
 log = logging.getLogger(__name__)
+
+_IF_DAMAGED = Refuse("delete it, and lift by hand any limit that is still set")
+_WRITE_SECONDS = 2.0
 
 
 class Earlier(Struct, frozen=True, kw_only=True):
@@ -57,11 +62,11 @@ def usual_folder(node_dir: str) -> str:
 class Store:
     def __init__(self, folder: str, root: str) -> None:
         self.path = Path(folder, "warden.json")
+        self._file = StateFile(self.path, Saved, _IF_DAMAGED)
+        self._lock = FolderLock(Path(folder, "warden.lock"))
+        self._writer: threading.Thread | None = None
         try:
-            os.makedirs(folder, exist_ok=True)
-            # Left open: the lock lasts as long as the process.
-            lock = os.open(Path(folder, "warden.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock.hold()
         except BlockingIOError:
             raise SubletError(
                 f"another warden is running in {folder}; stop it. With warden.enabled, sublet node runs one"
@@ -71,7 +76,7 @@ class Store:
                 f"cannot use {folder}: {error.strerror}; set warden.directory to a folder of this user's"
             ) from None
         boot_id = procs.boot_id()
-        self.saved = self._on_disk = self._load() or Saved(root=root, boot_id=boot_id)
+        self.saved = self._stamped = self._file.read() or Saved(root=root, boot_id=boot_id)
         if self.saved.boot_id != boot_id:  # the boot has put back every earlier value
             orders = limits.after_reboot(self.saved.orders, Now(self.saved.clock, self.saved.wall), now())
             self.saved = Saved(root=root, boot_id=boot_id, orders=orders)
@@ -81,23 +86,30 @@ class Store:
             self.saved = replace(self.saved, root=root, earlier=())
 
     def flush(self) -> None:
-        """Write `saved`, if it has changed. Raises `OSError`."""
-        if self.saved != self._on_disk:
-            moment = now()
-            paths.write_atomically(
-                self.path, encode(replace(self.saved, clock=moment.clock, wall=moment.wall))
-            )
-            self._on_disk = self.saved
+        """Make the file equal to `saved`, even if it was deleted or damaged. Raises `SubletError`.
 
-    def _load(self) -> Saved | None:
+        It gives up on a disk that does not answer, since no limit's end may wait for one.
+        """
+        written: Future[None] = Future()
+        if not (self._writer and self._writer.is_alive()):
+            if replace(self.saved, clock=self._stamped.clock, wall=self._stamped.wall) != self._stamped:
+                moment = now()
+                self._stamped = replace(self.saved, clock=moment.clock, wall=moment.wall)
+            self._writer = threading.Thread(target=self._write, args=(self._stamped, written), daemon=True)
+            self._writer.start()
+            self._writer.join(_WRITE_SECONDS)
+        if not written.done():
+            raise SubletError(f"cannot write {self.path}: its disk does not answer")
+        self._writer = None
+        written.result()
+
+    def _write(self, saved: Saved, written: Future[None]) -> None:
         try:
-            data = self.path.read_bytes()
-            if msgspec.json.decode(data, type=Versioned).v > FORMAT_VERSION:
-                raise SubletError(f"{self.path} was written by a newer Sublet; upgrade this one")
-            return msgspec.json.decode(data, type=Saved)
-        except FileNotFoundError:
-            return None
-        except (OSError, *DECODE_ERRORS) as error:
-            raise SubletError(
-                f"cannot read {self.path} ({error}); delete it, and lift by hand any limit that is still set"
-            ) from None
+            self._lock.hold()
+            self._file.write(saved)
+        except OSError as error:
+            written.set_exception(SubletError(f"cannot lock {self.path.parent}: {error.strerror}"))
+        except SubletError as error:
+            written.set_exception(error)
+        else:
+            written.set_result(None)

@@ -1,6 +1,8 @@
 """A service's Prometheus endpoint."""
 
+import socket
 import threading
+import time
 from socketserver import ThreadingMixIn
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
@@ -10,10 +12,35 @@ from prometheus_client import make_wsgi_app
 from sublet import listening
 
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_MOST_CONNECTIONS = 16
+_ACCEPT_AGAIN_SECONDS = 0.2
 
 
 class _Server(ThreadingMixIn, WSGIServer):
+    """Connections beyond a few wait in the kernel's queue, where they take none of the service's descriptors."""
+
     daemon_threads = True
+
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__(sock.getsockname()[:2], _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = sock
+        self.server_name, self.server_port = sock.getsockname()[:2]
+        self.setup_environ()
+        self._room = threading.Semaphore(_MOST_CONNECTIONS)
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        self._room.acquire()
+        try:
+            return super().get_request()
+        except OSError:
+            self._room.release()
+            time.sleep(_ACCEPT_AGAIN_SECONDS)  # with no descriptor to spare, it would otherwise spin
+            raise
+
+    def close_request(self, request: Any) -> None:
+        super().close_request(request)
+        self._room.release()
 
 
 class _Handler(WSGIRequestHandler):
@@ -35,10 +62,7 @@ def serve(host: str, port: int, token: str | None) -> str:
         return metrics(environ, start_response)
 
     sock = listening.bind(host, port, or_any=True)
-    server = _Server(sock.getsockname()[:2], _Handler, bind_and_activate=False)
-    server.socket.close()
-    server.socket, server.server_name, server.server_port = sock, host, sock.getsockname()[1]
-    server.setup_environ()
+    server = _Server(sock)
     server.set_app(app)
     threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
     return f"{listening.url_of(sock)}/metrics"

@@ -11,7 +11,8 @@ from sublet.config import Config
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import Pulse
 from sublet.contracts.sensor import GetHealth, NodeHealth
-from sublet.service import Orders
+from sublet.errors import SubletError
+from sublet.service import Orders, first_of
 from sublet.units import format_duration
 from sublet_cli import output
 from sublet_cli.cluster.supervisor import SubletService, Supervisor
@@ -42,6 +43,12 @@ async def _let_cool(config: Config, gpus: Sequence[int]) -> None:
         await asyncio.sleep(0.05)
 
 
+async def _fail_on_exit(service: SubletService) -> None:
+    assert service.process
+    await service.process.wait()
+    raise SubletError(f"the {service.name} exited before the pulse began; run sublet pulse again")
+
+
 async def run(file: Path | None, simulate: int | None, gpus: Sequence[int], runs: int | None) -> Pulse:
     with tempfile.TemporaryDirectory(prefix="sublet-pulse-") as folder:
         flags = {
@@ -62,8 +69,9 @@ async def run(file: Path | None, simulate: int | None, gpus: Sequence[int], runs
         ]
         try:
             await Supervisor().start(*services)
-            await _let_cool(config, gpus)
+            await first_of(_let_cool(config, gpus), *map(_fail_on_exit, services))
             return await sensor.pulse_here(folder, gpus, runs)
         finally:
             for service in reversed(services):
                 await service.stop()
+                await service.log_written()

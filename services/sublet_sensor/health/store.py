@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
+import errno
 import logging
 import os
-import tempfile
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from sublet import paths
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.base import Versioned
 from sublet.errors import SubletError
+from sublet.service import in_thread
+from sublet.state_file import Refuse, StateFile
 from sublet_sensor.health.record import Kept
 
 if TYPE_CHECKING:
     from sublet.config import Config
 
 log = logging.getLogger(__name__)
+
+_IF_DAMAGED = Refuse("mend it, or delete it to forget this node's quarantines")
 
 
 class Saved(Versioned, frozen=True):
@@ -31,14 +33,15 @@ class Saved(Versioned, frozen=True):
 
 def _folder(config: Config) -> str:
     folder = config.health.directory or paths.kept_dir(config.node.directory)
+    setting = "node.directory" if folder == config.node.directory else "health.directory"
+    advice = f"set {setting} to a folder of this user's"
     try:
         os.makedirs(folder, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        if not os.access(folder, os.W_OK, effective_ids=True):
+            raise SubletError(f"cannot write in {folder}; {advice}")
     except OSError as error:
-        setting = "node.directory" if folder == config.node.directory else "health.directory"
-        raise SubletError(
-            f"cannot use {folder}: {error.strerror}; set {setting} to a folder of this user's"
-        ) from None
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # on a full disk, `save` makes it later
+            raise SubletError(f"cannot use {folder}: {error.strerror}; {advice}") from None
     if folder == paths.FLEET_NODE_DIR:
         log.warning("quarantines will not survive a reboot; set health.directory")
     return folder
@@ -47,28 +50,15 @@ def _folder(config: Config) -> str:
 class Store:
     def __init__(self, config: Config) -> None:
         self.folder = Path(_folder(config))
-        self._path = self.folder / "health.json"
-        self._writer = ThreadPoolExecutor(1)
-        self.saved: Mapping[str, Kept] = self._load()
+        self._file = StateFile(self.folder / "health.json", Saved, _IF_DAMAGED)
+        # What the file held at the start.
+        self.saved: Mapping[str, Kept] = (self._file.read() or Saved({})).gpus
 
     async def save(self, gpus: dict[str, Kept]) -> None:
-        if gpus != self.saved:
-            job = self._writer.submit(paths.write_atomically, self._path, encode(Saved(gpus)))
-            try:
-                await asyncio.wrap_future(job)
-            except OSError as error:
-                raise SubletError(f"cannot write {self._path}: {error.strerror}") from None
-            self.saved = gpus
-
-    def _load(self) -> dict[str, Kept]:
+        """Write the file if it differs, as it does after being deleted or damaged. Raises `SubletError`."""
         try:
-            data = self._path.read_bytes()
-            if msgspec.json.decode(data, type=Versioned).v > FORMAT_VERSION:
-                raise SubletError(f"{self._path} was written by a newer Sublet; upgrade this one")
-            return msgspec.json.decode(data, type=Saved).gpus
-        except FileNotFoundError:
-            return {}
-        except (OSError, *DECODE_ERRORS) as error:
-            raise SubletError(
-                f"cannot read {self._path} ({error}); mend it, or delete it to forget this node's quarantines"
-            ) from None
+            await self._file.save(Saved(gpus))
+        except SubletError:
+            with suppress(OSError):  # if the folder was removed, the next save can then succeed
+                await in_thread(partial(os.makedirs, self.folder, exist_ok=True))
+            raise

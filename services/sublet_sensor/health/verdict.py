@@ -238,7 +238,9 @@ class Judge:
             if (why := self._bad_copy(it, found, floors.get(it.source)))
         }
 
-    def _bad_copy(self, copy: Copy, found: Measurements, sibling_floor: tuple[float, str] | None) -> Fault | None:
+    def _bad_copy(
+        self, copy: Copy, found: Measurements, sibling_floor: tuple[float, str] | None
+    ) -> Fault | None:
         rules, speed, conditions = self._rules, copy.gb_per_second, found.conditions.get(copy.source)
         if "copy" in rules.off:
             return None
