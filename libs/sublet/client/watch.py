@@ -83,9 +83,13 @@ class Watch:
     async def _round(self, live: asyncio.Queue[Incoming]) -> AsyncIterator[Job | LogChunk]:
         """Ask, then listen until it is time to ask again, or something has been missed."""
         job = await self._fetch()
-        self._heard_at = asyncio.get_running_loop().time()
+        clock = asyncio.get_running_loop().time
+        # The cluster counts as heard only if it gives the output too. Otherwise an unreadable log is awaited for ever.
+        self._heard_at = self._heard_at or clock()
         async for news in self._take(job):
+            self._heard_at = clock()
             yield news
+        self._heard_at = clock()
         while not self._done:
             try:
                 async with asyncio.timeout_at(self._heard_at + _ASK_AGAIN_SECONDS):

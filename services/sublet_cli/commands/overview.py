@@ -1,12 +1,11 @@
 """Commands that show the fleet as a whole: the web page, and the savings report."""
 
-import json as json_format
 from typing import Annotated
 
 from cyclopts import Parameter
 
 import sublet
-from sublet import paths, signin
+from sublet import signin, state_folder
 from sublet.client.line import Line
 from sublet.errors import SubletError
 from sublet_cli import output
@@ -39,9 +38,8 @@ def web(
     if fleet := line.fleet():
         token = signin.token_of(fleet)
     else:
-        line.personal()  # says what to do if none is running
-        connect = json_format.loads((line.state / paths.CONNECT_FILE).read_bytes())
-        gateway, token = gateway or connect["gateway_url"], connect["token"]
+        connect = state_folder.connection_to_gateway(line.state)
+        gateway, token = gateway or connect.gateway_url, connect.token
         if not gateway:
             raise SubletError(
                 "this cluster has no web page, since gateway.listen is off; set it to an address"
