@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -10,16 +11,31 @@ from pathlib import Path
 from typing import Any
 
 from sublet.errors import SubletError
-from sublet.units import plural
+from sublet.units import format_size, plural
 
 _TITLE_LINES = 50
+_MOST_BYTES = 64 * 2**20
+_MOST_PIPED_TABLE_BYTES = 256 * 2**20
 
 
-def read_text(path: Path, kind: str) -> str:
+def read_bytes(path: Path, kind: str, most_bytes: int | None = _MOST_BYTES) -> bytes:
+    """Reading stops at the limit, since a device or a pipe may never end. With None, a real file may be of any size."""
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            limit = most_bytes or max(os.fstat(file.fileno()).st_size * 2, _MOST_PIPED_TABLE_BYTES)
+            pieces, size = [], 0
+            while size <= limit and (piece := file.read(2**20)):
+                pieces.append(piece)
+                size += len(piece)
     except OSError as error:
         raise SubletError(f"cannot read the {kind} {path}: {error.strerror}") from None
+    if size > limit:
+        raise SubletError(f"the {kind} {path} is over {format_size(limit)}; name a smaller file")
+    return b"".join(pieces)
+
+
+def read_text(path: Path, kind: str, most_bytes: int | None = _MOST_BYTES) -> str:
+    raw = read_bytes(path, kind, most_bytes)
     try:
         return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -57,7 +73,7 @@ class Table:
 
     def __init__(self, path: Path, kind: str, required: Sequence[str]) -> None:
         self._path = path
-        self._lines = io.StringIO(read_text(path, kind)).readlines()
+        self._lines = io.StringIO(read_text(path, kind, None)).readlines()
         headers = (
             (number, separator, names)
             for number, line in enumerate(self._lines[:_TITLE_LINES], 1)

@@ -2,10 +2,12 @@
 
 import bisect
 import re
+import threading
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import accumulate, chain, groupby
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain, groupby, pairwise
+from typing import Generic, TypeVar
 
 from sublet.units import format_size
 
@@ -14,6 +16,10 @@ PLACEHOLDER = "{}"
 MAX_TASKS = 1_000_000
 MAX_LINES_BYTES = 16 * 2**20
 _MAX_LINE_BYTES = 2**14
+_BLOCK_BYTES = 2**15
+_CACHE_BYTES = 128 * 2**20
+_NOT_TEXT = "the lines must be UTF-8 text, with no NUL character"
+_TOO_MANY_LINES = f"the lines are over {format_size(MAX_LINES_BYTES)}, or over {MAX_TASKS:,}; split them"
 
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::([0-9]{1,9}))?)?")
 _HOW = "write it like 1-500, 1-500%20, 0-90:10 or 1,3,5-8"
@@ -33,8 +39,12 @@ class Indices:
             raise ValueError(
                 f"an array has {MAX_TASKS:,} tasks at most, and this has {len(self):,}; split it"
             )
-        if len(self._ranges) > 1 and len(set(self)) < len(self):
+        rising = sorted(self._ranges, key=lambda span: span[0])
+        overlap = any(first[-1] >= second[0] for first, second in pairwise(rising))
+        if overlap and len(set(self)) < len(self):
             raise ValueError("the array names an index twice; name each once")
+        # About how much memory this takes.
+        self.size_bytes = 1000 + 200 * len(self._ranges)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -59,19 +69,94 @@ class Indices:
         return min(span[0] for span in self._ranges), max(span[-1] for span in self._ranges)
 
 
-indices = lru_cache(maxsize=256)(Indices)
+class Lines:
+    """An array's lines. They are kept compressed in small blocks, so that reading one line unpacks little."""
+
+    def __init__(self, packed: bytes) -> None:
+        opener = zlib.decompressobj()
+        try:
+            data = opener.decompress(packed, MAX_LINES_BYTES)
+        except zlib.error:
+            raise ValueError(_NOT_TEXT) from None
+        if not opener.eof and len(data) < MAX_LINES_BYTES:
+            raise ValueError(_NOT_TEXT)
+        if not opener.eof or data.count(b"\n") >= MAX_TASKS:
+            raise ValueError(_TOO_MANY_LINES)
+        self._blocks: list[bytes] = []
+        # The position of each block's first line, and then the number of lines.
+        self._starts = [0]
+        start = 0
+        while start <= len(data):
+            end = data.find(b"\n", start + _BLOCK_BYTES)
+            block = data[start : len(data) if end < 0 else end]
+            _check_text(block)
+            self._blocks.append(zlib.compress(block, 1))
+            self._starts.append(self._starts[-1] + block.count(b"\n") + 1)
+            start += len(block) + 1
+        self.size_bytes = 1000 + len(packed) + sum(len(it) + 100 for it in self._blocks)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[str]:
+        return chain.from_iterable(zlib.decompress(it).decode().split("\n") for it in self._blocks)
+
+    def __getitem__(self, position: int) -> str:
+        which = bisect.bisect_right(self._starts, position) - 1
+        return zlib.decompress(self._blocks[which]).split(b"\n")[position - self._starts[which]].decode()
 
 
-def parse(array: str | None, lines: int | None) -> tuple[str, int | None]:
+def _check_text(block: bytes) -> None:
+    try:
+        text = block.decode()
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise ValueError(_NOT_TEXT)
+    if max(map(len, text.split("\n"))) > _MAX_LINE_BYTES:
+        raise ValueError(
+            f"a line is over {_MAX_LINE_BYTES} characters; put it in a file, and name that instead"
+        )
+
+
+_Key = TypeVar("_Key", str, bytes)
+_Parsed = TypeVar("_Parsed", Indices, Lines)
+
+
+class _Cache(Generic[_Key, _Parsed]):
+    """Like `lru_cache`, but limited by size, so that it holds thousands of ordinary arrays or hundreds of the largest."""
+
+    def __init__(self, parse: Callable[[_Key], _Parsed]) -> None:
+        self._parse: Callable[[_Key], _Parsed] = parse
+        self._kept: OrderedDict[_Key, _Parsed] = OrderedDict()
+        self._size_bytes = 0
+        self._lock = threading.Lock()
+
+    def __call__(self, key: _Key) -> _Parsed:
+        with self._lock:
+            if key not in self._kept:
+                self._kept[key] = self._parse(key)
+                self._size_bytes += self._kept[key].size_bytes
+            self._kept.move_to_end(key)
+            while self._size_bytes > _CACHE_BYTES:
+                self._size_bytes -= self._kept.popitem(last=False)[1].size_bytes
+            return self._kept[key]
+
+
+indices = _Cache(Indices)
+lines = _Cache(Lines)
+
+
+def parse(array: str | None, line_count: int | None) -> tuple[str, int | None]:
     """The indices, and how many tasks may run at once. With lines, the indices are their numbers, from 1."""
     text, limited, limit = (array or "").partition("%")
     if limited and not re.fullmatch(r"0*[1-9][0-9]{0,8}", limit.strip()):
         raise ValueError(f"{limit[:40]!r} after % is not a number of tasks; {_HOW}")
-    text = text.strip() or (f"1-{lines}" if lines else "")
+    text = text.strip() or (f"1-{line_count}" if line_count else "")
     lowest, highest = indices(text).bounds
-    if lines is not None and not 1 <= lowest <= highest <= lines:
+    if line_count is not None and not 1 <= lowest <= highest <= line_count:
         raise ValueError(
-            f"the array goes from {lowest} to {highest}, and the lines are numbered 1 to {lines}"
+            f"the array goes from {lowest} to {highest}, and the lines are numbered 1 to {line_count}"
         )
     return text, int(limit) if limited else None
 
@@ -81,28 +166,16 @@ def as_text(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def pack(lines: Sequence[str]) -> bytes:
-    if not lines or any("\n" in line for line in lines):
+def pack(each_line: Iterable[str]) -> bytes:
+    """It stops reading at the limits, so an endless iterator is refused."""
+    kept: list[bytes] = []
+    size = -1
+    for line in each_line:
+        kept.append(line.encode())
+        size += len(kept[-1]) + 1
+        if size > MAX_LINES_BYTES or len(kept) > MAX_TASKS:
+            raise ValueError(_TOO_MANY_LINES)
+    data = b"\n".join(kept)
+    if data.count(b"\n") != len(kept) - 1:
         raise ValueError("each_line needs at least one line, and none may hold a newline")
-    return zlib.compress("\n".join(lines).encode())
-
-
-@lru_cache(maxsize=4)
-def unpack(packed: bytes) -> list[str]:
-    opener = zlib.decompressobj()
-    try:
-        text = opener.decompress(packed, MAX_LINES_BYTES).decode()
-    except (zlib.error, UnicodeDecodeError):
-        text = "\0"
-    if "\0" in text:
-        raise ValueError("the lines must be UTF-8 text, with no NUL character")
-    if not opener.eof or text.count("\n") >= MAX_TASKS:
-        raise ValueError(
-            f"the lines are over {format_size(MAX_LINES_BYTES)}, or over {MAX_TASKS:,}; split them"
-        )
-    lines = text.split("\n")
-    if max(map(len, lines)) > _MAX_LINE_BYTES:
-        raise ValueError(
-            f"a line is over {_MAX_LINE_BYTES} characters; put it in a file, and name that instead"
-        )
-    return lines
+    return zlib.compress(data)

@@ -20,9 +20,9 @@ def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
         if asked.max_fails is not None:
             raise ValueError("max_fails is for an array; give array or each_line too")
         return None, None
-    text, limit = sweeps.parse(asked.array, None if packed is None else len(sweeps.unpack(packed)))
+    text, limit = sweeps.parse(asked.array, None if packed is None else len(sweeps.lines(packed)))
     if packed and (copies := asked.command.count(sweeps.PLACEHOLDER)) > 1:
-        longest = max(map(len, map(encode, sweeps.unpack(packed))))
+        longest = max(map(len, map(encode, sweeps.lines(packed))))
         if copies * longest > MAX_SUBMISSION_BYTES:
             raise ValueError(
                 f"{copies} copies of the longest line are over {format_size(MAX_SUBMISSION_BYTES)}; "
@@ -51,7 +51,7 @@ def wants_a_gpu(array: Array) -> bool:
 
 def task(job: Job, index: int) -> Job:
     """As it is before its turn."""
-    line = sweeps.unpack(job.lines)[index - 1] if job.lines else None
+    line = sweeps.lines(job.lines)[index - 1] if job.lines else None
     word = str(index) if line is None else line
     env = {"SUBLET_ARRAY_ID": job.id, "SUBLET_TASK_ID": str(index)} | (
         {} if line is None else {"SUBLET_TASK_LINE": line}
@@ -69,6 +69,7 @@ def task(job: Job, index: int) -> Job:
         lines=None,
         key=None,
         repeats=(),
+        after=(),
         cancel_reason=None,
     )
 

@@ -14,7 +14,7 @@ from sublet import documents, sweeps
 from sublet.bus.connection import Full, NoResponders
 from sublet.client import local, policies, sensor, submission
 from sublet.client.line import Line, PathLike, encoded
-from sublet.client.submission import Command, JobOptions
+from sublet.client.submission import Command, JobOptions, listed
 from sublet.client.watch import Watch
 from sublet.contracts import api, subjects
 from sublet.contracts.access import Credentials
@@ -142,7 +142,7 @@ class AsyncClient:
     ) -> list[Job]:
         """Oldest first. With `limit`, the newest so many. With `array`, its tasks that have had their turn."""
         found: list[Job] = []
-        wanted, more = tuple(states), True
+        wanted, more = listed(states, "states"), True
         while more and (limit is None or len(found) < limit):
             left = None if limit is None else limit - len(found)
             before = found[-1].order[array is not None] if found else None
@@ -232,10 +232,11 @@ class AsyncClient:
         self, node: str, gpus: Iterable[int] = (), *, reason: str = "", detach: bool = False
     ) -> api.Drains:
         """Take a node's GPUs, or some of them, out of lending. Their jobs are stopped and requeued."""
-        return await self._line.ask(api.DrainGpus(node, tuple(gpus), reason, detach), api.Drains)
+        return await self._line.ask(api.DrainGpus(node, listed(gpus, "gpus"), reason, detach), api.Drains)
 
     async def undrain(self, node: str, gpus: Iterable[int] = ()) -> api.Drains:
-        return await self._line.ask(api.DrainGpus(node, tuple(gpus), undo=True), api.Drains)
+        """Lift the drain of these GPUs, or else that of the whole node. Returns the drains that stay."""
+        return await self._line.ask(api.DrainGpus(node, listed(gpus, "gpus"), undo=True), api.Drains)
 
     async def health(self, node: str | None = None) -> NodeHealth:
         """Straight from a node's sensor. Here and below, no `node` is this machine's, and another is for admins."""
@@ -245,16 +246,17 @@ class AsyncClient:
         self, node: str | None = None, gpus: Iterable[int] = (), *, runs: int | None = None
     ) -> Pulse:
         """Have a node pulse its GPUs, and wait. Those that are in use come back as `could_not_run`."""
-        return await sensor.pulse(lambda request: self._ask_sensor(node, request, PulseProgress), gpus, runs)
+        named = listed(gpus, "gpus")
+        return await sensor.pulse(lambda request: self._ask_sensor(node, request, PulseProgress), named, runs)
 
     async def quarantine(
         self, node: str | None = None, gpus: Iterable[int] = (), *, reason: str = ""
     ) -> NodeHealth:
         """Lend these GPUs no more, until `clear_quarantine`. Their jobs are stopped and requeued."""
-        return await self._ask_sensor(node, SetQuarantine(tuple(gpus), reason), NodeHealth)
+        return await self._ask_sensor(node, SetQuarantine(listed(gpus, "gpus"), reason), NodeHealth)
 
     async def clear_quarantine(self, node: str | None = None, gpus: Iterable[int] = ()) -> NodeHealth:
-        return await self._ask_sensor(node, ClearQuarantine(tuple(gpus)), NodeHealth)
+        return await self._ask_sensor(node, ClearQuarantine(listed(gpus, "gpus")), NodeHealth)
 
     async def pulses(self, node: str = "", *, within_seconds: float = 7 * 86400) -> list[Pulse]:
         """Past pulses of one node or of all, oldest first."""
@@ -337,7 +339,7 @@ class AsyncClient:
         """Tell a node that its owner is at work. This needs an owner's or an admin's credentials."""
         try:
             await (await self._line.bus()).store(
-                subjects.training_resumed(node), encode(TrainingResumed(tuple(gpus)))
+                subjects.training_resumed(node), encode(TrainingResumed(listed(gpus, "gpus")))
             )
         except NoResponders:
             raise Unreachable(

@@ -2,10 +2,12 @@
 
 import difflib
 import os
+import re
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
-from sublet import documents, layout
+from sublet import documents, layout, sweeps
 from sublet.client.submission import JobOptions
 from sublet.errors import SubletError
 
@@ -16,7 +18,9 @@ _EXAMPLE = '{"command": ["python", "train.py"], "gpus": 2}'
 def read_lines(path: Path) -> list[str]:
     """For `each_line`. Blank lines are left out, and so are spaces at the end of a line."""
     text = documents.read_text(path, "file of lines")
-    if not (lines := [kept for line in text.split("\n") if (kept := line.rstrip())]):
+    kept = filter(None, (found[0].rstrip() for found in re.finditer(".+", text)))
+    # One more than an array may have is enough for it to be refused.
+    if not (lines := list(islice(kept, sweeps.MAX_TASKS + 1))):
         raise SubletError(f"{path} has no lines; put one task on each")
     return lines
 

@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypedDict
+from itertools import islice
+from typing import TypedDict, TypeVar
 
 import msgspec
 
 from sublet import layout, sweeps
 from sublet.contracts.jobs import CARRIED_VARIABLES, Submission
 from sublet.contracts.leases import Pin
-from sublet.errors import JobRejected
+from sublet.errors import JobRejected, SubletError
 from sublet.units import parse_duration, parse_size
+
+_T = TypeVar("_T")
+
+# More than a submission or a request has room for.
+_MOST_ITEMS = 2**17
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -40,6 +46,13 @@ class JobOptions(TypedDict, total=False):
     layout: Mapping[str, int | float | str | bool | None] | None
 
 
+def listed(items: Iterable[_T], name: str, error: type[SubletError] = SubletError) -> tuple[_T, ...]:
+    """An argument's items. An endless iterator is refused."""
+    if len(found := tuple(islice(items, _MOST_ITEMS + 1))) > _MOST_ITEMS:
+        raise error(f"{name} has over {_MOST_ITEMS:,} items; give a list of fewer")
+    return found
+
+
 def build(command: Command, options: JobOptions) -> Submission:
     if unknown := options.keys() - JobOptions.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; use {', '.join(JobOptions.__annotations__)}")
@@ -56,20 +69,23 @@ def build(command: Command, options: JobOptions) -> Submission:
     if not isinstance(description, Mapping | None):
         raise JobRejected('give layout as a dict, like {"ranks": 4, "gpus_per_rank": 1}')
     try:
-        packed = None if lines is None else sweeps.pack([str(line) for line in lines])
+        packed = None if lines is None else sweeps.pack(map(str, lines))
         if packed or options.get("array") is not None:
-            sweeps.parse(str(options.get("array") or ""), len(sweeps.unpack(packed)) if packed else None)
+            sweeps.parse(str(options.get("array") or ""), len(sweeps.lines(packed)) if packed else None)
         if description is not None:
             layout.parse(description)
         fields = {
             **{key: value for key, value in options.items() if key in Submission.__struct_fields__},
-            "command": [os.fspath(word) for word in command],
+            "command": [os.fspath(word) for word in listed(command, "command", JobRejected)],
             "cwd": os.path.abspath(os.path.expanduser(options.get("cwd") or ".")),
             "env": {name: os.environ[name] for name in CARRIED_VARIABLES if name in os.environ}
             | dict(options.get("env") or {}),
             "each_line": None,
             "packed_lines": packed,
-            "after": [str(it) for it in ([after] if isinstance(after, str | int) else after)],
+            "after": [
+                str(it)
+                for it in ([after] if isinstance(after, str | int) else listed(after, "after", JobRejected))
+            ],
             "layout": None if description is None else dict(description),
             "gpu_memory_bytes": None if memory is None else parse_size(memory),
             "memory_bytes": None if mem is None else parse_size(mem),

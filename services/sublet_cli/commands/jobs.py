@@ -23,6 +23,7 @@ from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 from sublet_cli.commands.job_flags import JobFlags
 
 _MAX_RANGE = 100_000
+_MAX_IDS = 1_000_000
 _CANCEL_PATIENCE_SECONDS = 15
 _PROGRESS_COLUMNS = 20
 
@@ -41,6 +42,8 @@ def parse_ids(words: tuple[str, ...]) -> list[str]:
             ids.append(word)
         elif 0 < len(span) <= _MAX_RANGE:
             ids += map(str, span)
+            if len(ids) > _MAX_IDS:
+                raise SubletError(f"that is over {_MAX_IDS:,} jobs; name fewer at a time, or say all")
         else:
             raise SubletError(
                 f"{word!r} is not a job's id or a range of them; write it like 7, 1,3,5-8, last or all"
