@@ -122,6 +122,7 @@ def _parts(data: Any, view: str) -> list[Table | str]:
             lines = [
                 f"{data.node if it.gpu is None else f'GPU {it.gpu} of {data.node}'} is {it.reason}"
                 + "; its driver is let go once its job has left" * it.detach
+                + (f" (to lift it: sublet undrain {data.node}{'' if it.gpu is None else f' --gpu {it.gpu}'})")
                 for it in data.drains
             ]
             return [*lines] or [f"nothing on {data.node} is drained"]

@@ -1,7 +1,7 @@
 """From the body of a submission to a job. A mistake makes a rejected job, which names the cause."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -50,7 +50,7 @@ def admit(job: Job, body: bytes) -> Job | Retry:
         return reject(job, str(error)[:MAX_TEXT_CHARACTERS], at)
 
 
-def again(job: Job, old: Job, tasks: Sequence[Job], only_failed: bool) -> Job:
+def again(job: Job, old: Job, tasks: Iterable[Job], only_failed: bool) -> Job:
     """`job`, which is blank, made like one that has finished."""
     at, array = job.submitted_at, old.array
     if not old.finished:

@@ -78,8 +78,17 @@ class Desk:
             reply = api.Failure("not_found", str(error))
         except (Unreachable, Refused, TimeoutError) as error:
             reply = api.Failure("unavailable", f"the scheduler cannot answer just now ({error}); try again")
-        with suppress(Unreachable, Refused):
-            await self._bus.publish(message.reply, encode(reply))
+        except Exception as error:  # if it was changing the state, `State` lets nothing more be stored
+            log.exception("a request failed", extra={"subject": message.subject})
+            reply = api.Failure(
+                "unavailable", f"the scheduler failed on this request ({ascii(error)[:200]}); see its log"
+            )
+        with suppress(Unreachable):
+            try:
+                await self._bus.publish(message.reply, encode(reply))
+            except Refused as error:
+                failure = api.Failure("bad_request", f"the answer cannot be sent: {error}")
+                await self._bus.publish(message.reply, encode(failure))
 
     async def _answer(self, message: Incoming) -> api.Reply:
         user, admin = (
@@ -108,7 +117,7 @@ class Desk:
                 return await self._read_pulses(request)
             case api.ListTransitions():
                 return await self._read_transitions(request)
-            case api.GetCaller():
+            case api.GetCaller():  # clients ping with it, so it waits for nothing
                 return api.Caller(user, admin)
             case api.ListUses():
                 reply = uses.page(self._state.book, request, None if admin else user)

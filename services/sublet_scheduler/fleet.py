@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, NodeReport
 from sublet.contracts.health import THRESHOLD_CHECKS
 from sublet.contracts.journal import Hardware, NodeRecord
-from sublet.contracts.leases import Drain, ExecutorStatus, HeldLease
+from sublet.contracts.leases import Drain, ExecutorStatus, HeldLease, NodeLimits
 from sublet.units import format_duration
+from sublet_scheduler.fit import NO_LIMITS, NodeKind
 
 # A sensor or an executor not heard for this long is no basis for a grant.
 QUIET_SECONDS = 3 * HEARTBEAT_SECONDS + 1
@@ -27,6 +28,9 @@ class NodeView:
         self.hardware: tuple[Hardware, ...] = ()
         self.drains: tuple[Drain, ...] = ()
         self.cores = 0
+        self.limits: NodeLimits | None = None
+        # For each GPU of the last report, by its index.
+        self.hardware_of: dict[int, Hardware] = {}
         # The job of each lease whose attempt is open.
         self.open: dict[str, str] = {}
         # The lease on each GPU, from its grant until its memory is back.
@@ -44,7 +48,12 @@ class NodeView:
 
     @property
     def record(self) -> NodeRecord:
-        return NodeRecord(self.hardware, self.drains, self.cores)
+        return NodeRecord(self.hardware, self.drains, self.cores, self.limits)
+
+    @property
+    def kind(self) -> NodeKind:
+        cores_known = self.cores or (self.status and self.status.cores == 0)
+        return NodeKind(self.hardware, self.limits or NO_LIMITS, self.cores if cores_known else None)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -76,12 +85,13 @@ class NodeView:
             if it.check in THRESHOLD_CHECKS
         ]
         known = dict(enumerate(self.hardware))
-        self.hardware = tuple(
-            known.get(gpu.index, Hardware(gpu.model, None))
+        self.hardware_of = {
+            gpu.index: known.get(gpu.index, Hardware(gpu.model, None))
             if gpu.memory_total_bytes is None
             else Hardware(gpu.model, gpu.memory_total_bytes)
             for gpu in report.gpus
-        )
+        }
+        self.hardware = tuple(self.hardware_of.values())
 
     def take_status(self, status: ExecutorStatus, now: float) -> bool:
         """False for a status older than one already heard."""
@@ -96,6 +106,7 @@ class NodeView:
         our_cores = {lease_id: cores for lease_id, cores in self.cores_held.items() if lease_id in self.open}
         self.cores_held = {it.lease_id: it.cores for it in status.leases if it.cores} | our_cores
         self.cores = self.cores if status.cores is None else status.cores
+        self.limits = status.limits
         return True
 
     def let_go(self, lease_id: str) -> None:

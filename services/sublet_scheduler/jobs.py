@@ -27,6 +27,15 @@ def reject(job: Job, reason: str, at: float) -> Job:
     return _finish(job, "rejected", reason, at)
 
 
+def fail(job: Job, reason: str, at: float) -> Job:
+    return _finish(job, "failed", reason, at)
+
+
+def mishap(error: Exception) -> str:
+    """The reason given to a job whose handling raised an error that nothing expected."""
+    return f"the scheduler could not handle it ({ascii(error)[:200]}); check its options, and report this as a bug"
+
+
 def next_attempt_number(job: Job) -> int:
     return job.attempts[-1].number + 1 if job.attempts else 1
 

@@ -12,8 +12,8 @@ _NUMBERS = re.compile(r"[0-9.]+")
 
 
 def rounded_up(seconds: float) -> float:
-    """To an hour, doubled or halved."""
-    return 3600 * 2.0 ** math.ceil(math.log2(seconds / 3600)) if seconds else 0.0
+    """To an hour, doubled or halved, and to about a second at least."""
+    return 3600 * 2.0 ** math.ceil(math.log2(max(seconds, 1) / 3600)) if seconds else 0.0
 
 
 def kind_of(job: Job) -> str:

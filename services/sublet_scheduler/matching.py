@@ -15,10 +15,11 @@ safety is worth most to long jobs. GPUs are ranked by learned risk, and two rule
 
 import heapq
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 
 from sublet.contracts.base import Now
 from sublet.contracts.traces import Learned, PolicyName
+from sublet_scheduler.fit import Needs
 from sublet_scheduler.lengths import Lengths
 from sublet_scheduler.market import Market
 from sublet_scheduler.placement import Offer
@@ -61,37 +62,47 @@ class Matcher:
     def expect(self, line: Line) -> float:
         return self.lengths.expect(line.kind, line.needs.seconds, line.ran_seconds)
 
-    def serve(self, place: Place, now: Now, most: float = math.inf) -> bool:
-        """One round, which a refusal closes a whole line for. Returns whether it stopped at `most` placements."""
+    def serve(self, place: Place, fits: Callable[[Needs], bool], now: Now, most: float = math.inf) -> bool:
+        """One round. `fits` says whether GPUs are free for such needs. Returns whether it stopped at `most` placements."""
         market, everyone = self.market, self._waiting.lines
         if not (market and everyone):
             return False
         alone = len(everyone) == 1
         turns = [
-            (0 if alone else self._shares.rank(user, now), min(it[0].order for it in lines.values()), user)
+            (
+                0 if alone else self._shares.rank(user, now),
+                min(it.tickets[0].order for it in lines.values()),
+                user,
+            )
             for user, lines in everyone.items()
         ]
         heapq.heapify(turns)
-        closed: set[Line] = set()
+        # For each user who has had a turn, the ticket to try next in each line.
+        candidates: dict[str, dict[Line, Ticket]] = {}
         while turns and market and most:
             _, age, user = heapq.heappop(turns)
-            heads = [tickets[0] for line, tickets in everyone.get(user, {}).items() if line not in closed]
-            if not heads:
+            if user not in candidates:
+                candidates[user] = {line: queue.begin_round() for line, queue in everyone[user].items()}
+            if not (heads := candidates[user]):
                 continue
             ticket, seconds, offers = (
-                self._by_survival(heads, now.clock) if self._by_risk else self._in_order(heads)
+                self._by_survival(heads.values(), now.clock)
+                if self._by_risk
+                else self._in_order(heads.values())
             )
-            if place(ticket, seconds, offers):
-                most -= 1
+            queue = everyone[user][ticket.line]
+            most -= (placed := place(ticket, seconds, offers))
+            if market and (following := queue.following(ticket, placed, fits)):
+                heads[ticket.line] = following
             else:
-                closed.add(ticket.line)
+                del heads[ticket.line]
             heapq.heappush(turns, (0 if alone else self._shares.rank(user, now), age, user))
         return not most
 
-    def _in_order(self, heads: list[Ticket]) -> tuple[Ticket, float, Iterator[Offer]]:
+    def _in_order(self, heads: Collection[Ticket]) -> tuple[Ticket, float, Iterator[Offer]]:
         return (first := min(heads)), self.expect(first.line), iter(self.market)
 
-    def _by_survival(self, heads: list[Ticket], now: float) -> tuple[Ticket, float, Iterator[Offer]]:
+    def _by_survival(self, heads: Collection[Ticket], now: float) -> tuple[Ticket, float, Iterator[Offer]]:
         spells, market = self.spells, self.market
         spans = market.aged(spells.order, now)
         risk = spells.risks[band(now - market.since(spans[0][0]))] * spells.confidence
@@ -103,7 +114,7 @@ class Matcher:
             patience = 0 if needs.gpus > 1 or needs.layout else min(patience, seconds * _PATIENCE_IN_LENGTHS)
             return ticket.lowness, ticket.submitted_at + patience, ticket.order
 
-        first = heads[0] if len(heads) == 1 else min(heads, key=turn)
+        first = next(iter(heads)) if len(heads) == 1 else min(heads, key=turn)
         size = _size(seconds := self.expect(first.line))
         longer = sum(gpus for other, gpus in self._running.items() if other > size)
         return first, seconds, market.at(_leaving_first(spans, math.isqrt(longer)))

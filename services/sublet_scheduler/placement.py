@@ -1,61 +1,20 @@
 """Which GPUs a job gets: the best ranked of those that fit. `sublet why` asks the same questions."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 from sublet import layout as layouts
 from sublet.contracts.api import GpuVerdict
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.jobs import Job
-from sublet.contracts.journal import Hardware
 from sublet.contracts.layouts import Layout, Share
 from sublet.units import format_duration, format_size, plural
+from sublet_scheduler import fit
+from sublet_scheduler.fit import Needs
 from sublet_scheduler.fleet import NodeView
 
-
-class Needs(NamedTuple):
-    """All that placement knows of a job. Jobs with equal needs wait in one line."""
-
-    gpus: int
-    memory_bytes: int
-    model: str
-    seconds: float
-    user: str | None = None
-    cpus: float = 0
-    host_memory_bytes: int = 0
-    layout: Layout | None = None
-
-    @classmethod
-    def of(cls, job: Job) -> "Needs":
-        return cls(
-            1 if job.layout else job.gpus,
-            job.gpu_memory_bytes or 0,
-            job.gpu_model or "",
-            job.ttl_seconds or 0,
-            job.user,
-            job.cpus or 0,
-            job.memory_bytes or 0,
-            job.layout,
-        )
-
-    @property
-    def least_gpus(self) -> int:
-        """A layout may need more, on the nodes that it gets."""
-        if self.layout is None or layouts.depends_on_node(self.layout):
-            return self.gpus
-        counts = layouts.resolve(self.layout, 1, 1)
-        return max(counts.gpu_ranks * counts.gpus_per_rank, -(-counts.ranks // counts.ranks_per_node))
-
-    def suits_model(self, model: str | None) -> bool:
-        """Any part of the name, in any case. A number must be whole: an A10 is no A100."""
-        wanted, name = self.model.lower(), (model or "").lower()
-        return not wanted or any(
-            name.startswith(wanted, at)
-            and not (wanted[-1].isdigit() and name[at + len(wanted) :][:1].isdigit())
-            for at in range(len(name))
-        )
+# A card is empty if no more than this is taken, or a 64th of it. That is the driver's share, and a display's.
+_EMPTY_BYTES = 1280 * 2**20
 
 
 class Kind(IntEnum):
@@ -69,8 +28,8 @@ class Kind(IntEnum):
     UNKNOWN = 6
     OBSERVING = 7
     MEMORY = 8
-    TIME = 9
-    MODEL = 10
+    # One of the rules in `fit`.
+    NEVER = 9
 
 
 class Obstacle(NamedTuple):
@@ -100,29 +59,15 @@ ANY_JOB = Needs(1, 0, "", 0)
 
 
 def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | None:
-    status = node.status
-    if gpu.model and not needs.suits_model(gpu.model):
-        return Obstacle(Kind.MODEL, f"is a {gpu.model}")
-    if gpu.memory_total_bytes is not None and needs.memory_bytes > gpu.memory_total_bytes:
-        return Obstacle(Kind.MODEL, f"has only {format_size(gpu.memory_total_bytes)}")
+    status, hardware, limits = node.status, node.hardware_of[gpu.index], node.limits or fit.NO_LIMITS
+    if rule := fit.broken_rule(needs, hardware, limits):
+        return Obstacle(Kind.NEVER, rule.obstacle(needs, hardware, limits))
     if (silence := node.silence(now)) or status is None:
         return Obstacle(Kind.UNKNOWN, f"is out of reach: {silence}")
     if not status.lending:
         return Obstacle(Kind.OBSERVING, "is not for lending: its node only observes (harvest.allow_exec)")
     if status.trouble:
         return Obstacle(Kind.UNKNOWN, f"cannot be lent just now: {status.trouble}")
-    if not status.renews and needs.seconds > status.max_lease_ttl_seconds:
-        return Obstacle(Kind.TIME, f"is lent for {format_duration(status.max_lease_ttl_seconds)} at most")
-    if needs.user is not None and status.users is not None and needs.user not in status.users:
-        return Obstacle(Kind.MODEL, f"is on a node that does not run jobs of {needs.user}")
-    if status.cpus_per_gpu and needs.cpus > status.cpus_per_gpu * needs.gpus:
-        return Obstacle(Kind.MODEL, f"comes with only {status.cpus_per_gpu:g} cores")
-    if status.memory_per_gpu_bytes and needs.host_memory_bytes > status.memory_per_gpu_bytes * needs.gpus:
-        return Obstacle(
-            Kind.MODEL, f"comes with only {format_size(status.memory_per_gpu_bytes)} of host memory"
-        )
-    if needs.layout and not status.network and needs.layout != Layout(cpu_threads=needs.layout.cpu_threads):
-        return Obstacle(Kind.MODEL, "is on a node whose sandbox gives ranks no network (guests.network)")
     if drain := node.drain_on(gpu.index):
         return Obstacle(Kind.UNKNOWN, f"was {drain.reason}")
     if gpu.lendable_in_seconds is None and gpu.idle_seconds is None:
@@ -136,7 +81,7 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
         return Obstacle(Kind.SETTLING, f"is {gpu.state}: {gpu.reason}")
     if lease_id:
         return Obstacle(Kind.GUEST, "is being emptied")
-    if needs.memory_bytes > (gpu.lendable_memory_bytes or 0):
+    if needs.memory_bytes > (gpu.lendable_memory_bytes or 0) and not _is_empty(gpu):
         return Obstacle(Kind.MEMORY, f"has only {format_size(gpu.lendable_memory_bytes or 0)} free")
     if gpu.lendable_in_seconds:
         wait = node.wait_seconds(gpu, now)
@@ -144,6 +89,12 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
     if gpu.uuid in node.doubted:
         return Obstacle(Kind.SETTLING, "is waiting for a fresh reading")
     return None
+
+
+def _is_empty(gpu: Gpu) -> bool:
+    """People ask for the size that a card is sold as, which is never all free. An empty card gives them that."""
+    total, free = gpu.memory_total_bytes, gpu.lendable_memory_bytes
+    return total is not None and free is not None and total - free <= max(_EMPTY_BYTES, total // 64)
 
 
 def choose(needs: Needs, ranked: Iterable[Offer], cores_of: Callable[[NodeView], int]) -> Choice | None:
@@ -182,69 +133,6 @@ def _lay_out(
         for at, share in shares.items()
     ]
     return Choice(picks, counts)
-
-
-def _over_cap(gpus: int, cap: int | None) -> str | None:
-    over = cap is not None and gpus > cap
-    return f"it needs {plural(gpus, 'GPU')}, and you may lease {cap} at once" if over else None
-
-
-def _no_room_for(
-    layout: Layout, sizes: Collection[tuple[tuple[int, int], int]], cap: int | None
-) -> str | None:
-    """Each node is given by its size, and by how many of its GPUs suit the job."""
-    problem, over_cap = None, []
-    for size in sorted({size for size, _ in sizes}):
-        alike = [(it[0], gpus) for it, gpus in sizes if it == size or not layouts.depends_on_node(layout)]
-        try:
-            needed = layouts.plan(layout, *size).nodes
-            kind = f"{plural(size[0], 'core')} and {plural(size[1], 'GPU')}"
-            problem = f"it needs {plural(needed, 'node')} with {kind}, and the fleet has fewer"
-        except ValueError as error:
-            problem = str(error)
-        with suppress(ValueError):
-            if shares := layouts.pack(
-                layouts.resolve(layout, *size), sorted(alike, key=lambda it: it[::-1], reverse=True)
-            ):
-                if not (excess := _over_cap(sum(max(it.gpus, 1) for it in shares.values()), cap)):
-                    return None
-                over_cap.append(excess)
-    if over_cap:
-        return over_cap[0]
-    return f"its layout does not fit the fleet: {problem}"
-
-
-def impossibility(needs: Needs, nodes: Collection[NodeView], cap: int | None = None) -> str | None:
-    """Why no node ever seen could run the job, within its user's cap. What is not known gets the benefit of the doubt."""
-    if excess := _over_cap(needs.least_gpus, cap):
-        return excess
-    fleet = {node.hardware for node in nodes if node.hardware}
-    if not fleet:
-        return None
-
-    def fits(gpu: Hardware) -> bool:
-        roomy = gpu.memory_bytes is None or needs.memory_bytes <= gpu.memory_bytes
-        return roomy and (gpu.model is None or needs.suits_model(gpu.model))
-
-    most = max(sum(map(fits, hardware)) for hardware in fleet)
-    if (
-        most
-        and needs.layout
-        and all(node.cores or (node.status and node.status.cores == 0) for node in nodes if node.hardware)
-    ):
-        sizes_and_gpus = [(node.size, count) for node in nodes if (count := sum(map(fits, node.hardware)))]
-        return _no_room_for(needs.layout, sizes_and_gpus, cap)
-    if most >= needs.gpus:
-        return None
-    if most:
-        kind = "such GPUs" if needs.model or needs.memory_bytes else "GPUs"
-        return f"it asks for {needs.gpus} GPUs on one node, and no node has more {kind} than {most}"
-    every = {gpu for hardware in fleet for gpu in hardware}
-    if sizes := [gpu.memory_bytes or 0 for gpu in every if needs.suits_model(gpu.model)]:
-        asked, largest = format_size(needs.memory_bytes), format_size(max(sizes))
-        return f"it asks for {asked} on a GPU, and the largest has {largest}"
-    models = sorted({gpu.model or "unknown" for gpu in every})
-    return f"no GPU's model matches {needs.model!r}; the fleet has: {', '.join(models[:20])}"
 
 
 class Verdict(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 
 from msgspec.structs import replace
@@ -11,18 +11,19 @@ from sublet.contracts import api
 from sublet.contracts.base import Now, encode
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job
-from sublet.contracts.leases import Drain
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
-from sublet_scheduler import arrays, placement
+from sublet_scheduler import arrays, drains, placement
+from sublet_scheduler.fit import Needs
 from sublet_scheduler.fleet import QUIET_SECONDS
-from sublet_scheduler.placement import Needs
 from sublet_scheduler.state import LARGE_FLEET_GPUS, State
 
 PAGE_BYTES = 2**19
 _PAGE_GPUS = 200
 _EXPLAINED_GPUS = 32
 _SUMMARY_SECONDS = 3.0
+# Saying why a job waits takes a look at every node. One request takes this many looks, and then explains no new needs.
+_NODES_LOOKED_AT = 5000
 
 
 def without_secrets(job: Job) -> Job:
@@ -40,11 +41,8 @@ class Queries:
         self._summarized: set[Needs] = set()
 
     def find(self, job_id: str) -> Job:
-        job = (
-            next(self._newest_first(only_mine=True), None)
-            if job_id == "last"
-            else self._state.book.find(job_id)
-        )
+        book = self._state.book
+        job = next(book.newest_first(self._user), None) if job_id == "last" else book.find(job_id)
         if job and (self._admin or job.user == self._user):
             return job
         if job_id == "last":
@@ -55,16 +53,12 @@ class Queries:
         return api.Jobs((self._shown(self.find(request.job_id)),))
 
     def jobs(self, request: api.ListJobs) -> api.Jobs:
-        listed, position = self._newest_first(request.only_mine or not self._admin), 0
-        if request.array_id is not None:
-            tasks = self._state.book.tasks_of(self.find(request.array_id))
-            listed, position = iter(sorted(tasks, key=lambda it: it.order, reverse=True)), 1
-        wanted = (
-            job
-            for job in listed
-            if (request.before is None or job.order[position] < request.before)
-            and (not request.states or job.state in request.states)
-        )
+        book, states = self._state.book, set(request.states)
+        if request.array_id is None:
+            user = None if self._admin and not request.only_mine else self._user
+            wanted = book.newest_first(user, states, request.before)
+        else:
+            wanted = book.tasks_of(self.find(request.array_id), states, request.before)
         page: list[Job] = []
         size = 0
         for job in islice(wanted, min(request.limit or PAGE_BYTES, PAGE_BYTES)):
@@ -128,15 +122,7 @@ class Queries:
         every = range(len(node.hardware))
         if unknown := set(request.gpus) - set(every):
             return api.Failure("bad_request", f"{node.name} has no GPU {min(unknown)}; see: sublet gpus")
-        drains: list[Drain] = []
-        if request.gpus:  # the other GPUs stay as they were, even if a drain of the whole node covered them
-            others = ((index, node.drain_on(index)) for index in every if index not in request.gpus)
-            drains = [replace(drain, gpu=index) for index, drain in others if drain]
-        if not request.undo:
-            reason = f"drained by {self._user}" + (f": {request.reason}" if request.reason else "")
-            named: list[int | None] = [*sorted(set(request.gpus))] or [None]
-            drains += [Drain(index, reason, request.detach) for index in named]
-        self._state.set_drains(node.name, tuple(drains))
+        self._state.set_drains(node.name, drains.changed(node.drains, request, self._user, every))
         return api.Drains(node.name, node.drains)
 
     def node_services(self) -> Iterable[api.Service]:
@@ -148,10 +134,8 @@ class Queries:
                 running = pid is not None and self._now.clock - heard_at <= QUIET_SECONDS
                 yield api.Service(name=service, pid=pid, running=running, node=name)
 
-    def _newest_first(self, only_mine: bool) -> Iterator[Job]:
-        return (job for job in self._state.book.newest_first() if not only_mine or job.user == self._user)
-
     def _shown(self, job: Job) -> Job:
+        job = self._state.book.current(job)
         if job.array and not job.finished:
             stalled = not job.array.running and (job.waiting_for or arrays.wants_a_gpu(job.array))
             job = replace(job, reason=job.array.tally + (f"; {self._why_waiting(job)}" if stalled else ""))
@@ -202,9 +186,12 @@ class Queries:
         summary, made_at = self._state.summaries.get(needs, ("", -math.inf))
         fresh_for = _SUMMARY_SECONDS * (len(self._state.nodes) * 8 > LARGE_FLEET_GPUS)
         if needs not in self._summarized and self._now.clock - made_at >= fresh_for:
-            summary = placement.summary(needs, self._verdicts(job))
-            self._state.summaries[needs] = summary, self._now.clock
-            self._summarized.add(needs)
+            if len(self._summarized) * len(self._state.nodes) < _NODES_LOOKED_AT:
+                summary = self._state.impossibility(job) or placement.summary(needs, self._verdicts(job))
+                self._state.summaries[needs] = summary, self._now.clock
+                self._summarized.add(needs)
+            else:
+                summary = f"waiting for a GPU; see: sublet why {job.id}"
         ahead = self._state.book.waiting.ahead_of(job)
         lowered = self._state.shares.lowered(job.user, self._now)
         queue = f" ({plural(ahead, 'job')} ahead)" if ahead else ""

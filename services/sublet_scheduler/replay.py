@@ -11,9 +11,10 @@ from sublet.contracts.gpus import Gpu
 from sublet.contracts.traces import ByLength, Declared, PolicyName, Replay
 from sublet.traces import Trace
 from sublet_scheduler import placement, shares
+from sublet_scheduler.fit import Needs
 from sublet_scheduler.fleet import NodeView
 from sublet_scheduler.matching import Matcher
-from sublet_scheduler.placement import Needs, Offer
+from sublet_scheduler.placement import Offer
 from sublet_scheduler.waiting import Line, Ticket, Waiting
 
 LENGTHS_SECONDS = (600, 3600, 14400)
@@ -105,7 +106,7 @@ class _Run:
             while (event := min(events[0], owners[-1]))[0] == now:
                 heapq.heappop(events) if event is events[0] else owners.pop()
                 handlers[event[1]](event[2], event[3])
-            matcher.serve(self._place, Now(now, now))
+            matcher.serve(self._place, lambda _: bool(matcher.market), Now(now, now))
 
     def _push(self, at: float, kind: int, number: int, turn: int = 0) -> None:
         heapq.heappush(self._events, (at, kind, number, turn))
@@ -126,12 +127,12 @@ class _Run:
         length, self._jobs = LENGTHS_SECONDS[which], self._jobs + 1
         line = self._line(length) if self._settings.declared == "wrong" else self._lines[which]
         self._length_of[job_id := str(self._jobs)] = length
-        self._waiting.add(Ticket(0, (self._jobs, 0), self._now, job_id, line))
+        self._waiting.add(Ticket(0, (self._jobs, 0), self._now, job_id, line, line.needs))
         self.submitted[length] += 1
         self._next_arrival(which, self._now)
 
     def _place(self, ticket: Ticket, seconds: float, offers: Iterator[Offer]) -> bool:
-        if (choice := placement.choose(ticket.line.needs, offers, NodeView.free_cores)) is None:
+        if (choice := placement.choose(ticket.needs, offers, NodeView.free_cores)) is None:
             return False
         slot, length = (
             self._slots[number := int(choice.picks[0].gpus[0].uuid)],

@@ -11,8 +11,10 @@ from typing import NamedTuple
 from sublet.contracts.base import Now
 from sublet.contracts.jobs import Job
 from sublet_scheduler import placement
+from sublet_scheduler.fit import Needs
 from sublet_scheduler.fleet import NodeView
-from sublet_scheduler.placement import Kind, Needs, Offer
+from sublet_scheduler.placement import Kind, Offer
+from sublet_scheduler.waiting import Line, Ticket
 
 _MOST = 4
 _RETHINK_SECONDS = 1.0
@@ -32,34 +34,38 @@ class Reservations:
         self.in_force: dict[str, Reservation] = {}
         self._after_seconds = after_seconds
         self._job_of = job_of
-        self._blocked_since: dict[Needs, float] = {}
-        self._last: dict[Needs, Reservation] = {}
+        self._blocked_since: dict[Line, float] = {}
+        self._last: dict[Line, Reservation] = {}
+        self._blocked: set[Line] = set()
         self._made = 0
 
-    def begin_round(self, is_waiting: Callable[[Needs], bool]) -> None:
-        self.in_force, self._made = {}, 0
-        for needs in [it for it in self._blocked_since if not is_waiting(it)]:
-            del self._blocked_since[needs]
-            self._last.pop(needs, None)
+    def begin_round(self, is_waiting: Callable[[Line], bool]) -> None:
+        self.in_force, self._blocked, self._made = {}, set(), 0
+        for line in [it for it in self._blocked_since if not is_waiting(it)]:
+            del self._blocked_since[line]
+            self._last.pop(line, None)
 
     def bars(self, needs: Needs, node: str, now: float) -> Reservation | None:
         kept = self.in_force.get(node)
         return kept if kept and not 0 < needs.seconds <= kept.due_at - now else None
 
-    def blocked(self, job_id: str, needs: Needs, nodes: Collection[NodeView], now: Now) -> None:
-        if needs.gpus == 1 and not needs.layout:
+    def blocked(self, ticket: Ticket, nodes: Collection[NodeView], now: Now) -> None:
+        """Nodes are kept only for the first job of a line that a round could not place."""
+        job_id, line, needs = ticket.job_id, ticket.line, ticket.needs
+        if (needs.gpus == 1 and not needs.layout) or line in self._blocked:
             return
+        self._blocked.add(line)
         if (
-            now.clock - self._blocked_since.setdefault(needs, now.clock) < self._after_seconds
+            now.clock - self._blocked_since.setdefault(line, now.clock) < self._after_seconds
             or self._made >= _MOST
         ):
             return
-        kept = self._last.get(needs)
+        kept = self._last.get(line)
         if kept is None or kept.job_id != job_id or now.clock - kept.made_at >= _RETHINK_SECONDS:
             open_nodes = [it for it in nodes if it.name not in self.in_force]
             # The same nodes for as long as they will do, or each would be given up just before it was empty.
             same = [it for it in open_nodes if kept and it.name in kept.nodes]
-            kept = self._last[needs] = (
+            kept = self._last[line] = (
                 self._plan(job_id, needs, same, now)
                 or self._plan(job_id, needs, open_nodes, now)
                 or Reservation(job_id, frozenset(), 0, now.clock)

@@ -6,9 +6,10 @@ each status from an executor is compared with the journal's view, and answered w
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial, wraps
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
@@ -35,14 +36,18 @@ from sublet.contracts.leases import (
 )
 from sublet.contracts.traces import Learned, PolicyName
 from sublet.units import format_duration
-from sublet_scheduler import arrays, breaker, gangs, grants, jobs, lengths, placement, shares
+from sublet_scheduler import arrays, breaker, fit, gangs, grants, jobs, lengths, placement, shares
 from sublet_scheduler.book import Book, Change
+from sublet_scheduler.fit import Needs
 from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
 from sublet_scheduler.matching import Matcher
-from sublet_scheduler.placement import Needs, Offer
+from sublet_scheduler.placement import Choice, Offer
 from sublet_scheduler.reservations import Reservations
 from sublet_scheduler.supply import Supply
 from sublet_scheduler.waiting import Ticket
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 # A longer gap between ticks means that the scheduler itself stalled, and could not have heard anyone.
 _STALL_SECONDS = 3.0
@@ -71,10 +76,31 @@ class Decisions(NamedTuple):
     commands: list[tuple[str, LeaseCommand]]
 
 
+class Inconsistent(Exception):
+    """An error left the state half changed. The scheduler must start again from the journal."""
+
+
+def _changes_state(method: Callable[Concatenate["State", _P], _T]) -> Callable[Concatenate["State", _P], _T]:
+    """After an error in such a method, all of them refuse to run. So nothing half done is ever stored or sent."""
+
+    @wraps(method)
+    def guarded(state: "State", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if state.error:
+            raise Inconsistent(f"an earlier change failed: {state.error!r}") from state.error
+        try:
+            return method(state, *args, **kwargs)
+        except Exception as error:
+            state.error = error
+            raise
+
+    return guarded
+
+
 class State:
     def __init__(self, epoch: int, rules: Rules, now: Now, learned: Learned | None = None) -> None:
         self.epoch = epoch
         self.last_submission = 0
+        self.error: Exception | None = None
         self.book = Book(rules.history, rules.jobs_per_user, self._on_change)
         self.nodes: dict[str, NodeView] = {}
         self.shares = shares.Shares(rules.fair_share)
@@ -82,7 +108,10 @@ class State:
         self.matcher = Matcher(rules.policy, self.book.waiting, self.shares, learned, now.clock)
         self._supply = Supply(self.matcher)
         self._searched_at: dict[Needs, float] = {}
-        # Why no node could run a job with these needs, for as long as no node's hardware changes.
+        # The jobs whose placement raised an error in this round, and what to tell their users.
+        self._troubled: dict[str, str] = {}
+        # How many nodes there are of each kind, and why none could run certain needs. A change of kind clears both.
+        self._kinds: Counter[fit.NodeKind] | None = None
         self._impossible: dict[Needs, str | None] = {}
         # Why such jobs wait, and when that was worked out.
         self.summaries: dict[Needs, tuple[str, float]] = {}
@@ -111,6 +140,8 @@ class State:
             if record:
                 node = self._node(name, now)
                 node.hardware, node.drains, node.cores = record.hardware, record.drains, record.cores
+                node.limits = record.limits
+        self._fleet_changed()
         self.book.restore(stored, now)
         for job in self.jobs.values():
             for it in job.attempts:
@@ -120,13 +151,17 @@ class State:
                 )
         self._decisions.commands.extend((name, Hello(self.epoch)) for name in self.nodes)
 
+    @_changes_state
     def take(self, now: Now) -> Decisions:
         """Place what can be placed, and hand over all that was decided since the last call."""
         waiting = self.book.waiting
         self.reservations.begin_round(waiting.has)
         if waiting:
             self._supply.refresh(now.clock)
-        self.more_to_place = self.matcher.serve(partial(self._place, now), now, _PLACEMENTS_A_ROUND)
+        place, fits = partial(self._place, now), partial(self._fits, now)
+        self.more_to_place = self.matcher.serve(place, fits, now, _PLACEMENTS_A_ROUND)
+        while self._troubled:
+            self.book.fail(*self._troubled.popitem(), now)
         decisions, self._decisions = (
             self._decisions._replace(changes=self.book.changes),
             Decisions([], {}, []),
@@ -136,26 +171,33 @@ class State:
 
     # Users.
 
+    @_changes_state
     def submit(self, sequence: int, user: str, body: bytes, traceparent: str, at: float, now: Now) -> None:
         if sequence <= self.last_submission:
             return
         self.last_submission = sequence
         blank = Job(id=str(sequence), user=user, state="queued", submitted_at=at, traceparent=traceparent)
-        self.book.submit(blank, body, self._impossibility, now)
+        self.book.submit(blank, body, self.impossibility, now)
 
-    def _impossibility(self, job: Job) -> str | None:
-        needs, rules = Needs.of(job)._replace(seconds=0), self._rules.fair_share
+    def impossibility(self, job: Job) -> str | None:
+        """Why no node that the fleet has could ever run this job."""
+        needs, rules = Needs.of(job), self._rules.fair_share
         if needs not in self._impossible:
-            cap = rules.caps.get(job.user, rules.cap)
-            self._impossible[needs] = placement.impossibility(needs, self.nodes.values(), cap)
+            if self._kinds is None:
+                self._kinds = Counter(node.kind for node in self.nodes.values() if node.hardware)
+            self._impossible[needs] = fit.impossibility(
+                needs, self._kinds, rules.caps.get(job.user, rules.cap)
+            )
         return self._impossible[needs]
 
+    @_changes_state
     def cancel(self, job_id: str, reason: str, now: Now) -> None:
         if job := self.book.find(job_id):
             self.book.cancel(job, reason, now)
 
     # Admins.
 
+    @_changes_state
     def set_drains(self, name: str, drains: tuple[Drain, ...]) -> None:
         node = self.nodes[name]
         node.drains = drains
@@ -163,15 +205,17 @@ class State:
         self._decisions.nodes[name] = node.record
         self._send(name, SetDrains(self.epoch, drains))
 
+    @_changes_state
     def forget(self, name: str, now: Now) -> None:
         self._lose(self.nodes[name], f"{name} was removed from the fleet", now)
         self._supply.lost_sight_of(self.nodes.pop(name))
-        self._impossible.clear()
+        self._fleet_changed()
         self._decisions.nodes[name] = None
         self._breaker_is_stale = True
 
     # Nodes.
 
+    @_changes_state
     def report(self, name: str, report: NodeReport, now: Now) -> None:
         node = self._node(name, now)
         hardware, failing = node.hardware, node.failing
@@ -179,21 +223,22 @@ class State:
         self._breaker_is_stale |= (node.hardware, node.failing) != (hardware, failing)
         self._supply.reported(node, now.clock)
         if node.hardware != hardware:
-            self._impossible.clear()
+            self._fleet_changed()
             self._decisions.nodes[name] = node.record
         if node.status is None:
             self._send(name, Hello(self.epoch))
 
+    @_changes_state
     def lease_event(self, name: str, event: LeaseEvent, now: Now) -> None:
         node = self._node(name, now)
         match event:
             case ExecutorStatus():
-                if event.cores is not None and event.cores != node.cores:
-                    self._decisions.nodes[name] = replace(node.record, cores=event.cores)
-                if node.status is None or node.status.cores != event.cores:
-                    self._impossible.clear()
+                kind = node.kind
                 if node.take_status(event, now.clock):
                     self._reconcile(node, event, now)
+                if node.kind != kind:
+                    self._fleet_changed()
+                    self._decisions.nodes[name] = node.record
             case LeaseStarted(lease_id=lease_id) if lease_id in node.open:
                 self.book.put(jobs.started(self.jobs[node.open[lease_id]], event.at), now)
             case LeaseEnded(lease_id=lease_id):
@@ -208,9 +253,11 @@ class State:
         node = self.nodes.get(name)
         return self.jobs[node.open[lease_id]] if node and lease_id in node.open else None
 
+    @_changes_state
     def checkpointed(self, job_id: str, checkpoint: Checkpoint, now: Now) -> None:
         self.book.put(replace(self.jobs[job_id], checkpoint=checkpoint), now)
 
+    @_changes_state
     def tick(self, now: Now) -> None:
         stalled = now.clock - self._ticked_at > _STALL_SECONDS
         for node in self.nodes.values():
@@ -231,6 +278,10 @@ class State:
             self.overruled = breaker.tripped(self.nodes.values(), self._rules.breaker_pct)
             for node in self.nodes.values() if self.overruled != before else ():
                 self._send(node.name, SetBreaker(self.epoch, breaker.overruled_on(node, self.overruled)))
+
+    def _fleet_changed(self) -> None:
+        self._kinds = None
+        self._impossible.clear()
 
     def _node(self, name: str, now: Now) -> NodeView:
         """A node that is about to change."""
@@ -327,28 +378,22 @@ class State:
     # Placement.
 
     def _place(self, now: Now, ticket: Ticket, _: float, offers: Iterator[Offer]) -> bool:
-        job, needs, clock = self.jobs[ticket.job_id], ticket.line.needs, now.clock
-        if self.shares.over_cap(job.user, needs.least_gpus, now):
+        """Nothing is changed until the attempt has been worked out, so any error in that fails this job alone."""
+        job, needs = self.jobs[ticket.job_id], ticket.needs
+        try:
+            if self.shares.over_cap(job.user, needs.least_gpus, now):
+                return False
+            if (choice := self._choose(needs, offers, now.clock)) is None:
+                self.reservations.blocked(ticket, self.nodes.values(), now)
+                return False
+            if needs.layout and self.shares.over_cap(job.user, sum(len(it.gpus) for it in choice.picks), now):
+                return False
+            if job.array:
+                job = arrays.task(job, arrays.next_index(job.array))
+            job = jobs.granted(job, grants.new_attempt(job, choice, self.epoch, self._serials, now))
+        except Exception as error:
+            self._troubled[ticket.job_id] = jobs.mishap(error)
             return False
-        choice = None
-        if clock >= self._searched_at.get(needs, -math.inf) + _SEARCH_AGAIN_SECONDS:
-            bars, exact = self.reservations.bars, needs._replace(seconds=job.ttl_seconds or 0)
-            suitable = (
-                it
-                for it in offers
-                if not (bars(exact, it.node.name, clock) or placement.obstacle(exact, *it, clock))
-            )
-            choice = placement.choose(needs, suitable, NodeView.free_cores)
-            if choice is None and len(self.matcher.market) > LARGE_FLEET_GPUS:
-                self._searched_at[needs] = clock
-        if choice is None:
-            self.reservations.blocked(job.id, needs, self.nodes.values(), now)
-            return False
-        if needs.layout and self.shares.over_cap(job.user, sum(len(it.gpus) for it in choice.picks), now):
-            return False
-        if job.array:
-            job = arrays.task(job, arrays.next_index(job.array))
-        job = jobs.granted(job, grants.new_attempt(job, choice, self.epoch, self._serials, now))
         self.book.put(job, now)
         for part, pick in zip(job.attempts[-1].leases, choice.picks, strict=True):
             if pick.node.status:
@@ -356,6 +401,28 @@ class State:
             for gpu in pick.gpus:
                 self._supply.taken(pick.node, gpu.index)
         return True
+
+    def _fits(self, now: Now, needs: Needs) -> bool:
+        try:
+            if self.shares.over_cap(needs.user or "", needs.least_gpus, now):
+                return False
+            return self._choose(needs, self.matcher.market, now.clock) is not None
+        except Exception:
+            return True  # the search then goes on to the job that is the cause, and `_place` fails it
+
+    def _choose(self, needs: Needs, offers: Iterable[Offer], clock: float) -> Choice | None:
+        if clock < self._searched_at.get(needs, -math.inf) + _SEARCH_AGAIN_SECONDS:
+            return None
+        bars = self.reservations.bars
+        suitable = (
+            it
+            for it in offers
+            if not (bars(needs, it.node.name, clock) or placement.obstacle(needs, *it, clock))
+        )
+        choice = placement.choose(needs, suitable, NodeView.free_cores)
+        if choice is None and len(self.matcher.market) > LARGE_FLEET_GPUS:
+            self._searched_at[needs] = clock
+        return choice
 
     def _grant(self, job: Job, part: Part, status: ExecutorStatus) -> None:
         self._send(part.node, grants.grant(job, part, status, self.epoch, self._rules.shared_checkpoints))

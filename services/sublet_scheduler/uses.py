@@ -30,14 +30,15 @@ def page(book: Book, request: api.ListUses, user: str | None) -> api.Uses:
 
 
 def _newest_first(book: Book, request: api.ListUses, user: str | None) -> Iterator[Job]:
-    cursor = request.cursor
-    for job in book.newest_first():
-        if (job.ended_at and job.ended_at < request.since) or user not in (None, job.user):
+    number, index = request.cursor or (None, None)
+    for job in book.newest_first(user, before=None if number is None else number + 1):
+        if job.ended_at and job.ended_at < request.since:
             continue
-        if cursor and int(job.id) > cursor[0]:
-            continue
-        records = sorted(book.tasks_of(job), key=lambda it: it.order, reverse=True) if job.array else [job]
-        yield from (it for it in records if not cursor or it.order < cursor)
+        resumed = job.order[0] == number
+        if job.array:
+            yield from book.tasks_of(job, before=index if resumed else None)
+        elif not resumed:
+            yield job
 
 
 def _uses(job: Job, attempt: Attempt) -> Iterator[Use]:

@@ -82,10 +82,16 @@ def test_a_drain_requeues_its_job_for_free_and_outlasts_restarts(fleet):
     made.stop("n1", "s1")
     made.start_scheduler()
     made.start_node()
-    until(lambda: [gpu.reason for gpu in made.client().gpus()] == ["drained by admin"] * 2)
+    reasons = {first: "drained by admin: bad fan", 1 - first: "drained by admin"}
+    until(lambda: {gpu.index: gpu.reason for gpu in made.client().gpus()} == reasons)
     assert "was drained by admin" in made.client().why(job_id).reason
-    assert [drain.gpu for drain in made.client().undrain("n1", [1]).drains] == [0]
-    until(lambda: (job := made.client().job(job_id)).state == "running" and job.attempts[-1].gpus == (1,))
+    assert f"sublet undrain n1 --gpu {first}" in made.sublet("undrain", "n1", user="admin").stdout
+    until(
+        lambda: (
+            (job := made.client().job(job_id)).state == "running" and job.attempts[-1].gpus == (1 - first,)
+        )
+    )
+    assert [gpu.index for gpu in made.client().gpus() if gpu.drained] == [first]
 
 
 def test_detaching_lets_go_of_that_gpus_driver_and_keeps_the_others_guest(up, driver):
@@ -102,7 +108,7 @@ def test_detaching_lets_go_of_that_gpus_driver_and_keeps_the_others_guest(up, dr
     cluster.client.drain(cluster.node, [other], detach=True)
     cluster.until_gpu(other, "unknown", "can be reset")
     until(lambda: attached() == [f"gpu{1 - other}"])
-    cluster.client.undrain(cluster.node)
+    cluster.client.undrain(cluster.node, [other])
     cluster.until_gpu(other, "harvestable")
     assert alive(pid)
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from sublet import SubletError, config, procs
+from sublet import JobRejected, SubletError, config, procs
 from sublet_executor import caps
 from sublet_executor.policy import Policy
 from tests.support.cluster import until
@@ -78,8 +78,9 @@ def test_a_guest_reaches_neither_the_nodes_secrets_nor_another_users_guest(fleet
 def test_a_node_with_accounts_for_some_users_gets_no_one_elses_jobs(fleet):
     need_root()
     made = fleet().up(guest_users="alice=daemon")
-    assert "does not run jobs of bob" in made.client("bob").why(made.client("bob").submit(["true"])).reason
     assert made.run("alice", "id -un; echo $USER")[1] == "daemon\ndaemon\n"
+    with pytest.raises(JobRejected, match="no node runs jobs of bob"):
+        made.client("bob").submit(["true"])
 
 
 def test_the_sandbox_hides_secrets_even_from_a_guest_under_the_nodes_own_account(scratch, up):
@@ -163,7 +164,8 @@ def test_caps_hold_with_cgroups_and_without(up, containment):
     quota += "print((p / 'cpu.cfs_quota_us' if p else c() / 'cpu.max').read_text())"
     job = cluster.client.run([sys.executable, "-c", quota] if by_kernel else ["nproc"], cpus=0.5)
     assert cluster.output(job.id).split()[0] == ("50000" if by_kernel else "1")
-    assert "comes with only 1 GiB" in cluster.client.why(cluster.client.submit(["true"], mem="2GiB")).reason
+    with pytest.raises(JobRejected, match="comes with only 1 GiB"):
+        cluster.client.submit(["true"], mem="2GiB")
 
 
 def test_an_allowed_script_does_not_find_its_interpreter_on_the_jobs_path(up, tmp_path):

@@ -1,7 +1,10 @@
 """The scheduler's deciding code, in virtual time."""
 
 from sublet.contracts import api
+from sublet.contracts.base import encode
+from sublet.contracts.journal import Batch
 from sublet.contracts.leases import Grant, LeaseReturned
+from sublet.journal import decode_batch
 from sublet_scheduler import shares
 from sublet_scheduler.queries import Queries
 from sublet_scheduler.state import Rules, State
@@ -40,9 +43,10 @@ class Desk:
             self.state.lease_event(node, event, at(self.clock))
 
     def commands(self, kind):
-        return [
-            command for _, command in self.state.take(at(self.clock)).commands if isinstance(command, kind)
-        ]
+        return [command for _, command in self.take().commands if isinstance(command, kind)]
+
+    def take(self):
+        return self.state.take(at(self.clock))
 
     def placed(self):
         """A grant that is only sent again does not count."""
@@ -75,3 +79,36 @@ class Desk:
 
     def why(self, job_id="1"):
         return self.ask().explain(api.ExplainJob(job_id)).reason
+
+
+class StoringDesk(Desk):
+    """A scheduler that encodes its decisions as the journal does, and restarts from those bytes alone.
+
+    `limits` has, for some of the nodes, what their executors say in each status.
+    """
+
+    def __init__(self, limits=None, **options):
+        self.journal, self.limits = [], limits or {}
+        super().__init__(**{"history": 10**6, "jobs_per_user": 10**6} | options)
+
+    def beat(self):
+        for name, gpus in self.nodes.items():
+            self.state.report(name, report(gpus, self.clock), at(self.clock))
+            said = status(self.clock, cores=self.cores, **self.limits.get(name, {}))
+            self.state.lease_event(name, said, at(self.clock))
+
+    def take(self):
+        decisions = super().take()
+        changed = {job.id: job for _, job in decisions.changes}
+        batch = Batch(self.state.epoch, self.state.last_submission, tuple(changed.values()), decisions.nodes)
+        self.journal.append(encode(batch))
+        return decisions
+
+    def restart(self, nodes_up=True):
+        batches = [decode_batch(data, 1) for data in self.journal]
+        stored = {job.id: job for batch in batches for job in batch.jobs}
+        nodes = {name: record for batch in batches for name, record in batch.nodes.items()}
+        self.state = State(self.state.epoch + 1, self.rules, at(self.clock))
+        self.state.restore(stored.values(), nodes, batches[-1].last_submission, at(self.clock))
+        if nodes_up:
+            self.beat()

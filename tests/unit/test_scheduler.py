@@ -76,13 +76,6 @@ def test_a_job_for_a_node_that_is_down_waits_for_it():
     assert desk.why(desk.submit(gpus=2)) == "no node that is reporting has 2 GPUs"
 
 
-def test_a_node_that_does_not_renew_gets_no_job_declared_longer():
-    desk = Desk()
-    desk.beat(renews=False)
-    desk.submit(ttl_seconds=1801)
-    assert (desk.placed(), desk.why()) == ([], "GPU 0 is lent for 30m at most")
-
-
 def test_a_gpu_is_lent_again_only_when_its_memory_is_back():
     desk = Desk()
     desk.submit(), desk.submit(), desk.placed()

@@ -32,7 +32,7 @@ class JobFlags:
     gpus: int | None = None
     "How many GPUs, all on one node. Default: 1. With --ranks, how many ranks have one."
     gpu_memory: Annotated[str | None, Parameter(metavar="SIZE")] = None
-    "Free memory that each GPU must have, like 16GiB."
+    "Free memory that each GPU must have, like 16GiB. An empty card has all that it is sold with."
     gpu_model: str | None = None
     "Part of the model's name, like H100."
     cpus: float | None = None

@@ -1,0 +1,192 @@
+"""No submission stops the scheduler, and an error never leaves its state half changed."""
+
+import base64
+import json
+import zlib
+from collections import Counter
+
+import msgspec
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from sublet import layout
+from sublet.contracts import api
+from sublet.contracts.base import encode
+from sublet.contracts.jobs import Retry, Submission
+from sublet.contracts.leases import LeaseCommand
+from sublet_scheduler import arrays, jobs, lengths, uses
+from tests.support.desk import StoringDesk
+from tests.support.samples import GIB, TRACE, at, gpu
+from tests.support.strategies import json_of
+
+BROKERS_LIMIT_BYTES = 2**20 - 1024
+MISHAP = "the scheduler could not handle it"
+
+COUNTS = st.sampled_from(
+    [0, 1, 2, 3, 8, 10**6, 0.5, 1e308, "$CPN", "$GPN - 2", "1/($GPN-2)", "2:2", "MPI", True]
+)
+LINES = st.lists(st.text() | st.just("\x01" * 2**14), min_size=1, max_size=4)
+SUBMISSIONS = json_of(
+    Submission,
+    {
+        "command": st.sampled_from([["true"], ["echo", "{}", "{}"], ["x", *["{}"] * 20_000]]),
+        "gpu_model": st.sampled_from(["h100", "A10", "a100", "0"]),
+        "gpu_memory_bytes": st.sampled_from([24 * GIB, 40 * GIB, 80 * GIB, 80 * GIB + 1]),
+        "memory_bytes": st.sampled_from([GIB, 8 * GIB, 16 * GIB + 1]),
+        "cwd": st.text().map("/{}".format),
+        "array": st.sampled_from(["1-3", "0", "%1", "3,1", "999999999", "1-1000000%1", "0-9:4%2"]),
+        "each_line": LINES,
+        "packed_lines": LINES.map(
+            lambda it: base64.b64encode(zlib.compress("\n".join(it).encode())).decode()
+        ),
+        "after": st.lists(st.sampled_from(["1", "2", "3", "1_1"]), max_size=3),
+        "key": st.just("k"),
+        "layout": st.dictionaries(st.sampled_from(sorted(layout.KEYS)), COUNTS, max_size=3),
+    },
+)
+RETRIES = json_of(Retry, {"retry": st.sampled_from(["1", "2", "1_1"])})
+
+
+def fleet():
+    """Nodes that differ in every way that a rule looks at."""
+
+    def cards(node, count, model, mebibytes):
+        memory = {"memory_total_bytes": mebibytes * 2**20, "lendable_memory_bytes": (mebibytes - 600) * 2**20}
+        return [gpu(index, uuid=f"{node}{index}", model=model, **memory) for index in range(count)]
+
+    return StoringDesk(
+        n1=cards("a", 2, "NVIDIA H100", 81559),
+        n2=cards("b", 4, "NVIDIA A100", 40960),
+        n3=cards("c", 1, "NVIDIA A10", 23028),
+        limits={
+            "n1": {"cpus_per_gpu": 4, "memory_per_gpu_bytes": 8 * GIB},
+            "n2": {"cpus_per_gpu": 0.1, "memory_per_gpu_bytes": GIB, "renews": False},
+            "n3": {"cpus_per_gpu": 2, "network": False},
+        },
+    )
+
+
+def send(desk, fields):
+    sequence = desk.state.last_submission + 1
+    body = json.dumps(fields, ensure_ascii=False).encode()
+    desk.state.submit(sequence, "alice", body, TRACE, at(desk.clock).wall, at(desk.clock))
+    return str(sequence)
+
+
+def commit(desk):
+    """All that would be stored or sent must fit in a message, and read back."""
+    decisions = desk.take()
+    for _, command in decisions.commands:
+        assert len(data := encode(command)) < BROKERS_LIMIT_BYTES
+        assert msgspec.json.decode(data, type=LeaseCommand) == command
+    for _, job in decisions.changes:
+        assert len(encode(job)) < BROKERS_LIMIT_BYTES
+        assert MISHAP not in job.reason
+
+
+def look_at_everything(desk):
+    for job in list(desk.state.jobs.values()):
+        page = desk.ask().jobs(api.ListJobs(array_id=job.id))
+        for reply in (desk.ask().explain(api.ExplainJob(job.id)), desk.ask().job(api.GetJob(job.id)), page):
+            assert len(encode(reply)) < BROKERS_LIMIT_BYTES
+    uses.page(desk.state.book, api.ListUses(0), None)
+    listed = desk.ask().jobs(api.ListJobs())
+    assert len(encode(listed)) < BROKERS_LIMIT_BYTES
+    assert listed.more or {it.id for it in listed.jobs} == {it for it in desk.state.jobs if "_" not in it}
+
+
+def running(desk):
+    return [job.id for job in desk.state.jobs.values() if job.open_attempt]
+
+
+def test_every_submission_that_the_schema_admits_is_refused_or_runs_and_survives_restarts():
+    outcomes = Counter()
+
+    @settings(max_examples=400)
+    @given(st.lists(SUBMISSIONS, min_size=1, max_size=3), st.lists(RETRIES, max_size=1))
+    @example([{"command": ["true"], "ttl_seconds": 1e-322}], [])
+    def check(submissions, retries):
+        desk = fleet()
+        ids = [send(desk, it) for it in submissions]
+        look_at_everything(desk)
+        for ending in (("preempted", "owner_resumed", None), (), ("failed", "exited", 1), ()):
+            commit(desk)
+            # What admission lets in, placement can place: on an idle fleet nothing waits.
+            assert running(desk) or all(job.finished for job in desk.state.jobs.values())
+            stored = dict(desk.state.jobs)
+            desk.restart()
+            assert desk.state.jobs == stored
+            look_at_everything(desk)
+            for job_id in running(desk):
+                desk.end(job_id, *ending)
+        ids += [send(desk, it) for it in retries]
+        commit(desk)
+        desk.ask().cancel(api.CancelJobs(tuple(ids)))
+        for job_id in running(desk):
+            desk.end(job_id, "released", "cancelled", None)
+        commit(desk)
+        desk.restart()
+        assert all(job.finished for job in desk.state.jobs.values())
+        assert (len(desk.state.book.waiting), desk.state.shares.leased("alice")) == (0, 0)
+        outcomes.update(desk.ask().find(it).state for it in ids)
+
+    check()
+    assert min(outcomes["rejected"], outcomes["succeeded"]) > 100, "the examples do not reach far enough"
+
+
+def break_for(monkeypatch, module, name):
+    """Plant a bug that only a job named `poison` meets."""
+    sound = getattr(module, name)
+
+    def broken(job, *rest):
+        if job.name == "poison":
+            raise ArithmeticError("planted")
+        return sound(job, *rest)
+
+    monkeypatch.setattr(module, name, broken)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fields", "state"),
+    [
+        (arrays, "admit", {}, "rejected"),
+        (lengths, "kind_of", {}, "rejected"),
+        (jobs, "granted", {}, "failed"),
+        (arrays, "task", {"array": "1-9"}, "cancelled"),
+    ],
+)
+def test_a_bug_that_one_submission_meets_ends_that_job_alone(monkeypatch, module, name, fields, state):
+    break_for(monkeypatch, module, name)
+    desk = StoringDesk()
+    bad, dependant, good = desk.submit(name="poison", **fields), desk.submit(after=["1"]), desk.submit()
+    assert desk.placed() == [(good, "GPU-0")]
+    desk.restart()
+    assert [desk.state.jobs[it].state for it in (bad, dependant)] == [state, "cancelled"]
+    assert f"{MISHAP} (ArithmeticError('planted'))" in desk.state.jobs[bad].reason
+    assert desk.end(good).state == "succeeded"
+
+
+def test_a_stored_job_that_meets_a_bug_fails_and_the_scheduler_starts(monkeypatch):
+    desk = StoringDesk(n1=[])
+    bad, good = desk.submit(name="poison"), desk.submit()
+    desk.take()
+    break_for(monkeypatch, lengths, "kind_of")
+    desk.nodes = {"n1": [gpu(0)]}
+    desk.restart()
+    assert desk.placed() == [(good, "GPU-0")]
+    desk.restart()
+    assert (desk.state.jobs[bad].state, MISHAP in desk.state.jobs[bad].reason) == ("failed", True)
+
+
+def test_nothing_is_stored_of_a_request_that_fails_half_way(monkeypatch):
+    desk = StoringDesk(n1=[])
+    ids = desk.submit(), desk.submit(name="poison")
+    desk.take()
+    break_for(monkeypatch, jobs, "cancel")
+    with pytest.raises(ArithmeticError):
+        desk.ask().cancel(api.CancelJobs(ids))
+    with pytest.raises(Exception, match="an earlier change failed"):
+        desk.take()
+    desk.restart()
+    assert [job.state for job in desk.state.jobs.values()] == ["queued", "queued"]
