@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 from contextlib import ExitStack, suppress
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -28,6 +29,10 @@ def content(path):
     with suppress(FileNotFoundError):
         return path.read_bytes()
     return None
+
+
+def port_of(url):
+    return urlsplit(url).port
 
 
 def restart(cluster, name):
@@ -134,6 +139,21 @@ def test_every_listener_keeps_the_port_that_it_chose(up):
         cluster.start()
         assert cluster.connect == before
         assert {it.name: it.metrics_url for it in cluster.client.status().services} == urls
+
+
+@pytest.mark.http
+def test_sublet_web_prints_no_dead_link(up):
+    cluster = up(gpus=1, env={"SUBLET_GATEWAY_LISTEN": f"127.0.0.1:{free_port()}"})
+    cluster.keep_down("gateway")
+    with socket.create_server(("127.0.0.1", old := port_of(cluster.connect["gateway_url"]))):
+        cluster.let_recover()
+        until(lambda: cluster.service("gateway").restarts)
+        port = port_of(until(lambda: cluster.json("web").get("url")))
+        assert port != old
+        assert http(f"http://127.0.0.1:{port}/healthz") == (200, "ok")
+    cluster.process.kill()
+    cluster.process.wait()
+    assert "no cluster is running" in cluster.sublet("web").stderr
 
 
 def test_a_live_client_does_not_turn_to_a_fleet_while_its_cluster_is_stopped(up, monkeypatch):
