@@ -55,7 +55,8 @@ class Slices:
         waiting = [str(folder)] if folder else []
         while waiting:
             path = waiting.pop()
-            found.update(map(int, procs.read(f"{path}/cgroup.procs").split()))
+            with unless_gone():  # a threaded cgroup has no list, and a path can be too long to open
+                found.update(map(int, procs.read(f"{path}/cgroup.procs").split()))
             with unless_gone(), os.scandir(path) as entries:
                 waiting += [it.path for it in entries if it.is_dir()]
         return found - {0}

@@ -159,6 +159,18 @@ class TestWarden:
             with pytest.raises(OSError, match="Too many open files"), no_descriptors(0):
                 look()
 
+    def test_a_users_deep_cgroups_do_not_make_the_host_unreadable(self, tmp_path):
+        self.start(tmp_path)
+        holder, name = self.user.hold(1), "x" * 200
+        with ExitStack() as made:
+            for top in set(self.user.folders.values()):
+                made.callback(os.close, parent := os.open(top, os.O_RDONLY))
+                for _ in range(25):
+                    os.mkdir(name, dir_fd=parent)
+                    made.callback(os.rmdir, name, dir_fd=parent)
+                    made.callback(os.close, parent := os.open(name, os.O_RDONLY, dir_fd=parent))
+            assert self.slices.pids(UID) == {holder.pid}
+
     def test_limits_end_while_its_disk_is_frozen(self, disk, monkeypatch):
         monkeypatch.setattr(store, "_WRITE_SECONDS", 0.2, raising=False)
         self.start(disk.path)
