@@ -57,7 +57,9 @@ _NOT_ACCEPTING = (
     "the broker is not taking jobs: its disk is full, it is choosing a leader, no scheduler has ever run, "
     "or these credentials cannot submit"
 )
-_CANCEL_BATCH = 10_000
+# Jobs that are named are checked together. Those of "all" go in smaller steps, so that the scheduler stays responsive.
+_CANCEL_NAMED_BATCH = 10_000
+_CANCEL_ALL_BATCH = 1000
 
 
 class AsyncClient:
@@ -190,14 +192,14 @@ class AsyncClient:
 
         Returns those that had not finished. One that runs is `cancelled` once its guest has gone.
         """
-        ids = [str(job_id) for job_id in job_ids if job_id != "all"]
-        if "all" in job_ids:
-            ids += [job.id for job in await self.jobs(states=("queued", "running"), only_mine=True)]
-        cancelled: list[str] = []
-        for start in range(0, len(ids), _CANCEL_BATCH):
-            request = api.CancelJobs(tuple(ids[start : start + _CANCEL_BATCH]), reason)
-            cancelled += (await self._line.ask(request, api.Cancelled)).job_ids
-        return cancelled
+        named = [str(job_id) for job_id in job_ids if job_id != "all"]
+        mine = await self.jobs(states=("queued", "running"), only_mine=True) if "all" in job_ids else []
+        cancelled: dict[str, None] = {}
+        for ids, batch in ((named, _CANCEL_NAMED_BATCH), ([job.id for job in mine], _CANCEL_ALL_BATCH)):
+            for start in range(0, len(ids), batch):
+                request = api.CancelJobs(tuple(ids[start : start + batch]), reason)
+                cancelled |= dict.fromkeys((await self._line.ask(request, api.Cancelled)).job_ids)
+        return list(cancelled)
 
     async def why(self, job_id: JobId) -> api.Explanation:
         return await self._line.ask(api.ExplainJob(str(job_id)), api.Explanation)
