@@ -16,8 +16,13 @@ from sublet.client.submission import build
 from sublet.contracts.jobs import Job
 from sublet.credentials import from_url
 from sublet.journal import Journal
+from sublet.service import now
+from sublet_scheduler.desk import Desk
+from sublet_scheduler.limits import Pace
+from sublet_scheduler.queries import Queries
+from sublet_scheduler.state import Rules, State
 from tests.support.cluster import SUBLET, until
-from tests.support.samples import GIB, TRACE
+from tests.support.samples import GIB, TRACE, status
 
 # A program that reads without end fails at this limit, and leaves the machine alone.
 LIMITED = ["prlimit", f"--as={GIB}"]
@@ -54,6 +59,28 @@ async def test_3000_waiting_jobs_with_distinct_needs_can_be_listed_passed_and_ca
         assert cluster.client.run(["true"]).state == "succeeded"
         assert len(cluster.json("jobs")) == 3001
         assert len(cluster.json("cancel", "all")["job_ids"]) == 3000
+
+
+async def test_a_request_that_fails_is_answered_and_a_ping_waits_for_no_commit(up, monkeypatch):
+    cluster, stuck = up(), asyncio.Event()
+    cluster.keep_down("scheduler")
+    hub = await Bus.connect(from_url(cluster.url_of("hub")), "test")
+    state = State(1, Rules(60, 100, 100), now())
+    serving = asyncio.create_task(Desk(hub, Streams(hub), state, Pace(1000), stuck.wait).serve())
+    try:
+        async with sublet.AsyncClient(state=cluster.state) as client:
+            assert (await client.caller()).admin
+            monkeypatch.setattr(Queries, "gpus", lambda *_: 1 / 0)
+            with pytest.raises(sublet.Unreachable, match=r"failed on this request \(ZeroDivisionError"):
+                await client.gpus()
+            for number in range(6000):
+                state.lease_event(f"node{number}", status(), now())
+            with pytest.raises(sublet.SubletError, match="the answer cannot be sent"):
+                await client.fleet_status()
+    finally:
+        serving.cancel()
+        await hub.close()
+        cluster.let_recover()
 
 
 def test_too_many_cores_are_refused_and_the_size_on_the_box_runs(up, driver):

@@ -7,7 +7,7 @@ from collections import Counter
 
 import msgspec
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sublet import layout
@@ -18,7 +18,7 @@ from sublet.contracts.leases import LeaseCommand
 from sublet_scheduler import arrays, jobs, lengths, uses
 from tests.support.desk import StoringDesk
 from tests.support.samples import GIB, TRACE, at, gpu
-from tests.support.strategies import json_of
+from tests.support.strategies import fields_of, json_of
 
 BROKERS_LIMIT_BYTES = 2**20 - 1024
 MISHAP = "the scheduler could not handle it"
@@ -27,24 +27,20 @@ COUNTS = st.sampled_from(
     [0, 1, 2, 3, 8, 10**6, 0.5, 1e308, "$CPN", "$GPN - 2", "1/($GPN-2)", "2:2", "MPI", True]
 )
 LINES = st.lists(st.text() | st.just("\x01" * 2**14), min_size=1, max_size=4)
-SUBMISSIONS = json_of(
-    Submission,
-    {
-        "command": st.sampled_from([["true"], ["echo", "{}", "{}"], ["x", *["{}"] * 20_000]]),
-        "gpu_model": st.sampled_from(["h100", "A10", "a100", "0"]),
-        "gpu_memory_bytes": st.sampled_from([24 * GIB, 40 * GIB, 80 * GIB, 80 * GIB + 1]),
-        "memory_bytes": st.sampled_from([GIB, 8 * GIB, 16 * GIB + 1]),
-        "cwd": st.text().map("/{}".format),
-        "array": st.sampled_from(["1-3", "0", "%1", "3,1", "999999999", "1-1000000%1", "0-9:4%2"]),
-        "each_line": LINES,
-        "packed_lines": LINES.map(
-            lambda it: base64.b64encode(zlib.compress("\n".join(it).encode())).decode()
-        ),
-        "after": st.lists(st.sampled_from(["1", "2", "3", "1_1"]), max_size=3),
-        "key": st.just("k"),
-        "layout": st.dictionaries(st.sampled_from(sorted(layout.KEYS)), COUNTS, max_size=3),
-    },
-)
+LIKELY = {
+    "command": st.sampled_from([["true"], ["echo", "{}", "{}"], ["x", *["{}"] * 20_000]]),
+    "gpu_model": st.sampled_from(["h100", "A10", "a100", "0"]),
+    "gpu_memory_bytes": st.sampled_from([24 * GIB, 40 * GIB, 80 * GIB, 80 * GIB + 1]),
+    "memory_bytes": st.sampled_from([GIB, 8 * GIB, 16 * GIB + 1]),
+    "cwd": st.text().map("/{}".format),
+    "array": st.sampled_from(["1-3", "0", "%1", "3,1", "999999999", "1-1000000%1", "0-9:4%2"]),
+    "each_line": LINES,
+    "packed_lines": LINES.map(lambda it: base64.b64encode(zlib.compress("\n".join(it).encode())).decode()),
+    "after": st.lists(st.sampled_from(["1", "2", "3", "1_1"]), max_size=3),
+    "key": st.just("k"),
+    "layout": st.dictionaries(st.sampled_from(sorted(layout.KEYS)), COUNTS, max_size=3),
+}
+FIELDS, SUBMISSIONS = fields_of(Submission, LIKELY), json_of(Submission, LIKELY)
 RETRIES = json_of(Retry, {"retry": st.sampled_from(["1", "2", "1_1"])})
 
 
@@ -100,39 +96,54 @@ def running(desk):
     return [job.id for job in desk.state.jobs.values() if job.open_attempt]
 
 
-def test_every_submission_that_the_schema_admits_is_refused_or_runs_and_survives_restarts():
+def live_through(submissions, retries=()):
+    """Submit, place, evict, end and cancel, with a restart at each step. Returns the state that each job ends in."""
+    desk = fleet()
+    ids = [send(desk, it) for it in submissions]
+    look_at_everything(desk)
+    for ending in (("preempted", "owner_resumed", None), (), ("failed", "exited", 1), ()):
+        commit(desk)
+        # What admission lets in, placement can place: on an idle fleet nothing waits.
+        assert running(desk) or all(job.finished for job in desk.state.jobs.values())
+        stored = dict(desk.state.jobs)
+        desk.restart()
+        assert desk.state.jobs == stored
+        look_at_everything(desk)
+        for job_id in running(desk):
+            desk.end(job_id, *ending)
+    ids += [send(desk, it) for it in retries]
+    commit(desk)
+    desk.ask().cancel(api.CancelJobs(tuple(ids)))
+    for job_id in running(desk):
+        desk.end(job_id, "released", "cancelled", None)
+    commit(desk)
+    desk.restart()
+    assert all(job.finished for job in desk.state.jobs.values())
+    assert (len(desk.state.book.waiting), desk.state.shares.leased("alice")) == (0, 0)
+    return [desk.ask().find(it).state for it in ids]
+
+
+def test_the_shortest_time_limit_is_run():
+    assert live_through([{"command": ["true"], "ttl_seconds": 1e-322}]) == ["succeeded"]
+
+
+@pytest.mark.parametrize("name", FIELDS)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_any_value_of_one_field_is_refused_or_runs_and_survives_restarts(name, data):
+    live_through([{"command": ["true"], name: data.draw(FIELDS[name])}])
+
+
+def test_any_submissions_together_are_refused_or_run_and_survive_restarts():
     outcomes = Counter()
 
-    @settings(max_examples=400)
+    @settings(max_examples=300)
     @given(st.lists(SUBMISSIONS, min_size=1, max_size=3), st.lists(RETRIES, max_size=1))
-    @example([{"command": ["true"], "ttl_seconds": 1e-322}], [])
     def check(submissions, retries):
-        desk = fleet()
-        ids = [send(desk, it) for it in submissions]
-        look_at_everything(desk)
-        for ending in (("preempted", "owner_resumed", None), (), ("failed", "exited", 1), ()):
-            commit(desk)
-            # What admission lets in, placement can place: on an idle fleet nothing waits.
-            assert running(desk) or all(job.finished for job in desk.state.jobs.values())
-            stored = dict(desk.state.jobs)
-            desk.restart()
-            assert desk.state.jobs == stored
-            look_at_everything(desk)
-            for job_id in running(desk):
-                desk.end(job_id, *ending)
-        ids += [send(desk, it) for it in retries]
-        commit(desk)
-        desk.ask().cancel(api.CancelJobs(tuple(ids)))
-        for job_id in running(desk):
-            desk.end(job_id, "released", "cancelled", None)
-        commit(desk)
-        desk.restart()
-        assert all(job.finished for job in desk.state.jobs.values())
-        assert (len(desk.state.book.waiting), desk.state.shares.leased("alice")) == (0, 0)
-        outcomes.update(desk.ask().find(it).state for it in ids)
+        outcomes.update(live_through(submissions, retries))
 
     check()
-    assert min(outcomes["rejected"], outcomes["succeeded"]) > 100, "the examples do not reach far enough"
+    assert min(outcomes["rejected"], outcomes["succeeded"]) > 50, "the examples do not reach far enough"
 
 
 def break_for(monkeypatch, module, name):

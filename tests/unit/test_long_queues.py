@@ -68,6 +68,20 @@ def test_a_search_that_can_rule_out_nothing_in_bulk_is_spread_over_rounds():
     assert rounds == [(late, "GPU-0")]
 
 
+def test_a_node_is_kept_for_a_large_job_in_a_mixed_line():
+    desk = Desk(n1=[gpu(0), gpu(1)], n2=[gpu(0, uuid="other", **BUSY | SMALL)])
+    for number in range(20):
+        desk.submit(gpu_model="L4", memory_bytes=GIB + number)
+    first = desk.submit()
+    assert desk.placed() == [(first, "GPU-0")]
+    large = desk.submit(gpus=2)
+    desk.placed(), desk.wait(11), desk.beat()
+    desk.submit()
+    assert desk.placed() == []
+    desk.end(first)
+    assert desk.placed() == [(large, "GPU-0", "GPU-1")]
+
+
 JOBS = st.fixed_dictionaries(
     {
         "gpus": st.integers(1, 3),
