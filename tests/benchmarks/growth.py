@@ -48,6 +48,7 @@ def run_jobs(desk, most=10**9, each_round=lambda decisions: None):
         each_round(decisions := desk.state.take(at(desk.clock)))
         if not (started := {job.id for _, job in decisions.changes if job.open_attempt}):
             return
+        desk.wait(1)  # so that users take turns by their use
         for job_id in started:
             desk.end(job_id)
         most -= len(started)
@@ -139,13 +140,15 @@ def passing(count):
 
 
 def each_line(count):
-    """CPU s, for 200 tasks of each of so many arrays of 200,000 lines"""
+    """CPU s, for 50 tasks of each of so many arrays of 200,000 lines"""
     desk = roomy_desk()
     for number in range(count):
         desk.submit(
             f"user{number}", packed_lines=packed([f"--data {number}/{it % 100}" for it in range(200_000)])
         )
-    return cpu_of(run_jobs, desk, 200 * count)
+    seconds = cpu_of(run_jobs, desk, 50 * count)
+    assert all(job.array.succeeded > 40 for job in desk.state.jobs.values() if job.array)
+    return seconds
 
 
 def packed(lines):
