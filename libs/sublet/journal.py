@@ -9,7 +9,7 @@ A batch that is too large for one message counts only if all of its messages wer
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -18,9 +18,14 @@ from sublet.bus.connection import Bus
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
 from sublet.contracts.jobs import Job
-from sublet.contracts.journal import Batch, NodeRecord
+from sublet.contracts.journal import Batch, Head, NodeRecord
 from sublet.contracts.traces import Learned
 from sublet.errors import SubletError, Unreachable
+
+JOURNAL_HAS_GAPS = (
+    "messages are missing from the journal, so a broker's store is damaged; restart a lone broker, "
+    "or stop a damaged one of three and empty its store"
+)
 
 _MESSAGE_BYTES = 2**19
 _NODES_PER_MESSAGE = 4
@@ -29,7 +34,7 @@ _SNAPSHOT_STEP_JOBS = 500
 # A snapshot is due when the journal holds this many records, and three for each live one.
 _MIN_RECORDS_BEFORE_SNAPSHOT = 10_000
 
-_decode = msgspec.json.Decoder(Batch).decode
+_H = TypeVar("_H", bound=Head)
 
 
 class Replayed(NamedTuple):
@@ -38,13 +43,18 @@ class Replayed(NamedTuple):
     jobs: dict[str, Job]
     nodes: dict[str, NodeRecord | None]
     learned: Learned | None
+    # As in `Head`.
+    changes: int = 0
+    in_doubt: int = 0
+    # Whether messages that are needed are missing, other than at the end.
+    has_gaps: bool = False
 
 
-def decode_batch(data: bytes, sequence: int) -> Batch:
+def decode(data: bytes, sequence: int, kind: type[_H]) -> _H:
     try:
         if (version := msgspec.json.decode(data, type=Versioned).v) > FORMAT_VERSION:
             raise SubletError(f"the journal has format {version}, from a newer Sublet; upgrade this one")
-        return _decode(data)
+        return msgspec.json.decode(data, type=kind)
     except DECODE_ERRORS as error:
         raise SubletError(
             f"journal record {sequence} is damaged ({error}); restore the broker's folder from a copy"
@@ -76,14 +86,17 @@ def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
 
 
 class Journal:
-    def __init__(self, bus: Bus, streams: Streams, leader: str) -> None:
+    def __init__(self, bus: Bus, streams: Streams, leader: str, after: int = 0) -> None:
         self.written_at = 0.0
+        self.changes = 0
+        self.in_doubt = 0
+        self._whole_from = 1
         self._leader = leader
         self._submissions_dropped = 0
         self._bus = bus
         self._streams = streams
         self._epoch = 0
-        self._sequence = 0
+        self._sequence = after
         self._last_submission = 0
         self._records = 0
         self._learned: Learned | None = None
@@ -101,11 +114,14 @@ class Journal:
         jobs: dict[str, Job] = {}
         nodes: dict[str, NodeRecord | None] = {}
         whole: list[Batch] = []
+        unbroken_from = 1
         async with aclosing(self._streams.read(JOURNAL, JOURNAL_SUBJECT)) as messages:
             async for message in messages:
-                if self._sequence and message.sequence != self._sequence + 1:
-                    raise Unreachable("the journal was compacted while it was being read")
-                batch = decode_batch(message.data, message.sequence)
+                if message.sequence != self._sequence + 1:
+                    if self._sequence and (await self._streams.extent(JOURNAL)).first > self._sequence:
+                        raise Unreachable("the journal was compacted while it was being read")
+                    unbroken_from = message.sequence
+                batch = decode(message.data, message.sequence, Batch)
                 whole = [*(whole if batch.epoch == self._epoch else ()), batch]
                 self._epoch, self._learned = batch.epoch, batch.learned or self._learned
                 if not batch.more:
@@ -113,16 +129,36 @@ class Journal:
                         jobs.update((job.id, _completed(job, jobs.get(job.id))) for job in part.jobs)
                         nodes.update(part.nodes)
                     whole, self._last_submission = [], batch.last_submission
+                self.changes, self.in_doubt = batch.changes, batch.in_doubt
+                self._whole_from = batch.whole_from or (self._whole_from if self._sequence else unbroken_from)
                 self._sequence = message.sequence
                 self._records += 1 + len(batch.jobs)
-        return Replayed(self._epoch, self._last_submission, jobs, nodes, self._learned)
+        return self.showing(jobs, nodes, self._last_submission)._replace(
+            has_gaps=unbroken_from > self._whole_from
+        )
 
-    async def prepare(self, unix_time: float) -> Replayed:
+    def showing(
+        self, jobs: dict[str, Job], nodes: dict[str, NodeRecord | None], last_submission: int
+    ) -> Replayed:
+        """What a replay would give, once these are all of the journal's records."""
+        return Replayed(self._epoch, last_submission, jobs, nodes, self._learned, self.changes, self.in_doubt)
+
+    async def prepare(self, unix_time: float, after_epoch: int = 0) -> Replayed:
         """Read all that is stored. The next write makes this the writer, under a new epoch, unless another came first."""
         replayed = await self.replay()
         # With the time in it, an epoch also outranks those of a journal that was wiped.
-        self._epoch = max(self._epoch + 1, int(unix_time))
+        self._epoch = max(self._epoch + 1, after_epoch + 1, int(unix_time))
         return replayed._replace(epoch=self._epoch)
+
+    async def replace_all(self, contents: Replayed) -> None:
+        """Write these in place of a journal that has lost messages. Until that is done, all its jobs are in doubt."""
+        start = self._sequence + 1
+        self._epoch, self.changes = contents.epoch, contents.changes
+        self.in_doubt = max(self.in_doubt, contents.in_doubt, contents.last_submission)
+        self._learned, self._learned_is_written = contents.learned, False
+        await self.write(list(contents.jobs.values()), contents.nodes, contents.last_submission)
+        self.in_doubt = contents.in_doubt
+        await self._drop_before(start)
 
     async def mark(self, last_submission: int = 0) -> None:
         """Write no change, to show that this is still the writer."""
@@ -170,18 +206,24 @@ class Journal:
         if self._snapshot_from is not None and not self._snapshot_jobs:
             self._learned_is_written = False
             await self.write((), nodes)
-            await self._append((), {})
-            await self._streams.drop_before(JOURNAL, self._snapshot_from)
+            await self._drop_before(self._snapshot_from)
             self._snapshot_from = None
+
+    async def _drop_before(self, sequence: int) -> None:
+        self._whole_from = sequence
+        await self._append((), {})
+        await self._streams.drop_before(JOURNAL, sequence)
 
     async def _append(
         self, jobs: tuple[Job, ...], nodes: dict[str, NodeRecord | None], more: bool = False
     ) -> None:
         learned, self._learned_is_written = None if self._learned_is_written else self._learned, True
-        batch = Batch(self._epoch, self._last_submission, jobs, nodes, self._leader, more, learned)
+        changes = self.changes + bool(jobs or nodes)
+        head = self._epoch, self._last_submission, self._leader, changes, self._whole_from, self.in_doubt
+        batch = Batch(*head, jobs, nodes, more, learned)
         began = time.monotonic()
         self._sequence = await self._bus.store(
             JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=3
         )
-        self.written_at = began
+        self.written_at, self.changes = began, changes
         self._records += 1 + len(jobs)

@@ -12,7 +12,7 @@ from sublet.bus.session import stay_connected
 from sublet.bus.streams import Streams
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS
-from sublet.contracts.policies import Channel
+from sublet.contracts.policies import Channel, Record
 from sublet.contracts.usage import HostUsage
 from sublet.service import Context, first_of, now, pause
 from sublet_policy import telemetry
@@ -143,6 +143,7 @@ class Service:
         self._meters = Meters()
         self._prometheus = Prometheus(config.policy)
         self._outbox = Outbox(couriers)
+        self._held: dict[str, Record] = {}
         self._started = False
         self._not_leading = asyncio.Event()
         self._not_leading.set()
@@ -155,12 +156,11 @@ class Service:
             self._started = True
             self._context.ready()
         # A supervisor gives each restart the same name, so that it need not wait out its own term.
-        store = Store(bus, self._context.supervisor_id)
+        store = Store(bus, self._context.supervisor_id, self._held)
         await store.wait_for_turn()
         self._not_leading.clear()
         try:
-            await store.mark()
-            judge = Judge(self._rules, self._meters, await store.read(), now().wall)
+            judge = Judge(self._rules, self._meters, await store.take_over(), now().wall)
             log.info("leading", extra={"policies": len(judge.policies), "active": len(judge.active)})
             await Term(self._context, bus, store, judge).run(self._prometheus, self._outbox)
         finally:

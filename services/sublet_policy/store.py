@@ -51,15 +51,17 @@ def _subject(record: Record | Leader) -> str:
 
 
 class Store:
-    def __init__(self, bus: Bus, name: str) -> None:
+    def __init__(self, bus: Bus, name: str, held: dict[str, Record] | None = None) -> None:
         self.written_at = 0.0
         self._bus = bus
         self._streams = Streams(bus)
         self._name = name
         self._sequence: int | None = None
+        # Each record by its subject, as this service last read or wrote it. It outlasts a term.
+        self._held = {} if held is None else held
 
     async def read(self) -> list[Record]:
-        await self._streams.create_policy_records()
+        await self._streams.ensure(POLICY)
         records: dict[str, Record] = {}
         async with aclosing(self._streams.read(POLICY, f"{POLICY_RECORDS}.>")) as messages:
             async for message in messages:
@@ -67,15 +69,27 @@ class Store:
                     records[message.subject] = record
         return list(records.values())
 
+    async def take_over(self) -> list[Record]:
+        """Become the writer, and read. If nobody else has led meanwhile, what the stream has lost is written again."""
+        await self.mark()
+        stored = {_subject(record): record for record in await self.read()}
+        self._held.update(stored | self._held)
+        for subject, record in list(self._held.items()):
+            if stored.get(subject) != record:
+                await self.write(record)
+        return list(self._held.values())
+
     async def wait_for_turn(self) -> None:
         """Until nobody else writes. The next write succeeds only if that is still so."""
-        await self._streams.create_policy_records()
+        await self._streams.ensure(POLICY)
         due_at = 0.0
         while True:
             sequence = await self._streams.last_sequence(POLICY)
             if sequence != self._sequence:
                 self._sequence, due_at = sequence, time.monotonic() + _TERM_SECONDS
             found = await self._streams.last(POLICY, _LEADER)
+            if found and decode(found[1]) != Leader(self._name):
+                self._held.clear()
             if (
                 not found
                 or decode(found[1]) in (Leader(""), Leader(self._name))
@@ -97,6 +111,9 @@ class Store:
             _subject(record), encode(record), after=self._sequence, timeout=3
         )
         self.written_at = began
+        if not isinstance(record, Leader):
+            self._held[_subject(record)] = record
 
     async def drop(self, record: Record) -> None:
+        self._held.pop(_subject(record), None)
         await self._streams.drop_subject(POLICY, _subject(record))

@@ -12,7 +12,8 @@ import asyncio
 import time
 
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, Streams
-from sublet.journal import decode_batch
+from sublet.contracts.journal import Head
+from sublet.journal import decode
 
 HEARTBEAT_SECONDS = 1.0
 TERM_SECONDS = 6.0
@@ -24,10 +25,15 @@ class Standby:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        # Who was last known to write. It is kept if the journal vanishes, since that one has the jobs in memory.
+        self.leader = ""
         self._sequence = 0
-        self._vacant = True
         self._doubt_at = self._due_at = 0.0
         self._looked_at: float | None = None
+
+    @property
+    def _vacant(self) -> bool:
+        return self.leader in ("", self.name)
 
     async def wait_for_doubt(self, streams: Streams) -> None:
         while (await self._look(streams)) < self._doubt_at and not self._vacant:
@@ -41,7 +47,7 @@ class Standby:
             if self._sequence != doubted:
                 return False
             if self._vacant or asked_at >= self._due_at:
-                self._looked_at = None
+                self._looked_at, self._sequence, self.leader = None, -1, self.name
                 return True
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -53,7 +59,7 @@ class Standby:
             self._doubt_at = time.monotonic() + 2 * HEARTBEAT_SECONDS
             # After an outage of the brokers, the record may be as old as the look before it.
             self._due_at = max((self._looked_at or asked_at) + TERM_SECONDS, self._doubt_at)
-            self._vacant = not sequence or decode_batch(data, sequence).leader in ("", self.name)
+            self.leader = decode(data, sequence, Head).leader if sequence else self.leader
             self._sequence = sequence
         self._looked_at = asked_at
         return asked_at

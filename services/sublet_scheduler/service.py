@@ -14,10 +14,11 @@ from sublet.config import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import NodeReport
+from sublet.contracts.journal import NodeRecord
 from sublet.contracts.leases import Grant, LeaseEvent
 from sublet.contracts.usage import GpuLimits
-from sublet.errors import Unreachable
-from sublet.journal import Journal
+from sublet.errors import SubletError, Unreachable
+from sublet.journal import JOURNAL_HAS_GAPS, Journal, Replayed
 from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
 from sublet_scheduler import shares, telemetry
@@ -34,6 +35,10 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
 _PENALTIES_SECONDS = 1.0
+_FIRST_TERM_TRIES = 5
+_IN_DOUBT = (
+    "the broker's store lost part of the journal, so this job may have run; to run it again: sublet retry"
+)
 
 _decode_report = msgspec.json.Decoder(NodeReport).decode
 _decode_event = msgspec.json.Decoder(LeaseEvent).decode
@@ -59,6 +64,8 @@ class Term:
         self._stopping = context.stopping
 
     async def run(self) -> None:
+        for job in list(self._state.jobs.values()) if self._journal.in_doubt else ():
+            self._cancel_if_in_doubt(job.id)
         await self._listen_to_nodes()
         await self._read_penalties()
         submissions = f"{subjects.SUBMIT}.*"
@@ -120,13 +127,21 @@ class Term:
                 await self._listen_to_nodes()
             await pause(self._new_node, HEARTBEAT_SECONDS)
 
+    def _cancel_if_in_doubt(self, job_id: str) -> None:
+        if int(job_id.partition("_")[0]) <= self._journal.in_doubt:
+            self._state.cancel(job_id, f"{_IN_DOUBT} {job_id}", now())
+
     def _on_submission(self, message: Stored) -> None:
+        if message.subject == subjects.LOST_SUBMISSION:
+            self._state.last_submission = message.sequence
+            return
         traceparent = tracing.from_headers(message.headers)
         if traceparent is None:
             self._telemetry.untraced.add(str(message.sequence))
         user = subjects.name_in(message.subject, 2)
         traceparent = traceparent or tracing.new_trace()
         self._state.submit(message.sequence, user, message.data, traceparent, message.stored_at, now())
+        self._cancel_if_in_doubt(str(message.sequence))
         self._work.set()
 
     def _on_report(self, message: Incoming | Stored) -> None:
@@ -173,8 +188,10 @@ class Term:
             if changed or again or decisions.nodes:
                 with telemetry.JOURNAL_WRITE.time():
                     await self._journal.write([*changed.values(), *again], decisions.nodes, last_submission)
+            if last_submission >= self._journal.in_doubt:
+                self._journal.in_doubt = 0
             if now().clock - self._journal.written_at >= HEARTBEAT_SECONDS:
-                await self._journal.mark()
+                await self._journal.mark(last_submission)
             await self._act(decisions)
             for job in self._news.due(changed, moment.clock):
                 await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
@@ -185,9 +202,7 @@ class Term:
                     self._vault.sweep_due.set()
             await self._journal.drop_old_submissions()
             if self._journal.in_snapshot:
-                await self._journal.finish_snapshot(
-                    {name: it.record for name, it in self._state.nodes.items()}
-                )
+                await self._journal.finish_snapshot(_node_records(self._state))
             elif not self._state.more_to_place:
                 await pause(self._work, _TICK_SECONDS)
         await self._journal.step_down()
@@ -198,6 +213,10 @@ class Term:
             if isinstance(command, Grant) and (job := self._state.jobs.get(command.launch.job_id)):
                 headers = {tracing.HEADER: telemetry.lease_span(job, command.lease_id)}
             await self._bus.publish(subjects.lease_command(node), encode(command), headers)
+
+
+def _node_records(state: State) -> dict[str, NodeRecord | None]:
+    return {name: node.record for name, node in state.nodes.items()}
 
 
 def _rules(config: Config) -> Rules:
@@ -220,20 +239,35 @@ class Scheduler:
         # A supervisor gives each restart the same name, so that it need not wait out its own term.
         self._standby = Standby(context.supervisor_id)
         self._started = False
+        self._failed_starts = 0
+        # All that it knew when its last term ended, in case the broker comes back with less.
+        self._remembered: Replayed | None = None
         self._not_leading = asyncio.Event()
         self._not_leading.set()
 
     async def session(self, bus: Bus) -> None:
         streams = Streams(bus)
-        # A cluster keeps its streams, and asking after them would wait for each one's own election.
-        if not self._started or bus.replicas == 1:
-            await streams.create(self._context.config.scheduler.log_storage, update=not self._started)
+        try:
+            # A cluster keeps its streams, and asking after them would wait for each one's own election.
+            if not self._started or bus.replicas == 1:
+                await streams.create(self._context.config.scheduler.log_storage)
+            if (
+                not self._context.personal
+            ):  # under `sublet up` there is no standing by, and ready means leading
+                self._say_ready()
+            while not self._context.stopping.is_set():
+                await self._standby.wait_for_doubt(streams)
+                await self._stand(bus, streams)
+        except (Unreachable, Refused) as error:
+            self._failed_starts += self._context.personal and not self._started
+            if self._failed_starts >= _FIRST_TERM_TRIES:
+                raise SubletError(f"the scheduler cannot use the broker's store: {error}") from None
+            raise
+
+    def _say_ready(self) -> None:
         if not self._started:
             self._started = True
             self._context.ready()
-        while not self._context.stopping.is_set():
-            await self._standby.wait_for_doubt(streams)
-            await self._stand(bus, streams)
 
     async def wind_down(self) -> None:
         """A leader says that it is going, so that a standby takes over at once."""
@@ -243,20 +277,36 @@ class Scheduler:
 
     async def _stand(self, bus: Bus, streams: Streams) -> None:
         """Being fenced ends the session too, and with it this term's subscriptions."""
-        journal = Journal(bus, streams, self._standby.name)
-        replayed = await journal.prepare(now().wall)
+        if self._standby.leader != self._standby.name:
+            self._remembered = None
+        journal, remembered = Journal(bus, streams, self._standby.name), self._remembered
+        replayed = await journal.prepare(now().wall, remembered.epoch if remembered else 0)
+        lost = remembered and (
+            replayed.has_gaps or replayed.in_doubt or replayed.changes < remembered.changes
+        )
+        if remembered and lost:
+            replayed = self._remembered = remembered._replace(epoch=replayed.epoch)
+        elif replayed.has_gaps:
+            raise Refused(JOURNAL_HAS_GAPS)
         state = State(replayed.epoch, _rules(self._context.config), now(), replayed.learned)
         state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
-        replayed.jobs.clear()
+        await streams.open_submissions(state.last_submission)
         if not await self._standby.wait_for_turn(streams) or self._context.stopping.is_set():
             return
+        if lost:
+            log.warning("the journal has lost changes; writing it again from memory")
+            await journal.replace_all(replayed)
+        self._remembered = None
+        del replayed, remembered
         self._not_leading.clear()
         try:
             await journal.mark()
+            self._say_ready()
             log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
             telemetry.LEADER.set(1)
             await Term(self._context, bus, streams, journal, state).run()
         finally:
+            self._remembered = journal.showing(state.jobs, _node_records(state), state.last_submission)
             self._not_leading.set()
             telemetry.stepped_down()
 

@@ -9,7 +9,8 @@ import pytest
 
 from sublet import SubletError
 from sublet.contracts.base import encode
-from sublet.journal import decode_batch
+from sublet.contracts.journal import Batch
+from sublet.journal import decode
 from sublet_executor.outbox import Outbox
 from sublet_warden.store import Saved
 from tests.support.samples import grant
@@ -47,7 +48,7 @@ def contains(whole, part):
 
 def test_a_journal_batch_of_version_1_opens_whole():
     stored = (STORED / "v1/journal_batch.json").read_bytes()
-    assert contains(json.loads(encode(decode_batch(stored, 1))), json.loads(stored))
+    assert contains(json.loads(encode(decode(stored, 1, Batch))), json.loads(stored))
 
 
 async def test_saved_outcomes_of_version_1_open_whole():
@@ -65,4 +66,4 @@ def test_a_wardens_file_of_version_1_opens_whole():
 )
 def test_a_journal_that_cannot_be_read_stops_the_scheduler_with_the_cause(data, message):
     with pytest.raises(SubletError, match=message):
-        decode_batch(data, 5)
+        decode(data, 5, Batch)

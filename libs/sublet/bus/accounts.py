@@ -25,7 +25,10 @@ USER_PREFIX = "user-"
 CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "broker.pem", "broker.key"
 
 _SYSTEM = "system"
-_VARZ = "$SYS.REQ.SERVER.PING.VARZ"
+_ABOUT_BROKERS = {
+    "$SYS.REQ.SERVER.PING.VARZ": subjects.BROKER_INFO,
+    "$SYS.REQ.SERVER.PING.HEALTHZ": subjects.BROKER_HEALTH,
+}
 _HOSTS_LIMITS = f"$KV.{LIMITS_BUCKET}.host.*"
 # By default the streams' limits must fit the free space, so a broker on a nearly full disk would not start.
 _NO_RESERVATIONS = 2**50
@@ -61,9 +64,12 @@ def _stream(subject: str, local: str | None = None) -> _Entry:
     return {"stream": {"account": HUB, "subject": subject}, **({"to": local} if local else {})}
 
 
-def _imports(member: Member) -> list[_Entry]:
+def _broker_info() -> list[_Entry]:
+    return [_service(subject, local, _SYSTEM) for subject, local in _ABOUT_BROKERS.items()]
+
+
+def _imports(member: Member, broker: str) -> list[_Entry]:
     name = token(member.name)
-    broker_info = _service(_VARZ, subjects.BROKER_INFO, _SYSTEM)
     if member.role == "owner":
         return [_service("training.resumed.*")]
     if member.role == "node":
@@ -85,17 +91,17 @@ def _imports(member: Member) -> list[_Entry]:
             _service(f"log.{name}.>"),
             _service(f"$JS.ACK.{consumer}.>"),
             *(_service(f"$JS.API.{call}", f"{subjects.HUB_API_PREFIX}.{call}") for call in calls),
-            broker_info,
+            *_broker_info(),
         ]
     admin = member.role == "admin"
     return [
-        _service(f"{subjects.SUBMIT}.{name}", subjects.SUBMIT),
+        _service(f"{subjects.RELAY}.{token(broker)}.{name}", subjects.SUBMIT),
         _service(f"{subjects.SUBMIT}.{name}", subjects.SUBMIT_DIRECT),
         _service(f"{subjects.ADMIN_API if admin else subjects.API}.{name}.*", f"{subjects.API}.*"),
         _service(subjects.policy_desk(name, admin), f"{subjects.POLICY}.*"),
         _stream(f"{subjects.OUT}.{name}.>", f"{subjects.OUT}.>"),
         *([_service("training.resumed.*"), _stream("gpu.*.*")] if admin else []),
-        broker_info,
+        *_broker_info(),
     ]
 
 
@@ -103,6 +109,7 @@ def _hub_exports() -> list[_Entry]:
     training = subjects.TRAINING_STREAM
     services = [
         f"{subjects.SUBMIT}.*",
+        f"{subjects.RELAY}.*.*",
         f"{subjects.API}.*.*",
         f"{subjects.ADMIN_API}.*.*",
         *(subjects.policy_desk("*", admin) for admin in (False, True)),
@@ -128,17 +135,21 @@ def _hub_exports() -> list[_Entry]:
 def render(settings: BrokerSettings, members: Iterable[Member], folder: Path, store: Path) -> bytes:
     """A configuration file for nats-server, in its JSON form. `folder` holds the certificates."""
     accounts: dict[str, _Entry] = {
-        _SYSTEM: {"exports": [{"service": _VARZ, "response_type": "stream"}]},
+        _SYSTEM: {"exports": [{"service": it, "response_type": "stream"} for it in _ABOUT_BROKERS]},
         HUB: {
             "users": [{"user": HUB, "password": settings.hub.password}],
             "jetstream": "enabled",
             "exports": _hub_exports(),
-            "imports": [_service(_VARZ, subjects.BROKER_INFO, _SYSTEM)],
+            "imports": _broker_info(),
         },
     }
     for member in members:
         users = [{"user": login(member), "password": member.password}]
-        accounts[login(member)] = {"users": users, "imports": _imports(member), "limits": _LIMITS}
+        accounts[login(member)] = {
+            "users": users,
+            "imports": _imports(member, settings.name),
+            "limits": _LIMITS,
+        }
         if member.role == "node":
             accounts[login(member)]["exports"] = [
                 {"service": subjects.sensor(member.name), "accounts": [HUB]}

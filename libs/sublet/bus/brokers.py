@@ -12,7 +12,7 @@ from sublet.contracts import subjects
 class BrokerInfo(NamedTuple):
     name: str
     version: str
-    # False once it has turned JetStream off, as it does when its disk fills.
+    # False once a write has failed, as on a full disk. It then stores nothing more until it is restarted.
     storing: bool
     syncs_each_write: bool
     # How far its clock is ahead of this host's.
@@ -20,14 +20,15 @@ class BrokerInfo(NamedTuple):
 
 
 async def survey(bus: Bus, seconds: float = 1.0) -> list[BrokerInfo]:
+    # Before 2.14 a server turns JetStream off. Later ones stop the one stream, and say so only here.
+    health = map(json.loads, await bus.survey(subjects.BROKER_HEALTH, bus.replicas, seconds))
+    failed = {it["server"]["name"] for it in health if "write error" in it.get("data", {}).get("error", "")}
     asked_at, found = time.time(), []
     for answer in await bus.survey(subjects.BROKER_INFO, bus.replicas, seconds):
         facts = json.loads(answer)["data"]
         storage = facts.get("jetstream", {}).get("config", {})
         skew = datetime.fromisoformat(facts["now"]).timestamp() - asked_at
-        found.append(
-            BrokerInfo(
-                facts["server_name"], facts["version"], bool(storage), bool(storage.get("sync_always")), skew
-            )
-        )
+        name = facts["server_name"]
+        storing = bool(storage) and name not in failed
+        found.append(BrokerInfo(name, facts["version"], storing, bool(storage.get("sync_always")), skew))
     return sorted(found)

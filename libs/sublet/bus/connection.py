@@ -25,6 +25,7 @@ from sublet.errors import SubletError, Unreachable
 
 _T = TypeVar("_T")
 
+MESSAGE_ID = "Nats-Msg-Id"
 CONNECT_SECONDS = 1.0
 _HEAD_START_SECONDS = 0.2
 _RELOAD_SECONDS = 0.02
@@ -222,7 +223,7 @@ class Bus:
         """
         sent = dict(headers or {})
         if message_id is not None:
-            sent["Nats-Msg-Id"] = message_id
+            sent[MESSAGE_ID] = message_id
         if after is not None:
             sent["Nats-Expected-Last-Sequence"] = str(after)
         answer = json.loads(await self.request(subject, data, timeout, sent or None))

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any
 
 from sublet.bus.connection import Bus, Refused
@@ -15,6 +16,15 @@ log = logging.getLogger(__name__)
 _CONNECT_SECONDS = 3.0
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
+
+
+@asynccontextmanager
+async def connected(credentials: Credentials, name: str) -> AsyncIterator[Bus]:
+    bus = await Bus.connect(credentials, name, _CONNECT_SECONDS)
+    try:
+        yield bus
+    finally:
+        await bus.close()
 
 
 async def stay_connected(
@@ -31,11 +41,8 @@ async def stay_connected(
     while True:
         began = loop.time()
         try:
-            bus = await Bus.connect(credentials, name, _CONNECT_SECONDS)
-            try:
+            async with connected(credentials, name) as bus:
                 await first_of(session(bus), bus.closed.wait())
-            finally:
-                await bus.close()
             problem = "the connection closed"
         except (Unreachable, Refused) as error:
             problem = str(error)

@@ -52,6 +52,23 @@ class Stored(NamedTuple):
     stored_at: float
 
 
+class Extent(NamedTuple):
+    """What a stream holds: its first and last sequence numbers, and how much lies between them."""
+
+    first: int = 0
+    last: int = 0
+    messages: int = 0
+    size_bytes: int = 0
+
+    @property
+    def has_gaps(self) -> bool:
+        return self.last > 0 and self.messages < self.last - self.first + 1
+
+
+def _extent(info: api.StreamInfo) -> Extent:
+    return Extent(info.state.first_seq, info.state.last_seq, info.state.messages, info.state.bytes)
+
+
 def stored(message: Msg) -> Stored:
     meta = message.metadata
     return Stored(
@@ -59,11 +76,11 @@ def stored(message: Msg) -> Stored:
     )
 
 
-def _configs(log_bytes: int) -> list[api.StreamConfig]:
+def _configs(log_bytes: int = -1, checkpoint_bytes: int = -1) -> dict[str | None, api.StreamConfig]:
     live_logs = api.RePublish(
         src=LOG_SUBJECTS, dest="out.{{wildcard(2)}}.log.{{wildcard(3)}}.{{wildcard(4)}}.{{wildcard(1)}}"
     )
-    return [
+    configs = [
         api.StreamConfig(
             name=SUBMISSIONS,
             subjects=[f"{subjects.SUBMIT}.*"],
@@ -98,7 +115,18 @@ def _configs(log_bytes: int) -> list[api.StreamConfig]:
             allow_direct=True,
             allow_rollup_hdrs=False,  # or one node could wipe every key
         ),
+        # An object store.
+        api.StreamConfig(
+            name=CHECKPOINTS,
+            subjects=[f"$O.{CHECKPOINT_BUCKET}.{kind}.>" for kind in "CM"],
+            max_bytes=checkpoint_bytes,
+            discard=api.DiscardPolicy.NEW,
+            allow_rollup_hdrs=True,
+        ),
+        api.StreamConfig(name=ROSTER, subjects=[ROSTER_SUBJECT], max_msgs=1),
+        api.StreamConfig(name=POLICY, subjects=[f"{POLICY_RECORDS}.>"], max_msgs_per_subject=1),
     ]
+    return {config.name: config for config in configs}
 
 
 async def _insist(bus: Bus, ask: Callable[[], Awaitable[_T]]) -> _T:
@@ -133,43 +161,46 @@ class Streams:
         self._js = bus.nats.jetstream(timeout=_API_SECONDS)
 
     async def create(self, log_bytes: int, update: bool = True) -> None:
-        await asyncio.gather(*(self._ensure(config, update) for config in _configs(log_bytes)))
+        configs = _configs(log_bytes)
+        wanted = (JOURNAL, LOGS, GPU_EVENTS, subjects.TRAINING_STREAM, LIMITS, FLEET)
+        await asyncio.gather(*(self._ensure(configs[name], update) for name in wanted))
 
     async def create_checkpoints(self, most_bytes: int) -> None:
-        """An object store."""
-        kinds = [f"$O.{CHECKPOINT_BUCKET}.{kind}.>" for kind in "CM"]
-        config = api.StreamConfig(
-            name=CHECKPOINTS,
-            subjects=kinds,
-            max_bytes=most_bytes,
-            discard=api.DiscardPolicy.NEW,
-            allow_rollup_hdrs=True,
-        )
-        await self._ensure(config, update=True)
+        await self._ensure(_configs(checkpoint_bytes=most_bytes)[CHECKPOINTS], update=True)
 
-    async def create_roster(self) -> None:
-        await self._ensure(api.StreamConfig(name=ROSTER, subjects=[ROSTER_SUBJECT], max_msgs=1), update=False)
+    async def ensure(self, stream: str) -> None:
+        """Make the stream unless it exists. Where a setting limits its size, it has no limit until that is applied."""
+        await self._ensure(_configs()[stream], update=False)
 
-    async def create_policy_records(self) -> None:
-        config = api.StreamConfig(name=POLICY, subjects=[f"{POLICY_RECORDS}.>"], max_msgs_per_subject=1)
-        await self._ensure(config, update=False)
+    async def open_submissions(self, last_id: int) -> None:
+        """Have the stream take submissions, and number them after this one. Jobs' ids are its sequence numbers."""
+        config = _configs()[SUBMISSIONS].evolve(num_replicas=self._bus.replicas)
+        # A stream's own `first_seq` would be simpler, but 2.10 empties such a stream each time it starts.
+        found = await self._ensure(config.evolve(subjects=["closed"]) if last_id else config, update=False)
+        if found.state.last_seq < last_id:
+            await self.drop_before(SUBMISSIONS, last_id + 1)
+        if found.config.subjects != config.subjects:
+            with self._bus.translating():
+                await self._js.update_stream(config)
 
-    async def restart_submissions(self, first_sequence: int) -> None:
-        """Empty the stream, and have it number from here. Jobs' ids are its sequence numbers."""
-        with self._bus.translating():
-            await self._js.delete_stream(SUBMISSIONS)
-        await self._ensure(_configs(0)[0].evolve(first_seq=first_sequence), update=False)
-
-    async def _ensure(self, config: api.StreamConfig, update: bool) -> None:
+    async def _ensure(self, config: api.StreamConfig, update: bool) -> api.StreamInfo:
         config = config.evolve(num_replicas=self._bus.replicas)
         with self._bus.translating():
             try:
-                existing = (await self._js.stream_info(config.name or "")).config
+                found = await _insist(self._bus, lambda: self._js.stream_info(config.name or ""))
             except NotFoundError:
-                await self._js.add_stream(config)
-                return
-            if update and existing.max_bytes != (config.max_bytes or -1):
-                await self._js.update_stream(config.evolve(first_seq=existing.first_seq))
+                return await self._js.add_stream(config)
+            if update and found.config.max_bytes != (config.max_bytes or -1):
+                return await self._js.update_stream(config)
+            return found
+
+    async def extents(self) -> dict[str, Extent]:
+        """Of every stream that is kept on disk."""
+        with self._bus.translating():
+            found = await self._js.streams_info()
+        return {
+            it.config.name or "": _extent(it) for it in found if it.config.storage == api.StorageType.FILE
+        }
 
     async def last(self, stream: str, subject: str) -> tuple[int, bytes] | None:
         """The newest message's sequence number and body, from the stream's leader."""
@@ -192,9 +223,12 @@ class Streams:
         with self._bus.translating():
             await self._js.add_consumer(subjects.TRAINING_STREAM, config)
 
-    async def last_sequence(self, stream: str) -> int:
+    async def extent(self, stream: str) -> Extent:
         with self._bus.translating():
-            return (await self._js.stream_info(stream)).state.last_seq
+            return _extent(await self._js.stream_info(stream))
+
+    async def last_sequence(self, stream: str) -> int:
+        return (await self.extent(stream)).last
 
     async def drop_before(self, stream: str, sequence: int) -> None:
         if sequence > 1:  # the broker reads 0 as "everything"

@@ -9,14 +9,19 @@ SUBMIT = "job.submit"
 API = "api"
 OUT = "out"
 POLICY = "policy"
-# Leads straight to the stream, where message ids are shared by all users. It is for Sublet's own clients,
-# whose ids are random.
+# Leads past the relay to the stream, where message ids are shared by all users. It is for Sublet's own
+# clients, whose ids are random.
 SUBMIT_DIRECT = "job.direct"
 
 # Where the hub receives an admin's `api` requests.
 ADMIN_API = "admin"
-# Each broker answers with its version, settings and time.
+# Where each broker's relay receives `job.submit`.
+RELAY = "relay"
+# An empty message that uses up the id of a lost submission. No user's name makes this token.
+LOST_SUBMISSION = f"{SUBMIT}.~lost"
+# Each broker answers with its version, settings and time; and with whether a write has failed.
 BROKER_INFO = "broker.info"
+BROKER_HEALTH = "broker.health"
 
 FLEET_BUCKET = "fleet"
 TRAINING_STREAM = "TRAINING"

@@ -4,26 +4,33 @@ import asyncio
 import json
 import shutil
 import signal
+import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from sublet import credentials, paths
-from sublet.bus import accounts, brokers
-from sublet.bus.connection import Bus, Fenced
-from sublet.bus.session import stay_connected
-from sublet.bus.streams import ROSTER, ROSTER_SUBJECT, Streams
-from sublet.contracts.access import BrokerSettings, Credentials, Roster
-from sublet.contracts.base import encode
+from sublet import paths
+from sublet.bus import accounts, brokers, relay
+from sublet.bus.connection import Bus
+from sublet.bus.session import connected, stay_connected
+from sublet.contracts.access import BrokerSettings, Credentials, Member, Roster
 from sublet.errors import SubletError
-from sublet.service import pause
-from sublet_cli import output
-from sublet_cli.cluster.supervisor import Child
+from sublet.service import first_of, in_thread, pause
+from sublet_cli.cluster.store import Store
+from sublet_cli.cluster.supervisor import Child, say
+from sublet_cli.cluster.trouble import Trouble
 
 ANY_PORT = -1
 _ROOM_TO_RESTART_BYTES = 4 * 2**20
+_LOOK_SECONDS = 1.0
+_ANSWER_SECONDS = 3.0
+
+
+def _hub_of(settings: BrokerSettings) -> Credentials:
+    host = "127.0.0.1" if settings.listen == "0.0.0.0" else settings.listen
+    return replace(settings.hub, urls=(f"nats://{host}:{settings.port}",))
 
 
 class Broker(Child):
@@ -40,101 +47,162 @@ class Broker(Child):
         self.settings = settings
         # A personal cluster's first start takes any free port if it has to. After that, everyone knows the port.
         self.may_move = False
-        # Whether its first start goes on without acknowledged jobs that the store has lost.
+        # Whether it goes on without acknowledged jobs that the store has lost. A restart always does, since a
+        # scheduler then has them in memory.
         self.accept_loss = False
         self._program = program
-        self._roster = roster
+        self._members = roster.members
         self._folder = folder
-        self._store = store
+        self._store = Store(store, folder, is_lone=not settings.routes)
+        self._relay: asyncio.Task[None] | None = None
+        self._writing = threading.Lock()
+        self._trouble = Trouble()
 
     @property
     def hub(self) -> Credentials:
         """For this server alone."""
-        host = "127.0.0.1" if self.settings.listen == "0.0.0.0" else self.settings.listen
-        return replace(self.settings.hub, urls=(f"nats://{host}:{self.settings.port}",))
+        return _hub_of(self.settings)
 
     async def start(self) -> None:
-        for port in dict.fromkeys([self.settings.port, ANY_PORT] if self.may_move else [self.settings.port]):
-            if await self._listen_on(port):
-                self.may_move = False
-                return
-        raise SubletError(await self.last_words())
+        if self._relay:
+            self._relay.cancel()
+        await self._check_store()
+        await self._store.begin()
+        port = await self._listen(await in_thread(self._write_config), self.settings.port)
+        if port is None and self.may_move:
+            self.settings = replace(self.settings, port=ANY_PORT)
+            port = await self._listen(await in_thread(self._write_config), ANY_PORT)
+        if port is None:
+            raise SubletError(await self.last_words())
+        self.settings = replace(self.settings, port=port)
+        self.may_move, self.accept_loss = False, True
+        await self._start_relay()
+        await self._keep_config()
+
+    async def stop(self) -> None:
+        bus = None
+        if self.ready and self.process and self.process.returncode is None:
+            self.signal(signal.SIGCONT)
+            with suppress(TimeoutError, SubletError, OSError):
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    bus = await Bus.connect(self.hub, "broker's last look")
+                    if await self._is_storing(bus):
+                        await self._store.last_look(bus)
+        await super().stop()
+        if bus:
+            await bus.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._store.save_marks(), _ANSWER_SECONDS)
 
     async def last_words(self) -> str:
-        lines = self.log.read_text(errors="replace").splitlines() if self.log else []
+        await self.log_written()
+        lines = []
+        with suppress(OSError):
+            lines = self.log.read_text(errors="replace").splitlines() if self.log else []
         return f"nats-server did not start: {f'{lines[-1]}; see {self.log}' if lines else 'its log says why'}"
 
     async def mind_storage(self) -> None:
-        """When its disk fills, the server turns JetStream off for good. Restart it once there is room."""
+        """Keep the broker's own files written, and restart the server when its store is damaged or has failed."""
+        restart = asyncio.Event()
 
         async def watch(bus: Bus) -> None:
             while True:
-                await asyncio.sleep(2)
-                off = any(
-                    it.name == self.settings.name and not it.storing for it in await brokers.survey(bus)
-                )
-                if off and shutil.disk_usage(self._store).free > _ROOM_TO_RESTART_BYTES:
-                    output.note("the broker stopped storing, and its disk has room again")
-                    await self.stop()
+                await self._keep_config()
+                if (cause := await self._why_restart(bus)) and self._has_room():
+                    say(f"{cause}; restarting the broker")
+                    restart.set()
+                await asyncio.sleep(_LOOK_SECONDS)
 
-        await stay_connected(self.hub, "broker's minder", watch, quietly=True)
+        while True:
+            await first_of(stay_connected(self.hub, "broker's minder", watch, quietly=True), restart.wait())
+            restart.clear()
+            await self.stop()
 
-    async def follow_roster(self, kept: Path) -> None:
-        """Keep this server's accounts as the fleet's roster has them. The first broker up supplies it."""
-
-        async def follow(bus: Bus) -> None:
-            streams, changed = Streams(bus), asyncio.Event()
-            await streams.create_roster()
-            await bus.subscribe(ROSTER_SUBJECT, lambda _: changed.set())
-            while True:
-                last = await streams.last(ROSTER, ROSTER_SUBJECT)
-                if last is None:
-                    with suppress(Fenced):
-                        await bus.store(ROSTER_SUBJECT, encode(self._roster), after=0)
-                elif (roster := msgspec.json.decode(last[1], type=Roster)).revision > self._roster.revision:
-                    with suppress(OSError):  # a full disk: try again
-                        await self._adopt(roster, kept)
-                await pause(changed, 2)
-
-        await stay_connected(self.hub, "broker's roster", follow, quietly=True)
-
-    async def _adopt(self, roster: Roster, kept: Path) -> None:
-        credentials.write(kept, roster)
-        self._write_config(self.settings, roster)
+    async def admit(self, members: tuple[Member, ...]) -> None:
+        """Change who may connect."""
+        self._members = members
+        await in_thread(self._write_config)
         # A new account's imports work only after a second reload.
         for _ in range(2):
             self.signal(signal.SIGHUP)
             await asyncio.sleep(0.3)
-        self._roster = roster
 
-    def _write_config(self, settings: BrokerSettings, roster: Roster) -> None:
-        paths.write_atomically(
-            self._store / "nats.conf", accounts.render(settings, roster.members, self._folder, self._store)
-        )
+    async def _why_restart(self, bus: Bus) -> str | None:
+        if not await self._is_storing(bus):
+            return "the broker stopped storing after a failed write, and its disk has room"
+        with suppress(SubletError, OSError):
+            if damaged := await self._store.look(bus):
+                return f"{damaged} is damaged"
+        return None
 
-    async def _listen_on(self, port: int) -> bool:
+    async def _is_storing(self, bus: Bus) -> bool:
+        """After a failed write, the server's account of its streams cannot be trusted either."""
+        return all(it.storing for it in await brokers.survey(bus) if it.name == self.settings.name)
+
+    def _has_room(self) -> bool:
+        """Without it, the server would not start again."""
         try:
-            self._write_config(replace(self.settings, port=port), self._roster)
-            for old in self._store.glob("*.ports"):
-                old.unlink()
+            return shutil.disk_usage(self._store.path).free > _ROOM_TO_RESTART_BYTES
+        except OSError:
+            return False
+
+    async def _check_store(self) -> None:
+        """On a server of its own, so that nothing is acknowledged before the store is known to be sound."""
+        if (check := await self._store.prepare_check()) is None:
+            return
+        private = replace(self.settings, listen="127.0.0.1", port=ANY_PORT, hub=replace(self.hub, ca=None))
+        config = await in_thread(partial(self._write, "check.conf", private, ()))
+        try:
+            if (port := await self._listen(config, ANY_PORT)) is None:
+                raise SubletError(await self.last_words())
+            async with connected(_hub_of(replace(private, port=port)), "store check") as bus:
+                await self._store.settle(check, bus, self.accept_loss)
+        finally:
+            await super().stop()
+            await in_thread(partial(config.unlink, missing_ok=True))
+
+    async def _start_relay(self) -> None:
+        started = asyncio.Event()
+
+        async def session(bus: Bus) -> None:
+            await relay.start(bus, self.settings.name, self.settings.hub.password or "")
+            started.set()
+            await asyncio.Future()
+
+        self._relay = asyncio.create_task(stay_connected(self.hub, "relay", session, quietly=True))
+        await pause(started, _ANSWER_SECONDS)
+
+    async def _keep_config(self) -> None:
+        with self._trouble.reported():
+            await in_thread(self._write_config)
+
+    def _write_config(self) -> Path:
+        with self._writing:
+            return self._write("nats.conf", self.settings, self._members)
+
+    def _write(self, name: str, settings: BrokerSettings, members: tuple[Member, ...]) -> Path:
+        file = self._store.path / name
+        text = accounts.render(settings, members, self._folder, self._store.path)
+        with suppress(OSError):
+            if file.read_bytes() == text:
+                return file
+        try:
+            self._store.path.mkdir(0o700, parents=True, exist_ok=True)
+            paths.write_atomically(file, text)
         except OSError as error:
-            raise SubletError(f"cannot write in {self._store}: {error.strerror}; make room there") from None
-        config = self._store / "nats.conf"
-        process = await self.spawn(
-            [str(self._program), "-c", str(config), "--ports_file_dir", str(self._store)]
-        )
+            raise SubletError(f"cannot write {file}: {error.strerror}") from None
+        return file
+
+    async def _listen(self, config: Path, port: int) -> int | None:
+        """Start the server, and return the port that it took. None if it exited."""
+        folder = config.parent
+        for old in folder.glob("*.ports"):
+            await in_thread(partial(old.unlink, missing_ok=True))
+        process = await self.spawn([str(self._program), "-c", str(config), "--ports_file_dir", str(folder)])
         # It writes this file once it listens. Connecting would not tell it from another program.
         while process.returncode is None:
             with suppress(StopIteration, OSError, ValueError, KeyError):
-                if port == ANY_PORT:
-                    port = int(
-                        json.loads(next(self._store.glob("*.ports")).read_bytes())["nats"][0].rpartition(":")[
-                            2
-                        ]
-                    )
-                next(self._store.glob("*.ports"))
-                self.settings = replace(self.settings, port=port)
-                self._write_config(self.settings, self._roster)
-                return True
+                text = next(folder.glob("*.ports")).read_bytes()
+                return int(json.loads(text)["nats"][0].rpartition(":")[2]) if port == ANY_PORT else port
             await asyncio.sleep(0.01)
-        return False
+        return None

@@ -9,15 +9,16 @@ from sublet import config as configuration
 from sublet import credentials
 from sublet.bus import accounts
 from sublet.config import Config
-from sublet.contracts.access import BrokerSettings, Roster
+from sublet.contracts.access import BrokerSettings
 from sublet.errors import SubletError
 from sublet.listening import OFF
 from sublet.service import Orders
 from sublet_cli import output
 from sublet_cli.cluster import nats_server, role
 from sublet_cli.cluster.broker import Broker
+from sublet_cli.cluster.roster import RosterFollower
 from sublet_cli.cluster.supervisor import Supervisor
-from sublet_cli.fleet.folder import BROKER_FILE, ROSTER_FILE
+from sublet_cli.fleet.folder import BROKER_FILE
 
 
 def _load(file: Path | None, flags: dict[str, object]) -> tuple[Config, Orders]:
@@ -97,11 +98,9 @@ def kube(file: Path | None) -> None:
     _run(*_load(file, {}), "kube")
 
 
-async def broker(folder: Path, store: Path) -> None:
+async def broker(folder: Path, store: Path, accept_loss: bool) -> None:
     settings = credentials.read(folder / BROKER_FILE, BrokerSettings)
-    # The folder may be read-only, so the roster as it changes is kept with the data.
-    kept = store / ROSTER_FILE
-    roster = credentials.read(kept if kept.exists() else folder / ROSTER_FILE, Roster)
+    follower = RosterFollower(folder, store)
     try:
         store.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -109,7 +108,8 @@ async def broker(folder: Path, store: Path) -> None:
     program = nats_server.find(
         True, output.note, nats_server.OLDEST_FOR_A_CLUSTER if settings.routes else nats_server.OLDEST
     )
-    server, supervisor = Broker(program, settings, roster, folder, store, log=None), Supervisor()
+    server, supervisor = Broker(program, settings, follower.roster, folder, store, log=None), Supervisor()
+    server.accept_loss = accept_loss
     await supervisor.run(
-        partial(supervisor.start, server), server.mind_storage, partial(server.follow_roster, kept)
+        partial(supervisor.start, server), server.mind_storage, partial(follower.follow, server)
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter
 
 import sublet
-from sublet import credentials, paths
+from sublet import credentials, paths, state_folder
 from sublet.contracts.access import Credentials, Member
 from sublet.contracts.checks import Listed
 from sublet.errors import SubletError
@@ -77,11 +77,14 @@ async def broker(
     store: Annotated[
         Path | None, Parameter(metavar="DIR", help="Where to keep data. Default: FOLDER/store.")
     ] = None,
+    accept_loss: Annotated[
+        bool, Parameter(help="Go on without what the store has lost. See docs/recovery.md.")
+    ] = False,
 ) -> None:
     """Run one broker, and keep its accounts in step with the fleet's."""
     from sublet_cli.cluster import roles
 
-    await roles.broker(folder.absolute(), (store or folder / "store").absolute())
+    await roles.broker(folder.absolute(), (store or folder / "store").absolute(), accept_loss)
 
 
 def scheduler(*, config: ConfigFile = None) -> None:
@@ -187,7 +190,7 @@ async def drain(
 
 
 async def undrain(node: NodeName, /, *, gpu: Gpus = None, json: JsonFlag = False) -> None:
-    """Lend a drained node or GPU again."""
+    """Lift the drain of a whole node, or with --gpu those of some GPUs. Prints the drains that stay."""
     async with sublet.AsyncClient() as client:
         output.show(await client.undrain(node, indices(gpu)), json)
 
@@ -227,7 +230,7 @@ async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:
     if not (found := credentials.resolve(settings.nats.url, file)):
         file = credentials.usual_file() if line.fleet() else None
         found, store = line.fleet(), None if line.fleet() else line.state / "broker"
-        if not found and (line.state / paths.CONNECT_FILE).exists():
+        if not found and state_folder.has_cluster(line.state):
             found = line.personal()
     checks = await examine(settings, found, file, store)
     output.show(checks, json)

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import msgspec
 
+from sublet import paths
 from sublet.bus.connection import Bus, Fenced
-from sublet.bus.streams import LOG_SUBJECTS, LOGS, SUBMISSIONS, Streams
+from sublet.bus.streams import LOG_SUBJECTS, LOGS, SUBMISSIONS, Extent, Streams
 from sublet.config import Scheduler
 from sublet.contracts import subjects
 from sublet.contracts.backup import (
@@ -26,31 +27,32 @@ from sublet.contracts.backup import (
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, encode
 from sublet.contracts.policies import Violation
 from sublet.errors import SubletError, Unreachable
-from sublet.journal import Journal
+from sublet.journal import JOURNAL_HAS_GAPS, Journal
 from sublet_policy.store import Store
 
 _TRIES = 10
+# The longest line has every node's record. One that is longer is cut, and so fails to decode.
+_LINE_BYTES = 2**27
 
 
 async def _jobs(bus: Bus) -> tuple[BackupStart, list[SavedJob], list[SavedSubmission]]:
-    """The journal, and the submissions that it has not reached. A busy scheduler can move both meanwhile."""
+    """The journal, and the submissions that it has not reached. Those are read first, since a scheduler drops them."""
     streams = Streams(bus)
     for _ in range(_TRIES):
         with suppress(Unreachable):
+            read = streams.read(SUBMISSIONS, f"{subjects.SUBMIT}.*")
+            waiting = {it.sequence: SavedSubmission(it.subject, it.data) async for it in read}
             replayed = await Journal(bus, streams, "backup").replay()
-            first, last = replayed.last_submission, await streams.last_sequence(SUBMISSIONS)
-            waiting = {
-                it.sequence: it async for it in streams.read(SUBMISSIONS, f"{subjects.SUBMIT}.*", first)
-            }
-            if all(sequence in waiting for sequence in range(first + 1, last + 1)):
-                saved = [
-                    SavedSubmission(waiting[n].subject, waiting[n].data) for n in range(first + 1, last + 1)
-                ]
-                return (
-                    BackupStart(first, replayed.nodes, replayed.learned),
-                    list(map(SavedJob, replayed.jobs.values())),
-                    saved,
-                )
+            if replayed.has_gaps:
+                raise SubletError(JOURNAL_HAS_GAPS)
+            if replayed.in_doubt:
+                raise SubletError("the journal is being mended; let a scheduler run, and then try again")
+            first, lost = replayed.last_submission, SavedSubmission(subjects.LOST_SUBMISSION, b"")
+            return (
+                BackupStart(first, replayed.nodes, replayed.learned),
+                list(map(SavedJob, replayed.jobs.values())),
+                [waiting.get(n, lost) for n in range(first + 1, max(waiting, default=0) + 1)],
+            )
     raise Unreachable("could not read the journal whole; check the brokers with: sublet doctor")
 
 
@@ -76,6 +78,7 @@ async def save(bus: Bus, path: Path) -> BackupEnd:
             raw.flush()
             os.fsync(raw.fileno())
         draft.replace(path)
+        paths.sync_folder(path.parent)
     except OSError as error:
         raise SubletError(f"cannot write {path}: {error.strerror}") from None
     finally:
@@ -87,7 +90,7 @@ def lines(path: Path) -> Iterator[BackupLine]:
     decode = msgspec.json.Decoder(BackupLine).decode
     try:
         with gzip.open(path) as file:
-            for line in map(decode, file):
+            for line in map(decode, iter(lambda: file.readline(_LINE_BYTES), b"")):
                 if line.v > FORMAT_VERSION:
                     raise SubletError(f"{path} was written by a newer Sublet; upgrade this one")
                 yield line
@@ -102,7 +105,7 @@ async def restore(bus: Bus, path: Path) -> BackupEnd:
         raise SubletError(f"{path} is not a whole backup; nothing was restored")
     streams = Streams(bus)
     await streams.create(Scheduler().log_storage, update=False)
-    if await streams.last_sequence(SUBMISSIONS):
+    if (await streams.extents()).get(SUBMISSIONS, Extent()).last:
         raise SubletError(
             "this cluster has had jobs of its own, whose ids would clash; restore into a new one"
         )
@@ -120,7 +123,8 @@ async def restore(bus: Bus, path: Path) -> BackupEnd:
             await store.step_down()
     except SubletError as error:
         raise SubletError(
-            f"the restore stopped part way ({error}); empty the brokers' stores, and run it again"
+            f"the restore stopped part way ({error}); stop the schedulers and brokers, "
+            "remove each broker's store and its stored.json, and start again"
         ) from None
     return end
 
@@ -136,7 +140,7 @@ async def _load(
             await journal.mark()
             break
 
-    await streams.restart_submissions(start.last_submission + 1)
+    await streams.open_submissions(start.last_submission)
     journal.learn(start.learned)
     await journal.mark(start.last_submission)
     await journal.write([line.job for line in kept if isinstance(line, SavedJob)], start.nodes)
