@@ -77,7 +77,7 @@ def _fetch_into(target: Path, say: Callable[[str], None]) -> None:
         mirror = os.environ.get("SUBLET_NATS_RELEASES")
         if not mirror and _on_debian():
             say("Debian's signed package")
-            program = _from_debian()
+            program = from_debian(_DEBIAN_SUITE)
         else:
             say(f"its makers' release {RELEASE}")
             program = _from_makers(mirror or RELEASES_URL)
@@ -103,7 +103,7 @@ def _call(*command: str, cwd: str | None = None) -> str:
     return done.stdout
 
 
-def _from_debian() -> bytes:
+def from_debian(suite: str) -> bytes:
     """Through apt, which checks the signatures, with lists of its own so that it needs no root."""
     sources = _call("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)")
     release = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
@@ -116,7 +116,7 @@ def _from_debian() -> bytes:
             Path(scratch, folder).mkdir(parents=True)
         Path(scratch, "status").touch()
         Path(scratch, "sources.list").write_text(
-            f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {_DEBIAN_SUITE} main\n"
+            f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {suite} main\n"
         )
         # Read after the system's settings, so that proxies still apply and its update hooks do not run.
         Path(scratch, "apt.conf").write_text(
@@ -127,7 +127,7 @@ def _from_debian() -> bytes:
             "#clear APT::Update::Post-Invoke-Success;\n"
         )
         _call("apt-get", "-c", f"{scratch}/apt.conf", "update")
-        _call("apt-get", "-c", f"{scratch}/apt.conf", "download", f"nats-server/{_DEBIAN_SUITE}", cwd=scratch)
+        _call("apt-get", "-c", f"{scratch}/apt.conf", "download", f"nats-server/{suite}", cwd=scratch)
         _call("dpkg", "-x", str(next(Path(scratch).glob("nats-server_*.deb"))), f"{scratch}/unpacked")
         return Path(scratch, "unpacked/usr/sbin/nats-server").read_bytes()
 
