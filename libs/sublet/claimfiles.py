@@ -1,6 +1,6 @@
-"""Reading the claims folder. Any local user can put anything there."""
+"""Reading the claims folder, where any local user can put anything. A function that cannot tell raises `OSError`."""
 
-import asyncio
+import fcntl
 import os
 import stat
 from typing import NamedTuple
@@ -10,19 +10,24 @@ import msgspec
 from sublet import paths, procs
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.node import TakeClaim
-from sublet.owner import lockfile
+from sublet.owner import files
+
+MAX_REQUEST_BYTES = 2**16
 
 
 class ClaimFile(NamedTuple):
-    request: TakeClaim
+    # None if the file does not hold one.
+    request: TakeClaim | None
     uid: int
     since: float
+    # The file is locked, or its user does not let it be read. Either keeps it in force.
+    locked: bool
 
 
 def names(node_dir: str) -> set[str]:
     try:
         listed = os.listdir(os.path.join(node_dir, paths.CLAIMS_DIR))
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError):
         return set()
     return {name for name in listed if is_id(name)}
 
@@ -31,31 +36,37 @@ def is_id(text: str) -> bool:
     return text.isascii() and text.isalnum() and len(text) <= 64
 
 
+def follows_a_process(request: TakeClaim) -> bool:
+    return request.start_ticks is not None and procs.start_ticks(request.pid) == request.start_ticks
+
+
 def read(node_dir: str, claim_id: str) -> ClaimFile | None:
-    """The claim in this file, if its owner still holds it."""
-    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+    """None if there is no such plain file."""
+    path = files.path_of(node_dir, claim_id)
     try:
-        descriptor = os.open(os.path.join(node_dir, paths.CLAIMS_DIR, claim_id), flags)
-    except OSError:
-        return None
-    try:
-        info = os.fstat(descriptor)
+        info = os.lstat(path)
         if not stat.S_ISREG(info.st_mode):
             return None
         try:
-            request = msgspec.json.decode(os.read(descriptor, 65536), type=TakeClaim)
-        except DECODE_ERRORS:  # a lock that says nothing claims everything
-            request = TakeClaim(id=claim_id, pid=0)
-        follows = request.start_ticks is not None and procs.start_ticks(request.pid) == request.start_ticks
-        return (
-            ClaimFile(request, info.st_uid, info.st_mtime)
-            if follows or lockfile.is_locked(descriptor)
-            else None
-        )
-    finally:
-        os.close(descriptor)
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        except (PermissionError, BlockingIOError):
+            return ClaimFile(None, info.st_uid, info.st_mtime, locked=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    with open(descriptor, "rb") as file:
+        info = os.fstat(descriptor)
+        try:
+            request = msgspec.json.decode(file.read(MAX_REQUEST_BYTES), type=TakeClaim)
+        except DECODE_ERRORS:
+            request = None
+        return ClaimFile(request, info.st_uid, info.st_mtime, is_locked(descriptor))
 
 
-def remove_later(node_dir: str, claim_id: str) -> None:
-    """In another thread, since the event loop never waits for a disk write."""
-    asyncio.get_running_loop().run_in_executor(None, lockfile.remove, node_dir, claim_id)
+def is_locked(descriptor: int) -> bool:
+    """Whether another process holds `flock` on this file."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    return False

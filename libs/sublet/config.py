@@ -29,6 +29,7 @@ from sublet.units import parse_duration, parse_size
 
 # Variables that GPU validators already go by. Sublet's own names override them.
 _PUBLISHED_VARIABLES = ("IDLE_TEMP_MAX", "PULSE_THRESHOLD_MS", "PULSE_CV_MAX", "P2P_MIN_GBS")
+_MAX_TOKEN_CHARACTERS = 8192
 MAIL_ADDRESS = r"[A-Za-z0-9_][A-Za-z0-9_.+'-]{0,127}@[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
 
 
@@ -134,6 +135,7 @@ class Harvest(_Section):
     evict_grace: Seconds = 0
     stop_grace: Seconds = 10
     stuck_after: Seconds = Field(default=45, gt=0)
+    start_timeout: Seconds = Field(default=60, gt=0)
     owners: Names | None = None
     pin: Pin = "uuid"
     max_log_size: Bytes = Field(default=16 * 2**20, ge=1024)
@@ -343,7 +345,12 @@ class Config(_Section):
         if not self.auth_token_file:
             return self.auth_token.strip() or None
         try:
-            return Path(self.auth_token_file).read_text("utf-8-sig").strip() or None
+            with open(self.auth_token_file, encoding="utf-8-sig") as file:
+                if len(text := file.read(_MAX_TOKEN_CHARACTERS + 1)) > _MAX_TOKEN_CHARACTERS:
+                    raise ValueError(
+                        f"it has over {_MAX_TOKEN_CHARACTERS} characters, and should hold only the token"
+                    )
+            return text.strip() or None
         except (OSError, ValueError) as error:
             raise SubletError(f"auth_token_file: cannot read it ({error})") from None
 

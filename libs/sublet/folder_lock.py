@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from sublet.owner.lockfile import is_locked
+from sublet.claimfiles import is_locked
 
 # `is_held` locks the file for a moment, and must not make `hold` fail.
 _SECOND_TRY_SECONDS = 0.05

@@ -1,21 +1,43 @@
 """Finding a cgroup's folder: in the v2 hierarchy, or in the v1 hierarchy of a named controller."""
 
+import os
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 # Where Sublet's own processes go when their cgroup has to pass controllers down.
 SERVICES = "sublet-services"
 
 
+class Mount(NamedTuple):
+    point: Path
+    # The folder of the filesystem that shows at the mount point.
+    root: Path
+    kind: str
+    options: list[str]
+
+
+def _path(field: bytes) -> Path:
+    """The kernel writes a space or a backslash in a path as an octal escape."""
+    return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), field)))
+
+
+def mounts() -> list[Mount]:
+    found = []
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        mount, filesystem = (part.split() for part in line.split(b" - ", 1))
+        options = os.fsdecode(filesystem[-1]).split(",")
+        found.append(Mount(_path(mount[4]), _path(mount[3]), os.fsdecode(filesystem[0]), options))
+    return found
+
+
 def folder_of(cgroup: Path, controller: str = "") -> Path | None:
     """`cgroup` is as /proc/PID/cgroup gives it, and need not exist. None if no mount shows it."""
-    for line in Path("/proc/self/mountinfo").read_text().splitlines():
-        mount, _, filesystem = line.partition(" - ")
-        root, point = mount.split()[3:5]
-        kind, options = filesystem.split()[0], filesystem.split()[-1].split(",")
+    for point, root, kind, options in mounts():
         if cgroup.is_relative_to(root) and (
             kind == "cgroup" and controller in options if controller else kind == "cgroup2"
         ):
-            return Path(point, cgroup.relative_to(root))
+            return point / cgroup.relative_to(root)
     return None
 
 

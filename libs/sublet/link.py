@@ -1,23 +1,32 @@
 """Lines over a Unix socket, with plain callbacks: nothing on a node's safety path waits for a task."""
 
 import asyncio
+import select
 import socket
 from collections.abc import Callable
 
 _MAX_BACKLOG_BYTES = 4 * 2**20
+_READ_BYTES = 2**16
+# This is more than the kernel holds for a socket, so only a peer that keeps writing outlasts it.
+_CATCH_UP_READS = 16
 
 
 class Link:
     """Never blocks. A peer that stops reading, or sends an endless line, is cut off."""
 
     def __init__(
-        self, sock: socket.socket, on_line: Callable[[bytes], None], on_close: Callable[[], None]
+        self,
+        sock: socket.socket,
+        on_line: Callable[[bytes], None],
+        on_close: Callable[[], None],
+        max_line_bytes: int = _MAX_BACKLOG_BYTES,
     ) -> None:
         sock.setblocking(False)
         self.sock = sock
         self.closed = False
         self._on_line = on_line
         self._on_close = on_close
+        self._max_line_bytes = max_line_bytes
         self._received = b""
         self._unsent = bytearray()
         self._loop = asyncio.get_running_loop()
@@ -36,8 +45,15 @@ class Link:
 
     def catch_up(self) -> None:
         """Deliver now all that the peer has already sent."""
-        while not self.closed and self._read():
-            pass
+        for _ in range(_CATCH_UP_READS):
+            if self.closed or not self._read():
+                break
+
+    def peer_has_left(self) -> bool:
+        """Whether the peer has closed its end, even if that has not been read yet."""
+        poll = select.poll()
+        poll.register(self.sock, select.POLLHUP)
+        return bool(poll.poll(0))
 
     def close(self) -> None:
         """Close without calling `on_close`."""
@@ -50,10 +66,10 @@ class Link:
     def _write(self) -> bool:
         try:
             del self._unsent[: self.sock.send(self._unsent, socket.MSG_NOSIGNAL)]
-        except BlockingIOError:
-            pass
-        except OSError:
+        except ConnectionError:
             self._unsent.clear()
+        except OSError:  # the socket is full, or the kernel is short of memory
+            pass
         return not self._unsent
 
     def _writable(self) -> None:
@@ -61,13 +77,16 @@ class Link:
             self._loop.remove_writer(self.sock.fileno())
 
     def _read(self) -> bool:
+        """Whether there may be more to read."""
         try:
-            data = self.sock.recv(65536)
+            data = self.sock.recv(_READ_BYTES)
         except BlockingIOError:
             return False
-        except OSError:
+        except ConnectionError:
             data = b""
-        if not data or len(self._received) > _MAX_BACKLOG_BYTES:
+        except OSError:  # the data is still there for the next try
+            return True
+        if not data or len(self._received) > self._max_line_bytes:
             self.close()
             self._on_close()
             return False

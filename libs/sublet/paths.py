@@ -15,7 +15,6 @@ NODE_DIR = "node"
 # In a node's folder.
 CLAIMS_DIR = "claims"
 CONTROL_SOCKET = "control.sock"
-GUESTS_LOCK = "guests.lock"
 HEALTH_SOCKET = "health.sock"
 OWNER_SOCKET = "owner.sock"
 SENSOR_SOCKET = "sensor.sock"

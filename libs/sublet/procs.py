@@ -1,8 +1,13 @@
-"""Processes, as Linux shows them. Any of them may exit between two calls, so nothing here raises for that."""
+"""Processes, as Linux shows them. Any of them may exit between two calls, so nothing here raises for that.
+
+Any other failure, such as a shortage of descriptors, raises `OSError`. It must not look as if the process had gone.
+"""
 
 from __future__ import annotations
 
+import errno
 import os
+import select
 import signal
 import sys
 
@@ -14,6 +19,8 @@ _PID_LIMIT = 2**22
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_GONE_OR_HIDDEN = (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError)
+_PF_EXITING = 4
 _loaded: list[Any] = []
 
 
@@ -21,7 +28,7 @@ def read(path: str, one_record: bool = False) -> bytes:
     """A file under /proc, or nothing if it has gone or is not ours to read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
+    except _GONE_OR_HIDDEN:
         return b""
     try:
         data = b""
@@ -30,8 +37,12 @@ def read(path: str, one_record: bool = False) -> bytes:
             if one_record:
                 break
         return data
-    except OSError:
-        return b""
+    except OSError as error:
+        if (
+            isinstance(error, _GONE_OR_HIDDEN) or error.errno == errno.ENODEV
+        ):  # the second of a removed cgroup
+            return b""
+        raise
     finally:
         os.close(descriptor)
 
@@ -100,12 +111,23 @@ def children_of_thread(pid: int, thread: int) -> list[int]:
     return [int(child) for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
-def children(pid: int) -> list[int]:
+def _threads(pid: int) -> list[int]:
     try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except _GONE_OR_HIDDEN:
         return []
-    return [child for thread in threads for child in children_of_thread(pid, int(thread))]
+
+
+def children(pid: int) -> list[int]:
+    return [child for thread in _threads(pid) for child in children_of_thread(pid, thread)]
+
+
+def thread_states(pid: int) -> set[str]:
+    """Which of `dead`, `exiting` and `living` the process's threads are."""
+    stats = (read(f"/proc/{pid}/task/{it}/stat", True).rpartition(b")")[2].split() for it in _threads(pid))
+    return {
+        "dead" if it[0] == b"Z" else "exiting" if int(it[6]) & _PF_EXITING else "living" for it in stats if it
+    }
 
 
 def descendants(pid: int) -> list[int]:
@@ -118,7 +140,7 @@ def descendants(pid: int) -> list[int]:
 def uid(pid: int) -> int | None:
     try:
         return os.stat(f"/proc/{pid}").st_uid
-    except OSError:
+    except _GONE_OR_HIDDEN:
         return None
 
 
@@ -146,24 +168,33 @@ class Handle:
         if self._descriptor is not None:
             os.close(self._descriptor)
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int) -> bool:
+        """False if this user may not signal the process."""
         try:
             if self._descriptor is None:
                 os.kill(self._pid, number)
             else:
                 signal.pidfd_send_signal(self._descriptor, number)
-        except (ProcessLookupError, PermissionError):
-            return
+        except (ProcessLookupError, PermissionError) as error:
+            return isinstance(error, ProcessLookupError)
+        return True
+
+    def wait(self, seconds: float) -> None:
+        """Wait this long at most for the process to exit, where the kernel can tell."""
+        if self._descriptor is not None:
+            select.select([self._descriptor], [], [], seconds)
 
 
 def kill_children(pid: int) -> None:
     """The quick first blow: the children of a process that has one thread, and nothing below them."""
     handles = {child: Handle(child) for child in children_of_thread(pid, pid)}
-    for child in children_of_thread(pid, pid):
-        if child in handles:
-            handles[child].signal(signal.SIGKILL)
-    for handle in handles.values():
-        handle.close()
+    try:
+        for child in children_of_thread(pid, pid):
+            if child in handles:
+                handles[child].signal(signal.SIGKILL)
+    finally:
+        for handle in handles.values():
+            handle.close()
 
 
 def hurry(pid: int) -> None:
@@ -179,21 +210,22 @@ def hurry(pid: int) -> None:
         return
 
 
-def signal_descendants(root: int, number: int, spare: frozenset[int] = frozenset()) -> None:
+def signal_descendants(root: int, number: int, spare: frozenset[int] = frozenset()) -> dict[int, bool]:
     """Signal everything below `root`, parents first, except the trees of `spare`.
 
     `root` must be a subreaper. A process forked during the walk can be missed: it ends up as a
     child of `root`, so a caller that must get them all walks again until `root` has no children.
+    Returns each PID that was found, with whether it could be signalled.
     """
-    family = {root}
+    family: dict[int, bool] = {}
     waiting = [pid for pid in children(root) if pid not in spare]
     while waiting:
         pid = waiting.pop()
         with Handle(pid) as handle:
-            if pid not in family and parent(pid) in family:
-                family.add(pid)
+            if pid not in family and ((above := parent(pid)) == root or above in family):
                 waiting += children(pid)
-                handle.signal(number)
+                family[pid] = handle.signal(number)
+    return family
 
 
 def libc() -> Any:

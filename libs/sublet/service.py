@@ -7,6 +7,7 @@ standard output, `{"metrics_url": ...}` when it is ready or `{"error": ...}`, an
 from __future__ import annotations
 
 import asyncio
+import errno
 import gc
 import json
 import logging
@@ -39,6 +40,8 @@ _T = TypeVar("_T")
 # The exit code for a problem that a restart would not mend (EX_CONFIG).
 EXIT_FOR_GOOD = 78
 _CANCEL_AGAIN_SECONDS = 3
+# These are no bug of Sublet's, and a restart may get past them.
+_MACHINES_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 class Orders(Struct, frozen=True, kw_only=True):
@@ -185,6 +188,10 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
         log.error("cannot run", extra={"error": str(error)})
         _tell_supervisor(error=str(error))
         sys.exit(EXIT_FOR_GOOD)
-    except Exception:
-        log.exception("crashed")
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _MACHINES_FAULTS:
+            log.error("cannot go on", extra={"error": str(error)})
+            _tell_supervisor(error=f"the {name} cannot go on: {error}")
+        else:
+            log.exception("crashed")
         sys.exit(1)

@@ -7,6 +7,7 @@ forked child keeps it under its dead parent's PID, as on hardware.
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -22,13 +23,17 @@ _IMPAIRMENT_FILE = ".impairment"
 Impairment = Literal["slow", "stalling", "link", "wrong", "ecc", "hot", "none"]
 
 
+def gpu_folders_in(root: str) -> list[str]:
+    """The folders named INDEX_UUID, in order of index."""
+    names = [name for name in os.listdir(root) if re.fullmatch(r"[0-9]+_GPU-[0-9a-f-]{36}", name)]
+    return [os.path.join(root, name) for name in sorted(names, key=lambda name: int(name.partition("_")[0]))]
+
+
 def _gpu_folders() -> list[str]:
-    """Named INDEX_UUID, in order of index."""
     roots = [os.path.join(node, paths.SIMULATED_DIR) for node in paths.node_dirs()]
     for root in [os.environ.get(FOLDER_VARIABLE, ""), *roots]:
         if os.path.isdir(root):
-            names = sorted(os.listdir(root), key=lambda name: int(name.partition("_")[0]))
-            return [os.path.join(root, name) for name in names]
+            return gpu_folders_in(root)
     raise SubletError("there are no simulated GPUs here; start some with: sublet up --simulate 4")
 
 

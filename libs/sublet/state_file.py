@@ -25,12 +25,17 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _CHECK_SECONDS = 1.0
+_MOST_UNSIZED_BYTES = 2**16
 
 _decode_versions = msgspec.json.Decoder(Versioned | list[Versioned]).decode
 
 
+class Damaged(SubletError):
+    """The file is not as Sublet wrote it."""
+
+
 class Refuse(NamedTuple):
-    """A rule for damage: stop, name the file, and give this advice."""
+    """A rule for damage: raise `Damaged`, which names the file and gives this advice."""
 
     advice: str
 
@@ -121,7 +126,8 @@ class StateFile(Generic[_T]):
 
     def _bytes(self) -> bytes | None:
         try:
-            return self.path.read_bytes()
+            with open(self.path, "rb") as file:  # a device or a pipe has no size, and may have no end
+                return file.read(max(os.fstat(file.fileno()).st_size, _MOST_UNSIZED_BYTES))
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -129,7 +135,7 @@ class StateFile(Generic[_T]):
 
     def _on_damage(self, cause: str) -> None:
         if isinstance(self._if_damaged, Refuse):
-            raise SubletError(f"{self.path} is damaged ({cause}); {self._if_damaged.advice}")
+            raise Damaged(f"{self.path} is damaged ({cause}); {self._if_damaged.advice}")
         log.error(f"{self.path} is damaged ({cause}); {self._if_damaged.consequence}")
         try:
             os.replace(self.path, f"{self.path}.damaged")

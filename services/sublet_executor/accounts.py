@@ -34,7 +34,7 @@ class Accounts:
     def may_claim(self, uid: int) -> bool:
         return self._owners is None or uid in self._owners or uid == 0
 
-    def is_admin(self, uid: int) -> bool:
+    def is_admin(self, uid: int | None) -> bool:
         return uid in (0, os.getuid())
 
     def name(self, uid: int) -> str:

@@ -6,6 +6,8 @@ No eviction waits for any of this. Only the report of the outcome does, so that 
 from __future__ import annotations
 
 import asyncio
+import errno
+import hashlib
 import logging
 import os
 import tarfile
@@ -50,19 +52,19 @@ class Checkpoints:
         self.courier = courier
         self.watcher = Watcher()
         self.threads = ThreadPoolExecutor(_THREADS)
-        self.scratch = os.path.realpath(
-            self.settings.scratch or os.path.join(paths.kept_dir(config.node.directory), "work")
-        )
+        above = self.settings.scratch or os.path.join(paths.kept_dir(config.node.directory), "work")
+        # The folder above may hold other people's files, or another node's. Only this one is ever emptied.
+        key = hashlib.sha256(os.fsencode(f"{config.node.name} {config.node.directory}")).hexdigest()[:12]
+        self.scratch = os.path.join(os.path.realpath(above), f"sublet-{key}")
         self.busy: set[asyncio.Task[None]] = set()
         try:
-            os.makedirs(self.scratch, exist_ok=True)
-            os.chmod(self.scratch, 0o711)
+            folders.make_root(self.scratch)
             for name in os.listdir(self.scratch):
-                if name.startswith("lease_"):
-                    self.threads.submit(folders.remove, os.path.join(self.scratch, name))
+                self.threads.submit(folders.remove, os.path.join(self.scratch, name))
         except OSError as error:
-            advice = "set checkpoints.scratch to a folder of this user's"
-            raise SubletError(f"cannot use {self.scratch}: {error.strerror}; {advice}") from None
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # each lease tries again, and says so
+                advice = "set checkpoints.scratch to a folder of this user's"
+                raise SubletError(f"cannot use {self.scratch}: {error.strerror}; {advice}") from None
 
 
 class Workspace:
@@ -153,12 +155,13 @@ class Workspace:
         try:
             try:
                 await self._prepare()
-                on_ready(None)
             except _FILE_ERRORS as error:
                 where = self._shared or self._common.scratch
                 on_ready(
                     f"the node cannot prepare its folder in {where}: {getattr(error, 'strerror', None) or error}"
                 )
+            else:
+                on_ready(None)
             while not (self._over.is_set() and (self._succeeded or not self._commits.unsaved)):
                 if self._commits.unsaved:
                     await self._save()
@@ -251,6 +254,7 @@ class Workspace:
     # In threads.
 
     def _new_file(self) -> IO[bytes]:
+        folders.make_root(self._common.scratch)
         return tempfile.TemporaryFile(dir=self._common.scratch)
 
     def _as_guest(self, work: Callable[..., _T], *arguments: object) -> _T:
@@ -260,6 +264,7 @@ class Workspace:
     def _make(self, seed: IO[bytes] | None) -> None:
         launch, account, scratch = self._launch, self._account, self._common.scratch
         names: set[str] = set()
+        folders.make_root(scratch)
         self.folders = Folders(
             others=(scratch, os.path.realpath(self._shared)) if self._shared else (scratch,)
         )

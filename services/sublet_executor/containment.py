@@ -10,13 +10,15 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import sublet
 from sublet import procs
+from sublet.contracts.leases import EndReason
 from sublet.link import Link
+from sublet.owner import markers
 from sublet.units import format_size
 from sublet_executor import cgroups, keeper, lease
 from sublet_executor.caps import Limits
@@ -29,12 +31,18 @@ _ALIVE_SECONDS = 0.5
 _FOLLOW_UP_SECONDS = 0.003
 # A keeper that has not finished a kill by then may be stopped or starved, so the executor lends a hand.
 _HELP_AFTER_SECONDS = 0.1
+# A killed process that is still there by then is waiting in the kernel, as on a filesystem that does not answer.
+_BLOCKED_AFTER_SECONDS = 0.5
+# A keeper is set going again each time that it is found stopped. After this many ticks in a row, its guest ends.
+_MOST_STOPS = 5
 
 # Isolated and without site-packages, a keeper starts in milliseconds and stays a few MiB.
 _PACKAGE_ROOTS = sorted({str(Path(file).parent.parent) for file in (sublet.__file__, __file__)})
 _KEEPER_PROGRAM = (
     f"import sys; sys.path += {_PACKAGE_ROOTS!r}; from sublet_executor.keeper import main; main()"
 )
+
+_START_FAILURES: dict[str, EndReason] = {"not_allowed": "not_allowed", "refused": "refused"}
 
 OnEvent = Callable[[lease.Event], None]
 
@@ -50,7 +58,11 @@ class Cell:
     """One keeper, and the guest that it has now."""
 
     def __init__(
-        self, node_dir: str, cgroup: Path | None, others: Sequence[Path], on_death: Callable[["Cell"], None]
+        self,
+        node: Sequence[str],
+        cgroup: Path | None,
+        others: Sequence[Path],
+        on_death: Callable[["Cell"], None],
     ) -> None:
         self.guest_pid: int | None = None
         self.idle_since = 0.0
@@ -61,32 +73,23 @@ class Cell:
         self._reaped = False
         self._limits = Limits(0, 0, 0)
         self._killed_at: float | None = None
+        self._in_grace = False
+        self._survivors: set[int] = set()
+        self._stops = 0
         self._follow_up: asyncio.TimerHandle | None = None
         self._kill_switch: int | None = None
-        if cgroup:
-            cgroup.mkdir(parents=True, exist_ok=True)
-            self._kill_switch = os.open(cgroup / "cgroup.kill", os.O_WRONLY)
+        arguments = ["-I", "-S", "-c", _KEEPER_PROGRAM, *node, str(cgroup or ""), *map(str, others)]
+        env = {name: value for name, value in os.environ.items() if name.startswith(("LC_", "LANG", "LD_"))}
         ours, theirs = socket.socketpair()
-        with theirs:
-            self.pid = os.posix_spawn(
-                sys.executable,
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    "-c",
-                    _KEEPER_PROGRAM,
-                    node_dir,
-                    str(cgroup or ""),
-                    *map(str, others),
-                ],
-                {
-                    name: value
-                    for name, value in os.environ.items()
-                    if name.startswith(("LC_", "LANG", "LD_"))
-                },
-                file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
-            )
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
+            if cgroup:
+                cgroup.mkdir(parents=True, exist_ok=True)
+                self._kill_switch = os.open(cgroup / "cgroup.kill", os.O_WRONLY)
+                on_failure.callback(os.close, self._kill_switch)
+            streams = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
+            self.pid = os.posix_spawn(sys.executable, [sys.executable, *arguments], env, file_actions=streams)
+            on_failure.pop_all()
         self._link = Link(ours, self._on_keeper_line, lambda: on_death(self))
 
     @property
@@ -98,16 +101,19 @@ class Cell:
         return self._on_event is not None
 
     def contain(self, stdout: int, stderr: int, watched: Limits, on_event: OnEvent) -> None:
-        """Have a process made and contained. It waits for `execute`."""
+        """Have a process made and contained. It waits for `execute`. Raises `OSError`, having started nothing."""
         ours, theirs = socket.socketpair()
-        self._gate = Link(ours, self._on_gate_line, self._on_gate_closed)
-        self._on_event, self._executing, self._killed_at, self.guest_pid = on_event, False, None, None
-        with theirs, suppress(OSError):  # a dead keeper is noticed when its socket closes
+        with theirs, ExitStack() as on_failure:
+            on_failure.callback(ours.close)
             socket.send_fds(
                 self._link.sock,
                 [b"%s%d,%d;" % (keeper.FORK, watched.memory_bytes, watched.processes)],
                 [theirs.fileno(), stdout, stderr],
             )
+            on_failure.pop_all()
+        self._gate = Link(ours, self._on_gate_line, self._on_gate_closed)
+        self._on_event, self._executing, self._killed_at, self.guest_pid = on_event, False, None, None
+        self._in_grace, self._survivors = False, set()
 
     def execute(self, orders: dict[str, Any], limits: Limits) -> None:
         if self._gate:
@@ -115,13 +121,15 @@ class Cell:
             self._gate.send(marshal.dumps(orders).hex().encode())
 
     def terminate(self) -> None:
+        self._in_grace = True
         self.order(keeper.TERMINATE)
 
     def strike(self) -> None:
-        """The blow alone, so that one guest's can follow another's with nothing between. `follow_up` comes next."""
+        """Send SIGKILL only. `follow_up` is separate, so that all guests are killed before any other work."""
         if self.occupied and self.alive:
             if self._kill_switch is None:
-                procs.kill_children(self.pid)
+                with suppress(OSError):  # the keeper has descriptors of its own, and is told next
+                    procs.kill_children(self.pid)
             self._kill_cgroup()
 
     def follow_up(self) -> None:
@@ -139,14 +147,56 @@ class Cell:
             with suppress(OSError):
                 self._link.sock.send(order, socket.MSG_NOSIGNAL)
 
-    def help_if_slow(self, now: float) -> None:
+    def watch(self, now: float) -> None:
+        """Do what a keeper that is stopped, starved or up against the kernel cannot."""
+        if self.alive:
+            self._undo_stop()
         if self.alive and self._killed_at is not None and now - self._killed_at > _HELP_AFTER_SECONDS:
-            procs.signal_descendants(self.pid, signal.SIGKILL)
+            self.order(keeper.KILL)
+            with suppress(OSError):
+                self._kill_survivors(now - self._killed_at)
+
+    def _undo_stop(self) -> None:
+        stopped = False
+        with suppress(ChildProcessError):  # it has died, and its socket is about to say so
+            stopped = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG) is not None
+        self._stops = self._stops + 1 if stopped else 0
+        if stopped:
             os.kill(self.pid, signal.SIGCONT)
+        if self._stops >= _MOST_STOPS:
+            self._emit(
+                Stop(
+                    Cause("failed", "keeper_died", "it kept stopping the Sublet process that watched over it")
+                )
+            )
+
+    def _kill_survivors(self, after_seconds: float) -> None:
+        """A process that has been sent SIGKILL never runs its own code again, so two equal passes found them all."""
+        before, signalled = self._survivors, procs.signal_descendants(self.pid, signal.SIGKILL)
+        self._survivors = {pid for pid, killed in signalled.items() if killed}
+        all_killed = bool(before) and before == self._survivors == signalled.keys()
+        if not all_killed or after_seconds < _BLOCKED_AFTER_SECONDS:
+            return
+        # One that is exiting may be freeing GPU memory that the driver no longer lists under its PID.
+        if {state for pid in before for state in procs.thread_states(pid)} - {"dead"} == {"living"}:
+            self._emit(lease.Blocked())
+
+    def abandon(self, on_gone: Callable[[], None]) -> None:
+        """The lease is over, but a killed process of it is still waiting in the kernel."""
+        self._on_event = lambda event: on_gone() if isinstance(event, lease.Gone) else None
+        self._killed_at = None
+        self.order(keeper.HARMLESS)
 
     def keeper_died(self) -> None:
         self._kill_cgroup()
-        self._emit(Stop(Cause("failed", "keeper_died", "the Sublet process that watched over it was killed")))
+        if self._executing:
+            self._emit(
+                Stop(Cause("failed", "keeper_died", "the Sublet process that watched over it was killed"))
+            )
+        else:
+            self._emit(
+                Stop(Cause("failed", "refused", "the node's keeper process ended before the command ran"))
+            )
 
     def gone(self) -> None:
         if self._follow_up:
@@ -184,7 +234,7 @@ class Cell:
                 Stop(
                     Cause(
                         "failed",
-                        "not_allowed" if reason == "not_allowed" else "could_not_start",
+                        _START_FAILURES.get(reason, "could_not_start"),
                         text,
                         int(code),
                     )
@@ -202,6 +252,10 @@ class Cell:
         memory = format_size(self._limits.memory_bytes)
         if word == keeper.EXITED:
             number, self._reaped = -int(code), True
+            if (
+                self._killed_at is None and not self._in_grace
+            ):  # the keeper kills what the command left behind
+                self._killed_at = time.monotonic()
             maybe_capped = number == signal.SIGKILL and self._limits.memory_bytes
             remark = f", as happens at its memory cap of {memory} (--mem)" if maybe_capped else ""
             self._emit(lease.Exited(-number, _signal_name(number) if number > 0 else "", remark))
@@ -221,10 +275,10 @@ class Cell:
 class Cells:
     """The keepers. One is started when needed, used again, and let go when it has been idle a while."""
 
-    def __init__(self, node_dir: str, cgroup: Path | None, other_cgroups: Sequence[Path]) -> None:
+    def __init__(self, node_dir: str, gpus: str, cgroup: Path | None, other_cgroups: Sequence[Path]) -> None:
         # If a keeper is killed, its guest's processes come here rather than to init.
         procs.become_subreaper()
-        self._node_dir = node_dir
+        self._node = markers.key(node_dir), node_dir, gpus
         self._cgroup = cgroup
         self._other_cgroups = other_cgroups
         self._numbers = itertools.count()
@@ -239,11 +293,13 @@ class Cells:
             return self._idle.pop()
         cgroup = self._cgroup / f"guest-{next(self._numbers)}" if self._cgroup else None
         others = [folder / cgroup.name for folder in self._other_cgroups] if cgroup else []
-        self._all.append(Cell(self._node_dir, cgroup, others, self._on_death))
+        self._all.append(Cell(self._node, cgroup, others, self._on_death))
         return self._all[-1]
 
     def give_back(self, cell: Cell) -> None:
-        if cell.alive:
+        if cell.occupied:
+            cell.abandon(lambda: self.give_back(cell))
+        elif cell.alive:
             cell.idle_since = time.monotonic()
             self._idle.append(cell)
 
@@ -254,9 +310,9 @@ class Cells:
         alive_due = now - self._alive_sent_at >= _ALIVE_SECONDS
         if alive_due:
             self._alive_sent_at = now
-        for cell in self._all:
+        for cell in list(self._all):
             if cell.occupied:
-                cell.help_if_slow(now)
+                cell.watch(now)
                 if alive_due:
                     cell.order(keeper.ALIVE)
         while self._idle and now - self._idle[0].idle_since > _IDLE_KEEPER_SECONDS:
@@ -291,7 +347,10 @@ class Cells:
 
     def _bury(self) -> None:
         """Reap keepers that have gone, and kill and reap any guest that a dead keeper left here."""
-        keepers = frozenset(cell.pid for cell in self._all)
+        with suppress(OSError):  # /proc could not be read, and the next tick tries again
+            self._reap_strays(frozenset(cell.pid for cell in self._all))
+
+    def _reap_strays(self, keepers: frozenset[int]) -> None:
         if self._bereaved:
             procs.signal_descendants(os.getpid(), signal.SIGKILL, spare=keepers)
         for pid in set(procs.children(os.getpid())) - keepers:

@@ -4,15 +4,14 @@ and the warden asks who is on the node.
 Only the node's own user can open it. A direct lease needs no broker, and is never renewed.
 """
 
-import asyncio
 import os
+import socket
 from collections.abc import Callable
-from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
-from sublet import paths, sockets
+from sublet import paths
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.jobs import LogChunk
 from sublet.contracts.leases import Launch, LeaseEnded
@@ -30,6 +29,7 @@ from sublet.contracts.node import (
     TrainingSample,
 )
 from sublet.link import Link
+from sublet.listener import FolderListener
 from sublet.service import now
 from sublet_executor.lease import Effect
 from sublet_executor.node import Node
@@ -58,8 +58,7 @@ class Control:
         self._apply = apply
         self._on_sample = on_sample
         self._leases: dict[str, DirectLease] = {}
-        self._listener = sockets.listen(node_dir, paths.CONTROL_SOCKET, 0o600)
-        asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
+        self.listener = FolderListener(node_dir, paths.CONTROL_SOCKET, 0o600, self._on_connection)
 
     def open_output(self, lease_id: str) -> Output:
         """There may be no broker to store it, so only its end is kept, in the lease's record."""
@@ -83,13 +82,8 @@ class Control:
         for lease_id in [it.id for it in self._leases.values() if it.status != "running"][:-_LEASES_KEPT]:
             del self._leases[lease_id]
 
-    def _accept(self) -> None:
-        with suppress(OSError):
-            link: Link = Link(
-                self._listener.accept()[0],
-                lambda line: link.send(encode(self._answer(line))),
-                lambda: None,
-            )
+    def _on_connection(self, sock: socket.socket) -> None:
+        link: Link = Link(sock, lambda line: link.send(encode(self._answer(line))), lambda: None)
 
     def _answer(self, line: bytes) -> ControlReply:
         try:

@@ -111,6 +111,8 @@ class Environment:
             and {
                 "program": sandbox.program,
                 "mounts": sandbox.mounts(launch.user),
+                "users_folders": sandbox.own_folders(launch.user),
+                "read_only": sandbox.read_only(),
                 "hidden": [*sandbox.hidden, *((folder, True) for folder in folders.others)],
                 "own": [folder for folder in (folders.checkpoint, folders.temporary) if folder],
                 "devices": sandbox.devices([gpu for gpu in gpus if gpu.uuid in grant.gpus]),

@@ -4,6 +4,7 @@ A guest can put anything in its folder, so all that is read or written there is 
 and through descriptors that follow no link. A checkpoint is a tar file of plain files and folders.
 """
 
+import errno
 import hashlib
 import os
 import re
@@ -14,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, NamedTuple
 
-from sublet import procs
+from sublet import hierarchies, procs
 from sublet_executor.policy import Account
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -76,12 +77,30 @@ def enter(path: str, account: Account | None, within: int | None = None) -> int:
     return folder
 
 
+def make_root(path: str) -> None:
+    """Make the folder that holds a node's leases' folders, or check that this account made it."""
+    above = os.path.dirname(path)
+    if not os.path.isdir(above):
+        os.makedirs(above, exist_ok=True)
+        os.chmod(above, 0o711)
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    found = os.lstat(path)
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise PermissionError(errno.EPERM, "it is not a folder of this account's own")
+    if stat.S_IMODE(found.st_mode) != 0o711:
+        os.chmod(path, 0o711)
+
+
 def remove(path: str, within: int | None = None) -> None:
-    try:
-        os.rmdir(path, dir_fd=within)
-    except OSError:
-        with suppress(RecursionError):
-            shutil.rmtree(path, ignore_errors=True, dir_fd=within)
+    """Remove a lease's folder. It stays if a filesystem is mounted inside, since those files are not the lease's."""
+    with suppress(OSError, RecursionError):
+        try:
+            os.rmdir(path, dir_fd=within)
+        except OSError:
+            whole = path if within is None else os.path.join(os.readlink(f"/proc/self/fd/{within}"), path)
+            if not any(mount.point.is_relative_to(whole) for mount in hierarchies.mounts()):
+                shutil.rmtree(path, ignore_errors=True, dir_fd=within)
 
 
 def pack(folder: int, names: Mapping[str, float], out: IO[bytes], most_bytes: float) -> None:
@@ -179,9 +198,9 @@ class Shelf:
     def take_over(self, folder: int) -> set[str]:
         """Seed this attempt's folder, and clear away what earlier ones left."""
         numbered = {
-            name: int(found[0])
+            name: int(found[1])
             for name in os.listdir(self.descriptor)
-            if (found := re.match(r"[0-9]+", name))
+            if (found := re.fullmatch(r"([0-9]+)(\.tar|\.draft|-lease_\w+)", name))
         }
         commits = [
             name for name, number in numbered.items() if name == f"{number}.tar" and number <= self._attempt

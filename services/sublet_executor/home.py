@@ -1,21 +1,20 @@
-"""Taking possession of the node's folder."""
+"""The node's folder: becoming its only executor, and putting back what is deleted from it."""
 
 from __future__ import annotations
 
-import fcntl
+import asyncio
 import logging
-import os
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from sublet import paths
-from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.leases import Drain, SetDrains
 from sublet.errors import SubletError
+from sublet.folder_lock import FolderLock
+from sublet.service import first_of, in_thread
+from sublet.state_file import Damaged, Refuse, StateFile
 from sublet_executor import cgroups, leftovers
 
 if TYPE_CHECKING:
@@ -23,53 +22,81 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_CHECK_SECONDS = 1.0
 
-def move_in(config: Config) -> Path | None:
-    """Become this node's only executor and clear what the last one left. Returns the guests' cgroup."""
-    folder = Path(config.node.directory)
-    try:
-        claims = folder / paths.CLAIMS_DIR
-        claims.mkdir(parents=True, exist_ok=True)
-        folder.chmod(0o755)
-        claims.chmod(0o1777)
-        (folder / paths.GUESTS_LOCK).touch()
-        (folder / paths.GUESTS_LOCK).chmod(0o644)
-        # Left open: the lock lasts as long as the process.
-        fcntl.lockf(
-            os.open(folder / "executor.lock", os.O_WRONLY | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB
-        )
-    except BlockingIOError:
-        raise SubletError(
-            f"another executor is running in {folder}; stop it, or set node.directory"
-        ) from None
-    except OSError as error:
-        raise SubletError(
-            f"cannot use {folder}: {error.strerror}; set node.directory to a folder of this user's"
-        ) from None
-    leftovers.clear(str(folder))
-    cgroup = None if config.node.containment == "subreaper" else cgroups.create(str(folder))
-    if cgroup:
-        leftovers.note_cgroup(str(folder), cgroup)
-    elif config.node.containment == "cgroup":
-        raise SubletError(
-            'node.containment is "cgroup", but this process may not make a cgroup v2 child with cgroup.kill; '
-            'run it under systemd with Delegate=yes on Linux 5.14 or later, or use "auto"'
-        )
-    log.info("containing guests", extra={"containment": "cgroup" if cgroup else "subreaper"})
-    return cgroup
+
+class NodeFolder:
+    def __init__(self, config: Config) -> None:
+        """Become this node's only executor, and clear what the last one left."""
+        self._path = Path(config.node.directory)
+        self._lock = FolderLock(self._path / "executor.lock")
+        try:
+            self._set_up()
+        except OSError as error:
+            raise SubletError(
+                f"cannot use {self._path}: {error.strerror}; make room there, "
+                "or set node.directory to a folder of this user's"
+            ) from None
+        self._note = leftovers.note_file(str(self._path))
+        leftovers.clear(str(self._path), self._note.read())
+        # The guests' cgroup.
+        self.cgroup = None if config.node.containment == "subreaper" else cgroups.create(str(self._path))
+        if config.node.containment == "cgroup" and not self.cgroup:
+            raise SubletError(
+                'node.containment is "cgroup", but this process may not make a cgroup v2 child with cgroup.kill; '
+                'run it under systemd with Delegate=yes on Linux 5.14 or later, or use "auto"'
+            )
+        log.info("containing guests", extra={"containment": "cgroup" if self.cgroup else "subreaper"})
+
+    async def keep_whole(self) -> None:
+        note = leftovers.CgroupNote(str(self.cgroup.parent) if self.cgroup else None)
+        await first_of(self._note.keep(lambda: note), self._restore_what_is_deleted())
+
+    async def _restore_what_is_deleted(self) -> None:
+        problem = None
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            try:
+                await in_thread(self._set_up)
+            except OSError as error:
+                if problem != (problem := str(error)):
+                    log.error("cannot restore the node's folder", extra={"error": problem})
+
+    def _set_up(self) -> None:
+        try:
+            self._lock.hold()
+        except BlockingIOError:
+            raise SubletError(
+                f"another executor is running in {self._path}; stop it, or set node.directory"
+            ) from None
+        claims = self._path / paths.CLAIMS_DIR
+        if claims.is_symlink() or claims.is_file():
+            claims.replace(f"{claims}.damaged")
+        for folder, mode in ((self._path, 0o755), (claims, 0o1777)):
+            if not folder.is_dir():
+                folder.mkdir()
+            if stat.S_IMODE(folder.stat().st_mode) != mode:
+                folder.chmod(mode)
 
 
 class SavedDrains:
     """The node's copy of its drains, so that they hold across a restart while the scheduler is away."""
 
     def __init__(self, node_dir: str) -> None:
-        self._path = Path(node_dir, "drains.json")
-        self._writer = ThreadPoolExecutor(1)
+        self.changed = asyncio.Event()
+        self._file = StateFile(
+            Path(node_dir, "drains.json"),
+            SetDrains,
+            Refuse("nothing is lent until the scheduler answers, or it is deleted"),
+        )
 
     def load(self) -> tuple[Drain, ...]:
-        with suppress(OSError, *DECODE_ERRORS):
-            return msgspec.json.decode(self._path.read_bytes(), type=SetDrains).drains
-        return ()
+        try:
+            saved = self._file.read()
+        except Damaged as error:
+            log.error(str(error))
+            return (Drain(None, str(error)),)
+        return saved.drains if saved else ()
 
-    def save_later(self, drains: tuple[Drain, ...]) -> None:
-        self._writer.submit(paths.write_atomically, self._path, encode(SetDrains(0, drains)))
+    async def keep(self, current: Callable[[], tuple[Drain, ...]]) -> None:
+        await self._file.keep(lambda: SetDrains(0, current()), self.changed)

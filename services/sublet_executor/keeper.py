@@ -22,10 +22,12 @@ import sys
 import time
 
 from sublet import procs
-from sublet.owner.lockfile import GuestMark
+from sublet.owner import markers
 from sublet_executor import launch
 
 FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
+# What is left of the guest is killed and holds no GPU, so claims need not wait for it.
+HARMLESS = b"H"
 # Lines that the keeper sends. EXITED is followed by the code, and OVER by the cap.
 EXITED, STALLED, OVER, GONE = b"exited", b"stalled", b"over", b"gone"
 
@@ -61,7 +63,7 @@ def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
             for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (stderr, 2)):
                 os.dup2(source, target)
         except OSError as error:
-            raise launch.CannotRun("could_not_start", 126, f"cannot contain the guest: {error}") from None
+            raise launch.node_failed("contain the guest", error) from None
         os.write(gate, b"%d\n" % os.getpid())
         line = b""
         while not line.endswith(b"\n") and (piece := os.read(gate, 2**14)):
@@ -89,11 +91,19 @@ def _over(memory_bytes: int, processes: int) -> bytes | None:
 
 
 class Keeper:
-    def __init__(self, executor: socket.socket, node_dir: str, cgroup: str, *other_cgroups: str) -> None:
+    def __init__(
+        self,
+        executor: socket.socket,
+        node_key: str,
+        node_dir: str,
+        gpus: str,
+        cgroup: str,
+        *other_cgroups: str,
+    ) -> None:
         self._other_cgroups = other_cgroups
         self._executor = executor
         self._cgroup = cgroup
-        self._mark = GuestMark(node_dir)
+        self._marker = markers.for_guests(node_key, node_dir, gpus)
         self._main_pid: int | None = None
         self._caps = (0, 0)
         self._in_grace = False
@@ -109,14 +119,17 @@ class Keeper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while self._main_pid is not None or not self._orphaned:
             watched = [woken] if self._orphaned else [woken, self._executor.fileno()]
-            timeout = None if self._main_pid is None else self._sweep_seconds or 1.0
+            timeout = None if self._main_pid is None and not self._news else self._sweep_seconds or 1.0
             ready, _, _ = select.select(watched, [], [], timeout)
             if woken in ready:
                 os.read(woken, 4096)
             if self._executor.fileno() in ready:
                 self._listen()
             if self._main_pid is not None:
-                self._tend()
+                with contextlib.suppress(OSError):  # /proc could not be read, and the next turn tries again
+                    self._tend()
+            else:
+                self._tell_news()
         for folder in filter(None, (self._cgroup, *self._other_cgroups)):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
@@ -124,8 +137,10 @@ class Keeper:
     def _listen(self) -> None:
         try:
             orders, descriptors, _, _ = socket.recv_fds(self._executor, 4096, 3)
-        except OSError:
+        except ConnectionError:
             orders, descriptors = b"", []
+        except OSError:  # the message is still there for the next turn
+            return
         self._heard_at = time.monotonic()
         self._orphaned = not orders
         for index in range(len(orders)):
@@ -135,13 +150,17 @@ class Keeper:
                 self._caps = int(memory_bytes), int(processes)
                 self._fork(descriptors)
             elif order == ALIVE and any(self._caps) and self._main_pid and not self._sweep_seconds:
-                if cap := _over(*self._caps):
-                    self._news.append(OVER + b" " + cap)
-                    self._doom(after_seconds=0)
+                with contextlib.suppress(OSError):
+                    if cap := _over(*self._caps):
+                        self._news.append(OVER + b" " + cap)
+                        self._doom(after_seconds=0)
             elif order == TERMINATE and self._main_pid is not None:
                 self._in_grace = True
-                procs.signal_descendants(os.getpid(), signal.SIGTERM)
-                procs.signal_descendants(os.getpid(), signal.SIGCONT)
+                with contextlib.suppress(OSError):  # SIGKILL follows in any case
+                    procs.signal_descendants(os.getpid(), signal.SIGTERM)
+                    procs.signal_descendants(os.getpid(), signal.SIGCONT)
+            elif order == HARMLESS:
+                self._marker.hide()
             elif order == KILL and self._main_pid is not None:
                 self._doom(after_seconds=0)
 
@@ -149,12 +168,13 @@ class Keeper:
         gate, stdout, stderr = descriptors
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        self._mark.show(True)
+        self._marker.show()
         self._in_grace, self._sweep_seconds = False, None
         self._main_pid = os.fork()
         if self._main_pid == 0:
             try:
                 self._executor.close()
+                self._marker.close_copy()
                 _become_guest(gate, stdout, stderr, self._cgroup)
             finally:
                 os._exit(126)
@@ -182,7 +202,7 @@ class Keeper:
                         self._doom(after_seconds=_SWEEP_SECONDS)
         except ChildProcessError:
             self._main_pid = None
-            self._mark.show(False)
+            self._marker.hide()
             self._news.append(GONE)
         else:
             if self._sweep_seconds and time.monotonic() < self._sweep_at:
@@ -193,10 +213,17 @@ class Keeper:
                 return
             if self._sweep_seconds:
                 self._sweep(self._sweep_seconds)
-        if self._news:
-            with contextlib.suppress(OSError):
+        self._tell_news()
+
+    def _tell_news(self) -> None:
+        try:
+            if self._news:
                 self._executor.send(b"\n".join(self._news) + b"\n", socket.MSG_NOSIGNAL)
-            self._news.clear()
+        except ConnectionError:
+            pass
+        except OSError:  # the next turn tries again
+            return
+        self._news.clear()
 
     def _sweep(self, interval_seconds: float) -> None:
         if self._cgroup:
@@ -211,8 +238,13 @@ class Keeper:
 
 
 def main() -> None:
-    """Arguments: the node's folder, a cgroup or nothing, and v1 cgroups. Standard input is the executor."""
+    """Arguments: the node's key, its folder, its kind of GPU, a cgroup or nothing, and v1 cgroups.
+
+    Standard input is the executor.
+    """
     procs.become_subreaper()
+    # A guest under the same account can stop its keeper. The executor undoes that, and so does its death.
+    procs.stop_with_parent(signal.SIGCONT)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     executor = socket.socket(fileno=os.dup(0))

@@ -7,6 +7,8 @@ since the guest's account may not be able to read this Python.
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
 import signal
 from fnmatch import fnmatchcase
@@ -45,6 +47,12 @@ class CannotRun(Exception):
     """Its arguments are the lease's reason, a shell's exit code, and the text for the user."""
 
 
+def node_failed(doing: str, error: OSError) -> CannotRun:
+    """A shortage or a fault of the node's own sends the job back to the queue. Any other error fails it."""
+    passing = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EIO, errno.EAGAIN)
+    return CannotRun("refused" if passing else "could_not_start", 126, f"the node cannot {doing}: {error}")
+
+
 def write(path: str, text: str) -> None:
     descriptor = os.open(path, os.O_WRONLY)
     try:
@@ -66,6 +74,27 @@ def _give_way() -> None:
         procs.libc().syscall(_IOPRIO_SET, 1, 0, _LOWEST_BEST_EFFORT)
 
 
+def _make_for(folder: str, uid: int, gid: int) -> None:
+    """As root, make a user's folder in one that only root may write to. The guest's account tries next."""
+    with contextlib.suppress(OSError):
+        os.mkdir(folder, 0o700)
+        os.chown(folder, uid, gid, follow_symlinks=False)
+
+
+def _make_writable_folders(folders: list[tuple[str, str]]) -> None:
+    for top, folder in folders:
+        try:
+            if not os.path.isdir(top):  # the folder above it is the admin's to make, or to mount
+                os.mkdir(top, 0o700)
+            os.makedirs(folder, 0o700, exist_ok=True)
+        except OSError as error:
+            raise CannotRun(
+                "could_not_start",
+                126,
+                f"cannot make {folder}: {error.strerror}; ask the admin to make it, or to correct guests.writable",
+            ) from None
+
+
 def _confine(orders: dict[str, Any]) -> None:
     for path, value in orders["writes"]:
         try:
@@ -79,6 +108,9 @@ def _confine(orders: dict[str, Any]) -> None:
         _give_way()
     elif os.sched_getscheduler(0) == os.SCHED_BATCH:  # as its keeper is
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+    if orders["account"] and orders["sandbox"]:
+        for top, _ in orders["sandbox"]["users_folders"]:
+            _make_for(top, *orders["account"][:2])
     if orders["account"]:
         uid, gid, groups = orders["account"]
         os.setgroups(groups)
@@ -112,11 +144,17 @@ def _allowed(program: str, patterns: list[str], variables: list[str]) -> str:
 def _sandboxed(sandbox: dict[str, Any], program: str, command: list[str], env: dict[str, str]) -> list[str]:
     """The job's variables go in by file. In bubblewrap's own environment they would load code outside."""
     arguments = list(sandbox["mounts"])
-    for path, is_folder in sandbox["hidden"]:
-        if os.path.exists(path):
+    # A folder that is inside a hidden one is hidden with it.
+    covers: list[str] = []
+    for path, is_folder in sorted(sandbox["hidden"]):
+        if os.path.exists(path) and not any(f"{path}/".startswith(f"{cover}/") for cover in covers):
             arguments += ["--tmpfs", path] if is_folder else ["--ro-bind", os.devnull, path]
+            covers += [path] if is_folder else []
     arguments += [word for folder in sandbox["own"] for word in ("--bind", folder, folder)]
-    arguments += [*sandbox["devices"], "--chdir", os.getcwd()]
+    arguments += sandbox["devices"]
+    visible = [it for it in sandbox["read_only"] if not any(it.startswith(f"{cover}/") for cover in covers)]
+    arguments += [word for folder in (*visible, *covers) for word in ("--remount-ro", folder)]
+    arguments += ["--chdir", os.getcwd()]
     arguments += ["--argv0", command[0]] if sandbox["sets_argv0"] else []
     for name, value in env.items():
         arguments += ["--setenv", name, value]
@@ -133,7 +171,9 @@ def execute(orders: dict[str, Any]) -> None:
     try:
         _confine(orders)
     except OSError as error:
-        raise CannotRun("could_not_start", 126, f"the node cannot confine the guest: {error}") from None
+        raise node_failed("confine the guest", error) from None
+    if orders["sandbox"]:
+        _make_writable_folders(orders["sandbox"]["users_folders"])
     try:
         os.chdir(orders["cwd"] or (env["HOME"] if os.access(env.get("HOME", ""), os.X_OK) else "/"))
     except OSError as error:

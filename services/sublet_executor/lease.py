@@ -7,6 +7,9 @@ gone; the outcome is reported then, so that the job can move on. Returning lasts
 shows none of the guest's memory; only then are the GPUs free. The first cause to stop a lease is its
 outcome, except that a GPU's fault excuses a command's failure, whose report therefore waits for one
 reading. An event that does not fit the phase is late or repeated, and changes nothing.
+
+A killed process can wait in the kernel for ever, as on a filesystem that does not answer. It can never run again,
+so its lease is returned as soon as a reading shows nothing of it on the GPUs.
 """
 
 from msgspec import Struct
@@ -42,6 +45,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     evict_grace_seconds: float
     stop_grace_seconds: float
     stuck_after_seconds: float
+    start_timeout_seconds: float = 60
 
 
 class Cause(Struct, frozen=True):
@@ -59,7 +63,9 @@ class Starting(Struct, frozen=True):
     """The guest's first process is being contained. It has not executed."""
 
 
-class Running(Struct, frozen=True): ...
+class Running(Struct, frozen=True):
+    # When the first process was given leave to execute.
+    since: float
 
 
 class Stopping(Struct, frozen=True):
@@ -69,6 +75,8 @@ class Stopping(Struct, frozen=True):
     killed: bool
     # The outcome went out already, because the guest would not die.
     reported: bool = False
+    # Since when all that is left of the guest has been killed, and waiting in the kernel.
+    blocked_at: float | None = None
 
 
 class Returning(Struct, frozen=True):
@@ -160,6 +168,10 @@ class Gone(Struct, frozen=True):
     """No process of the guest is left."""
 
 
+class Blocked(Struct, frozen=True):
+    """Every process that is left has been killed, but is waiting in the kernel."""
+
+
 class SeenClean(Struct, frozen=True):
     uuid: str
     read_at: float
@@ -172,7 +184,7 @@ class Renewed(Struct, frozen=True):
 class Tick(Struct, frozen=True): ...
 
 
-Event = Contained | AllReserved | Executed | Exited | Stop | Gone | SeenClean | Renewed | Tick
+Event = Contained | AllReserved | Executed | Exited | Stop | Gone | Blocked | SeenClean | Renewed | Tick
 
 
 # Effects. Those that are messages go to the scheduler.
@@ -225,11 +237,11 @@ def step(lease: Lease, event: Event, rules: Rules, now: Now) -> tuple[Lease | No
         case Starting(), Contained(rendezvous) if lease.grant.launch.ranks:
             return replace(lease, rendezvous=rendezvous), []
         case Starting(), AllReserved(first_node) if lease.rendezvous:
-            return replace(lease, phase=Running(), executed=True), [
+            return replace(lease, phase=Running(now.clock), executed=True), [
                 Execute(lease.grant, lease.cores, first_node)
             ]
         case Starting(), Contained():
-            return replace(lease, phase=Running(), executed=True), [Execute(lease.grant)]
+            return replace(lease, phase=Running(now.clock), executed=True), [Execute(lease.grant)]
         case Running() | Stopping(), Executed() if lease.executed and lease.started_at is None:
             return replace(lease, started_at=now.wall), [LeaseStarted(lease.id, now.wall)]
         case Starting() | Running(), Exited():
@@ -249,6 +261,22 @@ def step(lease: Lease, event: Event, rules: Rules, now: Now) -> tuple[Lease | No
             return replace(lease, expires_at=max(lease.expires_at, until)), []
         case Starting() | Running(), Tick() if expiry := _expiry(lease, rules, now):
             return _stop(lease, expiry, rules.stop_grace_seconds, now)
+        case Running(since), Tick() if (
+            lease.started_at is None and now.clock > since + rules.start_timeout_seconds
+        ):
+            return _stop(lease, _slow_start(lease, rules), 0, now)
+        # A pulse that will not die is a sign of its GPU's health, so it stays stuck.
+        case Stopping(killed=True, blocked_at=None) as phase, Blocked() if not lease.pulse:
+            return replace(lease, phase=replace(phase, blocked_at=now.clock)), []
+        case Stopping(blocked_at=blocked_at) as phase, SeenClean(uuid, read_at) if (
+            blocked_at is not None and read_at > blocked_at
+        ):
+            if held := lease.held - {uuid}:
+                return replace(lease, held=held), []
+            return None, [
+                *([] if phase.reported else [_outcome(lease, phase.cause, now)]),
+                *_returned(lease, now),
+            ]
         case Stopping(killed=False) as phase, Tick() if now.clock >= phase.kill_at:
             return replace(lease, phase=replace(phase, kill_at=now.clock, killed=True)), [Kill(lease.id)]
         case Stopping(killed=True, reported=False) as phase, Tick() if (
@@ -327,6 +355,15 @@ def _exit_cause(lease: Lease, exited: Exited) -> Cause:
     return Cause(
         "failed" if exited.code else "released", "exited", f"exited with code {exited.code}", exited.code
     )
+
+
+def _slow_start(lease: Lease, rules: Rules) -> Cause:
+    launch = lease.grant.launch
+    detail = (
+        f"it did not start in {format_duration(rules.start_timeout_seconds)}; check that the node can reach "
+        f"its working folder ({launch.cwd or 'its home'}) and its program ({launch.command[0]})"
+    )
+    return Cause("failed", "could_not_start", detail, 126)
 
 
 def _expiry(lease: Lease, rules: Rules, now: Now) -> Cause | None:

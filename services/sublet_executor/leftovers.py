@@ -6,14 +6,27 @@ import signal
 import time
 from pathlib import Path
 
-from sublet import procs
+from sublet import hierarchies, procs
+from sublet.contracts.base import Versioned
+from sublet.state_file import SetAside, StateFile
 from sublet_executor import cgroups
 
 log = logging.getLogger(__name__)
 
 MARKER = "SUBLET_GUEST_OF"
-_CGROUP_NOTE = "cgroup"
 _PATIENCE_SECONDS = 2.0
+
+
+class CgroupNote(Versioned, frozen=True):
+    """The next executor may be born in another cgroup, and must still find this one's."""
+
+    # The cgroup in which the node's own was made.
+    parent: str | None
+
+
+def note_file(node_dir: str) -> StateFile[CgroupNote]:
+    rule = SetAside("guests that an earlier executor left are looked for by their environment")
+    return StateFile(Path(node_dir, "cgroup.json"), CgroupNote, rule)
 
 
 def mark(node_dir: str) -> str:
@@ -37,24 +50,18 @@ def _kill_marked(node_dir: str) -> int:
     return found
 
 
-def clear(node_dir: str) -> None:
+def clear(node_dir: str, note: CgroupNote | None) -> None:
     """Kill them, before anything is lent. One that will not die keeps its GPU busy, as an owner would."""
-    note = Path(node_dir, _CGROUP_NOTE)
-    old = Path(note.read_text()) if note.exists() else None
+    parents = (hierarchies.own_cgroup(), note.parent if note else None)
+    old = {Path(parent, cgroups.name_for(node_dir)) for parent in parents if parent}
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
-        in_cgroup = old is not None and cgroups.populated(old)
-        if old and in_cgroup:
-            cgroups.kill(old)
-        if not (_kill_marked(node_dir) or in_cgroup):
+        occupied = list(filter(cgroups.populated, old))
+        for cgroup in occupied:
+            cgroups.kill(cgroup)
+        if not (_kill_marked(node_dir) or occupied):
             break
         log.warning("killing guests left by an earlier executor")
         time.sleep(0.05)
-    if old:
-        cgroups.remove(old)
-    note.unlink(missing_ok=True)
-
-
-def note_cgroup(node_dir: str, cgroup: Path) -> None:
-    """The next executor may be born in another cgroup, and must still find this one."""
-    Path(node_dir, _CGROUP_NOTE).write_text(str(cgroup))
+    for cgroup in old:
+        cgroups.remove(cgroup)

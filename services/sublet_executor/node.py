@@ -59,6 +59,8 @@ class Node:
         self.claims: dict[str, Hold] = {}
         self.owner_seen_at: dict[str, float] = {}
         self.offered: dict[str, Offered] = {}
+        # GPUs that another Sublet on this machine may be lending, each with the reason to show.
+        self.withheld: dict[str, str] = {}
         self.drains: tuple[Drain, ...] = ()
         self.overruled: tuple[str, ...] = ()
         self.epoch = 0
@@ -180,6 +182,8 @@ class Node:
         for uuid in asked.gpus:
             if self._closing or not self._fresh(uuid, now):
                 return "the node is stopping, or cannot see the GPU"
+            if uuid in self.withheld:
+                return self.withheld[uuid]
             if any(uuid in it.held for it in self.leases.values()):
                 return "a guest came first"
             claimed = any(uuid in hold.uuids for hold in self.claims.values())
@@ -245,6 +249,8 @@ class Node:
             return f"GPU {gpu.index} is drained"
         if any(uuid in hold.uuids for hold in self.claims.values()):
             return f"GPU {gpu.index} is claimed"
+        if uuid in self.withheld:
+            return f"GPU {gpu.index}: {self.withheld[uuid]}"
         if gpu.lendable_in_seconds != 0:
             return f"GPU {gpu.index}: {gpu.reason}"
         # What came before an offer is for the sensor to weigh: it knows whose processes are there.
@@ -277,6 +283,11 @@ class Node:
             if until is None or until >= now.clock or lease_id in self.leases
         }
         return effects
+
+    def evict_all(self, why: str, now: Now) -> list[Effect]:
+        """For a node that could not tell if an owner had come."""
+        stop = Stop(Cause("preempted", "executor_stalled", why))
+        return [effect for it in list(self.leases) for effect in self.step(it, stop, now)]
 
     def close(self, now: Now) -> list[Effect]:
         """Take no more grants, and stop every guest."""

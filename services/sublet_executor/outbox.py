@@ -1,65 +1,54 @@
 """Outcomes that the scheduler has not yet recorded.
 
-They are normally recorded within milliseconds. Those that are not go to a file, off the event loop, so
-that a restart of the executor while the broker is away does not run a finished job again.
+They are normally recorded within milliseconds. Those that are not go to a file, so that a restart of the
+executor while the broker is away does not run a finished job again.
 """
 
 import asyncio
 import logging
 from pathlib import Path
 
-import msgspec
-
-from sublet import paths
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, encode
 from sublet.contracts.leases import LeaseEnded
 from sublet.errors import SubletError
+from sublet.state_file import SetAside, StateFile
 
 log = logging.getLogger(__name__)
 
-_SAVE_SECONDS = 0.2
-_RETRY_SECONDS = 1.0
+_SAVE_AFTER_SECONDS = 0.2
 
 
 class Outbox:
     def __init__(self, node_dir: str) -> None:
-        self._path = Path(node_dir, "outcomes.json")
-        self.outcomes = {outcome.lease_id: outcome for outcome in self._load()}
-        self._saved = set(self.outcomes)
-        self._added = asyncio.Event()
+        self._file = StateFile(
+            Path(node_dir, "outcomes.json"),
+            list[LeaseEnded],
+            SetAside("an attempt whose outcome was only there counts as lost, and its job runs again"),
+        )
+        self.outcomes = {outcome.lease_id: outcome for outcome in self._file.read() or ()}
+        self._overdue = set(self.outcomes)
+        self._changed = asyncio.Event()
 
     def add(self, outcome: LeaseEnded) -> None:
+        if outcome.lease_id not in self.outcomes:
+            asyncio.get_running_loop().call_later(_SAVE_AFTER_SECONDS, self._save_soon, outcome.lease_id)
         self.outcomes[outcome.lease_id] = outcome
-        self._added.set()
+
+    def recorded(self, lease_id: str) -> None:
+        self.outcomes.pop(lease_id, None)
+        self._overdue.discard(lease_id)
 
     async def keep_saved(self) -> None:
-        while True:
-            if not self._saved:
-                await self._added.wait()
-            self._added.clear()
-            await asyncio.sleep(_SAVE_SECONDS)
-            await self.save()
+        await self._file.keep(
+            lambda: [it for it in self.outcomes.values() if it.lease_id in self._overdue], self._changed
+        )
 
-    async def save(self) -> None:
-        outcomes = dict(self.outcomes)
-        if set(outcomes) != self._saved:
-            try:
-                await asyncio.to_thread(paths.write_atomically, self._path, encode(list(outcomes.values())))
-            except OSError as error:
-                log.warning("cannot save outcomes", extra={"error": str(error)})
-                await asyncio.sleep(_RETRY_SECONDS)
-                self._added.set()
-            else:
-                self._saved = set(outcomes)
-
-    def _load(self) -> list[LeaseEnded]:
+    async def save_all(self) -> None:
         try:
-            outcomes = msgspec.json.decode(self._path.read_bytes(), type=list[LeaseEnded])
-        except FileNotFoundError:
-            return []
-        except DECODE_ERRORS as error:
-            log.error("saved outcomes are damaged; their jobs count as lost", extra={"error": str(error)})
-            return []
-        if any(outcome.v > FORMAT_VERSION for outcome in outcomes):
-            raise SubletError(f"{self._path} was written by a newer Sublet; upgrade this one")
-        return outcomes
+            await self._file.save(list(self.outcomes.values()))
+        except SubletError as error:
+            log.error("cannot save outcomes", extra={"error": str(error), "lease_ids": list(self.outcomes)})
+
+    def _save_soon(self, lease_id: str) -> None:
+        if lease_id in self.outcomes:
+            self._overdue.add(lease_id)
+            self._changed.set()

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 _USER = "{user}"
 _SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 # An empty /run hides the sockets of daemons that would run things outside: Docker, systemd, D-Bus.
-_BASE = ("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp", "--tmpfs", "/run")
+_BASE = ("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/run")
+# The only places where a guest can write what will not be kept.
+_TEMPORARY = ("/tmp", "/dev/shm")
 _APART = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-cgroup-try")
 
 
@@ -28,8 +30,8 @@ class Sandbox:
         if program is None:
             raise SubletError("guests.sandbox needs bubblewrap; install it: sudo apt install bubblewrap")
         self.program = program
-        self._writable = config.guests.writable
-        if relative := [path for path in self._writable if not path.startswith("/")]:
+        self._writable = list(map(os.path.normpath, config.guests.writable))
+        if relative := [path for path in config.guests.writable if not path.startswith("/")]:
             raise SubletError(
                 f"guests.writable: {relative[0]!r} is not an absolute path; write it like /scratch/{_USER}"
             )
@@ -39,7 +41,8 @@ class Sandbox:
         self.hidden += [(os.path.realpath(it), os.path.isdir(it)) for it in secret_files]
         resolver = os.path.realpath("/etc/resolv.conf")
         network = ["--ro-bind-try", resolver, resolver] if config.guests.network else ["--unshare-net"]
-        self._always = [*_BASE, *_APART, *network]
+        temporary = [word for folder in _TEMPORARY for word in ("--tmpfs", folder)]
+        self._always = [*_BASE, *temporary, *_APART, *network]
         uid, gid = try_as or (None, None)
         tried = subprocess.run(
             [program, *self._always, "true"],
@@ -59,17 +62,31 @@ class Sandbox:
             in subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
         )
 
+    def own_folders(self, user: str) -> list[tuple[str, str]]:
+        """Each writable folder that is this user's own, after the part of its path that ends with the user's name."""
+        found = []
+        for template in self._writable:
+            above, named, rest = template.partition(_USER)
+            if named:
+                top = above + named + rest.partition("/")[0]
+                found.append((top.replace(_USER, user), template.replace(_USER, user)))
+        return found
+
     def mounts(self, user: str) -> list[str]:
         """The system, and this user's folders. The folder that holds every user's shows only this one's."""
-        arguments = list(self._always)
-        for parent in sorted(
-            {os.path.dirname(it.partition(_USER)[0]) for it in self._writable if _USER in it} - {"/"}
-        ):
-            arguments += ["--tmpfs", parent]
+        mounts = {parent: ["--tmpfs", parent] for parent in self._covered()}
         for template in self._writable:
             folder = template.replace(_USER, user)
-            arguments += ["--bind-try", folder, folder]
-        return arguments
+            mounts[folder] = ["--bind" if _USER in template else "--bind-try", folder, folder]
+        return [*self._always, *(word for folder in sorted(mounts) for word in mounts[folder])]
+
+    def read_only(self) -> list[str]:
+        """The sandbox's own empty filesystems, on which a write must fail because it would be lost."""
+        return [folder for folder in ("/dev", "/run", *self._covered()) if folder not in self._writable]
+
+    def _covered(self) -> set[str]:
+        parents = {os.path.dirname(it.partition(_USER)[0]) for it in self._writable if _USER in it}
+        return parents - {"/", *_TEMPORARY}
 
     def devices(self, gpus: Sequence[Gpu]) -> list[str]:
         arguments = []

@@ -1,7 +1,10 @@
 """The executor's shell: events go into `Node`, and its effects are carried out, kills first."""
 
 import asyncio
+import logging
 import os
+import resource
+import socket
 import time
 from collections import deque
 from contextlib import suppress
@@ -10,7 +13,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from sublet import paths, sockets
+from sublet import paths
 from sublet.bus.session import stay_connected
 from sublet.contracts.base import MAX_TEXT_CHARACTERS, encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS
@@ -26,6 +29,8 @@ from sublet.contracts.leases import (
 from sublet.contracts.node import FromSensor, Guest, Holds, PulseEnded, StartPulse, Tenancy, Tenant
 from sublet.errors import SubletError
 from sublet.link import Link
+from sublet.listener import FolderListener
+from sublet.owner import markers
 from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
 from sublet_executor import home, lease, ranks
@@ -36,22 +41,28 @@ from sublet_executor.control import Control
 from sublet_executor.courier import Courier
 from sublet_executor.environment import Environment
 from sublet_executor.folders import Folders
+from sublet_executor.gpu_locks import GpuLocks
 from sublet_executor.lease import Cause, Effect, Rules
 from sublet_executor.node import Node
 from sublet_executor.outbox import Outbox
 from sublet_executor.output import Output
-from sublet_executor.owners import Owners
+from sublet_executor.owners import Owners, most_connections
 from sublet_executor.policy import Policy
 from sublet_executor.pulses import Pulses
 from sublet_executor.telemetry import Telemetry
 from sublet_executor.uplink import Handlers, Uplink
+
+log = logging.getLogger(__name__)
 
 _BUSY_TICK_SECONDS = 0.1
 _IDLE_TICK_SECONDS = 1.0
 # Reporting waits this long for a hand-back to finish, so that it does not compete with one for a core.
 _PAPERWORK_DELAY_SECONDS = 0.01
 _LAST_WORDS_SECONDS = 2.0
-_TROUBLE_SECONDS = 10.0
+# How long the node takes no work after it failed to start some. This doubles with each failure in a row.
+_FIRST_TROUBLE_SECONDS, _MOST_TROUBLE_SECONDS = 0.5, 10.0
+# A guest is started only if these are free, and all that owners' connections may take.
+_SPARE_DESCRIPTORS = 24
 
 _decode_sensor = msgspec.json.Decoder(FromSensor).decode
 
@@ -68,19 +79,23 @@ class Executor:
             evict_grace_seconds=harvest.evict_grace,
             stop_grace_seconds=harvest.stop_grace,
             stuck_after_seconds=harvest.stuck_after,
+            start_timeout_seconds=harvest.start_timeout,
         )
         self._config = config
         self._harvest = harvest
         self._loop = asyncio.get_running_loop()
         self._policy = Policy(config, context.personal, context.credentials is not None, context.secret_files)
-        cgroup = home.move_in(config)
+        self._folder = home.NodeFolder(config)
+        cgroup = self._folder.cgroup
         self._caps = Caps(config.guests, context.personal, cgroup)
         if (config.node.cores or 0) > self._caps.host_cores and not config.node.simulate:
             raise SubletError(
                 f"node.cores is over the {self._caps.host_cores} that this process may use; lower it"
             )
         self._environment = Environment(config, context.personal, self._policy, self._caps)
-        self._cells = Cells(folder, cgroup, list(self._caps.version_1.values()))
+        gpus = markers.SIMULATED if config.node.simulate else markers.REAL
+        self._gpu_locks = GpuLocks()
+        self._cells = Cells(folder, gpus, cgroup, list(self._caps.version_1.values()))
         self._drains = home.SavedDrains(folder)
         self._node = Node(rules, os.urandom(8).hex(), os.stat("/dev").st_dev, now())
         self._telemetry = Telemetry(config.node.name, self._node, context.tracer)
@@ -103,6 +118,7 @@ class Executor:
         # Leases that have one of their process and their folders, and wait for the other.
         self._half_ready: set[str] = set()
         self._trouble = "", 0.0
+        self._trouble_seconds = _FIRST_TROUBLE_SECONDS
         self._cell_of: dict[str, Cell] = {}
         self._output_of: dict[str, Output] = {}
         self._paperwork: deque[tuple[Effect, float]] = deque()
@@ -111,13 +127,18 @@ class Executor:
         self._got_busy = asyncio.Event()
         self._sensor: Link | None = None
         self._told_sensor: Holds | None = None
-        self._sensor_listener = sockets.listen(folder, paths.SENSOR_SOCKET, 0o600)
-        self._loop.add_reader(self._sensor_listener.fileno(), self._accept_sensor)
-        # Listen first, then look: a claim that could not connect has its lock already.
+        self._sensor_listener = FolderListener(folder, paths.SENSOR_SOCKET, 0o600, self._on_sensor)
+        # Listen first, then look: a claim that could not connect has its markers already.
         self._owners = Owners(
-            folder, self._node, harvest.owners, self._policy.guest_uids, self._cells.is_guest, self._apply
+            folder,
+            gpus,
+            self._node,
+            harvest.owners,
+            self._policy.guest_uids,
+            self._cells.is_guest,
+            self._apply,
         )
-        self._owners.find_new_claims()
+        self._owners.tick()
         self._control = Control(
             folder, self._node, self._policy, self._apply, self.uplink.pass_on, self._tenancy
         )
@@ -137,6 +158,19 @@ class Executor:
             self._apply(self._node.tick(now()))
             self._cells.tick(time.monotonic())
             self._owners.tick()
+            self._lock_gpus()
+
+    async def keep_files(self) -> None:
+        await first_of(
+            self._folder.keep_whole(),
+            self.outbox.keep_saved(),
+            self._drains.keep(lambda: self._node.drains),
+            self._owners.claims.keep_saved(),
+            *(
+                it.keep_in_place()
+                for it in (self._owners.in_folder, self._sensor_listener, self._control.listener)
+            ),
+        )
 
     async def wind_down(self, stopping: asyncio.Event) -> None:
         """On SIGTERM, stop the guests and hand in their outcomes."""
@@ -157,7 +191,7 @@ class Executor:
         self._owners.close()
         self._do_paperwork()
         await self._cells.close()
-        await self.outbox.save()
+        await self.outbox.save_all()
 
     def _status(self) -> ExecutorStatus:
         each = self._caps.per_gpu(self._node.gpu_count)
@@ -176,19 +210,19 @@ class Executor:
             for it in self._node.leases.values()
             if it.phase_name == "running" and not it.pulse and (cell := self._cell_of.get(it.id))
         )
-        return Tenancy(tenants=tenants, claimants=self._owners.claimants(), executor_pid=os.getpid())
+        return Tenancy(tenants=tenants, claimants=self._owners.claims.claimants(), executor_pid=os.getpid())
 
     # Events in.
 
     def _on_command(self, command: LeaseCommand, traceparent: str | None) -> None:
         drains = self._node.drains
-        if isinstance(command, Start):
-            self._owners.find_new_claims()
+        if isinstance(command, Start) and (doubt := self._owners.look_for_claims()):
+            self._refuse_for_a_while(command.lease_id, doubt)
         effects = self._node.command(command, now())
         if isinstance(command, Grant) and command.lease_id in self._node.leases:
             self._telemetry.traceparents.setdefault(command.lease_id, traceparent or tracing.new_trace())
         if self._node.drains != drains:
-            self._drains.save_later(self._node.drains)
+            self._drains.changed.set()
         self._apply(effects)
 
     def _on_training(self, gpus: tuple[int | str, ...], age_seconds: float) -> None:
@@ -200,10 +234,21 @@ class Executor:
                 self._half_ready ^= {lease_id}
             if lease_id in self._half_ready or lease_id not in self._node.leases:
                 return
-            self._owners.find_new_claims()
-            if self._node.leases[lease_id].cores:
-                event = lease.Contained(ranks.rendezvous(self._config.node.address or self.uplink.address))
-                self.uplink.status_soon()
+            problem = self._owners.look_for_claims()
+            try:
+                if self._node.leases[lease_id].cores:
+                    event = lease.Contained(
+                        ranks.rendezvous(self._config.node.address or self.uplink.address)
+                    )
+                    self.uplink.status_soon()
+            except OSError as error:
+                problem = f"the node cannot find a free port: {error}"
+            if problem:
+                self._refuse_for_a_while(lease_id, problem)
+        elif isinstance(event, lease.Executed):
+            self._trouble_seconds = _FIRST_TROUBLE_SECONDS
+        elif isinstance(event, lease.Stop) and event.cause.reason == "refused":
+            self._note_trouble(event.cause.detail)
         self._apply(self._node.step(lease_id, event, now()))
 
     def _on_workspace(self, lease_id: str, problem: str | None) -> None:
@@ -216,24 +261,39 @@ class Executor:
             self._refuse_for_a_while(lease_id, problem)
 
     def _refuse_for_a_while(self, lease_id: str, why: str) -> None:
-        """The node's own trouble, such as a full disk, must neither fail jobs nor draw them back at once."""
-        self._trouble = why[:MAX_TEXT_CHARACTERS], time.monotonic() + _TROUBLE_SECONDS
-        self.uplink.status_soon()
         self._on_guest(lease_id, lease.Stop(Cause("failed", "refused", why)))
 
-    def _accept_sensor(self) -> None:
-        with suppress(BlockingIOError):
-            sock, _ = self._sensor_listener.accept()
-            if self._sensor:
-                self._sensor.close()
-            self._sensor, self._told_sensor = Link(sock, self._on_sensor_line, self._on_sensor_lost), None
+    def _note_trouble(self, why: str) -> None:
+        """The node's own trouble, such as a full disk, must neither fail jobs nor draw them back at once."""
+        if time.monotonic() >= self._trouble[1]:
+            log.warning("cannot start a guest", extra={"error": why})
+            self._trouble = why[:MAX_TEXT_CHARACTERS], time.monotonic() + self._trouble_seconds
+            self._loop.call_later(self._trouble_seconds + _BUSY_TICK_SECONDS, self.uplink.status_soon)
+            self._trouble_seconds = min(2 * self._trouble_seconds, _MOST_TROUBLE_SECONDS)
+            self.uplink.status_soon()
+
+    def _lock_gpus(self) -> None:
+        if (
+            self._harvest.allow_exec
+            and (withheld := self._gpu_locks.take(self._node.gpus)) != self._node.withheld
+        ):
+            self._node.withheld = withheld
             self._tell_sensor()
+
+    def _on_sensor(self, sock: socket.socket) -> None:
+        if self._sensor:
+            self._sensor.close()
+        self._sensor, self._told_sensor = Link(sock, self._on_sensor_line, self._on_sensor_lost), None
+        self._tell_sensor()
 
     def _on_sensor_line(self, line: bytes) -> None:
         if isinstance(message := _decode_sensor(line), StartPulse):
             self._pulses.start(message)
             return
+        is_new = not self._node.indices([message.gpu.uuid])
         effects = self._node.reading(message, now())
+        if is_new:
+            self._lock_gpus()
         if not self._gpus_known.is_set() and len(self._node.gpus) == self._node.gpu_count:
             cores = self._config.node.cores
             self._node.cores = self._caps.lent_cores(self._node.gpu_count) if cores is None else cores
@@ -282,14 +342,13 @@ class Executor:
             output = self.uplink.open_output(grant, self._harvest.max_log_size)
         self._output_of[lease_id] = output
         if not (pulse or self._policy.serves(grant.launch.user)):
-            self._on_guest(
-                lease_id,
-                lease.Stop(Cause("failed", "refused", f"the node does not run jobs of {grant.launch.user}")),
-            )
+            cause = Cause("failed", "refused", f"the node does not run jobs of {grant.launch.user}")
+            self._apply(self._node.step(lease_id, lease.Stop(cause), now()))
             self._on_guest(lease_id, lease.Gone())
             return
         pipes = []
         try:
+            _check_descriptors()
             pipes.append(output.open_pipe("stdout"))
             pipes.append(output.open_pipe("stderr"))
             cell = self._cell_of[lease_id] = self._cells.take()
@@ -377,7 +436,8 @@ class Executor:
         node = self._node
         holds = Holds(
             guests=tuple(map(self._describe, node.leases.values())),
-            claimed={uuid: f"claimed by {it.who}" for it in node.claims.values() for uuid in it.uuids},
+            claimed=node.withheld
+            | {uuid: f"claimed by {it.who}" for it in node.claims.values() for uuid in it.uuids},
             owner_seen_at=dict(node.owner_seen_at),
             offered=dict(node.offered),
             drains=node.drains,
@@ -402,6 +462,15 @@ class Executor:
         )
 
 
+def _check_descriptors() -> None:
+    """Guests must leave the executor enough descriptors to hear their owners."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit - len(os.listdir("/proc/self/fd")) < most_connections() + _SPARE_DESCRIPTORS:
+        raise OSError(
+            f"too few of its {limit} file descriptors are free; raise the limit (ulimit -n, LimitNOFILE)"
+        )
+
+
 async def serve(context: Context) -> None:
     config = context.config
     executor = Executor(context)
@@ -409,7 +478,7 @@ async def serve(context: Context) -> None:
     try:
         await first_of(
             executor.keep_time(),
-            executor.outbox.keep_saved(),
+            executor.keep_files(),
             stay_connected(context.credentials, f"executor {config.node.name}", executor.uplink.session),
             executor.wind_down(context.stopping),
         )

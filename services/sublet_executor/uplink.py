@@ -134,7 +134,7 @@ class Uplink:
             return
         self._heard = True
         if isinstance(command, Recorded):
-            self._outbox.outcomes.pop(command.lease_id, None)
+            self._outbox.recorded(command.lease_id)
         elif isinstance(command, Hello):
             self.status_soon()
         self._handlers.command(command, tracing.from_headers(message.headers))

@@ -1,19 +1,21 @@
 """The one claim that stands for all of the node's pods.
 
-Pods outlive this process, so the claim names PID 1 as its holder: it lasts until its file is removed.
+Pods outlive this process, so the claim names PID 1 as its holder, and lasts until the executor is told to end it.
 """
 
 import os
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from sublet import paths, procs, sockets
-from sublet.contracts.base import encode
-from sublet.contracts.node import DeviceView, TakeClaim
-from sublet.owner import lockfile
+from sublet.contracts.base import Message, encode
+from sublet.contracts.node import Claims, DeviceView, EndClaim, ListClaims, TakeClaim
+from sublet.owner import files, markers
 
 _PREFIX = "kube"
-_DIAL_SECONDS = 0.2
+_ANSWER_SECONDS = 0.2
 
 
 class PodsClaim:
@@ -21,34 +23,51 @@ class PodsClaim:
         self._node_dir = node_dir
         self._folder = Path(node_dir, paths.CLAIMS_DIR)
         self._request: TakeClaim | None = None
-        self._lock: int | None = None
+        self._marker: markers.Marker | None = None
 
     def hold(self, uuids: frozenset[str] | None) -> bool:
         """Claim these GPUs, or all for None, in place of any claimed before. Returns whether that is a change."""
         view = DeviceView(gpus=None if uuids is None else tuple(sorted(uuids)))
-        if self._request and self._request.view == view and (self._folder / self._request.id).exists():
-            return False
-        request = TakeClaim(
-            id=_PREFIX + os.urandom(4).hex(), pid=1, view=view, start_ticks=procs.start_ticks(1)
-        )
-        line = encode(request) + b"\n"
-        lock = lockfile.take(self._node_dir, request.id, line)
-        # The executor finds the file by itself. This only makes it look at once.
-        with suppress(OSError), sockets.connect(self._node_dir, paths.OWNER_SOCKET, _DIAL_SECONDS) as sock:
-            sock.sendall(line)
-        self.release(but=request.id)
-        self._request, self._lock = request, lock
-        return True
+        changed = self._request is None or self._request.view != view
+        if self._request is None or changed:
+            claim_id = _PREFIX + os.urandom(4).hex()
+            self._request = TakeClaim(id=claim_id, pid=1, view=view, start_ticks=procs.start_ticks(1))
+            self._mark(markers.for_claim(markers.key(self._node_dir), self._node_dir, claim_id))
+        # Each of these is done again until it has worked, since the executor or the disk may be away.
+        if not (self._folder / self._request.id).exists():
+            self._tell(self._request)
+            files.write(self._node_dir, self._request.id, encode(self._request))
+        self._end_all(but=self._request.id)
+        return changed
 
-    def release(self, but: str | None = None) -> bool:
+    def release(self) -> bool:
         """End the claim, and any that an earlier run left. Returns whether there was one."""
+        self._request = None
+        self._mark(None)
+        return self._end_all(but=None)
+
+    def _mark(self, marker: markers.Marker | None) -> None:
+        if marker:
+            marker.show()
+        if self._marker:
+            self._marker.hide()
+        self._marker = marker
+
+    def _end_all(self, but: str | None) -> bool:
         ended = False
         for file in self._folder.glob(f"{_PREFIX}*"):
             with suppress(FileNotFoundError):
                 if file.name != but and file.lstat().st_uid == os.geteuid():
                     file.unlink()
                     ended = True
-        if self._lock is not None:
-            os.close(self._lock)
-        self._request = self._lock = None
+        with suppress(OSError, msgspec.DecodeError):
+            answer = sockets.ask(self._node_dir, paths.OWNER_SOCKET, encode(ListClaims()), _ANSWER_SECONDS)
+            for claim in msgspec.json.decode(answer, type=Claims).claims:
+                if claim.id.startswith(_PREFIX) and claim.id != but:
+                    self._tell(EndClaim(claim.id))
+                    ended = True
         return ended
+
+    def _tell(self, message: Message) -> None:
+        with suppress(OSError), sockets.connect(self._node_dir, paths.OWNER_SOCKET, _ANSWER_SECONDS) as sock:
+            sock.sendall(encode(message) + b"\n")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from sublet import paths, sockets
+from sublet import paths
 from sublet.bus.connection import Bus, Incoming
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
@@ -26,6 +27,7 @@ from sublet.contracts.sensor import (
     SensorRequest,
 )
 from sublet.errors import SubletError
+from sublet.listener import FolderListener
 from sublet.service import now
 from sublet_sensor.health.store import Store
 from sublet_sensor.health.ward import Ward
@@ -54,19 +56,26 @@ class Desk:
         self._store = store
         self._gpus = gpus
         self._advance = advance
-        self._listener = sockets.listen(config.node.directory, paths.HEALTH_SOCKET, 0o600)
+        self._talks: set[asyncio.Task[None]] = set()
+        self._listener = FolderListener(
+            config.node.directory, paths.HEALTH_SOCKET, 0o600, self._on_connection
+        )
 
     async def serve_here(self) -> None:
-        async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            # It hung up, or its line has no end, or the sensor is stopping.
-            with suppress(OSError, ValueError, RuntimeError, asyncio.CancelledError):
-                while line := await reader.readline():
-                    writer.write(encode(await self._answer(line, local=True)) + b"\n")
-                    await writer.drain()
-            writer.close()
+        await self._listener.keep_in_place()
 
-        with closing(await asyncio.start_server(talk, sock=self._listener)):
-            await asyncio.Future()
+    def _on_connection(self, sock: socket.socket) -> None:
+        self._talks.add(talk := asyncio.create_task(self._talk(sock)))
+        talk.add_done_callback(self._talks.discard)
+
+    async def _talk(self, sock: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=sock)
+        # It hung up, or its line has no end, or the sensor is stopping.
+        with suppress(OSError, ValueError, RuntimeError, asyncio.CancelledError):
+            while line := await reader.readline():
+                writer.write(encode(await self._answer(line, local=True)) + b"\n")
+                await writer.drain()
+        writer.close()
 
     async def session(self, bus: Bus) -> None:
         requests: asyncio.Queue[Incoming] = asyncio.Queue()

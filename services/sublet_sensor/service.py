@@ -23,7 +23,7 @@ from sublet.contracts.node import Holds, ToSensor
 from sublet.contracts.sensor import GpuUse
 from sublet.errors import SubletError
 from sublet.link import Link
-from sublet.owner.lockfile import GuestMark
+from sublet.owner import markers
 from sublet.service import Context, first_of, in_thread, now, pause
 from sublet_sensor import metrics
 from sublet_sensor.desk import Desk
@@ -52,7 +52,8 @@ _POLL_BUSY_SECONDS = 1.0
 _SHOW_DELAY_SECONDS = 0.005
 _SHOW_EVERY_SECONDS = 0.05
 _OPEN_SECONDS = 60
-_SAVE_SECONDS = 10
+_SAVE_SECONDS = 2
+_LOGBOOK_SECONDS = 10
 _REDIAL_SECONDS = 0.05
 _SIGN_OFF_SECONDS = 0.3
 
@@ -93,7 +94,11 @@ class Sensor:
         self._config = config
         self._folder = config.node.directory
         self._link: Link | None = None
-        self._guest_mark = GuestMark(self._folder)
+        self._guests_marker = markers.for_guests(
+            markers.key(self._folder),
+            self._folder,
+            markers.SIMULATED if config.node.simulate else markers.REAL,
+        )
         self._clocks = [IdleClock(name, index, rules, time.monotonic()) for index in range(count)]
         self._store = Store(config)
         self._ward = Ward(
@@ -127,7 +132,7 @@ class Sensor:
         await self._publisher.all_sent.wait()
         while True:
             await in_thread(self._logbook.mark)
-            await asyncio.sleep(_SAVE_SECONDS)
+            await asyncio.sleep(_LOGBOOK_SECONDS)
 
     def gpus(self) -> tuple[Gpu, ...]:
         moment = time.monotonic()
@@ -140,12 +145,16 @@ class Sensor:
         await first_of(self._publisher.session(bus), self.desk.session(bus))
 
     async def keep_saved(self) -> None:
+        problem = None
         while True:
             await pause(self._health_changed, _SAVE_SECONDS)
             try:
                 await self._store.save(self._ward.kept)
             except SubletError as error:
-                log.warning("cannot save the GPUs' health", extra={"error": str(error)})
+                if problem != (problem := str(error)):
+                    log.warning("cannot save the GPUs' health", extra={"error": problem})
+            else:
+                problem = None
 
     async def talk_to_executor(self) -> None:
         while True:
@@ -187,7 +196,10 @@ class Sensor:
         self._tell(
             (look.gpu_index for look in looks), checked=[look.gpu_index for look in looks if look.vitals]
         )
-        self._guest_mark.show(any(clock.shows_a_guest for clock in self._clocks))
+        if any(clock.shows_a_guest for clock in self._clocks):
+            self._guests_marker.show()
+        else:
+            self._guests_marker.hide()
 
     def _on_line(self, line: bytes) -> None:
         if isinstance(message := _decode(line), Holds):

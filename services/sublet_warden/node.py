@@ -1,4 +1,4 @@
-"""Who is on this host's GPUs. The node says, if there is one; otherwise claim files and device files do."""
+"""Who is on this host's GPUs. The node says, if there is one; otherwise markers, claim files and device files do."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +10,7 @@ from sublet import claimfiles, paths, sockets
 from sublet.contracts.base import DECODE_ERRORS, Message, encode
 from sublet.contracts.node import Claimant, GetTenancy, Tenancy
 from sublet.contracts.sensor import GetGpuUse, GpuLoad, GpuUse
+from sublet.owner import markers
 from sublet_warden import processes, usage
 from sublet_warden.usage import GpuShare
 
@@ -44,20 +45,38 @@ class Node:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._last: dict[str, GpuLoad] = {}
+        self._marked: dict[str, tuple[int, int] | None] = {}
 
     def view(self) -> View:
         tenancy = self._ask(paths.CONTROL_SOCKET, GetTenancy(), Tenancy)
         if tenancy is None:
-            files = (claimfiles.read(self._folder, name) for name in claimfiles.names(self._folder))
-            tenancy = Tenancy(claimants=tuple(Claimant(it.uid, it.request.pid) for it in files if it))
+            tenancy = Tenancy(claimants=self._claimants())
         use = self._ask(paths.HEALTH_SOCKET, GetGpuUse(), GpuUse)
         fresh = {it.uuid: it for it in (use.gpus if use else ()) if it.owners is not None}
         # A trainer that was on a GPU is taken to be there still while that GPU cannot be read.
         self._last = {uuid: GpuLoad(uuid=uuid, owners=it.owners) for uuid, it in self._last.items()} | fresh
         return View(tenancy, list(self._last.values()), use is not None and len(fresh) == len(use.gpus))
 
+    def _claimants(self) -> tuple[Claimant, ...]:
+        """Who holds a claim, for when the executor cannot be asked. Raises `OSError` if unsure."""
+        names = markers.names(f"claim/{markers.key(self._folder)}/", f"claim/{markers.MACHINE}/")
+        self._marked = {name: self._marked.get(name) for name in names}
+        for name in [name for name, holder in self._marked.items() if holder is None]:
+            with suppress(BlockingIOError):  # it has been asked too often to say whose it is
+                self._marked[name] = markers.taken_by(name)
+        found = [Claimant(uid, pid) for pid, uid in filter(None, self._marked.values())]
+        for file in filter(
+            None, (claimfiles.read(self._folder, it) for it in claimfiles.names(self._folder))
+        ):
+            if file.locked or (file.request and claimfiles.follows_a_process(file.request)):
+                found.append(Claimant(file.uid, file.request.pid if file.request else 0))
+        return tuple(found)
+
     def _ask(self, socket_name: str, request: Message, expected: type[_Reply]) -> _Reply | None:
-        with suppress(OSError, *DECODE_ERRORS):
+        with (
+            suppress(ConnectionError, TimeoutError, BlockingIOError, *DECODE_ERRORS),
+            processes.unless_gone(),
+        ):
             answer = sockets.ask(self._folder, socket_name, encode(request), _ANSWER_SECONDS)
             return msgspec.json.decode(answer, type=expected)
         return None

@@ -100,9 +100,10 @@ def test_a_guest_that_survives_executor_and_keeper_together_is_killed_at_the_nex
     job, (command, worker) = cluster.start_guest("with_a_worker", requeue=False)
     until(lambda: cluster.client.gpus()[job.attempts[0].gpus[0]].memory_used_bytes)
     keeper = procs.parent(command)
-    os.kill(keeper, signal.SIGSTOP)
-    cluster.keep_down("executor")
-    os.kill(keeper, signal.SIGKILL)
+    cluster.process.send_signal(signal.SIGSTOP)
+    executor = cluster.signal("executor", signal.SIGSTOP)
+    for pid in (keeper, executor):
+        os.kill(pid, signal.SIGKILL)
     until(lambda: not alive(command))
     with pytest.raises(ClaimError, match="a guest or its memory remains"):
         cluster.claim(timeout=0.1).acquire()

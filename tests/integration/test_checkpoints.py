@@ -5,6 +5,7 @@ import io
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -48,7 +49,7 @@ def test_each_attempt_starts_from_what_was_committed_by_rename(fleet, scratch, s
     for attempt in (1, 2):
         until(lambda: f"ready {attempt}" in site.output(job_id))  # noqa: B023
         assert bool([*store.iterdir()]) == shared
-        others = f"ls {store} {scratch}/site0/n1/node/work | grep -c -e ^{job_id}- -e ^lease_{job_id}_"
+        others = f"(ls {store}; ls -R {scratch}/site0/n1/node) 2>/dev/null | grep -c -e ^{job_id}- -e ^lease_{job_id}_"
         assert site.run("bob", others)[1] == "0\n"
         with site.claim("n1"):
             pass
@@ -56,7 +57,7 @@ def test_each_attempt_starts_from_what_was_committed_by_rename(fleet, scratch, s
     found = [line for line in site.output(job_id).splitlines() if line.startswith("found")]
     assert found == ["found : ", "found shards state: whole1 shard1", "found shards state: whole2 shard2"]
     until(
-        lambda: not [*store.iterdir(), *(scratch / "site0/n1/node/work").iterdir()],
+        lambda: not [*store.iterdir(), *scratch.glob("site0/n1/node/work/*/*")],
         "the folders to be removed",
     )
 
@@ -252,8 +253,9 @@ def test_the_pytorch_example_evicted_twice_across_nodes_ends_with_the_same_weigh
 
 def test_a_node_that_cannot_make_folders_fails_no_job_and_says_why(up):
     cluster = up(gpus=1)
-    (cluster.state / "node/work").rmdir()
+    shutil.rmtree(cluster.state / "node/work")
+    (cluster.state / "node/work").touch()
     job_id = cluster.client.submit(["true"])
     until(lambda: "cannot prepare its folder" in cluster.client.why(job_id).reason)
-    (cluster.state / "node/work").mkdir()
+    (cluster.state / "node/work").unlink()
     assert len(cluster.client.wait(job_id).attempts) == 1

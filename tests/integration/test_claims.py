@@ -13,18 +13,10 @@ import sublet
 from tests.support.cluster import AS_NOBODY, NOBODY, SUBLET, alive, until
 from tests.support.needs import need_root
 
-HOLD = ("sh", "-c", "echo holding; exec cat")
-
-
-def hold(cluster, *flags, prefix=(), command=HOLD, env=None):
-    owner = cluster.spawn(*prefix, SUBLET, "claim", *flags, "--", *command, env=env)
-    assert owner.stdout.readline() == "holding\n"
-    return owner
-
 
 def test_a_claim_is_listed_keeps_guests_off_and_ends_with_its_owners_sigkill(up):
     cluster = up()
-    owner = hold(cluster)
+    owner = cluster.hold()
     job_id = cluster.client.submit(["true"])
     (listed,) = cluster.json("claims")
     assert (listed["pid"], listed["gpus"], listed["user"]) == (
@@ -50,8 +42,7 @@ def test_the_command_takes_the_claims_place_with_its_own_exit_code_and_signals(u
 
 def test_a_claim_holds_for_a_command_that_closes_its_descriptors(up):
     cluster = up()
-    hold(
-        cluster,
+    cluster.hold(
         command=[sys.executable, "-uc", "import os; os.closerange(3, 999); print('holding'); input()"],
     )
     assert len(cluster.client.claims()) == 1
@@ -59,9 +50,9 @@ def test_a_claim_holds_for_a_command_that_closes_its_descriptors(up):
 
 def test_gpus_are_numbered_as_the_caller_sees_them(up):
     cluster = up(gpus=3)
-    hold(cluster, "--gpu", "0", env={"CUDA_VISIBLE_DEVICES": "2,1"})
+    cluster.hold("--gpu", "0", env={"CUDA_VISIBLE_DEVICES": "2,1"})
     assert [claim.gpus for claim in cluster.client.claims()] == [(2,)]
-    in_slurm = hold(cluster, "--gpu", "0", env={"SLURM_JOB_ID": "5"})
+    in_slurm = cluster.hold("--gpu", "0", env={"SLURM_JOB_ID": "5"})
     assert "claimed every GPU in reach" in in_slurm.stderr.readline()
     assert cluster.client.claims()[1].gpus == (0, 1, 2)
 
@@ -97,22 +88,20 @@ def test_with_no_sublet_a_claim_warns_and_carries_on_even_if_strict(capsys):
 def test_a_claim_made_while_the_executor_is_down_still_counts(up):
     cluster = up()
     cluster.keep_down("executor")
-    owner = hold(cluster, "--gpu", "0")
+    owner = cluster.hold("--gpu", "0")
     cluster.let_recover()
     cluster.until_gpu(0, "claimed", f"PID {owner.pid}")
     assert [cluster.client.run(["true"]).attempts[0].gpus for _ in range(3)] == [(1,)] * 3
 
 
-def test_a_claim_that_cannot_make_its_lock_file_holds_by_its_connection(up):
+def test_a_claim_that_has_no_marker_holds_by_its_connection(up):
     cluster = up()
-    folder = cluster.state / "node/claims"
-    folder.rmdir()
-    folder.touch()
     _, (pid,) = cluster.start_guest("plain")
-    owner = hold(cluster)
-    assert (alive(pid), len(cluster.client.claims())) == (False, 1)
-    owner.kill()
-    until(lambda: not cluster.client.claims())
+    with sublet.sockets.connect(str(cluster.state / "node"), "owner.sock", 10) as sock:
+        sock.sendall(b'{"type": "take_claim", "id": "bare", "pid": 1}\n')
+        until(lambda: b"claim_ready" in sock.recv(4096))
+        assert (alive(pid), [claim.id for claim in cluster.client.claims()]) == (False, ["bare"])
+    assert cluster.client.claims() == []
 
 
 def test_a_guests_own_claim_does_nothing(up):
@@ -124,7 +113,7 @@ def test_a_guests_own_claim_does_nothing(up):
 
 def test_an_admin_can_break_a_claim(up):
     cluster = up()
-    owner = hold(cluster)
+    owner = cluster.hold()
     assert cluster.json("unclaim", cluster.client.claims()[0].id)["pid"] == owner.pid
     assert (cluster.client.run(["true"]).state, alive(owner.pid)) == ("succeeded", True)
     assert "there is no claim 'nope'" in cluster.sublet("unclaim", "nope").stderr
@@ -134,10 +123,10 @@ def test_only_listed_owners_may_claim_and_only_admins_may_break_anothers(up):
     need_root()
     cluster = up(owners="daemon")
     job, (pid,) = cluster.start_guest("plain")
-    stranger = hold(cluster, prefix=AS_NOBODY)
+    stranger = cluster.hold(prefix=AS_NOBODY)
     assert f"UID {NOBODY} may not claim GPUs here" in stranger.stderr.readline()
     assert (cluster.client.claims(), alive(pid)) == ([], True)
-    hold(cluster, prefix=[word.replace(str(NOBODY), "1") for word in AS_NOBODY])
+    cluster.hold(prefix=[word.replace(str(NOBODY), "1") for word in AS_NOBODY])
     (claim,) = cluster.client.claims()
     assert (claim.gpus, cluster.until_ended(job.id).owner_signal) == ((0, 1), "claim")
     assert "only root" in cluster.sublet("unclaim", claim.id, prefix=AS_NOBODY).stderr

@@ -87,9 +87,9 @@ def test_the_sandbox_hides_secrets_even_from_a_guest_under_the_nodes_own_account
     need_program("bwrap", "bubblewrap")
     state = scratch / "state"
     cluster = up(env={"SUBLET_GUESTS_SANDBOX": "true"}, state=state)
-    script = f"cat {state}/secrets.json {state}/broker/nats.conf; ls {state} {state}/node"
+    script = f"cat {state}/secrets.json {state}/broker/nats.conf; ls {scratch} {state}/node"
     output = cluster.output(cluster.client.run(["sh", "-c", script], cwd="/").id)
-    assert ("secrets.json\n" in output, "hub" in output, "control.sock" in output) == (True, False, False)
+    assert ("\nstate\n" in output, "hub" in output, "control.sock" in output) == (True, False, False)
 
 
 @pytest.mark.parametrize("network", [False, True])

@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.request
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -95,16 +96,27 @@ def clean_environment():
 
 def remove_cgroups_of(folder):
     """An executor that a test killed has left its cgroups for the next one, and none will come."""
-    for note in folder.glob("**/node/cgroup"):
-        made = Path(note.read_text())
-        for own in filter(None, map(hierarchies.own_cgroup, caps.CONTROLLERS)):
-            cgroups.remove(own / made.name)
-        cgroups.remove(made)
+    for node in folder.glob("**/node"):
+        name = cgroups.name_for(str(node))
+        for own in filter(None, map(hierarchies.own_cgroup, ("", *caps.CONTROLLERS))):
+            cgroups.remove(own / name)
 
 
 class Cluster:
+    """`host` is a `Network` with one host, named "host", on which the cluster and its client run."""
+
     def __init__(
-        self, folder, nats_server, *flags, gpus=2, window="0.2s", env=None, prefix=(), state=None, **harvest
+        self,
+        folder,
+        nats_server,
+        *flags,
+        gpus=2,
+        window="0.2s",
+        env=None,
+        prefix=(),
+        state=None,
+        host=None,
+        **harvest,
     ):
         self.folder = folder
         self.state = state or folder / "state"
@@ -115,17 +127,18 @@ class Cluster:
         self.env |= {f"SUBLET_HARVEST_{key.upper()}": str(value) for key, value in harvest.items()} | (
             env or {}
         )
-        self._command = [*prefix, SUBLET, "up", *flags]
+        self._command = [*(host.prefix("host") if host else ()), *prefix, SUBLET, "up", *flags]
         self._command += ["--simulate", str(gpus)] if gpus else []
         self._command += ["--idle-window", window] if window else []
         self._started = []
-        self.client = sublet.Client(state=self.state)
+        make_client = partial(sublet.Client, state=self.state)
+        self.client = host.on("host", make_client) if host else make_client()
         self.process = None
 
-    def start(self):
+    def start(self, *flags):
         with open(self.folder / "up.log", "ab") as log:
             self.process = subprocess.Popen(
-                self._command,
+                [*self._command, *flags],
                 env=self.env,
                 cwd=self.folder,
                 stdout=log,
@@ -179,6 +192,12 @@ class Cluster:
 
     def claim(self, gpus=None, **options):
         return sublet.claim(gpus, state=self.state, **{"strict": True} | options)
+
+    def hold(self, *flags, prefix=(), command=("sh", "-c", "echo holding; exec cat"), env=None):
+        """An owner's `sublet claim`, once its command is running."""
+        owner = self.spawn(*prefix, SUBLET, "claim", *flags, "--", *command, env=env)
+        assert owner.stdout.readline() == "holding\n", owner.stderr.read()
+        return owner
 
     def publish(self, subject, body):
         """What `nats pub` does, with nothing of Sublet's in between."""

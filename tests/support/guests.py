@@ -120,6 +120,14 @@ def waits_for(path):
     print("done")
 
 
+def stops_its_keeper(then):
+    use_gpu()
+    os.kill(os.getppid(), signal.SIGSTOP)
+    while then == "again":
+        os.kill(os.getppid(), signal.SIGSTOP)
+        time.sleep(0.001)
+
+
 def brief(seconds):
     use_gpu()
     time.sleep(float(seconds))

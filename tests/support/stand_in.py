@@ -1,6 +1,7 @@
 """The controls of the stand-in NVML library in nvml.c."""
 
 import fcntl
+import os
 import subprocess
 from pathlib import Path
 
@@ -40,7 +41,8 @@ class StandIn:
 
     @staticmethod
     def uuid(index):
-        return f"GPU-{index:x}0000000-aaaa-bbbb-cccc-dddddddddddd"
+        """Tests that run at the same time have different GPUs, since only one Sublet may lend each."""
+        return f"GPU-{index:x}0000000-aaaa-bbbb-cccc-{os.getpid():012x}"
 
     def set(self, index, **values):
         """None removes a value."""

@@ -25,7 +25,6 @@ from sublet.contracts import subjects
 from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
 from sublet.contracts.usage import HostLimits, HostUsage, UserUse
-from sublet_executor import cgroups
 from tests.support.cluster import NOBODY, until
 from tests.support.needs import need
 
@@ -39,6 +38,12 @@ for line in sys.stdin:
     held = held[: int(line)] + [b"x" * 2**20 for _ in range(int(line) - len(held))]
     print(line, end="", flush=True)
 """
+
+
+def remove_empty(cgroup):
+    for path, _, _ in os.walk(cgroup, topdown=False):
+        with suppress(OSError):
+            os.rmdir(path)
 
 
 class SliceFiles:
@@ -124,7 +129,7 @@ class UserSlice(SliceFiles):
             process.communicate()
         self.started = []
         for folder in self.folders.values():
-            until(lambda folder=folder: cgroups.remove(folder) or not folder.exists(), f"{folder} to empty")
+            until(lambda folder=folder: remove_empty(folder) or not folder.exists(), f"{folder} to empty")
 
     def start(self, command=HOG, **options):
         def enter():
@@ -181,7 +186,7 @@ class UserSlices:
         for user in self._users:
             user.remove()
         for root in self._roots.values():
-            cgroups.remove(root)
+            remove_empty(root)
 
 
 def start_warden(site, slices, host="n1", ports_warden=0, **changes):

@@ -78,6 +78,11 @@ def test_only_a_file_that_does_not_exist_is_missing(tmp_path):
         file.read()
 
 
+def test_a_file_with_no_end_is_damaged():
+    with pytest.raises(SubletError, match="/dev/zero is damaged"):
+        StateFile("/dev/zero", Note, Refuse("")).read()
+
+
 async def test_a_kept_file_comes_back_after_a_failed_write_and_after_it_is_lost(tmp_path):
     async def until(condition):
         while not condition():

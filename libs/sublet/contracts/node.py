@@ -124,15 +124,22 @@ class DeviceView(Struct, frozen=True, kw_only=True):
 
 
 class TakeClaim(Message, frozen=True, kw_only=True):
-    """Owner to executor. The claim's lock file, named by `id`, holds the same line."""
+    """Owner to executor. The claim lasts while the owner holds its marker, or else this connection.
+
+    If no executor answers, the owner leaves the same line in the claims folder, in a file named by `id`.
+    """
 
     id: str
     pid: int
     view: DeviceView = DeviceView()
-    # False if the lock file could not be made: the claim then lasts as long as the connection.
-    locked: bool = True
-    # If set, the claim also lasts as long as this process, even if it closes the lock.
+    # If set, the claim also lasts as long as this process, even if it closes its descriptors.
     start_ticks: int | None = None
+
+
+class EndClaim(Message, frozen=True):
+    """The owner has let go, though its children may still hold copies of the marker. There is no reply."""
+
+    id: str
 
 
 class MakeOffer(Message, frozen=True):
@@ -256,5 +263,5 @@ FromSensor = Reading | StartPulse
 ToSensor = Holds | PulseEnded
 ControlRequest = GetOverview | TrainingSample | StartDirectLease | EndDirectLease | GetTenancy
 ControlReply = Overview | DirectLease | Tenancy | Denied
-OwnerRequest = TakeClaim | MakeOffer | ListClaims | BreakClaim
+OwnerRequest = TakeClaim | EndClaim | MakeOffer | ListClaims | BreakClaim
 OwnerReply = ClaimWaiting | ClaimReady | Denied | Claims

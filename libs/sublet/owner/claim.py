@@ -7,9 +7,9 @@ import os
 import sys
 import time
 
-from sublet import paths, procs, sockets
+from sublet import procs, sockets
 from sublet.errors import ClaimError
-from sublet.owner import lockfile
+from sublet.owner import files, markers, nodes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,11 +21,20 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 # A working executor speaks several times a second while a claim waits.
 _SILENCE_SECONDS = 2.0
 _REDIAL_SECONDS = 0.02
+# However short the timeout, a node has this long for its first word, and a disk for the claim's file.
+_GRACE_SECONDS = 0.2
+_MAX_REPLY_BYTES = 2**16
+_NO_ANSWER = {"held": ["a guest or its memory remains, and the executor does not answer"]}
+
+
+def _printable(text: str) -> str:
+    """Any account can run a node, so what one says must not steer the owner's terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def warn(text: str) -> None:
     try:
-        print(f"sublet: {text}", file=sys.stderr, flush=True)
+        print(f"sublet: {_printable(text)}", file=sys.stderr, flush=True)
     except (OSError, ValueError):
         return
 
@@ -53,83 +62,37 @@ def device_view(gpus: list[str] | None) -> dict[str, object]:
     }
 
 
-class _NodeClaim:
-    """A claim on one node: its lock, and the wait for that node's answer."""
+def _parse(line: bytes) -> dict[str, Any]:
+    """A reply, with only the fields of its kind. Raises `ValueError` for anything else."""
+    try:
+        reply = json.loads(line)
+        if reply["type"] == "claim_waiting":
+            return {"held": list(map(str, reply["held"]))}
+        if reply["type"] == "claim_ready":
+            note = reply["note"] and str(reply["note"])
+            return {"gpus": list(map(int, reply["gpus"])), "evicted": int(reply["evicted"]), "note": note}
+        return {"error": str(reply["error"])}
+    except (KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(error) from None
 
-    def __init__(self, node_dir: str, claim_id: str) -> None:
-        """Connecting first lets the executor find out who is calling while the lock is being made."""
-        self.node_dir = node_dir
-        self._id = claim_id
-        self._line = b""
-        self._lock: int | None = None
-        self._asked = False
-        self._sock: socket.socket | None
+
+def _last_word(sock: socket.socket, asked_at: float, deadline: float) -> dict[str, Any] | None:
+    """A node's answer, or what it said last by the deadline. None if it hung up or fell silent before that."""
+    last, received, heard_at = None, b"", asked_at
+    while len(received) < _MAX_REPLY_BYTES:
         try:
-            self._sock = sockets.connect(node_dir, paths.OWNER_SOCKET, _SILENCE_SECONDS)
-        except OSError:  # `wait` dials again, once the lock is there for a new executor to find
-            self._sock = None
-
-    def lock(self, request: dict[str, Any]) -> None:
-        self._line = json.dumps(request).encode() + b"\n"
-        try:
-            self._lock = lockfile.take(self.node_dir, self._id, self._line)
-        except OSError:  # a full disk, say: the connection holds the claim instead
-            self._line = json.dumps({**request, "locked": False}).encode() + b"\n"
-
-    @property
-    def locked(self) -> bool:
-        return self._lock is not None
-
-    def wait(self, deadline: float) -> dict[str, Any] | None:
-        """The executor's last word by the deadline. None if no executor answers and no guest is left."""
-        last: dict[str, Any] = {
-            "type": "claim_waiting",
-            "held": ["a guest or its memory remains, and the executor does not answer"],
-        }
-        received = b""
-        while True:
-            try:
-                if self._sock is None:
-                    self._sock = sockets.connect(self.node_dir, paths.OWNER_SOCKET, _SILENCE_SECONDS)
-                if not self._asked:
-                    self._sock.sendall(self._line)
-                    self._asked = True
-                self._sock.settimeout(min(max(deadline - time.monotonic(), 0.2), _SILENCE_SECONDS))
-                data = self._sock.recv(65536)
-                if not data:
-                    raise ConnectionResetError
-                *lines, received = (received + data).split(b"\n")
-                last = json.loads(lines[-1]) if lines else last
-                if last["type"] != "claim_waiting":
-                    return last
-            except (OSError, ValueError) as error:
-                if not isinstance(error, TimeoutError):
-                    self._hang_up()
-                    received = b""
-                # Keepers kill their guests when the executor dies or freezes. Wait for the memory.
-                if not lockfile.guests_remain(self.node_dir):
-                    return None
-                time.sleep(_REDIAL_SECONDS)
-            if time.monotonic() >= deadline:
-                return last
-
-    def keep_across_exec(self) -> None:
-        if self._lock is not None:
-            os.set_inheritable(self._lock, True)
-        elif self._sock is not None:
-            self._sock.set_inheritable(True)
-
-    def release(self) -> None:
-        self._hang_up()
-        if self._lock is not None:
-            lockfile.remove(self.node_dir, self._id)
-            os.close(self._lock)
-            self._lock = None
-
-    def _hang_up(self) -> None:
-        if self._sock is not None:
-            self._sock.close()
-            self._sock, self._asked = None, False
+            sock.settimeout(max(min(heard_at + _SILENCE_SECONDS, deadline) - time.monotonic(), 0.001))
+            data = sock.recv(_MAX_REPLY_BYTES)
+            *lines, received = (received + data).split(b"\n")
+            last = _parse(lines[-1]) if lines else last
+        except (OSError, ValueError):
+            data = b""
+        heard_at = time.monotonic()
+        if (last and "held" not in last) or heard_at >= deadline:
+            return last
+        if not data:
+            break
+    return None
 
 
 class Claim:
@@ -151,7 +114,12 @@ class Claim:
         self._strict = strict
         self._state = state
         self._pid = os.getpid()
-        self._nodes: list[_NodeClaim] = []
+        self._id = ""
+        self._nodes: nodes.Nodes | None = None
+        # By the key of their node.
+        self._markers: dict[str, markers.Marker] = {}
+        self._sockets: dict[str, socket.socket] = {}
+        self._files: list[str] = []
 
     def __enter__(self) -> Claim:
         return self.acquire()
@@ -159,73 +127,135 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    @property
-    def locked(self) -> bool:
-        """False if a lock file could not be made, so that only a connection holds the claim."""
-        return all(node.locked for node in self._nodes)
-
     def acquire(self, *, across_exec: bool = False) -> Claim:
         """Evict guests and wait for their memory. `across_exec` hands the claim to the next program."""
-        return self.acquire_as(
-            os.urandom(4).hex(), None, paths.node_dirs(self._state), across_exec=across_exec
-        )
+        return self.acquire_as(os.urandom(4).hex(), None, across_exec=across_exec)
 
     def acquire_as(
         self,
         claim_id: str,
         view: dict[str, object] | None,
-        node_dirs: list[str],
+        on: nodes.Nodes | None = None,
         *,
         across_exec: bool = False,
     ) -> Claim:
         """`acquire`, for GPUs as somebody else sees them. `view` is a `DeviceView`, or None for this process's."""
+        if self._nodes:  # it is held already
+            return self
         began = time.monotonic()
-        self._pid = os.getpid()
-        nodes = [_NodeClaim(node_dir, claim_id) for node_dir in node_dirs]
-        self._nodes += nodes
+        self._pid, self._id = os.getpid(), claim_id
         _held.add(self)
         try:
-            request = {
-                "type": "take_claim",
-                "v": 1,
-                "id": claim_id,
-                "pid": self._pid,
-                "view": view or device_view(self.wanted),
-                "start_ticks": procs.start_ticks(self._pid) if across_exec else None,
-            }
-            for node in nodes:
-                node.lock(request)
-            self._judge([reply for node in nodes if (reply := node.wait(began + self._timeout))])
+            try:
+                self._nodes = on or nodes.find(self._state)
+                replies = self._ask(
+                    self._nodes, view, across_exec, began + max(self._timeout, _GRACE_SECONDS)
+                )
+            except OSError as error:
+                replies = [{"error": f"cannot tell whether the GPUs are empty: {error}"}]
+            self._judge(replies)
         except BaseException:
             self.release()
             raise
         if across_exec:
-            for node in nodes:
-                node.keep_across_exec()
+            for marker in self._markers.values():
+                for descriptor in marker.descriptors:
+                    os.set_inheritable(descriptor, True)
+            for sock in self._sockets.values():
+                sock.set_inheritable(True)
         self.waited_seconds = time.monotonic() - began
         return self
 
     def release(self) -> None:
-        if os.getpid() == self._pid:  # a forked worker that leaves the block must not end its parent's claim
-            while self._nodes:
-                self._nodes.pop().release()
-            _held.discard(self)
+        if os.getpid() != self._pid:  # a forked worker that leaves the block must not end its parent's claim
+            return
+        while self._markers:
+            self._markers.popitem()[1].hide()
+        while self._sockets:
+            with self._sockets.popitem()[1] as sock:
+                sockets.hang_up(sock)
+        if self._files:
+            files.in_another_process(self._remove_files, _GRACE_SECONDS)
+        try:
+            for _, sock in self._nodes.dial(0) if self._nodes else ():
+                with sock:
+                    sockets.tell(sock, json.dumps({"type": "end_claim", "v": 1, "id": self._id}).encode())
+        except OSError:  # the node sees for itself that the markers are gone
+            pass
+        self._nodes, self._files = None, []
+        _held.discard(self)
+
+    def _ask(
+        self, found: nodes.Nodes, view: dict[str, object] | None, across_exec: bool, deadline: float
+    ) -> list[dict[str, Any]]:
+        """Each node's last word. The markers come first, so an executor that starts meanwhile sees the claim."""
+        scopes: dict[str, str | None] = {
+            **found.folders,
+            **({markers.MACHINE: None} if found.whole_machine else {}),
+        }
+        for key, folder in scopes.items():
+            self._markers[key] = markers.for_claim(key, folder, self._id)
+            self._markers[key].show()
+        request = {
+            "type": "take_claim",
+            "v": 1,
+            "id": self._id,
+            "pid": self._pid,
+            "view": view or device_view(self.wanted),
+            "start_ticks": procs.start_ticks(self._pid) if across_exec else None,
+            "locked": False,
+        }
+        line, replies, answered = json.dumps(request).encode(), [], set[str]()
+        while True:
+            asked, asked_at = [], time.monotonic()
+            for key, sock in found.dial(_SILENCE_SECONDS, skip=answered):
+                sockets.tell(sock, line)
+                asked.append((key, sock))
+            for key, sock in asked:
+                if reply := _last_word(sock, asked_at, deadline):
+                    replies.append(reply)
+                    answered.add(key)
+                # A node that is silent now may yet read the request, and hold the claim by this connection.
+                if earlier := self._sockets.get(key):
+                    earlier.close()
+                self._sockets[key] = sock
+            for key in found.folders.keys() - answered:
+                self._leave_file(key, found.folders[key], line)
+            # Keepers kill their guests when the executor dies or freezes. Wait for the memory.
+            if not found.have_guests(skip=answered):
+                return replies
+            if time.monotonic() >= deadline:
+                return [*replies, _NO_ANSWER]
+            time.sleep(_REDIAL_SECONDS)
+
+    def _leave_file(self, key: str, folder: str, line: bytes) -> None:
+        if (path := files.path_of(folder, self._id)) not in self._files:
+            self._files.append(path)
+            files.in_another_process(lambda: files.write(folder, self._id, line), _GRACE_SECONDS)
+            self._markers[key].show()  # the folder may be new
+
+    def _remove_files(self) -> None:
+        for path in filter(os.path.exists, self._files):
+            os.unlink(path)
 
     def _judge(self, replies: list[dict[str, Any]]) -> None:
-        self.confirmed = bool(replies) and all(reply["type"] == "claim_ready" for reply in replies)
+        ready = [reply for reply in replies if "gpus" in reply]
+        self.confirmed = bool(replies) and ready == replies
+        self.gpus = sorted({gpu for reply in ready for gpu in reply["gpus"]})
+        self.evicted = sum(reply["evicted"] for reply in ready)
         if not replies:
-            where = " or ".join(node.node_dir for node in self._nodes)
-            warn(f"no Sublet node answers at {where}; carrying on")
+            warn(f"no Sublet node answers at {self._nodes}; carrying on")
+        for note in dict.fromkeys(reply["note"] for reply in ready if reply["note"]):
+            warn(note)
         for reply in replies:
-            if reply["type"] == "claim_ready":
-                self.gpus, self.evicted = reply["gpus"], reply["evicted"]
-                if reply["note"]:
-                    warn(reply["note"])
-                continue
-            problem = reply.get("error") or f"still held after {self._timeout:g}s: {'; '.join(reply['held'])}"
-            if self._strict:
-                raise ClaimError(problem)
-            warn(f"{problem}; carrying on")
+            if "gpus" not in reply:
+                problem = (
+                    reply.get("error")
+                    or f"still held after {self._timeout:g}s: {'; '.join(reply.get('held', ()))}"
+                )
+                if self._strict:
+                    raise ClaimError(_printable(problem))
+                warn(f"{problem}; carrying on")
 
 
 # A claim that its owner acquired and then forgot must not end when it is collected.

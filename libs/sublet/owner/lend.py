@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 
-from sublet import paths, sockets
+from sublet import sockets
+from sublet.owner import nodes
 from sublet.owner.claim import DEFAULT_TIMEOUT_SECONDS, Claim, claim, device_view, warn
 
 TYPE_CHECKING = False
@@ -27,19 +28,19 @@ class Offer:
 
     def __enter__(self) -> Offer:
         self._pid = os.getpid()
-        line = (
-            json.dumps({"type": "make_offer", "v": 1, "view": device_view(self._claim.wanted)}).encode()
-            + b"\n"
-        )
+        line = json.dumps({"type": "make_offer", "v": 1, "view": device_view(self._claim.wanted)}).encode()
         problem = "no Sublet node answers"
-        for node_dir in paths.node_dirs(self._state):
-            try:
-                sock = sockets.connect(node_dir, paths.OWNER_SOCKET, _ANSWER_SECONDS)
+        try:
+            for _, sock in nodes.find(self._state).dial(_ANSWER_SECONDS):
                 # Kept even with no answer: the node may yet take the offer, so it must be claimed back.
                 self._sockets.append(sock)
-                sock.sendall(line)
+                sockets.tell(sock, line)
+        except OSError as error:
+            problem = f"cannot look for a Sublet node: {error}"
+        for sock in self._sockets:
+            try:
                 problem = json.loads(sock.recv(65536)).get("error")
-            except (OSError, ValueError):
+            except (OSError, ValueError, AttributeError, RecursionError):
                 continue
         if problem:
             warn(f"{problem}, so nothing is lent; carrying on")

@@ -1,19 +1,20 @@
 """The prolog and the epilog. A failure in either would drain the node, so each only warns.
 
-A claim is a lock, and Slurm waits for the prolog to exit. So the prolog leaves a process behind to hold
-the lock: until the epilog removes its file, or Slurm says that the job is over, or the machine restarts.
+A claim lasts as long as a process, and Slurm waits for the prolog to exit. So the prolog leaves a process behind
+to hold the claim: until the epilog stops it, or Slurm says that the job is over, or the machine restarts.
 """
 
 from __future__ import annotations
 
 import os
 import select
+import signal
 import sys
 import time
 
-from sublet import paths
+from sublet import paths, procs
 from sublet.errors import SubletError
-from sublet.owner import lockfile
+from sublet.owner import markers, nodes
 from sublet.owner.claim import Claim, warn
 from sublet.units import parse_duration
 from sublet_cli.slurm import conf
@@ -21,7 +22,6 @@ from sublet_cli.slurm import conf
 # Under Slurm's MessageTimeout and BatchStartTimeout, which are 10 s by default.
 _WAIT_SECONDS = 8.0
 _ASK_SLURM_SECONDS = 300.0
-_LOOK_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 0.5
 
 
@@ -61,11 +61,12 @@ def _prolog(job: str) -> None:
 
 
 def _epilog(job: str) -> None:
-    folder = paths.own_node_dir()
-    claims = os.path.join(folder, paths.CLAIMS_DIR)
-    for name in os.listdir(claims) if os.path.isdir(claims) else ():
-        if name.startswith(_id_prefix(job)):
-            lockfile.remove(folder, name)
+    for name in markers.names(f"claim/{markers.key(paths.own_node_dir())}/{_id_prefix(job)}"):
+        # Anyone may take such a name, so only a holder of this account's is stopped.
+        if (found := markers.taken_by(name)) and found[0] and found[1] == os.geteuid():
+            with procs.Handle(found[0]) as holder:
+                holder.signal(signal.SIGTERM)
+                holder.wait(_LAST_WORDS_SECONDS)
 
 
 def _become_holder(job: str, folder: str, wait: float, to_prolog: int) -> None:
@@ -78,28 +79,22 @@ def _become_holder(job: str, folder: str, wait: float, to_prolog: int) -> None:
     os.close(to_prolog)
     lend_after = _seconds("SUBLET_SLURM_LEND_IDLE_AFTER", float("inf"))
     ask_every = max(_seconds("SUBLET_SLURM_ASK_EVERY", _ASK_SLURM_SECONDS), 0.1)
-    # A requeued job keeps its id, and anyone may put a file among the claims, so part of the name is random.
+    # A requeued job keeps its id, and anyone may make a claim, so part of the name is random.
     claim_id = _id_prefix(job) + os.urandom(4).hex()
     claim = Claim(None, wait, strict=False, state=None)
-    claim.acquire_as(claim_id, _view(job), [folder])
-    file = os.path.join(folder, paths.CLAIMS_DIR, claim_id)
     try:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        claim.acquire_as(claim_id, _view(job), nodes.Nodes([folder], folder == paths.FLEET_NODE_DIR))
         os.dup2(nowhere, 2)
-        _outlast(job, file if claim.locked else None, time.monotonic() + lend_after, ask_every)
+        until = time.monotonic() + lend_after
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, ask_every))
+            if left > ask_every and _is_over(job):
+                break
     finally:
         claim.release()
         os._exit(0)
-
-
-def _outlast(job: str, file: str | None, until: float, ask_every: float) -> None:
-    ask_at = time.monotonic() + ask_every
-    while (now := time.monotonic()) < until and (file is None or os.path.exists(file)):
-        if now < ask_at:
-            time.sleep(min(_LOOK_SECONDS, until - now, ask_at - now))
-        elif _is_over(job):
-            return
-        else:
-            ask_at = time.monotonic() + ask_every
 
 
 def _is_over(job: str) -> bool:

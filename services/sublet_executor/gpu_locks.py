@@ -1,0 +1,36 @@
+"""Keeps two Sublets on one machine from lending the same real GPU. The first to hold a GPU's marker lends it."""
+
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+
+from sublet.contracts.gpus import Gpu
+from sublet.owner import markers
+
+
+class GpuLocks:
+    def __init__(self) -> None:
+        self._held: dict[str, socket.socket] = {}
+        self._refused: dict[str, str] = {}
+
+    def take(self, gpus: Iterable[Gpu]) -> dict[str, str]:
+        """Lock each real GPU that is not yet this node's. Returns those that are not, by UUID, each with why."""
+        refused = {}
+        for gpu in gpus:
+            if not gpu.simulated and gpu.uuid.startswith("GPU-") and gpu.uuid not in self._held:
+                try:
+                    if sock := markers.take_name(f"gpu/{gpu.uuid}"):
+                        self._held[gpu.uuid] = sock
+                    else:
+                        refused[gpu.uuid] = self._refused.get(gpu.uuid) or _other_lender(gpu.uuid)
+                except OSError as error:
+                    refused[gpu.uuid] = f"the node cannot lock it against another Sublet: {error.strerror}"
+        self._refused = refused
+        return refused
+
+
+def _other_lender(uuid: str) -> str:
+    with suppress(OSError):
+        if found := markers.taken_by(f"gpu/{uuid}"):
+            return f"another Sublet on this machine lends it (PID {found[0]}, UID {found[1]})"
+    return "another Sublet on this machine lends it"
