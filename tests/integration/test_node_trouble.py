@@ -1,5 +1,6 @@
 """The sensor and the warden, when their files are lost, their disk fails them or their descriptors run out."""
 
+import asyncio
 import errno
 import json
 import os
@@ -8,22 +9,26 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 from unittest import mock
 from urllib.parse import urlsplit
 
 import pytest
+from msgspec.structs import replace
 
 from sublet import SubletError, config
 from sublet.bus.limits import Entry
 from sublet.contracts.base import encode
 from sublet.contracts.usage import HostLimits, Limit
 from sublet_sensor.health import store as health_store
+from sublet_sensor.poller import Poller
+from sublet_sensor.samples import Identity, Process
 from sublet_warden import accounts, store
 from sublet_warden.enforcer import Enforcer
 from sublet_warden.node import Node
 from sublet_warden.slices import Slices
 from tests.support.cluster import http, until
-from tests.support.ward import Host
+from tests.support.ward import EMPTY, SOUND, Host
 from tests.support.warden import Hub
 
 UID = 54321
@@ -82,6 +87,20 @@ async def test_the_health_store_opens_on_a_full_disk(disk):
         await saved.save(kept)
     await saved.save(kept)
     assert health_store.Store(settings).saved == kept
+
+
+async def test_a_gpu_whose_processes_cannot_be_looked_up_is_unknown():
+    """The driver answers, since it has its descriptors already, and /proc does not."""
+    listed = replace(EMPTY, processes=(Process(pid=os.getpid(), memory_bytes=2**30),))
+    answers = SimpleNamespace(
+        identify=lambda _: Identity(uuid="GPU-0"), sample=lambda *_: listed, vitals=lambda _: SOUND
+    )
+    looks, host = asyncio.Queue(), Host(count=1)
+    with no_descriptors(0):
+        Poller(answers, 1, 1, looks.put_nowait)
+        (look,) = await looks.get()
+    host.clocks[0].observe(look.sample, host.clock)
+    assert (host.gpu().state, "Too many open files" in host.gpu().reason) == ("unknown", True)
 
 
 def test_xids_are_heard_though_the_first_try_to_listen_failed(driver, up):

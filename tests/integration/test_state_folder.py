@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from urllib.parse import urlsplit
 
@@ -55,8 +56,9 @@ def test_lost_and_damaged_files_come_back_and_commands_wait_for_them(lending):
     for damage in DAMAGES.values():
         for file in files:
             damage(file)
-        with sublet.Client(state=lending.state) as client:
-            assert len(client.gpus()) == 2
+        with sublet.Client(state=lending.state) as client, ThreadPoolExecutor() as together:
+            gpus, status = together.submit(client.gpus), together.submit(lending.client.status)
+            assert (len(gpus.result()), {it.running for it in status.result().services}) == (2, {True})
         until(lambda: list(map(content, files)) == before, "the files to come back")
     assert all(file.stat().st_mode & 0o077 == 0 for file in files)
     files[0].unlink()
@@ -89,6 +91,7 @@ def test_with_the_whole_folder_removed_a_second_up_is_refused_and_the_files_come
     second = cluster.spawn(SUBLET, "up", "--simulate", "1")
     assert (second.wait(30), "already running" in second.stderr.read()) == (1, True)
     cluster.let_recover()
+    assert cluster.client.status().services
     until(lambda: content(cluster.state / "connect.json"))
     assert json.loads(content(cluster.state / "connect.json")) == cluster.connect
     assert content(cluster.state / "secrets.json") == secrets
