@@ -115,9 +115,7 @@ def from_debian(suite: str) -> bytes:
         for folder in ("lists/partial", "cache/archives/partial", "parts"):
             Path(scratch, folder).mkdir(parents=True)
         Path(scratch, "status").touch()
-        Path(scratch, "sources.list").write_text(
-            f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {suite} main\n"
-        )
+        Path(scratch, "sources.list").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {suite} main\n")
         # Read after the system's settings, so that proxies still apply and its update hooks do not run.
         Path(scratch, "apt.conf").write_text(
             f'Dir::Etc::sourcelist "{scratch}/sources.list"; Dir::Etc::sourceparts "{scratch}/parts";\n'
