@@ -128,7 +128,7 @@ class Journal:
                     for part in whole:
                         jobs.update((job.id, _completed(job, jobs.get(job.id))) for job in part.jobs)
                         nodes.update(part.nodes)
-                    whole, self._last_submission = [], batch.last_submission
+                    whole, self._last_submission = [], max(self._last_submission, batch.last_submission)
                 self.changes, self.in_doubt = batch.changes, batch.in_doubt
                 self._whole_from = batch.whole_from or (self._whole_from if self._sequence else unbroken_from)
                 self._sequence = message.sequence
