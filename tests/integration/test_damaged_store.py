@@ -211,6 +211,27 @@ def test_a_fleets_roster_and_jobs_outlive_the_loss_of_either_copy(fleet):
     assert list(states(site.client("alice"))) == ["1", "2"]
 
 
+def test_one_damaged_broker_of_three_stays_out_until_it_may_copy_from_the_others(fleet):
+    site = fleet(brokers=3)
+    for name in site.brokers:
+        site.start_broker(name, "--store", f"{name}-store")
+    site.start_scheduler()
+    first = until(lambda: site.client("alice").submit(["true"], check=False), seconds=90)
+    store = site.folder / "b1-store"
+    until(lambda: any(block.stat().st_size for block in blocks(store, "SUBMISSIONS")))
+    site.stop("b1")
+    cut(block := blocks(store, "SUBMISSIONS")[-1])
+    site.start_broker("b1", "--store", store)
+    assert (site.roles["b1"].wait(40), f"{block} is damaged" in (site.folder / "b1.log").read_text()) == (
+        1,
+        True,
+    )
+    site.start_broker("b1", "--store", store, "--accept-loss")
+    until(lambda: list(store.glob("jetstream.damaged-*")))
+    until(lambda: any(b"true" in it.read_bytes() for it in blocks(store, "SUBMISSIONS")), seconds=90)
+    assert first in states(site.client())
+
+
 async def test_a_full_disk_wedges_no_stream(disk, used):
     cluster = used(state=disk.path / "state")
     disk.fill()

@@ -1,5 +1,6 @@
 """What the brokers say about themselves."""
 
+import asyncio
 import json
 import time
 from datetime import datetime
@@ -20,11 +21,13 @@ class BrokerInfo(NamedTuple):
 
 
 async def survey(bus: Bus, seconds: float = 1.0) -> list[BrokerInfo]:
-    # Before 2.14 a server turns JetStream off. Later ones stop the one stream, and say so only here.
-    health = map(json.loads, await bus.survey(subjects.BROKER_HEALTH, bus.replicas, seconds))
-    failed = {it["server"]["name"] for it in health if "write error" in it.get("data", {}).get("error", "")}
     asked_at, found = time.time(), []
-    for answer in await bus.survey(subjects.BROKER_INFO, bus.replicas, seconds):
+    answers, health = await asyncio.gather(
+        *(bus.survey(it, bus.replicas, seconds) for it in (subjects.BROKER_INFO, subjects.BROKER_HEALTH))
+    )
+    # From 2.14 on, a failed write stops only its own stream, and shows only here.
+    failed = {json.loads(it)["server"]["name"] for it in health if b"write error" in it}
+    for answer in answers:
         facts = json.loads(answer)["data"]
         storage = facts.get("jetstream", {}).get("config", {})
         skew = datetime.fromisoformat(facts["now"]).timestamp() - asked_at

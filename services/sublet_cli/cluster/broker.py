@@ -5,7 +5,7 @@ import json
 import shutil
 import signal
 import threading
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from sublet.bus.session import connected, stay_connected
 from sublet.contracts.access import BrokerSettings, Credentials, Member, Roster
 from sublet.errors import SubletError
 from sublet.service import first_of, in_thread, pause
+from sublet_cli.cluster.replica import Replica
 from sublet_cli.cluster.store import Store
 from sublet_cli.cluster.supervisor import Child, say
 from sublet_cli.cluster.trouble import Trouble
@@ -47,14 +48,15 @@ class Broker(Child):
         self.settings = settings
         # A personal cluster's first start takes any free port if it has to. After that, everyone knows the port.
         self.may_move = False
-        # Whether it goes on without acknowledged jobs that the store has lost. A restart always does, since a
+        # Whether it goes on without acknowledged jobs that the store has lost. A lone one does on a restart, since a
         # scheduler then has them in memory.
         self.accept_loss = False
         self._program = program
         self._members = roster.members
         self._folder = folder
-        self._store = Store(store, folder, is_lone=not settings.routes)
+        self._store = Replica(store, folder) if settings.routes else Store(store, folder)
         self._relay: asyncio.Task[None] | None = None
+        self._stopping = asyncio.Lock()
         self._writing = threading.Lock()
         self._trouble = Trouble()
 
@@ -64,9 +66,14 @@ class Broker(Child):
         return _hub_of(self.settings)
 
     async def start(self) -> None:
+        async with self._stopping:  # the server has exited, but its marks may not be final yet
+            pass
         if self._relay:
             self._relay.cancel()
-        await self._check_store()
+        if isinstance(self._store, Store):
+            await self._check(self._store)
+        else:
+            await self._store.check(self.accept_loss)
         await self._store.begin()
         port = await self._listen(await in_thread(self._write_config), self.settings.port)
         if port is None and self.may_move:
@@ -75,24 +82,26 @@ class Broker(Child):
         if port is None:
             raise SubletError(await self.last_words())
         self.settings = replace(self.settings, port=port)
-        self.may_move, self.accept_loss = False, True
+        self.may_move, self.accept_loss = False, isinstance(self._store, Store)
         await self._start_relay()
         await self._keep_config()
 
     async def stop(self) -> None:
-        bus = None
-        if self.ready and self.process and self.process.returncode is None:
-            self.signal(signal.SIGCONT)
-            with suppress(TimeoutError, SubletError, OSError):
-                async with asyncio.timeout(_ANSWER_SECONDS):
-                    bus = await Bus.connect(self.hub, "broker's last look")
-                    if await self._is_storing(bus):
-                        await self._store.last_look(bus)
-        await super().stop()
-        if bus:
-            await bus.close()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._store.save_marks(), _ANSWER_SECONDS)
+        async with self._stopping, AsyncExitStack() as until_stopped:
+            was_serving = self.ready and self.process and self.process.returncode is None
+            if was_serving:
+                self.signal(signal.SIGCONT)
+                with suppress(TimeoutError, SubletError, OSError):
+                    async with asyncio.timeout(_ANSWER_SECONDS):
+                        bus = await until_stopped.enter_async_context(
+                            connected(self.hub, "broker's last look")
+                        )
+                        if await self._is_storing(bus):
+                            await self._store.last_look(bus)
+            await super().stop()
+            if was_serving:
+                with suppress(TimeoutError, OSError):
+                    await asyncio.wait_for(self._store.stopped(), _ANSWER_SECONDS)
 
     async def last_words(self) -> str:
         await self.log_written()
@@ -146,9 +155,9 @@ class Broker(Child):
         except OSError:
             return False
 
-    async def _check_store(self) -> None:
+    async def _check(self, store: Store) -> None:
         """On a server of its own, so that nothing is acknowledged before the store is known to be sound."""
-        if (check := await self._store.prepare_check()) is None:
+        if (check := await store.prepare_check()) is None:
             return
         private = replace(self.settings, listen="127.0.0.1", port=ANY_PORT, hub=replace(self.hub, ca=None))
         config = await in_thread(partial(self._write, "check.conf", private, ()))
@@ -156,7 +165,7 @@ class Broker(Child):
             if (port := await self._listen(config, ANY_PORT)) is None:
                 raise SubletError(await self.last_words())
             async with connected(_hub_of(replace(private, port=port)), "store check") as bus:
-                await self._store.settle(check, bus, self.accept_loss)
+                await store.settle(check, bus, self.accept_loss)
         finally:
             await super().stop()
             await in_thread(partial(config.unlink, missing_ok=True))

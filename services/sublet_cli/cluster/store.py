@@ -1,4 +1,4 @@
-"""A broker's store, as its supervisor looks after it. docs/recovery.md says what a user sees."""
+"""A lone broker's store, as its supervisor looks after it. docs/recovery.md says what a user sees."""
 
 import asyncio
 from contextlib import suppress
@@ -18,30 +18,30 @@ from sublet_cli.cluster.store_files import StoreFiles
 from sublet_cli.cluster.supervisor import say
 from sublet_cli.cluster.trouble import Trouble
 
-_MARKS_FILE = "stored.json"
-_LOOKS_TO_CONFIRM = 3
-_LOOK_AGAIN_SECONDS = 0.1
+LOOKS_TO_CONFIRM = 3
+LOOK_AGAIN_SECONDS = 0.1
+
+
+def marks_file(store: Path, folder: Path) -> StateFile[Marks]:
+    """It is beside the store where that folder is Sublet's to write, so that the loss of the whole store shows too."""
+    return StateFile(
+        (folder if store.parent == folder else store) / "stored.json",
+        Marks,
+        SetAside("damage to the broker's store since it last ran may go unnoticed"),
+    )
 
 
 class Store:
-    """Only a lone broker's is checked against marks. Three brokers copy what one has lost from the others."""
-
-    def __init__(self, path: Path, folder: Path, is_lone: bool) -> None:
+    def __init__(self, path: Path, folder: Path) -> None:
         self.path = path
-        self._is_lone = is_lone
         self._files = StoreFiles(path)
-        # Beside the store where that folder is Sublet's to write, so that the loss of the whole store shows too.
-        self._marks_file = StateFile(
-            (folder if path.parent == folder else path) / _MARKS_FILE,
-            Marks,
-            SetAside("damage to the broker's store since it last ran may go unnoticed"),
-        )
-        self._marks = (self._marks_file.read() if is_lone else None) or Marks()
+        self._marks_file = marks_file(path, folder)
+        self._marks = self._marks_file.read() or Marks()
         self._trouble = Trouble()
 
     async def prepare_check(self) -> StoreCheck | None:
         """Call this while the server is stopped. None if there is nothing to check."""
-        if self._is_lone and (self._marks.streams or self._files.streams()):
+        if self._marks.streams or self._files.streams():
             return await in_thread(lambda: StoreCheck(self._files, self._marks))
         return None
 
@@ -71,12 +71,12 @@ class Store:
     async def begin(self) -> None:
         """Call this just before the server starts for everyone."""
         await in_thread(self._files.begin_watch)
-        await self.save_marks()
+        await self._save_marks()
 
     async def look(self, bus: Bus) -> Path | None:
         """Advance the marks. Returns a file of the running server's that is damaged, if there is one."""
         damaged = await self._advance(bus)
-        await self.save_marks()
+        await self._save_marks()
         return self._files.root / min(damaged) if damaged else None
 
     async def last_look(self, bus: Bus) -> None:
@@ -85,37 +85,32 @@ class Store:
         def count(_: object) -> None:
             self._marks = replace(self._marks, late_submissions=self._marks.late_submissions + 1)
 
-        if self._is_lone:
-            await bus.subscribe(f"{subjects.SUBMIT}.*", count)
-            damaged = await self._advance(bus)
-            self._marks = replace(self._marks, sizes=self._files.sizes(), damaged=frozenset(damaged))
+        await bus.subscribe(f"{subjects.SUBMIT}.*", count)
+        damaged = await self._advance(bus)
+        self._marks = replace(self._marks, sizes=self._files.sizes(), damaged=frozenset(damaged))
 
-    async def save_marks(self) -> None:
-        if self._is_lone:
-            with self._trouble.reported():
-                await self._marks_file.save(self._marks)
+    async def stopped(self) -> None:
+        await self._save_marks()
+
+    async def _save_marks(self) -> None:
+        with self._trouble.reported():
+            await self._marks_file.save(self._marks)
 
     async def _advance(self, bus: Bus) -> set[str]:
         streams = Streams(bus)
-        for _ in range(_LOOKS_TO_CONFIRM):
-            found = (
-                await streams.extents() if self._is_lone else dict.fromkeys(self._files.streams(), Extent())
-            )
-            behind = {
-                name: it
-                for name, it in self._marks.streams.items()
-                if found.get(name, Extent()).last < it.last
-            }
+        for _ in range(LOOKS_TO_CONFIRM):
+            found = await streams.extents()
+            marked = self._marks.streams.items()
+            behind = {name: it for name, it in marked if found.get(name, Extent()).last < it.last}
             damaged = behind.keys() | await in_thread(partial(self._files.damaged, found))
             if not damaged:
                 break
-            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
-        if self._is_lone:
-            found, head = await streams.extents() if damaged else found, self._marks.journal
-            if JOURNAL not in behind and found.get(JOURNAL, Extent()).messages:
-                # If the last message cannot be read, it may have held a change.
-                head = head and replace(head, changes=head.changes + 1)
-                with suppress(Refused):
-                    head = await journal_head(streams) or head
-            self._marks = replace(self._marks, streams=found | behind, journal=head)
+            await asyncio.sleep(LOOK_AGAIN_SECONDS)
+        head = self._marks.journal
+        if JOURNAL not in behind and found.get(JOURNAL, Extent()).messages:
+            # If the last message cannot be read, it may have held a change.
+            head = head and replace(head, changes=head.changes + 1)
+            with suppress(Refused):
+                head = await journal_head(streams) or head
+        self._marks = replace(self._marks, streams=found | behind, journal=head)
         return damaged

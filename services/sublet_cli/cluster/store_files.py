@@ -79,6 +79,18 @@ class StoreFiles:
         """What does not fit a running server's account of its streams. Look again: it may be in mid-write."""
         return {name for stream, it in extents.items() for name in self._damaged_in(stream, it.size_bytes)}
 
+    def broken(self, streams: Iterable[str]) -> set[str]:
+        """As `damaged`, with no account from the server. It finds only what the server's own work never looks like."""
+        found = set()
+        for stream in streams:
+            sizes = self.sizes(stream)
+            found |= {name for name, size in sizes.items() if not self._is_whole(name, size)}
+            if not any(sizes.values()):
+                found |= {
+                    name for name, size in self._whole.items() if size and name.startswith(f"{stream}/")
+                }
+        return found
+
     def _damaged_in(self, stream: str, stored_bytes: int) -> set[str]:
         sizes = self.sizes(stream)
         before = {name: size for name, size in self._whole.items() if name.startswith(f"{stream}/")}
