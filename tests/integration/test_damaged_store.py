@@ -99,6 +99,18 @@ def test_jobs_whose_outcomes_the_journal_has_lost_are_named_and_do_not_run_again
     assert runs(cluster) == ["1", "2", "3", "4"]
 
 
+def test_a_submission_cut_short_by_a_crash_stops_nothing_and_its_id_is_not_used(used):
+    cluster = used()
+    pids = [it.pid for it in cluster.client.status().services if it.pid]
+    cluster.process.kill()
+    until(lambda: not any(map(alive, pids)))
+    (cluster.state / "connect.json").unlink()
+    with open(blocks(cluster.store, "SUBMISSIONS")[-1], "ab") as block:
+        block.write((200).to_bytes(4, "little") + b"half")
+    assert run_a_new_job(cluster.start()) == "4"
+    assert "if you were given job id 3" in said(cluster)
+
+
 def test_a_store_that_is_gone_is_not_taken_for_a_new_one(used):
     cluster = used()
     cluster.stop()

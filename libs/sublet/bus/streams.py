@@ -179,7 +179,7 @@ class Streams:
         found = await self._ensure(config.evolve(subjects=["closed"]) if last_id else config, update=False)
         if found.state.last_seq < last_id:
             await self.drop_before(SUBMISSIONS, last_id + 1)
-        if found.config.subjects != config.subjects:
+        if found.config.subjects != config.subjects or found.config.first_seq:
             with self._bus.translating():
                 await self._js.update_stream(config)
 

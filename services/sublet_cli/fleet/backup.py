@@ -40,8 +40,10 @@ async def _jobs(bus: Bus) -> tuple[BackupStart, list[SavedJob], list[SavedSubmis
     streams = Streams(bus)
     for _ in range(_TRIES):
         with suppress(Unreachable):
-            read = streams.read(SUBMISSIONS, f"{subjects.SUBMIT}.*")
-            waiting = {it.sequence: SavedSubmission(it.subject, it.data) async for it in read}
+            waiting = {}
+            if SUBMISSIONS in await streams.extents():  # a fleet that has never had a scheduler lacks it
+                async for it in streams.read(SUBMISSIONS, f"{subjects.SUBMIT}.*"):
+                    waiting[it.sequence] = SavedSubmission(it.subject, it.data)
             replayed = await Journal(bus, streams, "backup").replay()
             if replayed.has_gaps:
                 raise SubletError(JOURNAL_HAS_GAPS)
