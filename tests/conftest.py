@@ -35,6 +35,7 @@ def nats_server(request):
 def _apart_from_the_machine(tmp_path):
     """No test can reach a cluster or a node that it did not start."""
     (tmp_path / "nowhere/node").mkdir(parents=True)
+    (tmp_path / "nowhere/node/executor.lock").touch()
     env = clean_environment() | {
         "SUBLET_STATE": str(tmp_path / "nowhere"),
         "no_proxy": "127.0.0.1",

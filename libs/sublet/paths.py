@@ -15,6 +15,7 @@ NODE_DIR = "node"
 # In a node's folder.
 CLAIMS_DIR = "claims"
 CONTROL_SOCKET = "control.sock"
+EXECUTOR_LOCK = "executor.lock"
 HEALTH_SOCKET = "health.sock"
 OWNER_SOCKET = "owner.sock"
 SENSOR_SOCKET = "sensor.sock"
@@ -45,15 +46,20 @@ def own_node_dir() -> str:
 
 
 def node_dirs(state: str | os.PathLike[str] | None = None) -> list[str]:
-    """The nodes on this machine that an owner should talk to. Never empty.
+    """The folders of the nodes on this machine that a caller means. Never empty.
 
     A state folder that was named, and has a node, is the only answer. Otherwise both kinds count,
     so that a personal cluster tried once does not hide the fleet's node from its user for ever.
     """
     personal = os.path.join(state_dir(state), NODE_DIR)
-    if (state or os.environ.get("SUBLET_STATE")) and os.path.isdir(personal):
+    if (state or os.environ.get("SUBLET_STATE")) and has_a_node(personal):
         return [personal]
     return [path for path in (FLEET_NODE_DIR, personal) if os.path.isdir(path)] or [personal]
+
+
+def has_a_node(node_dir: str) -> bool:
+    """Whether an executor has run there. The folder alone does not show that, since a claim may have made it."""
+    return any(os.path.lexists(os.path.join(node_dir, name)) for name in (EXECUTOR_LOCK, OWNER_SOCKET))
 
 
 def kept_dir(node_dir: str) -> str:

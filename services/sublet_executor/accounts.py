@@ -31,6 +31,10 @@ class Accounts:
         self._names: dict[int, str] = {}
         self._look_up(os.getuid())
 
+    @property
+    def anyone_may_claim(self) -> bool:
+        return self._owners is None
+
     def may_claim(self, uid: int) -> bool:
         return self._owners is None or uid in self._owners or uid == 0
 

@@ -59,6 +59,8 @@ class Checkpoints:
         self.busy: set[asyncio.Task[None]] = set()
         try:
             folders.make_root(self.scratch)
+            if (config.guest_user or config.guest_users) and not os.stat(above).st_mode & 0o011:
+                raise SubletError(f"guests' accounts cannot enter {above}; run: chmod o+x {above}")
             for name in os.listdir(self.scratch):
                 self.threads.submit(folders.remove, os.path.join(self.scratch, name))
         except OSError as error:

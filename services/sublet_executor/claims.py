@@ -10,7 +10,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -53,6 +53,22 @@ class SavedClaims(Versioned, frozen=True):
     ended: tuple[str, ...]
 
 
+def _runs_a_command(request: TakeClaim) -> bool:
+    return request.pid != 1 and claimfiles.follows_a_process(request)
+
+
+def _in_environments(scopes: set[str]) -> Iterator[tuple[TakeClaim, int]]:
+    """The claims that running commands have in their variables, each with its UID."""
+    for pid in procs.all_pids():
+        for entry in os.fsdecode(procs.read(f"/proc/{pid}/environ")).split("\0"):
+            name, _, value = entry.partition("=")
+            claim_id, words = name.removeprefix(markers.VARIABLE), value.split()
+            if claim_id != name and claimfiles.is_id(claim_id) and words[:1] == [str(pid)]:
+                uid = procs.uid(pid)
+                if uid is not None and scopes.intersection(words):
+                    yield TakeClaim(id=claim_id, pid=pid, start_ticks=procs.start_ticks(pid)), uid
+
+
 class ClaimTable:
     def __init__(
         self,
@@ -71,22 +87,37 @@ class ClaimTable:
         self._guest_uids = guest_uids
         self._is_guest = is_guest
         self._apply = apply
-        self._prefixes = [f"claim/{it}/" for it in (markers.key(node_dir), *[markers.MACHINE] * real_gpus)]
+        self._scopes = {markers.key(node_dir), *([markers.MACHINE] if real_gpus else [])}
+        self._prefixes = [f"claim/{scope}/" for scope in self._scopes]
         # The node's folder, after any that it replaced while claims had locks on them.
         self._folders: list[int] = []
         # Ids that are no claim: a guest's, a stranger's, or one that has ended.
         self._ignored: set[str] = set()
+        # Broken claims whose commands may still be running.
+        self._broken: dict[str, TakeClaim] = {}
         self._seen_once: set[str] = set()
         self._markers_due: float | None = None
         self._boot_id = procs.boot_id()
         self._changed = asyncio.Event()
         rule = SetAside("each claim that is still held now takes every GPU")
         self._file = StateFile(Path(node_dir, "claims.json"), SavedClaims, rule)
-        if (saved := self._file.read()) and saved.boot_id == self._boot_id:
-            self._open_folder()
-            self._ignored.update(filter(self.is_marked, saved.ended))
-            for holder in saved.holders:
-                self.take(holder)
+        self._restore(self._file.read())
+
+    def _restore(self, saved: SavedClaims | None) -> None:
+        """Take over from the executor before this one."""
+        holders, ended = (
+            (saved.holders, saved.ended) if saved and saved.boot_id == self._boot_id else ((), ())
+        )
+        self._open_folder()
+        self._ignored.update(filter(self.is_marked, ended))
+        for holder in holders:
+            self.take(holder)
+        for request, uid in _in_environments(self._scopes):
+            if request.id in ended:
+                self._ignored.add(request.id)
+                self._broken[request.id] = request
+            elif request.id not in self.holders and self._may_claim(uid, request.pid):
+                self.take(Holder(request, uid, request.pid, now().wall, explained=False))
 
     async def keep_saved(self) -> None:
         await self._file.keep(
@@ -132,7 +163,7 @@ class ClaimTable:
             self._ignored.add(claim_id)
 
     def end(self, claim_id: str) -> None:
-        del self.holders[claim_id]
+        self._broken[claim_id] = self.holders.pop(claim_id).request
         self._ignored.add(claim_id)
         self._node.claim_ended(claim_id, now())
         self._remove_file(claim_id)
@@ -189,31 +220,34 @@ class ClaimTable:
     def _consider_markers(self, in_files: set[str]) -> None:
         starting = self._markers_due is None
         names = {name.rpartition("/")[2]: name for name in markers.names(*self._prefixes)}
-        new = set(filter(claimfiles.is_id, names)) - self._ignored - self.holders.keys()
-        for claim_id in new if starting else new & self._seen_once:
-            try:
-                found = markers.taken_by(names[claim_id])
-            except BlockingIOError:  # the name has been asked too often to say whose it is
-                found = None
-                if starting:
-                    self._guess(claim_id, None, 0)
-            if found and self._may_claim(found[1], found[0]):
-                self._guess(claim_id, found[1], found[0])
-            else:
-                self.ignore(claim_id)
-        self._seen_once = new
         locked = {it for folder in self._folders for it in markers.locked_claims(folder)}
-        if (
-            starting
-        ):  # a lock names nobody, so it is believed only while there is no guest that could have made it
-            known = set(map(markers.claim_byte, (*self.holders, *self._ignored)))
-            for claim_id in locked:
-                if markers.claim_byte(claim_id) not in known:
-                    self._guess(claim_id, None, 0)
-        held = set(map(markers.claim_byte, locked))
-        self._ignored = {
-            it for it in self._ignored if it in in_files or it in names or markers.claim_byte(it) in held
-        }
+        known = self._ignored | self.holders.keys()
+        new = set(filter(claimfiles.is_id, names)) - known
+        for claim_id in new | (names.keys() & self.holders.keys()) if starting else new & self._seen_once:
+            self._consider_name(claim_id, names[claim_id], starting)
+        explained = set(map(markers.claim_byte, known | new))
+        unnamed = {it for it in locked if markers.claim_byte(it) not in explained}
+        # A lock names nobody, so it is believed only if no guest can have made it, nor a user who may not claim.
+        if starting or (self._accounts.anyone_may_claim and not self._node.leases):
+            for claim_id in unnamed if starting else unnamed & self._seen_once:
+                self._guess(claim_id, None, 0)
+        self._seen_once = new | unnamed
+        self._broken = {it: request for it, request in self._broken.items() if _runs_a_command(request)}
+        present, held = in_files | names.keys() | self._broken.keys(), set(map(markers.claim_byte, locked))
+        self._ignored = {it for it in self._ignored if it in present or markers.claim_byte(it) in held}
+
+    def _consider_name(self, claim_id: str, name: str, starting: bool) -> None:
+        try:
+            found = markers.taken_by(name)
+        except BlockingIOError:  # the name has been asked too often to say whose it is
+            if starting and claim_id not in self.holders:
+                self._guess(claim_id, None, 0)
+        else:
+            if claim_id not in self.holders and found and self._may_claim(found[1], found[0]):
+                self._guess(claim_id, found[1], found[0])
+            elif claim_id in self.holders and not found and not self.holders[claim_id].request.start_ticks:
+                self.end(claim_id)  # its owner let go, and only a forked child's copy keeps the name
+        self.ignore(claim_id)
 
     def _guess(self, claim_id: str, uid: int | None, pid: int) -> None:
         self.take(Holder(TakeClaim(id=claim_id, pid=pid), uid, pid, now().wall, explained=False))

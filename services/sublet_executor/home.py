@@ -29,7 +29,7 @@ class NodeFolder:
     def __init__(self, config: Config) -> None:
         """Become this node's only executor, and clear what the last one left."""
         self._path = Path(config.node.directory)
-        self._lock = FolderLock(self._path / "executor.lock")
+        self._lock = FolderLock(self._path / paths.EXECUTOR_LOCK)
         try:
             self._set_up()
         except OSError as error:
@@ -87,7 +87,7 @@ class SavedDrains:
         self._file = StateFile(
             Path(node_dir, "drains.json"),
             SetDrains,
-            Refuse("nothing is lent until the scheduler answers, or it is deleted"),
+            Refuse("nothing is lent until the scheduler answers; with no fleet, stop the node and delete it"),
         )
 
     def load(self) -> tuple[Drain, ...]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sublet import hierarchies, procs
 from sublet.contracts.base import Versioned
+from sublet.owner import markers
 from sublet.state_file import SetAside, StateFile
 from sublet_executor import cgroups
 
@@ -30,9 +31,8 @@ def note_file(node_dir: str) -> StateFile[CgroupNote]:
 
 
 def mark(node_dir: str) -> str:
-    """The inode tells this node from one in a container that has the same path."""
-    found = os.stat(node_dir)
-    return f"{node_dir}:{found.st_dev}:{found.st_ino}"
+    """The key tells this node from one in a container that has the same path."""
+    return f"{node_dir}:{markers.key(node_dir)}"
 
 
 def _kill_marked(node_dir: str) -> int:

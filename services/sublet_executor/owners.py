@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 _MAX_CONNECTIONS = 256
 _MAX_REQUESTS_PER_CONNECTION = 16
-_MAX_CLAIMS_PER_USER = 4096
+_MAX_CLAIMS_PER_USER = 1024
 # A node that cannot look for claims starts no guest. If that lasts this long, it evicts those that it has.
 _DOUBT_SECONDS = 1.0
 
@@ -120,7 +120,7 @@ class Owners:
                 peer.link.catch_up()
             self.claims.find_unannounced()
         except OSError as error:
-            self._make_room()
+            self._make_room()  # the limit on descriptors may have been lowered
             return f"the node cannot look for claims: {error}"
         return None
 

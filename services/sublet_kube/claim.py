@@ -12,7 +12,7 @@ import msgspec
 from sublet import paths, procs, sockets
 from sublet.contracts.base import Message, encode
 from sublet.contracts.node import Claims, DeviceView, EndClaim, ListClaims, TakeClaim
-from sublet.owner import files, markers
+from sublet.owner import markers
 
 _PREFIX = "kube"
 _ANSWER_SECONDS = 0.2
@@ -34,10 +34,13 @@ class PodsClaim:
             self._request = TakeClaim(id=claim_id, pid=1, view=view, start_ticks=procs.start_ticks(1))
             self._mark(markers.for_claim(markers.key(self._node_dir), self._node_dir, claim_id))
         # Each of these is done again until it has worked, since the executor or the disk may be away.
-        if not (self._folder / self._request.id).exists():
-            self._tell(self._request)
-            files.write(self._node_dir, self._request.id, encode(self._request))
-        self._end_all(but=self._request.id)
+        try:
+            if not (file := self._folder / self._request.id).exists():
+                self._tell(self._request)
+                self._folder.mkdir(parents=True, exist_ok=True)
+                paths.write_atomically(file, encode(self._request), 0o644)
+        finally:
+            self._end_all(but=self._request.id)
         return changed
 
     def release(self) -> bool:

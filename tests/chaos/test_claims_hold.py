@@ -13,25 +13,32 @@ import threading
 import pytest
 
 from sublet import sockets
+from sublet.link import Link
 from tests.support.cluster import AS_NOBODY, SUBLET, alive, until
 from tests.support.needs import need_program, need_root
 from tests.support.network import Network
 
 IN_PYTHON = "import sublet\nwith sublet.claim([0], strict=True): print('holding', flush=True); input()"
+FORKS_A_WORKER = """
+import os, time, sublet
+with sublet.claim():
+    worker = os.fork() or time.sleep(100)
+    input("holding\\n")
+print("left", worker, sep="\\n")
+"""
 CLOSES_DESCRIPTORS = "import os; os.closerange(3, 999); print('holding', flush=True); input()"
 
 
 def hold_gpu_0(cluster, how):
-    if how == "in Python":
-        owner = cluster.spawn(sys.executable, "-c", IN_PYTHON)
-        assert owner.stdout.readline() == "holding\n"
-        return owner
+    if how == "by the command":
+        return cluster.hold("--gpu=0")
     if how == "closing its descriptors":
         return cluster.hold("--gpu=0", command=[sys.executable, "-c", CLOSES_DESCRIPTORS])
-    if how == "from another network":  # as in a container that has the node's folder
+    if elsewhere := how == "from another network":  # as in a container that has the node's folder
         need_root()
-        return cluster.hold("--gpu=0", prefix=["unshare", "--net"])
-    return cluster.hold("--gpu=0")
+    owner = cluster.spawn(*(["unshare", "--net"] if elsewhere else []), sys.executable, "-c", IN_PYTHON)
+    assert owner.stdout.readline() == "holding\n"
+    return owner
 
 
 def assert_holds_until_its_owner_ends(cluster, *owners):
@@ -101,7 +108,7 @@ def test_a_claim_outlasts_the_deletion_of_its_files_and_then_a_restart(up, how):
     assert_holds_until_its_owner_ends(cluster, owner)
 
 
-@pytest.mark.parametrize("how", ["by the command", "from another network"])
+@pytest.mark.parametrize("how", ["by the command", "closing its descriptors", "from another network"])
 def test_a_claim_made_on_a_full_disk_outlasts_a_restart(disk, up, how):
     cluster = up(state=disk.path / "state")
     _, (pid,) = cluster.start_guest("plain", gpus=2, requeue=False)
@@ -117,20 +124,48 @@ def test_a_claim_made_on_a_full_disk_outlasts_a_restart(disk, up, how):
     assert_holds_until_its_owner_ends(cluster, owner)
 
 
-def test_a_broken_claim_stays_broken_after_a_restart(up):
+@pytest.mark.parametrize("how", ["by the command", "closing its descriptors"])
+def test_a_broken_claim_stays_broken_after_a_restart(up, how):
     cluster = up()
-    cluster.hold()
+    hold_gpu_0(cluster, how)
     cluster.client.unclaim(claim_id := cluster.client.claims()[0].id)
     until(lambda: f'"ended":["{claim_id}"]' in (cluster.state / "node/claims.json").read_text())
     restart_executor(cluster)
     assert (cluster.client.run(["true"]).state, cluster.client.claims()) == ("succeeded", [])
 
 
-def test_the_block_ends_a_claim_while_a_forked_worker_lives_on(up):
+@pytest.mark.parametrize("executor", ["running", "killed"])
+def test_the_block_ends_a_claim_while_a_forked_worker_lives_on(up, executor):
     cluster = up()
-    program = "import os, sublet\nwith sublet.claim():\n    os.fork() or os.read(0, 1)\nprint('left', flush=True)\ninput()"
-    assert cluster.spawn(sys.executable, "-c", program).stdout.readline() == "left\n"
-    assert cluster.client.claims() == []
+    owner = cluster.spawn(sys.executable, "-uc", FORKS_A_WORKER)
+    assert owner.stdout.readline() == "holding\n"
+    if executor == "killed":
+        until(lambda: str(owner.pid) in (cluster.state / "node/claims.json").read_text())
+        cluster.keep_down("executor")
+    print(file=owner.stdin, flush=True)
+    assert owner.stdout.readline() == "left\n"
+    cluster.let_recover()
+    assert until(lambda: [cluster.client.claims()]) == [[]]
+    os.kill(int(owner.stdout.readline()), signal.SIGKILL)
+
+
+def test_a_claim_runs_none_of_its_owners_fork_handlers():
+    program = "import os, sublet; os.register_at_fork(before=lambda: print('forked')); sublet.claim().acquire().release()"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, "carrying on" in done.stderr) == (0, "", True)
+
+
+async def test_catching_up_ends_though_the_peer_never_stops_writing():
+    ours, theirs = socket.socketpair()
+    lines = []
+    link = Link(
+        ours, lambda line: len(lines) < 10_000 and (lines.append(line), theirs.send(b"more\n")), lambda: None
+    )
+    theirs.send(b"first\n")
+    link.catch_up()
+    assert 0 < len(lines) < 100
+    link.close()
+    theirs.close()
 
 
 @pytest.mark.parametrize("executor", ["running", "killed"])
@@ -228,6 +263,12 @@ def test_another_accounts_claim_finds_a_personal_cluster_with_real_gpus(machine,
     owner = cluster.hold("--strict", "--gpu=0", prefix=stranger)
     assert not alive(pid)
     assert str(owner.pid) in cluster.sublet("claims", prefix=stranger).stdout
+    for _ in range(2):  # the first leaves a folder there, which is still no node
+        done = cluster.sublet(
+            "claim", "--strict", "--", "true", prefix=[*stranger, f"SUBLET_STATE={scratch}/home/typo"]
+        )
+        assert (done.returncode, done.stderr) == (0, "")
+        (scratch / "home/typo/node/claims").mkdir(parents=True, exist_ok=True)
     cluster.keep_down("executor")
     second = cluster.hold(prefix=stranger)
     cluster.let_recover()

@@ -21,7 +21,7 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 # A working executor speaks several times a second while a claim waits.
 _SILENCE_SECONDS = 2.0
 _REDIAL_SECONDS = 0.02
-# However short the timeout, a node has this long for its first word, and a disk for the claim's file.
+# However short the timeout, a node has this long for its first word.
 _GRACE_SECONDS = 0.2
 _MAX_REPLY_BYTES = 2**16
 _NO_ANSWER = {"held": ["a guest or its memory remains, and the executor does not answer"]}
@@ -158,6 +158,7 @@ class Claim:
             self.release()
             raise
         if across_exec:
+            os.environ[markers.VARIABLE + claim_id] = " ".join([str(self._pid), *self._markers])
             for marker in self._markers.values():
                 for descriptor in marker.descriptors:
                     os.set_inheritable(descriptor, True)
@@ -174,8 +175,8 @@ class Claim:
         while self._sockets:
             with self._sockets.popitem()[1] as sock:
                 sockets.hang_up(sock)
-        if self._files:
-            files.in_another_process(self._remove_files, _GRACE_SECONDS)
+        for path in self._files:
+            files.remove(path)
         try:
             for _, sock in self._nodes.dial(0) if self._nodes else ():
                 with sock:
@@ -220,7 +221,8 @@ class Claim:
                     earlier.close()
                 self._sockets[key] = sock
             for key in found.folders.keys() - answered:
-                self._leave_file(key, found.folders[key], line)
+                if not answered or os.path.isdir(found.folders[key]):
+                    self._leave_file(key, found.folders[key], line)
             # Keepers kill their guests when the executor dies or freezes. Wait for the memory.
             if not found.have_guests(skip=answered):
                 return replies
@@ -231,12 +233,8 @@ class Claim:
     def _leave_file(self, key: str, folder: str, line: bytes) -> None:
         if (path := files.path_of(folder, self._id)) not in self._files:
             self._files.append(path)
-            files.in_another_process(lambda: files.write(folder, self._id, line), _GRACE_SECONDS)
+            files.leave(path, line.decode())
             self._markers[key].show()  # the folder may be new
-
-    def _remove_files(self) -> None:
-        for path in filter(os.path.exists, self._files):
-            os.unlink(path)
 
     def _judge(self, replies: list[dict[str, Any]]) -> None:
         ready = [reply for reply in replies if "gpus" in reply]

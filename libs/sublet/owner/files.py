@@ -1,57 +1,52 @@
-"""A claim's file. It says which GPUs are meant, to an executor that was not there to be asked."""
+"""A claim's file. It says which GPUs are meant, to an executor that was not there to be asked.
 
-from __future__ import annotations
+A shell in the background writes and removes it. While any thread waits for a frozen disk, its process can neither
+execute a command nor exit, and a fork would run the handlers of the owner's libraries.
+"""
 
 import os
 import select
 
 from sublet import paths
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
+_WAIT_MILLISECONDS = 200
 
 
 def path_of(node_dir: str, claim_id: str) -> str:
     return os.path.join(node_dir, paths.CLAIMS_DIR, claim_id)
 
 
-def write(node_dir: str, claim_id: str, request: bytes) -> None:
-    os.makedirs(os.path.join(node_dir, paths.CLAIMS_DIR), exist_ok=True)
-    paths.write_atomically(path_of(node_dir, claim_id), request, 0o644)
+def leave(path: str, request: str) -> None:
+    script = '{ test -d "$1" || mkdir -p "$1"; } && umask 022 && set -C && printf %s "$3" > "$2"'
+    _try_in_background(script, os.path.dirname(path), path, request)
 
 
-def in_another_process(work: Callable[[], None], wait_seconds: float) -> None:
-    """Try some work on a disk, and wait for it no longer than this.
+def remove(path: str) -> None:
+    if os.path.lexists(path):
+        _try_in_background('rm -f "$1"', path)
 
-    A thread would not do. While one waits for a frozen disk, its process can neither execute a command nor exit.
-    """
+
+def _try_in_background(script: str, *arguments: str) -> None:
+    """Wait only briefly for the script. The claim holds whether or not it works."""
     try:
-        finished, unfinished = os.pipe()
+        finished, running = os.pipe()
     except OSError:
         return
     try:
         try:
-            if (child := os.fork()) == 0:
-                _detach(work, unfinished)
+            shell = os.posix_spawn(
+                "/bin/sh",
+                ["sh", "-c", f"exec 2>&1; ({script}) &", "sh", *arguments],
+                {"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
+                file_actions=[(os.POSIX_SPAWN_DUP2, running, 1)],
+            )
         finally:
-            os.close(unfinished)
-        waiter = select.poll()
-        waiter.register(finished)
-        waiter.poll(wait_seconds * 1000)
-        os.waitpid(child, 0)
+            os.close(running)
+        poll = select.poll()
+        poll.register(finished, select.POLLHUP)
+        poll.poll(_WAIT_MILLISECONDS)
+        os.waitpid(shell, 0)
     except OSError:
         return
     finally:
         os.close(finished)
-
-
-def _detach(work: Callable[[], None], keep: int) -> None:
-    """Run the work in a grandchild that holds nothing of the owner's open. Never returns."""
-    try:
-        if os.fork() == 0:
-            os.closerange(0, keep)
-            os.closerange(keep + 1, os.sysconf("SC_OPEN_MAX"))
-            work()
-    finally:
-        os._exit(0)

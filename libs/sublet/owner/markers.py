@@ -22,6 +22,9 @@ import struct
 from binascii import crc32
 
 MACHINE = "machine"
+# With a claim's id, this names a variable of the command that `sublet claim` becomes, which may close its
+# descriptors. The value is the command's PID, then each NODE.
+VARIABLE = "SUBLET_CLAIM_"
 REAL, SIMULATED = "real", "simulated"
 
 _NOT_THERE = (FileNotFoundError, NotADirectoryError, PermissionError)

@@ -62,7 +62,7 @@ def find(state: str | os.PathLike[str] | None) -> Nodes:
     """A state folder that was named, and has a node, is the only answer."""
     named = os.path.join(paths.state_dir(state), paths.NODE_DIR)
     if (state or os.environ.get("SUBLET_STATE")) and (
-        os.path.isdir(named) or markers.names(f"owners/{markers.key(named)}/")
+        paths.has_a_node(named) or markers.names(f"owners/{markers.key(named)}/")
     ):
         return Nodes([named], whole_machine=False)
     return Nodes(paths.node_dirs(state), whole_machine=True)
