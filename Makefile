@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test test-systemd lint bench soak chaos schemas clean
+.PHONY: demo install test test-systemd lint bench soak chaos sweep schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -36,7 +36,10 @@ soak: .venv/installed-dev
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ hyperqueue==0.27.0
 
 chaos: .venv/installed-dev
-	CHAOS_JOBS=2000 CHAOS_FAULTS=50 $(BIN)/pytest tests/chaos/test_fleet_chaos.py -k seeded -s
+	CHAOS_JOBS=2000 CHAOS_FAULTS=$(or $(FAULTS),50) $(BIN)/pytest tests/chaos/test_fleet_chaos.py -k seeded -s
+
+sweep: .venv/installed-dev
+	SWEEP_EVERY_CASE=1 $(BIN)/pytest tests/chaos/test_sweep.py --numprocesses 2 -rP $(ARGS)
 
 schemas: .venv/installed
 	$(BIN)/python tools/schemas.py

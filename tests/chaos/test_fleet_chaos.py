@@ -1,8 +1,9 @@
 """A whole fleet on a network of its own, judged from what its guests recorded. `make chaos` is the long form."""
 
-import fcntl
 import os
 import random
+import resource
+import shutil
 import signal
 import subprocess
 import threading
@@ -10,77 +11,63 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
 import sublet
-from tests.support.cluster import until
+from tests.support.cluster import remove_cgroups_of, until
+from tests.support.disk import Disk
 from tests.support.needs import need_program, need_root
 from tests.support.network import Network
+from tests.support.promises import GUEST, Records, broken_promises
 
 JOBS, FAULTS, SEED = (
-    int(os.environ.get(f"CHAOS_{name}", short)) for name, short in (("JOBS", 200), ("FAULTS", 8), ("SEED", 1))
+    int(os.environ.get(f"CHAOS_{name}", short))
+    for name, short in (("JOBS", 200), ("FAULTS", 10), ("SEED", 1))
 )
 BROKERS, SCHEDULERS, NODES = ("b1", "b2", "b3"), ("s1", "s2"), ("n1", "n2", "n3", "n4")
-# A guest locks a file that stands for its GPU. The lock lasts exactly as long as any process of the guest.
-GUEST = """
-    trap '' TERM; exec 9>> "$CUDA_VISIBLE_DEVICES"
-    flock -n 9 || echo "shared $SUBLET_JOB_ID $SUBLET_ATTEMPT" >> record
-    echo "start $SUBLET_JOB_ID $SUBLET_ATTEMPT" >> record
-    (setsid sleep 60 &); sleep "$0"
-    echo "done $SUBLET_JOB_ID $SUBLET_ATTEMPT" >> record
-"""
+_CATCH_UP_SECONDS = 5
+KINDS = ("kill", "freeze", "partition", "restart", "full disk", "lost file", "few descriptors")
 
 
 class Site:
-    def __init__(self, fleet, network, **node_settings):
+    def __init__(self, fleet, network, disks, **node_settings):
         self.network, self.fleet = network, fleet(brokers=3, nodes=NODES, network=network)
-        self._node_settings = node_settings
-        self.records = self.fleet.folder / "records"
-        self.records.mkdir()
+        self._node_settings, self.disks = node_settings, disks
         for host in (*BROKERS, *SCHEDULERS, *NODES):
             self.boot(host)
         self.client = self.fleet.until_harvestable(2 * len(NODES)).client()
         self.gpus = until(self.client.gpus)
-        for name in ("record", *(gpu.uuid for gpu in self.gpus)):
-            (self.records / name).touch()
-            (self.records / name).chmod(0o666)
+        self.records = Records(self.fleet.folder / "records", self.gpus)
 
-    def boot(self, host):
+    def folder_of(self, host):
+        return self.disks[host].path / host
+
+    def boot(self, host, *flags):
         if host in BROKERS:
-            self.fleet.start_broker(host)
+            self.fleet.start_broker(host, "--store", self.folder_of(host), *flags)
         elif host in SCHEDULERS:
             self.fleet.start_scheduler(host, scheduler_node_timeout=11)
         else:  # each node's monotonic clock is days from the others'
             skew = ["unshare", "--time", f"--monotonic={100_000 * int(host[1])}"]
-            self.fleet.start_node(host, prefix=skew, harvest_stop_grace=0.5, **self._node_settings)
+            self.fleet.start_node(
+                host, prefix=skew, state=self.folder_of(host), harvest_stop_grace=0.5, **self._node_settings
+            )
 
     def submit(self, seconds, **options):
-        return self.client.submit(["sh", "-c", GUEST, str(seconds)], cwd=self.records, check=False, **options)
+        return self.records.submit(self.client, seconds, **options)
 
     def claim(self, gpu):
-        return sublet.claim([gpu.uuid], state=self.fleet.folder / gpu.node)
+        """Half the GPUs' owners are on the node's own network, and the others as if in a container."""
+        claim = sublet.claim([gpu.uuid], state=self.folder_of(gpu.node))
+        return self.network.on(gpu.node if gpu.index else "desk", claim.acquire)
 
-    def has_guest(self, gpu, for_seconds=0):
-        """While this looks, a guest that starts finds the GPU shared."""
-        with open(self.records / gpu.uuid) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-            time.sleep(for_seconds)
-            return False
-
-    def owner_returns(self, gpu):
+    def owner_returns(self, gpu, seconds=0.2):
         with self.claim(gpu):
-            line = "intruder" if self.has_guest(gpu, 0.2) else "claimed"
-        with open(self.records / "record", "a") as record:
-            record.write(f"{line} {gpu.node} {gpu.index}\n")
+            self.records.owner_uses(gpu, seconds)
 
-    def lines(self):
-        return Counter(tuple(line.split()) for line in (self.records / "record").read_text().splitlines())
-
-    def fault(self, kind, host, service, seconds):
+    def fault(self, kind, host, service, seconds, dice):
         if kind == "partition":
             self.network.cut(host)
             time.sleep(seconds)
@@ -89,34 +76,39 @@ class Site:
             self.fleet.signal(host, signal.SIGKILL)
             time.sleep(seconds)
             self.boot(host)
+        elif kind == "full disk":
+            self.disks[host].fill()
+            time.sleep(seconds)
+            self.disks[host].make_room()
+        elif kind == "lost file":
+            lost = dice.choice(sorted(self.folder_of(host).rglob("*")))
+            shutil.rmtree(lost, ignore_errors=True) if lost.is_dir() else lost.unlink(missing_ok=True)
+            time.sleep(seconds)
+            if host in BROKERS:  # as docs/recovery.md says, and one at a time
+                self.fleet.stop(host)
+                self.boot(host, "--accept-loss")
+                until(lambda: self.fleet.pid(host, "nats"))
+                until(
+                    lambda: list(self.folder_of(host).glob("jetstream/*/streams/JOURNAL/msgs/*.blk")),
+                    seconds=90,
+                )
+                time.sleep(_CATCH_UP_SECONDS)
         else:
-            pid = until(lambda: self.fleet.pid(host, service))
-            os.kill(pid, signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-            time.sleep(seconds if kind == "freeze" else 0)
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
+            with suppress(ProcessLookupError):  # it may be ending by itself
+                self._hurt(until(lambda: self.fleet.pid(host, service)), kind, seconds, dice)
 
-
-def faults_in(lines, acknowledged, jobs, outcomes_seen):
-    """Every broken promise."""
-    by_id, found = {job.id: job for job in jobs}, set()
-    found |= {f"a GPU was shared by job {job}" for kind, job, _ in lines if kind == "shared"}
-    found |= {
-        f"a guest was on {node} after a claim returned" for kind, node, _ in lines if kind == "intruder"
-    }
-    found |= {
-        f"a lease of job {line[1]} started twice"
-        for line, count in lines.items()
-        if line[0] == "start" and count > 1
-    }
-    for job_id in acknowledged:
-        job = by_id.get(job_id)
-        if not (job and job.state == "succeeded" and lines["done", job_id, str(job.attempts[-1].number)]):
-            found.add(f"job {job_id} was lost")
-    outcomes = Counter(
-        job_id for job_id, *_ in outcomes_seen | {(job.id, job.state, job.ended_at) for job in jobs}
-    )
-    return found | {f"job {job_id} has two outcomes" for job_id, count in outcomes.items() if count > 1}
+    def _hurt(self, pid, kind, seconds, dice):
+        if kind == "few descriptors":
+            limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, (dice.choice([3, 16, 32]), limits[1]))
+            time.sleep(seconds)
+            resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        elif kind == "freeze":
+            os.kill(pid, signal.SIGSTOP)
+            time.sleep(seconds)
+            os.kill(pid, signal.SIGCONT)
+        else:
+            os.kill(pid, signal.SIGKILL)
 
 
 @pytest.fixture
@@ -129,11 +121,20 @@ def network():
 
 
 @pytest.fixture
-def site(network, fleet):
-    return lambda **settings: Site(fleet, network, **settings)
+def disks(scratch):
+    made = {host: Disk(scratch / f"disk-{host}", mib=512) for host in (*BROKERS, *NODES)}
+    yield made
+    for disk in made.values():
+        remove_cgroups_of(disk.path)
+        disk.close()
 
 
-@pytest.mark.timeout(300 + JOBS // 2)
+@pytest.fixture
+def site(network, disks, fleet):
+    return lambda **settings: Site(fleet, network, disks, **settings)
+
+
+@pytest.mark.timeout(300 + JOBS // 2 + 5 * FAULTS)
 def test_a_seeded_run_of_faults_breaks_no_promise(site):
     site, dice, calm = site(), random.Random(SEED), threading.Event()
     acknowledged, outcomes_seen, faults_done = [], set(), Counter()
@@ -147,9 +148,10 @@ def test_a_seeded_run_of_faults_breaks_no_promise(site):
             with suppress(sublet.Unreachable):
                 acknowledged.append(site.submit(dice.choice([0, 0.1, 0.5])))
 
-    def own(dice):
+    def own(gpus, dice):
         while not calm.wait(dice.uniform(0.2, 1)):
-            site.owner_returns(dice.choice(site.gpus))
+            # Some claims last long enough for a fault to come and go under them.
+            site.owner_returns(dice.choice(gpus), dice.choice([0.2, 0.2, 0.2, 5]))
 
     def look():
         while not calm.wait(2):
@@ -158,14 +160,18 @@ def test_a_seeded_run_of_faults_breaks_no_promise(site):
                     (it.id, it.state, it.ended_at) for it in site.client.jobs(limit=300) if it.finished
                 )
 
-    with ThreadPoolExecutor() as threads:
-        work = [threads.submit(job, random.Random(SEED + n)) for n, job in enumerate((submit, own, own))]
+    owners = [partial(own, site.gpus[half::2]) for half in (0, 1)]
+    with ThreadPoolExecutor(16) as threads:
+        work = [threads.submit(job, random.Random(SEED + n)) for n, job in enumerate((submit, *owners))]
         work.append(threads.submit(look))
         try:
             busy = {}
             for number in range(FAULTS):
                 hosts = (BROKERS, NODES, SCHEDULERS, NODES)[number % 4]
-                host, kind = dice.choice(hosts), dice.choice(["kill", "freeze", "partition", "restart"])
+                host = dice.choice(hosts)
+                # A scheduler keeps no files. Each kind comes once before any comes twice.
+                kinds = [it for it in KINDS if host in site.disks or it not in ("full disk", "lost file")]
+                kind = dice.choice([it for it in kinds if not faults_done[it]] or kinds)
                 service = {
                     BROKERS: "nats",
                     SCHEDULERS: "scheduler",
@@ -175,10 +181,13 @@ def test_a_seeded_run_of_faults_breaks_no_promise(site):
                 lane = "brokers" if hosts is BROKERS else host
                 if lane in busy:
                     busy[lane].result()
-                busy[lane] = threads.submit(site.fault, kind, host, service, dice.uniform(1, 14))
+                busy[lane] = threads.submit(
+                    site.fault, kind, host, service, dice.uniform(1, 14), random.Random(dice.random())
+                )
                 work.append(busy[lane])
                 faults_done[kind] += 1
-                time.sleep(dice.uniform(2, 4))
+                print(f"{time.strftime('%T')} fault {number + 1}: {kind} on {host}", flush=True)
+                time.sleep(dice.uniform(1, 3))
             for fault in busy.values():
                 fault.result()
         finally:
@@ -189,25 +198,26 @@ def test_a_seeded_run_of_faults_breaks_no_promise(site):
         lambda: site.client.job(acknowledged[-1]) and not site.client.jobs(states=["queued", "running"]),
         seconds=120 + JOBS / 5,
     )
-    jobs, lines = until(site.client.jobs), site.lines()
+    jobs, lines = until(site.client.jobs), site.records.lines()
     attempts = Counter(attempt.reason for job in jobs for attempt in job.attempts)
     claims = sum(count for line, count in lines.items() if line[0] == "claimed")
     print(f"\nseed {SEED}: {len(acknowledged)} jobs, {dict(faults_done)}, {claims} claims, {dict(attempts)}")
-    assert faults_in(lines, acknowledged, jobs, outcomes_seen) == set()
-    assert claims >= FAULTS
+    assert broken_promises(lines, acknowledged, jobs, outcomes_seen) == set()
+    assert claims >= FAULTS / 2
+    assert faults_done.keys() == set(KINDS)
 
     # The same checker, on the same fleet, must see a guest that Sublet does not control.
     gpu, env = site.gpus[0], {"SUBLET_JOB_ID": jobs[0].id, "SUBLET_ATTEMPT": str(jobs[0].attempts[-1].number)}
     rogue = ["sh", "-c", GUEST.replace("(setsid sleep 60 &); sleep", "read"), "line"]
     env |= {"CUDA_VISIBLE_DEVICES": gpu.uuid}
-    until(lambda: not site.has_guest(gpu))
-    with subprocess.Popen(rogue, cwd=site.records, env=env, stdin=subprocess.PIPE):
-        until(lambda: site.lines() != lines)
-        subprocess.run(rogue, cwd=site.records, env=env, input=b"")
+    until(lambda: not site.records.has_guest(gpu))
+    with subprocess.Popen(rogue, cwd=site.records.folder, env=env, stdin=subprocess.PIPE):
+        until(lambda: site.records.lines() != lines)
+        subprocess.run(rogue, cwd=site.records.folder, env=env, input=b"")
         site.owner_returns(gpu)
-    planted = faults_in(site.lines(), acknowledged, jobs[:-1], {(jobs[1].id, "failed", 0)})
+    planted = broken_promises(site.records.lines(), acknowledged, jobs[:-1], {(jobs[1].id, "failed", 0)})
     assert {text.split()[-1] for text in planted} >= {jobs[0].id, "returned", "twice", "outcomes"}
-    assert f"job {acknowledged[0]} was lost" in faults_in(lines, acknowledged[:1], [], set())
+    assert f"job {acknowledged[0]} was lost" in broken_promises(lines, acknowledged[:1], [], set())
 
 
 def test_a_node_cut_off_from_everything_still_evicts_and_expires_and_reconciles_later(site):
@@ -217,12 +227,12 @@ def test_a_node_cut_off_from_everything_still_evicts_and_expires_and_reconciles_
     for node in set(NODES) - {first.node}:
         site.client.drain(node)
     other_id = site.submit(99)
-    until(lambda: sum(line[0] == "start" for line in site.lines()) == 2)
+    until(lambda: sum(line[0] == "start" for line in site.records.lines()) == 2)
     claimed, expiring = (gpu for gpu in site.gpus if gpu.node == first.node)
     site.network.cut(first.node)
     with site.claim(claimed) as held:
-        assert (held.confirmed, site.has_guest(claimed)) == (True, False)
-    until(lambda: not site.has_guest(expiring))
+        assert (held.confirmed, site.records.has_guest(claimed)) == (True, False)
+    until(lambda: not site.records.has_guest(expiring))
     until(lambda: {site.client.job(it).attempts[0].status for it in (job_id, other_id)} == {"lost"})
     site.network.mend(first.node)
     until(
