@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sublet import SubletError
-from sublet_cli.cluster import nats_server as server
+from sublet_supervisor.broker import nats_binary
 from tests.support import stand_in
 from tests.support.cluster import Cluster, clean_environment, remove_cgroups_of
 from tests.support.disk import Disk
@@ -25,10 +25,10 @@ settings.load_profile("seeded")
 def nats_server(request):
     """One that is installed or cached already, or else one fetched into pytest's own cache."""
     try:
-        return server.find(may_fetch=False, say=print)
+        return nats_binary.find(may_fetch=False, say=print)
     except SubletError:
         with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(request.config.cache.mkdir("nats"))):
-            return server.find(may_fetch=True, say=print)
+            return nats_binary.find(may_fetch=True, say=print)
 
 
 @pytest.fixture(autouse=True)

@@ -21,10 +21,10 @@ except ModuleNotFoundError as error:
         f"{error}; install it with: pip install 'sublet[parsl]'", name=error.name
     ) from None
 
-from sublet import procs
 from sublet.errors import JobRejected, SubletError
-from sublet.futures.calls import Verdict
 from sublet.futures.executor import Executor, Submitter, TaskOptions
+from sublet.futures.pickling import TaskResult
+from sublet.host import processes
 
 _RANK_KEYS = ("num_nodes", "num_ranks", "ranks_per_node")
 _KEYS = ("gpus", "cores", "memory", "priority", "running_time_min", *_RANK_KEYS)
@@ -157,7 +157,7 @@ class _Serialized:
         return deserialize, (self._data,)
 
 
-def _run(app: bytes) -> Verdict:
+def _run(app: bytes) -> TaskResult:
     """On a worker. Parsl leaves a timed-out app's processes running, so they are killed here.
 
     Any that have left this process's tree go with the worker's job.
@@ -167,5 +167,5 @@ def _run(app: bytes) -> Verdict:
     if isinstance(error, MissingOutputs) and os.environ.get("RANK", "0") != "0":
         error = None  # they may be rank 0's to write, and it checks too
     if timed_out := isinstance(error, AppTimeout):
-        procs.signal_descendants(os.getpid(), signal.SIGKILL)
-    return Verdict(_Serialized(result), failed=error is not None, spent=timed_out)
+        processes.signal_descendants(os.getpid(), signal.SIGKILL)
+    return TaskResult(_Serialized(result), failed=error is not None, spent=timed_out)

@@ -11,8 +11,8 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from sublet import paths, procs
 from sublet.errors import SubletError
+from sublet.host import paths, processes
 
 MEMORY_BYTES = 80 * 2**30
 MODEL = "Simulated GPU"
@@ -74,7 +74,7 @@ def impair(gpus: Iterable[int | str], impairment: Impairment) -> None:
 
 
 def impairment_in(gpu_folder: str) -> str:
-    return procs.read(os.path.join(gpu_folder, _IMPAIRMENT_FILE)).decode(errors="replace") or "none"
+    return processes.read(os.path.join(gpu_folder, _IMPAIRMENT_FILE)).decode(errors="replace") or "none"
 
 
 def impairment_of(gpu: int | str) -> str:

@@ -4,21 +4,20 @@ import importlib
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from sublet import __version__
-from sublet_cli import output
+from sublet import __version__, console
 
 _COMMANDS = {
     "Run jobs": {
         "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"]
     },
-    "Watch": {"terminal": ["top", "trace", "completion"]},
+    "Watch": {"watch": ["top", "trace"], "completion": ["completion"]},
     "Own GPUs": {"owners": ["claim", "claims", "unclaim"], "slurm": ["slurm"]},
     "Run a cluster": {
         "cluster": ["up", "status", "gpus"],
         "fleet": ["doctor", "drain", "undrain", "backup", "restore"],
     },
-    "See the whole": {"overview": ["web", "report"]},
-    "Plan": {"placement": ["export_trace", "replay"]},
+    "See the whole": {"web": ["web"], "report": ["report"]},
+    "Plan": {"replay": ["export_trace", "replay"]},
     "Keep use fair": {"policies": ["policy", "violations", "pardon"]},
     "Check GPUs": {"health": ["health", "pulse", "pulses", "quarantine"]},
     "Run a fleet": {"fleet": ["init", "broker", "scheduler", "node", "gateway", "kube", "warden", "user"]},
@@ -76,9 +75,9 @@ def _unless_off(default: object) -> str | None:
 
 def run(arguments: list[str]) -> int:
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    as_json = output.wants_json("--json" in own)
+    as_json = console.wants_json("--json" in own)
     try:
-        return output.exit_code_of(
+        return console.exit_code_of(
             lambda: build(*arguments[:1])(arguments, exit_on_error=False, print_error=False), as_json
         )
     except CycloptsError as error:
@@ -86,5 +85,5 @@ def run(arguments: list[str]) -> int:
         command = " ".join(["sublet", *(error.command_chain or ())])
         takes_command = "COMMAND" in _ARGUMENTS.get(command.split()[-1], "") and "--" not in arguments
         advice = " Put -- before your own command." if takes_command else ""
-        output.fail(f"{str(error).strip()}{advice} See: {command} --help", as_json)
+        console.fail(f"{str(error).strip()}{advice} See: {command} --help", as_json)
         return 2

@@ -8,18 +8,18 @@ def main() -> None:
     gc.set_threshold(10_000, 20, 100)  # collecting during imports takes a tenth of the start-up
     arguments = sys.argv[1:]
     if arguments[:1] == ["claim"]:
-        from sublet_cli import claim
+        from sublet_cli.fast import claim
 
         if (code := claim.run_if_plain(arguments[1:])) is not None:
             sys.exit(code)
     elif arguments in (["slurm", "prolog"], ["slurm", "epilog"]):
-        from sublet_cli.slurm import hooks
+        from sublet_slurm import hooks
 
         sys.exit(hooks.run(arguments[1]))
     elif arguments in (["jobs"], ["jobs", "--json"]):
-        from sublet_cli import listing
+        from sublet_cli.fast import jobs
 
-        sys.exit(listing.run("--json" in arguments))
+        sys.exit(jobs.run("--json" in arguments))
 
     from sublet_cli import app
 

@@ -1,4 +1,4 @@
-from sublet import service
+from sublet.daemon import main
 from sublet_executor.service import serve
 
-service.run("executor", serve)
+main.run("executor", serve)

@@ -1,4 +1,4 @@
-"""The executor's shell: events go into `Node`, and its effects are carried out, kills first."""
+"""The executor's shell: events go into `NodeState`, and its effects are carried out, kills first."""
 
 import asyncio
 import logging
@@ -13,9 +13,9 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from sublet import paths
-from sublet.bus.session import stay_connected
+from sublet.bus.reconnect import stay_connected
 from sublet.contracts.base import MAX_TEXT_CHARACTERS, encode
+from sublet.contracts.control_api import Tenancy, Tenant
 from sublet.contracts.gpus import HEARTBEAT_SECONDS
 from sublet.contracts.leases import (
     ExecutorStatus,
@@ -26,38 +26,41 @@ from sublet.contracts.leases import (
     LeaseStarted,
     Start,
 )
-from sublet.contracts.node import FromSensor, Guest, Holds, PulseEnded, StartPulse, Tenancy, Tenant
+from sublet.contracts.sensor_link import FromSensor, Guest, Holds, PulseEnded, StartPulse
+from sublet.daemon.main import Context
 from sublet.errors import SubletError
-from sublet.link import Link
-from sublet.listener import FolderListener
+from sublet.host import paths
+from sublet.host.event_loop import first_of, now, pause
+from sublet.host.line_socket import LineSocket
+from sublet.host.unix_listener import FolderListener
 from sublet.owner import markers
-from sublet.service import Context, first_of, now, pause
 from sublet.telemetry import tracing
-from sublet_executor import home, lease, ranks
-from sublet_executor.caps import Caps
-from sublet_executor.checkpoints import Checkpoints, Workspace
-from sublet_executor.containment import Cell, Cells
-from sublet_executor.control import Control
-from sublet_executor.courier import Courier
-from sublet_executor.environment import Environment
-from sublet_executor.folders import Folders
+from sublet_executor import node_folder
+from sublet_executor.core import lease
+from sublet_executor.core.lease import Cause, Effect, LeaseRules
+from sublet_executor.core.node import NodeState
 from sublet_executor.gpu_locks import GpuLocks
-from sublet_executor.lease import Cause, Effect, Rules
-from sublet_executor.node import Node
-from sublet_executor.outbox import Outbox
-from sublet_executor.output import Output
-from sublet_executor.owners import Owners, most_connections
-from sublet_executor.policy import Policy
-from sublet_executor.pulses import Pulses
+from sublet_executor.guests import ranks
+from sublet_executor.guests.accounts import GuestAccounts
+from sublet_executor.guests.keeper_pool import KeeperHandle, KeeperPool
+from sublet_executor.guests.launch_plan import Folders, LaunchPlanner
+from sublet_executor.guests.output import Output
+from sublet_executor.guests.resource_limits import ResourceLimits
+from sublet_executor.peers.control_socket import ControlSocket
+from sublet_executor.peers.owners import Owners, most_connections
+from sublet_executor.peers.scheduler import Handlers, SchedulerLink
+from sublet_executor.peers.sensor import Pulses
+from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
 from sublet_executor.telemetry import Telemetry
-from sublet_executor.uplink import Handlers, Uplink
+from sublet_executor.workspace.checkpoint_transfer import CheckpointTransfer
+from sublet_executor.workspace.workspace import Checkpoints, Workspace
 
 log = logging.getLogger(__name__)
 
 _BUSY_TICK_SECONDS = 0.1
 _IDLE_TICK_SECONDS = 1.0
 # Reporting waits this long for a hand-back to finish, so that it does not compete with one for a core.
-_PAPERWORK_DELAY_SECONDS = 0.01
+_REPORT_DELAY_SECONDS = 0.01
 _LAST_WORDS_SECONDS = 2.0
 # How long the node takes no work after it failed to start some. This doubles with each failure in a row.
 _FIRST_TROUBLE_SECONDS, _MOST_TROUBLE_SECONDS = 0.5, 10.0
@@ -71,7 +74,7 @@ class Executor:
     def __init__(self, context: Context) -> None:
         config, harvest = context.config, context.config.harvest
         folder = config.node.directory
-        rules = Rules(
+        rules = LeaseRules(
             lending=harvest.allow_exec,
             idle_window_seconds=harvest.idle_window,
             max_lease_ttl_seconds=harvest.max_lease_ttl,
@@ -84,23 +87,25 @@ class Executor:
         self._config = config
         self._harvest = harvest
         self._loop = asyncio.get_running_loop()
-        self._policy = Policy(config, context.personal, context.credentials is not None, context.secret_files)
-        self._folder = home.NodeFolder(config)
+        self._policy = GuestAccounts(
+            config, context.personal, context.credentials is not None, context.secret_files
+        )
+        self._folder = node_folder.NodeFolder(config)
         cgroup = self._folder.cgroup
-        self._caps = Caps(config.guests, context.personal, cgroup)
+        self._caps = ResourceLimits(config.guests, context.personal, cgroup)
         if (config.node.cores or 0) > self._caps.host_cores and not config.node.simulate:
             raise SubletError(
                 f"node.cores is over the {self._caps.host_cores} that this process may use; lower it"
             )
-        self._environment = Environment(config, context.personal, self._policy, self._caps)
+        self._environment = LaunchPlanner(config, context.personal, self._policy, self._caps)
         gpus = markers.SIMULATED if config.node.simulate else markers.REAL
         self._gpu_locks = GpuLocks()
-        self._cells = Cells(folder, gpus, cgroup, list(self._caps.version_1.values()))
-        self._drains = home.SavedDrains(folder)
-        self._node = Node(rules, os.urandom(8).hex(), os.stat("/dev").st_dev, now())
+        self._cells = KeeperPool(folder, gpus, cgroup, list(self._caps.version_1.values()))
+        self._drains = node_folder.SavedDrains(folder)
+        self._node = NodeState(rules, os.urandom(8).hex(), os.stat("/dev").st_dev, now())
         self._telemetry = Telemetry(config.node.name, self._node, context.tracer)
-        self.outbox = Outbox(folder)
-        self._node.remember(self.outbox.outcomes)
+        self.unrecorded = UnrecordedOutcomes(folder)
+        self._node.remember(self.unrecorded.outcomes)
         self._node.drains = self._drains.load()
         self._gpus_known = asyncio.Event()
         handlers = Handlers(
@@ -110,22 +115,22 @@ class Executor:
             self._gpus_known,
         )
         heartbeat = min(HEARTBEAT_SECONDS, harvest.max_lease_ttl / 4)
-        self.uplink = Uplink(config.node.name, self.outbox, handlers, heartbeat, rules.lending)
+        self.scheduler = SchedulerLink(config.node.name, self.unrecorded, handlers, heartbeat, rules.lending)
 
-        courier = Courier(config.node.name, lambda: self.uplink.bus)
-        self._checkpoints = Checkpoints(config, courier) if rules.lending else None
+        transfer = CheckpointTransfer(config.node.name, lambda: self.scheduler.bus)
+        self._checkpoints = Checkpoints(config, transfer) if rules.lending else None
         self._workspace_of: dict[str, Workspace] = {}
         # Leases that have one of their process and their folders, and wait for the other.
         self._half_ready: set[str] = set()
         self._trouble = "", 0.0
         self._trouble_seconds = _FIRST_TROUBLE_SECONDS
-        self._cell_of: dict[str, Cell] = {}
+        self._cell_of: dict[str, KeeperHandle] = {}
         self._output_of: dict[str, Output] = {}
         self._paperwork: deque[tuple[Effect, float]] = deque()
         self._paperwork_timer: asyncio.TimerHandle | None = None
         self._settling = False
         self._got_busy = asyncio.Event()
-        self._sensor: Link | None = None
+        self._sensor: LineSocket | None = None
         self._told_sensor: Holds | None = None
         self._sensor_listener = FolderListener(folder, paths.SENSOR_SOCKET, 0o600, self._on_sensor)
         # Listen first, then look: a claim that could not connect has its markers already.
@@ -139,8 +144,8 @@ class Executor:
             self._apply,
         )
         self._owners.tick()
-        self._control = Control(
-            folder, self._node, self._policy, self._apply, self.uplink.pass_on, self._tenancy
+        self._control = ControlSocket(
+            folder, self._node, self._policy, self._apply, self.scheduler.pass_on, self._tenancy
         )
         self._pulses = Pulses(self._node, self._apply, self._answer_sensor)
         self._direct: set[str] = set()
@@ -163,7 +168,7 @@ class Executor:
     async def keep_files(self) -> None:
         await first_of(
             self._folder.keep_whole(),
-            self.outbox.keep_saved(),
+            self.unrecorded.keep_saved(),
             self._drains.keep(lambda: self._node.drains),
             self._owners.claims.keep_saved(),
             *(
@@ -176,22 +181,24 @@ class Executor:
         """On SIGTERM, stop the guests and hand in their outcomes."""
         await stopping.wait()
         self._apply(self._node.close(now()))
-        self.uplink.status_soon()
+        self.scheduler.status_soon()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._harvest.stop_grace + _LAST_WORDS_SECONDS):
                 while any(cell.occupied for cell in self._cell_of.values()):
                     await asyncio.sleep(0.01)
             async with asyncio.timeout(_LAST_WORDS_SECONDS):
                 while (
-                    self._node.leases or self._paperwork or (self.outbox.outcomes and self.uplink.connected)
+                    self._node.leases
+                    or self._paperwork
+                    or (self.unrecorded.outcomes and self.scheduler.connected)
                 ):
                     await asyncio.sleep(0.01)
 
     async def close(self) -> None:
         self._owners.close()
-        self._do_paperwork()
+        self._report_changes()
         await self._cells.close()
-        await self.outbox.save_all()
+        await self.unrecorded.save_all()
 
     def _status(self) -> ExecutorStatus:
         each = self._caps.per_gpu(self._node.gpu_count)
@@ -238,9 +245,9 @@ class Executor:
             try:
                 if self._node.leases[lease_id].cores:
                     event = lease.Contained(
-                        ranks.rendezvous(self._config.node.address or self.uplink.address)
+                        ranks.rendezvous(self._config.node.address or self.scheduler.address)
                     )
-                    self.uplink.status_soon()
+                    self.scheduler.status_soon()
             except OSError as error:
                 problem = f"the node cannot find a free port: {error}"
             if problem:
@@ -268,9 +275,9 @@ class Executor:
         if time.monotonic() >= self._trouble[1]:
             log.warning("cannot start a guest", extra={"error": why})
             self._trouble = why[:MAX_TEXT_CHARACTERS], time.monotonic() + self._trouble_seconds
-            self._loop.call_later(self._trouble_seconds + _BUSY_TICK_SECONDS, self.uplink.status_soon)
+            self._loop.call_later(self._trouble_seconds + _BUSY_TICK_SECONDS, self.scheduler.status_soon)
             self._trouble_seconds = min(2 * self._trouble_seconds, _MOST_TROUBLE_SECONDS)
-            self.uplink.status_soon()
+            self.scheduler.status_soon()
 
     def _lock_gpus(self) -> None:
         if (
@@ -283,7 +290,7 @@ class Executor:
     def _on_sensor(self, sock: socket.socket) -> None:
         if self._sensor:
             self._sensor.close()
-        self._sensor, self._told_sensor = Link(sock, self._on_sensor_line, self._on_sensor_lost), None
+        self._sensor, self._told_sensor = LineSocket(sock, self._on_sensor_line, self._on_sensor_lost), None
         self._tell_sensor()
 
     def _on_sensor_line(self, line: bytes) -> None:
@@ -298,7 +305,7 @@ class Executor:
             cores = self._config.node.cores
             self._node.cores = self._caps.lent_cores(self._node.gpu_count) if cores is None else cores
             self._gpus_known.set()
-            self.uplink.status_soon()
+            self.scheduler.status_soon()
         self._apply(effects)
 
     def _on_sensor_lost(self) -> None:
@@ -314,7 +321,7 @@ class Executor:
             cell for it in effects if isinstance(it, lease.Kill) and (cell := self._cell_of.get(it.lease_id))
         ]
         for cell in doomed:
-            cell.strike()
+            cell.send_kill()
         for cell in doomed:
             cell.follow_up()
         self._paperwork.extend((effect, at) for effect in effects)
@@ -339,7 +346,7 @@ class Executor:
             self._telemetry.traceparents[lease_id] = tracing.new_trace()
             output = (self._pulses if pulse else self._control).open_output(lease_id)
         else:
-            output = self.uplink.open_output(grant, self._harvest.max_log_size)
+            output = self.scheduler.open_output(grant, self._harvest.max_log_size)
         self._output_of[lease_id] = output
         if not (pulse or self._policy.serves(grant.launch.user)):
             cause = Cause("failed", "refused", f"the node does not run jobs of {grant.launch.user}")
@@ -393,14 +400,14 @@ class Executor:
             self._got_busy.set()
         wanted = [it.phase_name for it in leases if it.wanted]
         if not wanted and self._paperwork_timer is None:
-            self._do_paperwork()
+            self._report_changes()
             return
         if wanted and "stopping" not in wanted:  # one pass over the GPUs can now confirm them all
             self._tell_sensor()
         if self._paperwork_timer is None:
-            self._paperwork_timer = self._loop.call_later(_PAPERWORK_DELAY_SECONDS, self._do_paperwork)
+            self._paperwork_timer = self._loop.call_later(_REPORT_DELAY_SECONDS, self._report_changes)
 
-    def _do_paperwork(self) -> None:
+    def _report_changes(self) -> None:
         self._paperwork_timer = None
         self._tell_sensor()
         while self._paperwork:
@@ -409,8 +416,8 @@ class Executor:
                 workspace := self._workspace_of.pop(effect.lease_id, None)
             ):
                 self._half_ready.discard(effect.lease_id)
-                if workspace.close(effect, partial(self.uplink.saved, effect.lease_id)):
-                    self.uplink.saving.add(effect.lease_id)
+                if workspace.close(effect, partial(self.scheduler.saved, effect.lease_id)):
+                    self.scheduler.saving.add(effect.lease_id)
             if isinstance(effect, LeaseEnded) and (output := self._output_of.pop(effect.lease_id, None)):
                 effect = replace(effect, output_chunks=output.finish())
             if isinstance(effect, LeaseStarted | LeaseEnded | LeaseReturned):
@@ -419,9 +426,9 @@ class Executor:
 
     def _report(self, event: LeaseStarted | LeaseEnded | LeaseReturned) -> None:
         if event.lease_id not in self._direct:
-            self.uplink.send(event)
+            self.scheduler.send(event)
             return
-        self.uplink.status_soon()  # all that the scheduler needs to know is which GPUs are held
+        self.scheduler.status_soon()  # all that the scheduler needs to know is which GPUs are held
         if isinstance(event, LeaseEnded):
             (self._pulses if event.lease_id in self._pulses else self._control).ended(event)
         elif isinstance(event, LeaseReturned):
@@ -479,7 +486,7 @@ async def serve(context: Context) -> None:
         await first_of(
             executor.keep_time(),
             executor.keep_files(),
-            stay_connected(context.credentials, f"executor {config.node.name}", executor.uplink.session),
+            stay_connected(context.credentials, f"executor {config.node.name}", executor.scheduler.session),
             executor.wind_down(context.stopping),
         )
     finally:

@@ -9,8 +9,8 @@ from sublet.contracts.base import trace_id
 from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted, OwnerSignal
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
-from sublet_executor.lease import PULSE_EPOCH, Contain, Effect, HandedBack, Kill, Terminate
-from sublet_executor.node import Node
+from sublet_executor.core.lease import PULSE_EPOCH, Contain, Effect, HandedBack, Kill, Terminate
+from sublet_executor.core.node import NodeState
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class _Times:
 
 
 class Telemetry:
-    def __init__(self, name: str, node: Node, tracer: tracing.Tracer) -> None:
+    def __init__(self, name: str, node: NodeState, tracer: tracing.Tracer) -> None:
         self._name = name
         self._tracer = tracer
         self._times: dict[str, _Times] = {}

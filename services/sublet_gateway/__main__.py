@@ -1,4 +1,4 @@
-from sublet import service
+from sublet.daemon import main
 from sublet_gateway.service import serve
 
-service.run("gateway", serve)
+main.run("gateway", serve)

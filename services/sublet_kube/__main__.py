@@ -1,4 +1,4 @@
-from sublet import service
+from sublet.daemon import main
 from sublet_kube.service import serve
 
-service.run("kube", serve)
+main.run("kube", serve)

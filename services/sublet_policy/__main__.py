@@ -1,4 +1,4 @@
-from sublet import service
+from sublet.daemon import main
 from sublet_policy.service import serve
 
-service.run("policy", serve)
+main.run("policy", serve)

@@ -8,22 +8,23 @@ from typing import get_args
 import msgspec
 
 from sublet.bus.connection import Bus, Incoming
-from sublet.bus.session import stay_connected
+from sublet.bus.reconnect import stay_connected
 from sublet.bus.streams import Streams
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.policies import Channel, Record
 from sublet.contracts.usage import HostUsage
-from sublet.service import Context, first_of, now, pause
+from sublet.daemon.main import Context
+from sublet.host.event_loop import first_of, now, pause
 from sublet_policy import telemetry
-from sublet_policy.bucket import Bucket
-from sublet_policy.couriers import Couriers
-from sublet_policy.desk import Desk
-from sublet_policy.judge import Judge, Rules
-from sublet_policy.meters import Meters
-from sublet_policy.outbox import Outbox
-from sublet_policy.prometheus import Prometheus
-from sublet_policy.store import HEARTBEAT_SECONDS, Store
+from sublet_policy.engine.evaluator import Evaluator, EvaluatorRules
+from sublet_policy.engine.usage_windows import UsageWindows
+from sublet_policy.inputs.prometheus import Prometheus
+from sublet_policy.limits_publisher import LimitsPublisher
+from sublet_policy.notify.pending import PendingNotices
+from sublet_policy.notify.senders import Senders
+from sublet_policy.records import HEARTBEAT_SECONDS, RecordStore
+from sublet_policy.routes import Routes
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +37,12 @@ _decode_usage = msgspec.json.Decoder(HostUsage).decode
 
 
 class Term:
-    def __init__(self, context: Context, bus: Bus, store: Store, judge: Judge) -> None:
+    def __init__(self, context: Context, bus: Bus, store: RecordStore, judge: Evaluator) -> None:
         self._context = context
         self._bus = bus
         self._store = store
         self._judge = judge
-        self._bucket = Bucket(bus)
+        self._bucket = LimitsPublisher(bus)
         self._telemetry = telemetry.Telemetry(judge)
         self._work = asyncio.Event()
         self._next_commit = asyncio.Event()
@@ -49,17 +50,17 @@ class Term:
         self._must_write = False
         self._complained_of: set[str] = set()
 
-    async def run(self, prometheus: Prometheus, outbox: Outbox) -> None:
+    async def run(self, prometheus: Prometheus, pending_notices: PendingNotices) -> None:
         can_query = bool(self._context.config.policy.prometheus)
         telemetry.LEADER.set(1)
         try:
             await first_of(
                 self._listen_to_wardens(),
-                self._commit_until_stopped(outbox),
-                Desk(self._bus, self._judge, self._bucket, can_query, self._committed).serve(),
+                self._commit_until_stopped(pending_notices),
+                Routes(self._bus, self._judge, self._bucket, can_query, self._committed).serve(),
                 prometheus.serve(self._judge, self._work.set),
                 *(
-                    outbox.serve(it, self._judge, self._confirmed, self._context.stopping)
+                    pending_notices.serve(it, self._judge, self._confirmed, self._context.stopping)
                     for it in get_args(Channel)
                 ),
             )
@@ -98,9 +99,9 @@ class Term:
         self._must_write = True
         await self._committed()
 
-    async def _commit_until_stopped(self, outbox: Outbox) -> None:
+    async def _commit_until_stopped(self, pending_notices: PendingNotices) -> None:
         chores_at = 0.0
-        while not self._context.stopping.is_set() or outbox.busy:
+        while not self._context.stopping.is_set() or pending_notices.busy:
             if chores := now().clock >= chores_at:
                 chores_at, self._limits_stale = now().clock + _CHORES_SECONDS, True
                 await self._bucket.read()
@@ -135,14 +136,14 @@ class Term:
 
 class Service:
     def __init__(self, context: Context) -> None:
-        config, couriers = context.config, Couriers(context.config)
+        config, senders = context.config, Senders(context.config)
         self._context = context
-        self._rules = Rules(
-            couriers.channels, config.mail.on_end, config.policy.keep, config.policy.max_active
+        self._rules = EvaluatorRules(
+            senders.channels, config.mail.on_end, config.policy.keep, config.policy.max_active
         )
-        self._meters = Meters()
+        self._meters = UsageWindows()
         self._prometheus = Prometheus(config.policy)
-        self._outbox = Outbox(couriers)
+        self._pending_notices = PendingNotices(senders)
         self._held: dict[str, Record] = {}
         self._started = False
         self._not_leading = asyncio.Event()
@@ -156,13 +157,13 @@ class Service:
             self._started = True
             self._context.ready()
         # A supervisor gives each restart the same name, so that it need not wait out its own term.
-        store = Store(bus, self._context.supervisor_id, self._held)
+        store = RecordStore(bus, self._context.supervisor_id, self._held)
         await store.wait_for_turn()
         self._not_leading.clear()
         try:
-            judge = Judge(self._rules, self._meters, await store.take_over(), now().wall)
+            judge = Evaluator(self._rules, self._meters, await store.take_over(), now().wall)
             log.info("leading", extra={"policies": len(judge.policies), "active": len(judge.active)})
-            await Term(self._context, bus, store, judge).run(self._prometheus, self._outbox)
+            await Term(self._context, bus, store, judge).run(self._prometheus, self._pending_notices)
         finally:
             self._not_leading.set()
         await asyncio.Future()  # it has stepped down, and must not take over again

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from prometheus_client import Counter, Gauge
 
 from sublet.contracts.policies import Record, Violation
-from sublet_policy.judge import Judge
+from sublet_policy.engine.evaluator import Evaluator
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _ACTIVE = Gauge("sublet_policy_active_violations", "Violations that have not end
 
 
 class Telemetry:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: Evaluator) -> None:
         self._judge = judge
         self._active = set(judge.active)
         self._last_id = max(judge.violations, default=0)
@@ -40,7 +40,7 @@ class Telemetry:
         _ACTIVE.clear()
         for name in self._judge.policies:
             _ACTIVE.labels(name).set(counts[name])
-        _OUTBOX.set(len(self._judge.outbox))
+        _OUTBOX.set(len(self._judge.pending_notices))
 
     def close(self) -> None:
         LEADER.set(0)

@@ -1,4 +1,4 @@
-from sublet import service
+from sublet.daemon import main
 from sublet_scheduler.service import serve
 
-service.run("scheduler", serve)
+main.run("scheduler", serve)

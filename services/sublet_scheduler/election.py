@@ -13,7 +13,7 @@ import time
 
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, Streams
 from sublet.contracts.journal import Head
-from sublet.journal import decode
+from sublet_scheduler.journal import decode
 
 HEARTBEAT_SECONDS = 1.0
 TERM_SECONDS = 6.0

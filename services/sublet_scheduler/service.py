@@ -8,28 +8,30 @@ from contextlib import aclosing, suppress
 import msgspec
 
 from sublet.bus.connection import Bus, Incoming, Refused
-from sublet.bus.session import stay_connected
+from sublet.bus.reconnect import stay_connected
 from sublet.bus.streams import FLEET, FLEET_SUBJECTS, LIMITS, SUBMISSIONS, Stored, Streams
-from sublet.config import Config
+from sublet.config.schema import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import NodeReport
 from sublet.contracts.journal import NodeRecord
 from sublet.contracts.leases import Grant, LeaseEvent
 from sublet.contracts.usage import GpuLimits
+from sublet.daemon.main import Context
 from sublet.errors import SubletError, Unreachable
-from sublet.journal import JOURNAL_HAS_GAPS, Journal, Replayed
-from sublet.service import Context, first_of, now, pause
+from sublet.host.event_loop import first_of, now, pause
 from sublet.telemetry import tracing
-from sublet_scheduler import shares, telemetry
-from sublet_scheduler.desk import Desk
+from sublet_scheduler import telemetry
+from sublet_scheduler.api.checkpoint_store import CheckpointStore
+from sublet_scheduler.api.job_events import JobEvents
+from sublet_scheduler.api.queries import without_secrets
+from sublet_scheduler.api.routes import Routes
 from sublet_scheduler.election import HEARTBEAT_SECONDS, Standby
-from sublet_scheduler.fleet import QUIET_SECONDS
-from sublet_scheduler.limits import Pace
-from sublet_scheduler.news import News
-from sublet_scheduler.queries import without_secrets
-from sublet_scheduler.state import Decisions, Rules, State
-from sublet_scheduler.vault import Vault
+from sublet_scheduler.jobs.quotas import RateLimiter
+from sublet_scheduler.journal import JOURNAL_HAS_GAPS, Journal, Replayed
+from sublet_scheduler.nodes.view import QUIET_SECONDS
+from sublet_scheduler.placement import fair_share
+from sublet_scheduler.state import Decisions, SchedulerRules, State
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +53,16 @@ class Term:
         self._journal = journal
         self._state = state
         self._telemetry = telemetry.Telemetry(context.tracer, state.jobs.values())
-        self._desk = Desk(
-            bus, streams, state, Pace(context.config.scheduler.requests_per_second), self._committed
+        self._routes = Routes(
+            bus, streams, state, RateLimiter(context.config.scheduler.requests_per_second), self._committed
         )
-        self._vault = Vault(bus, state, context.config.checkpoints, self._committed)
+        self._checkpoint_store = CheckpointStore(bus, state, context.config.checkpoints, self._committed)
         self._work = asyncio.Event()
         self._next_commit = asyncio.Event()
         self._new_node = asyncio.Event()
         self._subscriptions: list[Callable[[], Awaitable[None]]] = []
         self._subscribed_at = 0.0
-        self._news = News()
+        self._job_events = JobEvents()
         self._stopping = context.stopping
 
     async def run(self) -> None:
@@ -72,8 +74,8 @@ class Term:
         await first_of(
             self._commit_until_stopped(),
             self._streams.follow(SUBMISSIONS, submissions, self._state.last_submission, self._on_submission),
-            self._desk.serve(),
-            self._vault.serve(),
+            self._routes.serve(),
+            self._checkpoint_store.serve(),
             self._look_after_nodes(),
             self._follow_penalties(),
         )
@@ -178,7 +180,7 @@ class Term:
             if moment.clock - ticked_at >= _TICK_SECONDS / 2:
                 ticked_at = moment.clock
                 self._state.tick(moment)
-                self._journal.learn(self._state.matcher.spells.learned)
+                self._journal.learn(self._state.matcher.idle_forecast.learned)
                 self._telemetry.note_breaker(self._state.overruled)
             commit, self._next_commit = self._next_commit, asyncio.Event()
             decisions = self._state.take(moment)
@@ -193,13 +195,13 @@ class Term:
             if now().clock - self._journal.written_at >= HEARTBEAT_SECONDS:
                 await self._journal.mark(last_submission)
             await self._act(decisions)
-            for job in self._news.due(changed, moment.clock):
+            for job in self._job_events.due(changed, moment.clock):
                 await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
             commit.set()
             for change in decisions.changes:
                 self._telemetry.note(change, moment.wall)
                 if change.after.finished and change.before and change.before.checkpoint:
-                    self._vault.sweep_due.set()
+                    self._checkpoint_store.sweep_due.set()
             await self._journal.drop_old_submissions()
             if self._journal.in_snapshot:
                 await self._journal.finish_snapshot(_node_records(self._state))
@@ -219,16 +221,16 @@ def _node_records(state: State) -> dict[str, NodeRecord | None]:
     return {name: node.record for name, node in state.nodes.items()}
 
 
-def _rules(config: Config) -> Rules:
+def _rules(config: Config) -> SchedulerRules:
     settings, share = config.scheduler, config.fair_share
-    return Rules(
+    return SchedulerRules(
         settings.node_timeout,
         settings.history,
         settings.jobs_per_user,
         breaker_pct=config.health.breaker_pct,
         reserve_after_seconds=settings.reserve_after,
         shared_checkpoints=config.checkpoints.shared,
-        fair_share=shares.Rules(share.half_life, share.weights, share.caps, share.cap),
+        fair_share=fair_share.ShareRules(share.half_life, share.weights, share.caps, share.cap),
         policy=settings.policy,
     )
 

@@ -34,17 +34,20 @@ from sublet.contracts.leases import (
     SetDrains,
     Start,
 )
-from sublet.contracts.traces import Learned, PolicyName
+from sublet.contracts.placement import Learned, PolicyName
 from sublet.units import format_duration
-from sublet_scheduler import arrays, breaker, fit, gangs, grants, jobs, lengths, placement, shares
-from sublet_scheduler.book import Book, Change
-from sublet_scheduler.fit import Needs
-from sublet_scheduler.fleet import QUIET_SECONDS, NodeView
-from sublet_scheduler.matching import Matcher
-from sublet_scheduler.placement import Choice, Offer
-from sublet_scheduler.reservations import Reservations
-from sublet_scheduler.supply import Supply
-from sublet_scheduler.waiting import Ticket
+from sublet_scheduler.jobs import arrays, length_forecast, lifecycle, multi_node, requirements
+from sublet_scheduler.jobs.job_queue import QueueEntry
+from sublet_scheduler.jobs.requirements import Needs
+from sublet_scheduler.jobs.table import Change, JobTable
+from sublet_scheduler.nodes import health_breaker
+from sublet_scheduler.nodes.view import QUIET_SECONDS, NodeView
+from sublet_scheduler.placement import choose, grants
+from sublet_scheduler.placement.choose import Choice, GpuOffer
+from sublet_scheduler.placement.fair_share import ShareRules, Shares
+from sublet_scheduler.placement.gpu_tracker import GpuTracker
+from sublet_scheduler.placement.matcher import Matcher
+from sublet_scheduler.placement.reservations import Reservations
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -59,14 +62,14 @@ _VERDICTS_KEPT = 1000
 _PLACEMENTS_A_ROUND = 256
 
 
-class Rules(NamedTuple):
+class SchedulerRules(NamedTuple):
     node_timeout_seconds: float
     history: int
     jobs_per_user: int
     breaker_pct: float = 100
     reserve_after_seconds: float = 10
     shared_checkpoints: str | None = None
-    fair_share: shares.Rules = shares.Rules()
+    fair_share: ShareRules = ShareRules()
     policy: PolicyName = "survival"
 
 
@@ -97,21 +100,21 @@ def _changes_state(method: Callable[Concatenate["State", _P], _T]) -> Callable[C
 
 
 class State:
-    def __init__(self, epoch: int, rules: Rules, now: Now, learned: Learned | None = None) -> None:
+    def __init__(self, epoch: int, rules: SchedulerRules, now: Now, learned: Learned | None = None) -> None:
         self.epoch = epoch
         self.last_submission = 0
         self.error: Exception | None = None
-        self.book = Book(rules.history, rules.jobs_per_user, self._on_change)
+        self.table = JobTable(rules.history, rules.jobs_per_user, self._on_change)
         self.nodes: dict[str, NodeView] = {}
-        self.shares = shares.Shares(rules.fair_share)
+        self.shares = Shares(rules.fair_share)
         self.reservations = Reservations(rules.reserve_after_seconds, lambda job_id: self.jobs[job_id])
-        self.matcher = Matcher(rules.policy, self.book.waiting, self.shares, learned, now.clock)
-        self._supply = Supply(self.matcher)
+        self.matcher = Matcher(rules.policy, self.table.waiting, self.shares, learned, now.clock)
+        self._gpu_tracker = GpuTracker(self.matcher)
         self._searched_at: dict[Needs, float] = {}
         # The jobs whose placement raised an error in this round, and what to tell their users.
         self._troubled: dict[str, str] = {}
         # How many nodes there are of each kind, and why none could run certain needs. A change of kind clears both.
-        self._kinds: Counter[fit.NodeKind] | None = None
+        self._kinds: Counter[requirements.NodeKind] | None = None
         self._impossible: dict[Needs, str | None] = {}
         # Why such jobs wait, and when that was worked out.
         self.summaries: dict[Needs, tuple[str, float]] = {}
@@ -126,7 +129,7 @@ class State:
 
     @property
     def jobs(self) -> dict[str, Job]:
-        return self.book.jobs
+        return self.table.jobs
 
     def restore(
         self,
@@ -142,7 +145,7 @@ class State:
                 node.hardware, node.drains, node.cores = record.hardware, record.drains, record.cores
                 node.limits = record.limits
         self._fleet_changed()
-        self.book.restore(stored, now)
+        self.table.restore(stored, now)
         for job in self.jobs.values():
             for it in job.attempts:
                 gpus = sum(len(part.gpus) for part in it.leases)
@@ -154,19 +157,19 @@ class State:
     @_changes_state
     def take(self, now: Now) -> Decisions:
         """Place what can be placed, and hand over all that was decided since the last call."""
-        waiting = self.book.waiting
+        waiting = self.table.waiting
         self.reservations.begin_round(waiting.has)
         if waiting:
-            self._supply.refresh(now.clock)
+            self._gpu_tracker.refresh(now.clock)
         place, fits = partial(self._place, now), partial(self._fits, now)
         self.more_to_place = self.matcher.serve(place, fits, now, _PLACEMENTS_A_ROUND)
         while self._troubled:
-            self.book.fail(*self._troubled.popitem(), now)
+            self.table.fail(*self._troubled.popitem(), now)
         decisions, self._decisions = (
-            self._decisions._replace(changes=self.book.changes),
+            self._decisions._replace(changes=self.table.changes),
             Decisions([], {}, []),
         )
-        self.book.changes = []
+        self.table.changes = []
         return decisions
 
     # Users.
@@ -177,7 +180,7 @@ class State:
             return
         self.last_submission = sequence
         blank = Job(id=str(sequence), user=user, state="queued", submitted_at=at, traceparent=traceparent)
-        self.book.submit(blank, body, self.impossibility, now)
+        self.table.submit(blank, body, self.impossibility, now)
 
     def impossibility(self, job: Job) -> str | None:
         """Why no node that the fleet has could ever run this job."""
@@ -185,15 +188,15 @@ class State:
         if needs not in self._impossible:
             if self._kinds is None:
                 self._kinds = Counter(node.kind for node in self.nodes.values() if node.hardware)
-            self._impossible[needs] = fit.impossibility(
+            self._impossible[needs] = requirements.impossibility(
                 needs, self._kinds, rules.caps.get(job.user, rules.cap)
             )
         return self._impossible[needs]
 
     @_changes_state
     def cancel(self, job_id: str, reason: str, now: Now) -> None:
-        if job := self.book.find(job_id):
-            self.book.cancel(job, reason, now)
+        if job := self.table.find(job_id):
+            self.table.cancel(job, reason, now)
 
     # Admins.
 
@@ -201,14 +204,14 @@ class State:
     def set_drains(self, name: str, drains: tuple[Drain, ...]) -> None:
         node = self.nodes[name]
         node.drains = drains
-        self._supply.changed(node)
+        self._gpu_tracker.changed(node)
         self._decisions.nodes[name] = node.record
         self._send(name, SetDrains(self.epoch, drains))
 
     @_changes_state
     def forget(self, name: str, now: Now) -> None:
         self._lose(self.nodes[name], f"{name} was removed from the fleet", now)
-        self._supply.lost_sight_of(self.nodes.pop(name))
+        self._gpu_tracker.lost_sight_of(self.nodes.pop(name))
         self._fleet_changed()
         self._decisions.nodes[name] = None
         self._breaker_is_stale = True
@@ -221,7 +224,7 @@ class State:
         hardware, failing = node.hardware, node.failing
         node.take_report(report, now.clock)
         self._breaker_is_stale |= (node.hardware, node.failing) != (hardware, failing)
-        self._supply.reported(node, now.clock)
+        self._gpu_tracker.reported(node, now.clock)
         if node.hardware != hardware:
             self._fleet_changed()
             self._decisions.nodes[name] = node.record
@@ -240,7 +243,7 @@ class State:
                     self._fleet_changed()
                     self._decisions.nodes[name] = node.record
             case LeaseStarted(lease_id=lease_id) if lease_id in node.open:
-                self.book.put(jobs.started(self.jobs[node.open[lease_id]], event.at), now)
+                self.table.put(lifecycle.started(self.jobs[node.open[lease_id]], event.at), now)
             case LeaseEnded(lease_id=lease_id):
                 if lease_id in node.open:  # otherwise it is a repeat, or too late: the first outcome stands
                     self._end(node, event, now)
@@ -255,29 +258,31 @@ class State:
 
     @_changes_state
     def checkpointed(self, job_id: str, checkpoint: Checkpoint, now: Now) -> None:
-        self.book.put(replace(self.jobs[job_id], checkpoint=checkpoint), now)
+        self.table.put(replace(self.jobs[job_id], checkpoint=checkpoint), now)
 
     @_changes_state
     def tick(self, now: Now) -> None:
         stalled = now.clock - self._ticked_at > _STALL_SECONDS
         for node in self.nodes.values():
             if self._ticked_at <= node.report_heard_at + QUIET_SECONDS < now.clock:
-                self._supply.lost_sight_of(node)
+                self._gpu_tracker.lost_sight_of(node)
             if stalled:
                 node.silent_since = now.clock
             elif node.open and (silence := now.clock - node.silent_since) > self._rules.node_timeout_seconds:
                 self._lose(node, f"{node.name} was silent for {format_duration(silence)}", now)
         self._ticked_at = now.clock
-        self.book.waiting.wake(now.clock)
-        self.matcher.spells.tick(now.clock)
+        self.table.waiting.wake(now.clock)
+        self.matcher.idle_forecast.tick(now.clock)
         for kept in (self._searched_at, self._impossible, self.summaries):
             if len(kept) > _VERDICTS_KEPT:
                 kept.clear()
         if self._breaker_is_stale:
             before, self._breaker_is_stale = self.overruled, False
-            self.overruled = breaker.tripped(self.nodes.values(), self._rules.breaker_pct)
+            self.overruled = health_breaker.tripped(self.nodes.values(), self._rules.breaker_pct)
             for node in self.nodes.values() if self.overruled != before else ():
-                self._send(node.name, SetBreaker(self.epoch, breaker.overruled_on(node, self.overruled)))
+                self._send(
+                    node.name, SetBreaker(self.epoch, health_breaker.overruled_on(node, self.overruled))
+                )
 
     def _fleet_changed(self) -> None:
         self._kinds = None
@@ -287,7 +292,7 @@ class State:
         """A node that is about to change."""
         if name not in self.nodes:
             self.nodes[name] = NodeView(name, now.clock)
-        self._supply.changed(self.nodes[name])
+        self._gpu_tracker.changed(self.nodes[name])
         return self.nodes[name]
 
     def _lose(self, node: NodeView, detail: str, now: Now) -> None:
@@ -305,14 +310,14 @@ class State:
     def _reconcile(self, node: NodeView, status: ExecutorStatus, now: Now) -> None:
         phases = {lease.lease_id: lease.phase for lease in status.leases if not lease.direct}
         self._send(node.name, SetDrains(self.epoch, node.drains))  # every status gets at least this answer
-        overruled = breaker.overruled_on(node, self.overruled)
+        overruled = health_breaker.overruled_on(node, self.overruled)
         # A new leader has not heard of every fault yet, so at first it closes no breaker.
         if overruled != status.overruled and (overruled or now.clock - self._began > QUIET_SECONDS):
             self._send(node.name, SetBreaker(self.epoch, overruled))
         renew = []
         for lease_id, job_id in node.open.items():
             job = self.jobs[job_id]
-            if reason := gangs.why_stop(job):
+            if reason := multi_node.why_stop(job):
                 self._send(node.name, Release(self.epoch, lease_id, reason))
             elif lease_id not in phases:
                 part = next(it for it in job.attempts[-1].leases if it.lease_id == lease_id)
@@ -322,7 +327,7 @@ class State:
                 if job.layout and phases[lease_id] == "starting":
                     self._start_if_reserved(job.attempts[-1])
             if phases.get(lease_id) == "running":
-                self.book.put(jobs.started(job, now.wall), now)
+                self.table.put(lifecycle.started(job, now.wall), now)
         if renew and status.renews:
             ttl = status.max_lease_ttl_seconds
             self._send(node.name, Renew(self.epoch, tuple(renew), status.start_id, status.node_clock, ttl))
@@ -356,7 +361,7 @@ class State:
         if outcome.reason == "refused" or outcome.status == "preempted":
             part = next(it for it in job.attempts[-1].leases if it.lease_id == outcome.lease_id)
             node.doubted.update(dict.fromkeys(part.gpu_uuids, outcome.node_clock))
-        self.book.put(gangs.ended(job, outcome), now)
+        self.table.put(multi_node.ended(job, outcome), now)
         never_held = outcome.started_at is None and outcome.reason in ("refused", "cancelled", "lost")
         if never_held or outcome.lease_id in node.returned_early:
             node.returned_early.discard(outcome.lease_id)
@@ -373,11 +378,11 @@ class State:
             and handback_seconds is not None
             and any(part.node == node.name for it in job.attempts for part in it.leases)
         ):
-            self.book.put(jobs.handed_back(job, lease_id, handback_seconds), now)
+            self.table.put(lifecycle.handed_back(job, lease_id, handback_seconds), now)
 
     # Placement.
 
-    def _place(self, now: Now, ticket: Ticket, _: float, offers: Iterator[Offer]) -> bool:
+    def _place(self, now: Now, ticket: QueueEntry, _: float, offers: Iterator[GpuOffer]) -> bool:
         """Nothing is changed until the attempt has been worked out, so any error in that fails this job alone."""
         job, needs = self.jobs[ticket.job_id], ticket.needs
         try:
@@ -390,37 +395,37 @@ class State:
                 return False
             if job.array:
                 job = arrays.task(job, arrays.next_index(job.array))
-            job = jobs.granted(job, grants.new_attempt(job, choice, self.epoch, self._serials, now))
+            job = lifecycle.granted(job, grants.new_attempt(job, choice, self.epoch, self._serials, now))
         except Exception as error:
-            self._troubled[ticket.job_id] = jobs.mishap(error)
+            self._troubled[ticket.job_id] = lifecycle.mishap(error)
             return False
-        self.book.put(job, now)
+        self.table.put(job, now)
         for part, pick in zip(job.attempts[-1].leases, choice.picks, strict=True):
             if pick.node.status:
                 self._grant(job, part, pick.node.status)
             for gpu in pick.gpus:
-                self._supply.taken(pick.node, gpu.index)
+                self._gpu_tracker.taken(pick.node, gpu.index)
         return True
 
     def _fits(self, now: Now, needs: Needs) -> bool:
         try:
             if self.shares.over_cap(needs.user or "", needs.least_gpus, now):
                 return False
-            return self._choose(needs, self.matcher.market, now.clock) is not None
+            return self._choose(needs, self.matcher.free_gpus, now.clock) is not None
         except Exception:
             return True  # the search then goes on to the job that is the cause, and `_place` fails it
 
-    def _choose(self, needs: Needs, offers: Iterable[Offer], clock: float) -> Choice | None:
+    def _choose(self, needs: Needs, offers: Iterable[GpuOffer], clock: float) -> Choice | None:
         if clock < self._searched_at.get(needs, -math.inf) + _SEARCH_AGAIN_SECONDS:
             return None
         bars = self.reservations.bars
         suitable = (
             it
             for it in offers
-            if not (bars(needs, it.node.name, clock) or placement.obstacle(needs, *it, clock))
+            if not (bars(needs, it.node.name, clock) or choose.obstacle(needs, *it, clock))
         )
-        choice = placement.choose(needs, suitable, NodeView.free_cores)
-        if choice is None and len(self.matcher.market) > LARGE_FLEET_GPUS:
+        choice = choose.choose(needs, suitable, NodeView.free_cores)
+        if choice is None and len(self.matcher.free_gpus) > LARGE_FLEET_GPUS:
             self._searched_at[needs] = clock
         return choice
 
@@ -446,13 +451,13 @@ class State:
                 node.held.update(dict.fromkeys(part.gpu_uuids, lease_id))
                 node.cores_held.update({lease_id: part.cores} if part.cores else {})
                 self.shares.hold(job.user, len(part.gpus), now.clock)
-                self.matcher.hold(lease_id, self.matcher.expect(Ticket.of(job).line), len(part.gpus))
+                self.matcher.hold(lease_id, self.matcher.expect(QueueEntry.of(job).line), len(part.gpus))
         if job.state == "succeeded" and job.attempts and not (before and before.finished):
             last = job.attempts[-1]
             self.matcher.lengths.succeeded(
-                lengths.kind_of(job), max((last.ended_at or 0) - (last.started_at or math.inf), 0)
+                length_forecast.kind_of(job), max((last.ended_at or 0) - (last.started_at or math.inf), 0)
             )
-        if are and before and (reason := gangs.why_stop(job)) and not gangs.why_stop(before):
+        if are and before and (reason := multi_node.why_stop(job)) and not multi_node.why_stop(before):
             for lease_id, part in are.items():
                 self._send(part.node, Release(self.epoch, lease_id, reason))
 

@@ -11,8 +11,8 @@ from sublet.contracts.jobs import Attempt, Job, JobState
 from sublet.contracts.leases import Outcome
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
-from sublet_scheduler.book import Change
-from sublet_scheduler.fleet import NodeView
+from sublet_scheduler.jobs.table import Change
+from sublet_scheduler.nodes.view import NodeView
 
 log = logging.getLogger(__name__)
 

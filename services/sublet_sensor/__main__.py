@@ -1,4 +1,4 @@
-from sublet import service
+from sublet.daemon import main
 from sublet_sensor.service import serve
 
-service.run("sensor", serve)
+main.run("sensor", serve)

@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.gpus import Gpu, GpuState
 from sublet.contracts.health import Health
+from sublet.contracts.health_api import GpuLoad, OwnerProcess
 from sublet.contracts.leases import Drain
-from sublet.contracts.node import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
-from sublet.contracts.sensor import GpuLoad, OwnerProcess
+from sublet.contracts.sensor_link import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
 from sublet.units import format_duration, format_size
-from sublet_sensor.pause import Pause
-from sublet_sensor.samples import Identity, Process, Sample
+from sublet_sensor.drivers.interface import Identity, Process, Sample
+from sublet_sensor.paused_owner import PausedOwner
 
 # Utilization covers the driver's last sample period, which is up to a second.
 LINGER_SECONDS = 2.0
@@ -32,7 +32,7 @@ _LAST_MOMENT_SECONDS = 0.1
 _SILENT = "the driver has stopped answering"
 
 
-class Rules(Struct, frozen=True, kw_only=True):
+class IdleRules(Struct, frozen=True, kw_only=True):
     idle_utilization_pct: float
     idle_window_seconds: float
     unexplained_memory_bytes: int
@@ -91,7 +91,7 @@ class Vacancy(NamedTuple):
 class IdleClock:
     """One GPU. Feed it `hold` and `observe`, and read `gpu` or `reading`."""
 
-    def __init__(self, node: str, index: int, rules: Rules, now: float) -> None:
+    def __init__(self, node: str, index: int, rules: IdleRules, now: float) -> None:
         self.identity = Identity(uuid=f"{NAMELESS}{index}")
         self.guest: Guest | None = None
         # The health checks set these two. `withheld` is why a sound GPU is not lent just yet.
@@ -109,7 +109,7 @@ class IdleClock:
         self._last_guest_at: float | None = None
         self._residue_since: float | None = None
         self._lendable_memory: int | None = None
-        self._pause = Pause(rules.idle_utilization_pct)
+        self._pause = PausedOwner(rules.idle_utilization_pct)
         self._disturbed_at = now
         self._honoured: Offered | None = None
         self._untouched = True
@@ -448,7 +448,7 @@ def _free_state(guest: Guest | None, wait: float) -> tuple[GpuState, str]:
     return "harvestable", "ready to lend"
 
 
-def _blind_spot(sample: Sample, rules: Rules) -> str | None:
+def _blind_spot(sample: Sample, rules: IdleRules) -> str | None:
     if sample.mig:
         return "MIG is on, which hides utilization and processes"
     if sample.private_pids and not rules.lend_in_pid_namespace:
@@ -466,7 +466,7 @@ def _blind_spot(sample: Sample, rules: Rules) -> str | None:
     return None
 
 
-def _unfit(sample: Sample, rules: Rules) -> str | None:
+def _unfit(sample: Sample, rules: IdleRules) -> str | None:
     # /proc cuts the name of another user's process to 15 characters.
     if any(p.kind == "mps" or p.program.startswith("nvidia-cuda-mps") for p in sample.processes or ()):
         return "MPS is running, and killing one of its clients can damage the others"
@@ -480,7 +480,7 @@ def _unfit(sample: Sample, rules: Rules) -> str | None:
     return None
 
 
-def _is_display(process: Process, rules: Rules) -> bool:
+def _is_display(process: Process, rules: IdleRules) -> bool:
     return (
         process.kind == "graphics"
         and process.program in rules.display_programs

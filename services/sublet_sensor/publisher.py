@@ -12,7 +12,7 @@ from sublet.contracts import subjects
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, GpuEvent, NodeReport
 from sublet.contracts.health import Pulse
-from sublet.service import first_of, now, pause
+from sublet.host.event_loop import first_of, now, pause
 
 _MIN_SECONDS_BETWEEN_REPORTS = 0.05
 _EVENTS_KEPT_OFFLINE = 1000

@@ -14,32 +14,33 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from sublet import paths, procs, sockets
 from sublet.bus.connection import Bus
-from sublet.bus.session import stay_connected
+from sublet.bus.reconnect import stay_connected
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import Gpu
-from sublet.contracts.node import Holds, ToSensor
-from sublet.contracts.sensor import GpuUse
+from sublet.contracts.health_api import GpuUse
+from sublet.contracts.sensor_link import Holds, ToSensor
+from sublet.daemon.main import Context
 from sublet.errors import SubletError
-from sublet.link import Link
+from sublet.host import paths, processes, unix_sockets
+from sublet.host.event_loop import first_of, in_thread, now, pause
+from sublet.host.line_socket import LineSocket
 from sublet.owner import markers
-from sublet.service import Context, first_of, in_thread, now, pause
-from sublet_sensor import metrics
-from sublet_sensor.desk import Desk
-from sublet_sensor.health import rules as health_rules
-from sublet_sensor.health.clinic import Clinic
-from sublet_sensor.health.store import Store
-from sublet_sensor.health.ward import Ward
-from sublet_sensor.idle import IdleClock, Rules
-from sublet_sensor.logbook import Logbook
-from sublet_sensor.news import News
-from sublet_sensor.poller import DETACHED, Look, Poller
+from sublet_sensor import telemetry
+from sublet_sensor.crash_marker import CrashMarker
+from sublet_sensor.drivers.interface import Driver
+from sublet_sensor.drivers.poller import DETACHED, Poll, Poller
+from sublet_sensor.events import Events
+from sublet_sensor.health import thresholds
+from sublet_sensor.health.node_health import HealthTracker
+from sublet_sensor.health.pulse_schedule import PulseSchedule
+from sublet_sensor.health.saved_health import SavedHealth
+from sublet_sensor.idle import IdleClock, IdleRules
 from sublet_sensor.publisher import Publisher
-from sublet_sensor.samples import Driver
+from sublet_sensor.routes import Routes
 
 if TYPE_CHECKING:
-    from sublet.config import Config
+    from sublet.config.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -53,16 +54,16 @@ _SHOW_DELAY_SECONDS = 0.005
 _SHOW_EVERY_SECONDS = 0.05
 _OPEN_SECONDS = 60
 _SAVE_SECONDS = 2
-_LOGBOOK_SECONDS = 10
+_CRASH_MARKER_SECONDS = 10
 _REDIAL_SECONDS = 0.05
 _SIGN_OFF_SECONDS = 0.3
 
 _decode = msgspec.json.Decoder(ToSensor).decode
 
 
-def _idle_rules(config: Config) -> Rules:
+def _idle_rules(config: Config) -> IdleRules:
     harvest = config.harvest
-    return Rules(
+    return IdleRules(
         idle_utilization_pct=harvest.idle_utilization_pct,
         idle_window_seconds=harvest.idle_window,
         unexplained_memory_bytes=harvest.unexplained_memory,
@@ -75,16 +76,16 @@ def _idle_rules(config: Config) -> Rules:
     )
 
 
-def rules_of_health(config: Config) -> health_rules.Rules:
+def rules_of_health(config: Config) -> thresholds.Thresholds:
     given = vars(config.health)
-    return health_rules.Rules(
+    return thresholds.Thresholds(
         enforcing=config.health.mode == "enforce",
         pulses=config.pulses,
         idle_window=config.harvest.idle_window,
         off=frozenset(
             key.removeprefix("check_") for key, on in given.items() if key.startswith("check_") and not on
         ),
-        **{key: given[key] for key in health_rules.Rules.__struct_fields__ if key in given},
+        **{key: given[key] for key in thresholds.Thresholds.__struct_fields__ if key in given},
     )
 
 
@@ -93,27 +94,27 @@ class Sensor:
         rules, health, name = _idle_rules(config), rules_of_health(config), config.node.name
         self._config = config
         self._folder = config.node.directory
-        self._link: Link | None = None
+        self._link: LineSocket | None = None
         self._guests_marker = markers.for_guests(
             markers.key(self._folder),
             self._folder,
             markers.SIMULATED if config.node.simulate else markers.REAL,
         )
         self._clocks = [IdleClock(name, index, rules, time.monotonic()) for index in range(count)]
-        self._store = Store(config)
-        self._ward = Ward(
-            Clinic(name, health, os.urandom(4).hex()),
+        self._store = SavedHealth(config)
+        self._tracker = HealthTracker(
+            PulseSchedule(name, health, os.urandom(4).hex()),
             health,
             self._clocks,
-            procs.boot_id(),
+            processes.boot_id(),
             self._store.saved,
         )
-        self.desk = Desk(config, self._ward, self._store, self.gpus, self._advance, self._use)
+        self.routes = Routes(config, self._tracker, self._store, self.gpus, self._advance, self._use)
         self._publisher = Publisher(name, self.gpus)
-        self._news = News(self._publisher)
-        self._logbook = Logbook(self._store.folder)
-        if self._logbook.broken_off_at:
-            self._news.of_crash(self.gpus(), self._logbook.broken_off_at)
+        self._news = Events(self._publisher)
+        self._crash_marker = CrashMarker(self._store.folder)
+        if self._crash_marker.broken_off_at:
+            self._news.of_crash(self.gpus(), self._crash_marker.broken_off_at)
         self._poller = Poller(driver, count, config.health.poll, self._on_looks)
         self._quiet = self._poller.per_process = rules.quiet
         self._show_timer: asyncio.TimerHandle | None = None
@@ -125,14 +126,14 @@ class Sensor:
         await stopping.wait()
         self._news.of_stop(self.gpus())
         await self._publisher.all_sent.wait()
-        await in_thread(self._logbook.close)
+        await in_thread(self._crash_marker.close)
 
-    async def keep_logbook(self) -> None:
+    async def keep_crash_marker(self) -> None:
         """It is not marked before the fleet has been told of an earlier crash."""
         await self._publisher.all_sent.wait()
         while True:
-            await in_thread(self._logbook.mark)
-            await asyncio.sleep(_LOGBOOK_SECONDS)
+            await in_thread(self._crash_marker.mark)
+            await asyncio.sleep(_CRASH_MARKER_SECONDS)
 
     def gpus(self) -> tuple[Gpu, ...]:
         moment = time.monotonic()
@@ -142,14 +143,14 @@ class Sensor:
         return GpuUse(tuple(clock.load(time.monotonic()) for clock in self._clocks))
 
     async def session(self, bus: Bus) -> None:
-        await first_of(self._publisher.session(bus), self.desk.session(bus))
+        await first_of(self._publisher.session(bus), self.routes.session(bus))
 
     async def keep_saved(self) -> None:
         problem = None
         while True:
             await pause(self._health_changed, _SAVE_SECONDS)
             try:
-                await self._store.save(self._ward.kept)
+                await self._store.save(self._tracker.kept)
             except SubletError as error:
                 if problem != (problem := str(error)):
                     log.warning("cannot save the GPUs' health", extra={"error": problem})
@@ -159,15 +160,15 @@ class Sensor:
     async def talk_to_executor(self) -> None:
         while True:
             try:
-                sock = sockets.connect(self._folder, paths.SENSOR_SOCKET, timeout=0)
+                sock = unix_sockets.connect(self._folder, paths.SENSOR_SOCKET, timeout=0)
             except OSError:
                 await asyncio.sleep(_REDIAL_SECONDS)
                 continue
             closed = asyncio.Event()
-            self._link = Link(sock, self._on_line, closed.set)
+            self._link = LineSocket(sock, self._on_line, closed.set)
             await closed.wait()
             self._link = None
-            self._ward.pulse_ended(None, now())
+            self._tracker.pulse_ended(None, now())
             self._on_holds(None)
 
     async def notice_hangs(self) -> None:
@@ -178,7 +179,7 @@ class Sensor:
                 gpu.index for gpu in self.gpus() if gpu.utilization_pct is None or gpu.state == "unknown"
             )
 
-    def _on_looks(self, looks: list[Look]) -> None:
+    def _on_looks(self, looks: list[Poll]) -> None:
         # The executor names a guest before the guest runs. Hear that before judging what was seen.
         if self._link:
             self._link.catch_up()
@@ -188,7 +189,7 @@ class Sensor:
             clock.identify(look.identity or clock.identity)
             clock.observe(look.sample, look.read_at)
             health = clock.health
-            self._ward.look(
+            self._tracker.look(
                 look.gpu_index, look.vitals, moment, lost=look.lost, detached=look.sample == DETACHED
             )
             if clock.health.faults != health.faults:
@@ -205,7 +206,7 @@ class Sensor:
         if isinstance(message := _decode(line), Holds):
             self._on_holds(message)
         else:
-            self._ward.pulse_ended(message, now())
+            self._tracker.pulse_ended(message, now())
             self._advance()
 
     def _on_holds(self, holds: Holds | None) -> None:
@@ -223,12 +224,12 @@ class Sensor:
         self._poller.per_process = self._quiet or bool(holds and holds.offered)
         if holds:  # while the executor is away, what was let go stays so
             self._poller.detached = frozenset(n for n, clock in enumerate(self._clocks) if clock.may_detach)
-            self._ward.overrule(holds.overruled)
+            self._tracker.overrule(holds.overruled)
         self._tell(changed)
         self._poller.ask(at_once=look_now)
 
     def _advance(self) -> None:
-        changed, start = self._ward.advance(now())
+        changed, start = self._tracker.advance(now())
         if changed:
             self._health_changed.set()
             self._tell(changed)
@@ -238,7 +239,7 @@ class Sensor:
                 bool(self._config.node.simulate),
             )
             self._link.send(encode(replace(start, timeout_seconds=timeout, simulated=simulated)))
-        for pulse in self._ward.clinic.take_finished():
+        for pulse in self._tracker.schedule.take_finished():
             self._news.of_pulse(pulse)
 
     def _tell(self, indices: Iterable[int], checked: Collection[int] = ()) -> None:
@@ -281,10 +282,10 @@ def _poll_interval(clock: IdleClock) -> float:
 def _driver(config: Config) -> Driver:
     node = config.node
     if node.simulate:
-        from sublet_sensor.simulated import Simulated
+        from sublet_sensor.drivers.simulated import Simulated
 
         return Simulated(Path(node.directory, paths.SIMULATED_DIR), node.name, node.simulate)
-    from sublet_sensor.nvml import Nvml
+    from sublet_sensor.drivers.nvml import Nvml
 
     return Nvml()
 
@@ -300,14 +301,14 @@ async def _sense(context: Context) -> None:
     config = context.config
     driver = _driver(config)
     sensor = Sensor(config, driver, await open_driver(driver))
-    metrics.export(sensor.gpus)
+    telemetry.export(sensor.gpus)
     context.ready()
     await first_of(
         sensor.talk_to_executor(),
         sensor.notice_hangs(),
         sensor.keep_saved(),
-        sensor.keep_logbook(),
-        sensor.desk.serve_here(),
+        sensor.keep_crash_marker(),
+        sensor.routes.serve_here(),
         stay_connected(context.credentials, f"sensor {config.node.name}", sensor.session),
         sensor.sign_off(context.stopping),
     )

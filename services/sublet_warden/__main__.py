@@ -1,4 +1,4 @@
-from sublet import service
+from sublet.daemon import main
 from sublet_warden.service import serve
 
-service.run("warden", serve)
+main.run("warden", serve)

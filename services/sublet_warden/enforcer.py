@@ -11,18 +11,18 @@ from functools import cache
 import msgspec
 from msgspec.structs import replace
 
-from sublet.bus.limits import Entry
-from sublet.config import Warden
+from sublet.bus.limits_feed import Entry
+from sublet.config.schema import Warden
 from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION
 from sublet.contracts.usage import Applied, HostLimits
 from sublet.errors import SubletError
-from sublet_warden import limits, store, systemd
-from sublet_warden.accounts import Accounts
-from sublet_warden.limits import CORE, RESOURCES, Resource
-from sublet_warden.node import Node
-from sublet_warden.processes import text
+from sublet_warden import saved_limits, systemd, wanted_limits
+from sublet_warden.gpu_users import GpuUsers
+from sublet_warden.process_stats import text
+from sublet_warden.saved_limits import Earlier, SavedLimits
 from sublet_warden.slices import Slices
-from sublet_warden.store import Earlier, Store
+from sublet_warden.user_lookup import UserLookup
+from sublet_warden.wanted_limits import CORE, RESOURCES, Resource
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,16 @@ _Goals = dict[tuple[int, Resource], int]
 
 
 class Enforcer:
-    def __init__(self, slices: Slices, accounts: Accounts, node: Node, kept: Store, settings: Warden) -> None:
+    def __init__(
+        self, slices: Slices, accounts: UserLookup, node: GpuUsers, kept: SavedLimits, settings: Warden
+    ) -> None:
         self.applied: tuple[Applied, ...] = ()
         self._slices = slices
         self._accounts = accounts
         self._node = node
         self._store = kept
         self._enforcing = settings.enforce
-        self._peaks = limits.Peaks(_PEAK_INTERVALS * settings.interval)
+        self._peaks = wanted_limits.Peaks(_PEAK_INTERVALS * settings.interval)
         self._by_systemd = systemd.owns(kept.saved.root)
         self._problems: dict[int, str] = {}
         self._write_problem: str | None = None
@@ -69,23 +71,23 @@ class Enforcer:
                     "cannot read this host's limits, so the last ones stand", extra={"error": str(error)}
                 )
                 return
-            orders = limits.take(asked, entry.age_seconds, heard_at)
+            orders = wanted_limits.take(asked, entry.age_seconds, heard_at)
             self._store.saved = replace(saved, revision=revision, orders=orders)
 
     def reconcile(self) -> None:
-        orders = limits.live(self._store.saved.orders, store.now().clock)
+        orders = wanted_limits.live(self._store.saved.orders, saved_limits.now().clock)
         self._store.saved = replace(self._store.saved, orders=orders)
         view = cache(self._node.view)
         goals: _Goals = {}
         limited: dict[int, tuple[str, str | None]] = {}
         for uid, account in self._accounts.of(self._slices.uids() if orders else ()).items():
-            if not (own := [it.limit for it in orders if limits.covers(it.limit, account)]):
+            if not (own := [it.limit for it in orders if wanted_limits.covers(it.limit, account)]):
                 continue
             if not self._enforcing:
                 limited[uid] = account.name, "this warden only reports; set warden.enforce"
                 continue
             shield = None if all(it.named for it in own) else view().shield(uid, self._slices.pids(uid))
-            values, obstacle = limits.wanted(own, shield)
+            values, obstacle = wanted_limits.wanted(own, shield)
             goals |= {(uid, resource): value for resource, value in values.items()}
             limited[uid] = account.name, obstacle
         problems = self._reach(goals)
@@ -147,12 +149,12 @@ class Enforcer:
     def _move(self, earlier: Earlier, asked: int | None) -> str | None:
         """Go as far toward a limit as is harmless. It never loosens the earlier one. Returns why it is not there."""
         uid, resource = earlier.uid, earlier.resource
-        goal = value = limits.tighter(asked, earlier.value)
+        goal = value = wanted_limits.tighter(asked, earlier.value)
         present = self._slices.limit(uid, resource)
         if resource == "memory" and goal is not None and (present is None or goal < present):
             if (pinned := self._slices.pinned_bytes(uid)) is not None:
-                value = limits.harmless_memory(
-                    goal, present, self._peaks.note(uid, pinned, store.now().clock)
+                value = wanted_limits.harmless_memory(
+                    goal, present, self._peaks.note(uid, pinned, saved_limits.now().clock)
                 )
             elif self._slices.pids(uid):
                 return f"cannot read the user's memory use; {_ADVICE[errno.ENOENT]}"

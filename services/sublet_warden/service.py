@@ -11,19 +11,20 @@ from typing import TypeVar
 from prometheus_client import REGISTRY
 
 from sublet.bus.connection import Bus
-from sublet.bus.limits import Entry, follow_limits
-from sublet.bus.session import stay_connected
-from sublet.config import Config
+from sublet.bus.limits_feed import Entry, follow_limits
+from sublet.bus.reconnect import stay_connected
+from sublet.config.schema import Config
 from sublet.contracts import subjects
 from sublet.contracts.usage import HostUsage
+from sublet.daemon.main import Context
 from sublet.errors import SubletError
-from sublet.service import Context, first_of, pause
-from sublet_warden import store, survey, usage
-from sublet_warden.accounts import Accounts
+from sublet.host.event_loop import first_of, pause
+from sublet_warden import host_scan, saved_limits, usage
 from sublet_warden.enforcer import Enforcer
-from sublet_warden.metrics import Metrics
-from sublet_warden.node import Node
+from sublet_warden.gpu_users import GpuUsers
 from sublet_warden.slices import Slices
+from sublet_warden.telemetry import Metrics
+from sublet_warden.user_lookup import UserLookup
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +55,9 @@ class Warden:
         self.metrics = Metrics(config.node.name)
         self._config = config
         self._slices = Slices(own.root, own.min_uid)
-        self._accounts = Accounts()
-        kept = store.Store(own.directory or store.usual_folder(folder), own.root)
-        self._enforcer = Enforcer(self._slices, self._accounts, Node(folder), kept, own)
+        self._accounts = UserLookup()
+        kept = saved_limits.SavedLimits(own.directory or saved_limits.usual_folder(folder), own.root)
+        self._enforcer = Enforcer(self._slices, self._accounts, GpuUsers(folder), kept, own)
         self._bus: Bus | None = None
         self._heard: list[tuple[Entry | None, float]] = []
         self._wake = asyncio.Event()
@@ -70,12 +71,12 @@ class Warden:
 
     async def keep_reporting(self) -> None:
         config = self._config
-        look_around = partial(survey.look, self._slices, self._accounts, Node(config.node.directory))
+        look_around = partial(host_scan.look, self._slices, self._accounts, GpuUsers(config.node.directory))
         last = await _once_readable(look_around)
         while True:
             # On a host so crowded that a look takes the whole interval, the warden still rests.
             interval = config.warden.interval
-            await asyncio.sleep(max(last.clock + interval - store.now().clock, interval / 2))
+            await asyncio.sleep(max(last.clock + interval - saved_limits.now().clock, interval / 2))
             look = await _once_readable(look_around)
             report = HostUsage(
                 interval_seconds=min(look.clock - last.clock, _LONGEST_INTERVAL_SECONDS),
@@ -93,7 +94,7 @@ class Warden:
         """Until it is stopped. Nothing would then end a limit, so each is lifted until the next start."""
         while not stopping.is_set():
             await _once_readable(self._reconcile)
-            left = (self._enforcer.next_end or math.inf) - store.now().clock
+            left = (self._enforcer.next_end or math.inf) - saved_limits.now().clock
             seconds = max(min(self._config.warden.interval, _RECONCILE_SECONDS, left), 0)
             await first_of(pause(self._wake, seconds), stopping.wait())
         await _once_readable(self._enforcer.lift_all)
@@ -104,7 +105,7 @@ class Warden:
         self._enforcer.reconcile()
 
     def _on_limits(self, entry: Entry | None) -> None:
-        self._heard.append((entry, store.now().clock))
+        self._heard.append((entry, saved_limits.now().clock))
         self._wake.set()
 
 

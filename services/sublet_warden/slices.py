@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from sublet import hierarchies, procs
 from sublet.errors import SubletError
-from sublet_warden.limits import CORE, Resource
-from sublet_warden.processes import unless_gone
+from sublet.host import cgroups, processes
+from sublet_warden.process_stats import unless_gone
+from sublet_warden.wanted_limits import CORE, Resource
 
 # What v1 shows for no limit is this, or a little less.
 _ENDLESS_BYTES = 2**62
@@ -20,8 +20,8 @@ def unit_of(uid: int) -> str:
 
 def _find(root: str, controller: str) -> Path | None:
     if root.startswith("/"):
-        return hierarchies.folder_of(Path(root), controller)
-    own = hierarchies.own_cgroup(controller)
+        return cgroups.folder_of(Path(root), controller)
+    own = cgroups.own_cgroup(controller)
     return own and own / root
 
 
@@ -56,7 +56,7 @@ class Slices:
         while waiting:
             path = waiting.pop()
             with unless_gone():  # a threaded cgroup has no list, and a path can be too long to open
-                found.update(map(int, procs.read(f"{path}/cgroup.procs").split()))
+                found.update(map(int, processes.read(f"{path}/cgroup.procs").split()))
             with unless_gone(), os.scandir(path) as entries:
                 waiting += [it.path for it in entries if it.is_dir()]
         return found - {0}

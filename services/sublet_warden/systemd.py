@@ -5,8 +5,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from sublet_warden.limits import CORE, Resource
 from sublet_warden.slices import unit_of
+from sublet_warden.wanted_limits import CORE, Resource
 
 _PROPERTIES = {"cpu": "CPUQuota", "memory": "MemoryMax"}
 _ANSWER_SECONDS = 10

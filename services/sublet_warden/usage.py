@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from sublet.contracts.base import encode
-from sublet.contracts.sensor import GpuLoad
+from sublet.contracts.health_api import GpuLoad
 from sublet.contracts.usage import HostUsage, ProgramUse, UserUse
 
 _TOP_PROGRAMS = 10
@@ -46,7 +46,7 @@ class Party(NamedTuple):
     groups: tuple[str, ...] = ()
 
 
-class Look(NamedTuple):
+class HostScan(NamedTuple):
     clock: float
     # By slice or lease.
     parties: dict[str, Party]
@@ -65,7 +65,7 @@ def shares_of(pids: set[int], gpus: Iterable[GpuLoad]) -> tuple[GpuShare, ...]:
     )
 
 
-def between(earlier: Look, later: Look, idle_utilization_pct: float) -> tuple[UserUse, ...]:
+def between(earlier: HostScan, later: HostScan, idle_utilization_pct: float) -> tuple[UserUse, ...]:
     seconds = later.clock - earlier.clock
     seen = {(it.pid, it.started_at): it.cpu_seconds for p in earlier.parties.values() for it in p.processes}
 

@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from sublet_cli.cluster import nats_server
+from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import Report
 from tests.support.cluster import until
 from tests.support.fleet import Fleet
@@ -34,7 +34,7 @@ def main():
     report = Report()
     report.heading("Three brokers and two schedulers, over TLS")
     with tempfile.TemporaryDirectory(prefix="sublet-bench-") as folder:
-        fleet = Fleet(Path(folder, "site"), nats_server.find(may_fetch=True, say=print), brokers=3)
+        fleet = Fleet(Path(folder, "site"), nats_binary.find(may_fetch=True, say=print), brokers=3)
         try:
             fleet.up().start_scheduler("s2")
             time.sleep(3)  # for it to be standing by

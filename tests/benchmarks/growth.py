@@ -13,17 +13,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from sublet import sweeps
-from sublet.contracts import api
-from sublet.journal import Journal
-from sublet_cli.cluster import nats_server
-from sublet_scheduler import uses
+from sublet.contracts import scheduler_api
+from sublet.jobspec import arrays
+from sublet_scheduler.api import attempts
+from sublet_scheduler.journal import Journal
+from sublet_supervisor.broker import nats_binary
 from tests.benchmarks import scale
 from tests.benchmarks.usage import cpu_seconds
 from tests.support.cluster import until
-from tests.support.desk import Desk
 from tests.support.fleet import Fleet
 from tests.support.samples import GIB, at, gpu
+from tests.support.scheduler import Desk
 
 # Ten times the work may cost this many times as much.
 MOST_TIMES = 20
@@ -55,9 +55,11 @@ def run_jobs(desk, most=10**9, each_round=lambda decisions: None):
 
 
 def list_all(desk, states=(), array_id=None):
-    page = desk.ask().jobs(api.ListJobs(states, array_id=array_id))
+    page = desk.ask().jobs(scheduler_api.ListJobs(states, array_id=array_id))
     while page.more:
-        page = desk.ask().jobs(api.ListJobs(states, page.jobs[-1].order[bool(array_id)], array_id=array_id))
+        page = desk.ask().jobs(
+            scheduler_api.ListJobs(states, page.jobs[-1].order[bool(array_id)], array_id=array_id)
+        )
 
 
 def finished_array(count):
@@ -70,7 +72,7 @@ def finished_array(count):
 def every_job(count):
     """CPU s of a real scheduler, for `sublet jobs --json`"""
     with tempfile.TemporaryDirectory(prefix="sublet-bench-") as folder:
-        program = nats_server.find(may_fetch=True, say=print)
+        program = nats_binary.find(may_fetch=True, say=print)
         site = Fleet(Path(folder, "site"), program, nodes=(), users=scale.USERS)
         try:
             site.start_broker("b1")
@@ -103,12 +105,12 @@ def tasks(count):
 
 def report(count):
     """CPU s, to list an array's attempts for the report"""
-    book = finished_array(count).state.book
+    table = finished_array(count).state.table
 
     def read():
-        page = uses.page(book, api.ListUses(0), None)
+        page = attempts.page(table, scheduler_api.ListUses(0), None)
         while page.cursor:
-            page = uses.page(book, api.ListUses(0, page.cursor), None)
+            page = attempts.page(table, scheduler_api.ListUses(0, page.cursor), None)
 
     return cpu_of(read)
 
@@ -123,7 +125,7 @@ def two_gpus(count):
             if number % 10 == 0:
                 assert not desk.placed()
         list_all(desk)
-        desk.ask().cancel(api.CancelJobs(tuple(desk.state.jobs)))
+        desk.ask().cancel(scheduler_api.CancelJobs(tuple(desk.state.jobs)))
 
     return cpu_of(work)
 
@@ -152,7 +154,7 @@ def each_line(count):
 
 
 def packed(lines):
-    return base64.b64encode(sweeps.pack(lines)).decode()
+    return base64.b64encode(arrays.pack(lines)).decode()
 
 
 def journal_mebibytes(desk):
@@ -188,7 +190,7 @@ def after(count):
 def scattered(count):
     """Journal MiB, for an array of scattered indices"""
     desk = roomy_desk()
-    desk.submit(array=sweeps.as_text(range(0, 2 * count, 2)))
+    desk.submit(array=arrays.as_text(range(0, 2 * count, 2)))
     return journal_mebibytes(desk)
 
 

@@ -17,8 +17,9 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from sublet import procs, simulated
-from sublet_cli.cluster import nats_server
+from sublet import simulated
+from sublet.host import processes
+from sublet_supervisor.broker import nats_binary
 from tests.support.cluster import Cluster, until
 from tests.support.needs import cgroups_work
 
@@ -207,8 +208,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--no-limits", action="store_true", help="skip the slow checks of worst cases")
     arguments = parser.parse_args()
-    program = nats_server.find(may_fetch=True, say=print)
-    procs.become_subreaper()
+    program = nats_binary.find(may_fetch=True, say=print)
+    processes.become_subreaper()
     report = Report()
     print(
         f"{GPUS} simulated GPUs, {os.cpu_count()} cores. No figure includes a driver's time to free memory."

@@ -24,9 +24,9 @@ from parsl.executors import HighThroughputExecutor
 from parsl.logconfigs.noop import NoopLogging
 from parsl.providers import LocalProvider
 
-from sublet import procs
-from sublet_cli import charts
-from sublet_cli.cluster import nats_server
+from sublet.host import processes
+from sublet_cli.render import charts
+from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import (
     GPUS,
     Report,
@@ -179,7 +179,7 @@ def starts(report, cluster, hyperqueue, rounds):
 
 def cpu_by_part(cluster):
     pids = {it.name: it.pid for it in cluster.client.status().services}
-    keepers = procs.children(pids["executor"])
+    keepers = processes.children(pids["executor"])
     parts = {"guests": cpu_seconds(*keepers, of_children=True), "keepers": cpu_seconds(*keepers)}
     return Counter(parts | {name: cpu_seconds(pid) for name, pid in pids.items()})
 
@@ -236,7 +236,7 @@ def idle_node(report, program):
         site = Fleet(Path(folder, "site"), program)
         try:
             site.up(gpus=GPUS)
-            pids = [site.roles["n1"].pid, *procs.descendants(site.roles["n1"].pid)]
+            pids = [site.roles["n1"].pid, *processes.descendants(site.roles["n1"].pid)]
             before = cpu_seconds(*pids)
             time.sleep(IDLE_SECONDS)
             report.figure("Idle node, % of a core", 100 * (cpu_seconds(*pids) - before) / IDLE_SECONDS, 1)
@@ -273,14 +273,14 @@ def main():
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    program = nats_server.find(may_fetch=True, say=print)
+    program = nats_binary.find(may_fetch=True, say=print)
     if not arguments.inside:
         again = [sys.executable, "-m", __spec__.name, "--inside", *sys.argv[1:]]
         inside = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *again]
         os.execvpe("unshare", inside, os.environ | {"SUBLET_NATS_SERVER": str(program)})
     os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     logging.disable()
-    procs.become_subreaper()
+    processes.become_subreaper()
     report = Report()
     report.heading("Beside the peers, on 8 simulated GPUs")
     if "claims" in arguments.only:

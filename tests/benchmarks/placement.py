@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from statistics import fmean
 
-from sublet import traces
-from sublet_scheduler.replay import Settings, replay
+from sublet.accounting import owner_activity
+from sublet_scheduler.placement.simulator import Settings, replay
 from tests.support.traces import DAY, KINDS, generate
 
 FIGURES = ("wasted_gpu_hours", "mean_turnaround_hours", "completed_gpu_hours")
@@ -23,7 +23,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="*", metavar="FILE:WARMUP")
     named = [it.rpartition(":") for it in parser.parse_args().traces]
-    given = [(Path(file).stem, [traces.read(Path(file))] * 3, float(warmup)) for file, _, warmup in named]
+    given = [
+        (Path(file).stem, [owner_activity.read(Path(file))] * 3, float(warmup)) for file, _, warmup in named
+    ]
     made_up = ((kind, [generate(kind, seed=seed) for seed in range(10)], 4 * DAY) for kind in KINDS)
     print(f"{'trace':<14}{'load':<5}{'policy':<14}{'lengths':<9}  wasted  turnaround  completed  4-hour")
     for name, samples, warmup in given or made_up:

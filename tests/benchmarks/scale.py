@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from sublet.client.submission import build
 from sublet.contracts import subjects
 from sublet.contracts.base import encode
-from sublet_cli.cluster import nats_server
+from sublet.jobspec.job_options import build
+from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import timed
 from tests.benchmarks.usage import cpu_seconds, mebibytes
 from tests.support.cluster import until
@@ -113,7 +113,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1250)
     nodes = parser.parse_args().nodes
-    program = nats_server.find(may_fetch=True, say=print)
+    program = nats_binary.find(may_fetch=True, say=print)
     small, large = measure(program, nodes // 10), measure(program, nodes)
     print(
         f"\n{f'Nodes of 8 GPUs, with {JOBS_PER_NODE} waiting jobs for each':<46}{nodes // 10:>10}{nodes:>10}"

@@ -9,10 +9,11 @@ import time
 from pathlib import Path
 from statistics import median
 
-from sublet import procs, simulated
+from sublet import simulated
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
-from sublet.credentials import from_url
-from sublet_cli.cluster import nats_server
+from sublet.host import processes
+from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import GPUS, running
 from tests.benchmarks.usage import mebibytes
 
@@ -40,7 +41,7 @@ def look(cluster):
     node = cluster.state / "node"
     found = {
         "consumers": asyncio.run(consumers(cluster)),
-        "processes": len(procs.descendants(cluster.process.pid)),
+        "processes": len(processes.descendants(cluster.process.pid)),
     }
     found["files on the node"] = sum(len(files + folders) for _, folders, files in os.walk(node))
     if (node / "cgroup").exists():
@@ -71,7 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
     seconds, dice, looks = parser.parse_args().minutes * 60, random.Random(1), []
-    with running(nats_server.find(may_fetch=True, say=print), env=RETENTION) as cluster:
+    with running(nats_binary.find(may_fetch=True, say=print), env=RETENTION) as cluster:
         os.environ["SUBLET_STATE"], began = str(cluster.state), time.monotonic()
         while (spent := time.monotonic() - began) < seconds:
             stir(cluster, dice)

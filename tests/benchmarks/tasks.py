@@ -18,7 +18,7 @@ from parsl.providers import LocalProvider
 
 import sublet
 from sublet.parsl import SubletExecutor
-from sublet_cli.cluster import nats_server
+from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import GPUS, running
 
 WORKERS = GPUS // 2
@@ -85,7 +85,7 @@ def main():
     os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     logging.disable()
     with (
-        running(nats_server.find(may_fetch=True, say=print)) as cluster,
+        running(nats_binary.find(may_fetch=True, say=print)) as cluster,
         parsl.load(config(cluster)),
         sublet.Executor(WORKERS, idle_timeout="1h", state=cluster.state) as plain,
     ):

@@ -6,9 +6,9 @@ import time
 from itertools import permutations
 
 from sublet.contracts.health import Conditions, Copy, GpuPulse, Run
-from sublet_sensor.health.verdict import Judge, summary
-from sublet_sensor.pulse.lines import Measurements
-from tests.support.ward import health_rules
+from sublet_sensor.health.pulse_checks import PulseChecks, summary
+from sublet_sensor.pulse.protocol import Measurements
+from tests.support.health import health_rules
 
 H100 = Conditions(model="NVIDIA H100")
 RULES = health_rules()
@@ -40,7 +40,7 @@ def judge_once(count, speed):
         for uuid, runs in past.runs.items()
     }
     began = time.process_time()
-    judge = Judge(RULES, history)
+    judge = PulseChecks(RULES, history)
     second = second if judge.suspects(first) else None
     for index, uuid in enumerate(history):
         judge.verdict(GpuPulse(index=index, uuid=uuid, outcome="could_not_run"), first, second)

@@ -12,8 +12,8 @@ import threading
 
 import pytest
 
-from sublet import sockets
-from sublet.link import Link
+from sublet.host import unix_sockets
+from sublet.host.line_socket import LineSocket
 from tests.support.cluster import AS_NOBODY, SUBLET, alive, until
 from tests.support.needs import need_program, need_root
 from tests.support.network import Network
@@ -63,7 +63,7 @@ def restart_executor(cluster):
 def idle_connections(cluster, count):
     with contextlib.ExitStack() as stack:
         for _ in range(count):
-            stack.enter_context(sockets.connect(str(cluster.state / "node"), "owner.sock", 10))
+            stack.enter_context(unix_sockets.connect(str(cluster.state / "node"), "owner.sock", 10))
         yield
 
 
@@ -158,7 +158,7 @@ def test_a_claim_runs_none_of_its_owners_fork_handlers():
 async def test_catching_up_ends_though_the_peer_never_stops_writing():
     ours, theirs = socket.socketpair()
     lines = []
-    link = Link(
+    link = LineSocket(
         ours, lambda line: len(lines) < 10_000 and (lines.append(line), theirs.send(b"more\n")), lambda: None
     )
     theirs.send(b"first\n")
@@ -217,7 +217,7 @@ def test_a_peer_that_never_stops_writing_does_not_hold_up_a_claim(up):
     def flood(piece):
         with (
             contextlib.suppress(OSError),
-            sockets.connect(str(cluster.state / "node"), "owner.sock", 30) as sock,
+            unix_sockets.connect(str(cluster.state / "node"), "owner.sock", 30) as sock,
         ):
             while True:
                 sock.sendall(piece)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from sublet import ClaimError, procs
-from sublet_executor import cgroups
+from sublet import ClaimError
+from sublet.host import processes
+from sublet_executor.guests import lease_cgroups
 from tests.support.cluster import AS_NOBODY, NOBODY, alive, until
 from tests.support.needs import need_cgroups, need_root
 
@@ -30,11 +31,11 @@ def identity(request, containment):
     elif containment["SUBLET_NODE_CONTAINMENT"] == "subreaper":
         yield AS_NOBODY
     else:
-        delegated = cgroups.create(f"test-{os.getpid()}")
+        delegated = lease_cgroups.create(f"test-{os.getpid()}")
         for path in (delegated, delegated / "cgroup.procs"):
             os.chown(path, NOBODY, NOBODY)
         yield ["sh", "-c", 'echo 0 > "$0" && exec "$@"', str(delegated / "cgroup.procs"), *AS_NOBODY]
-        cgroups.remove(delegated)
+        lease_cgroups.remove(delegated)
 
 
 @pytest.mark.parametrize("dead", [(), ("nats", "scheduler")], ids=["all well", "broker and scheduler dead"])
@@ -46,7 +47,7 @@ def test_a_stubborn_guest_is_wholly_gone_when_a_claim_returns(containment, ident
     assert os.stat(f"/proc/{pids[1]}").st_uid == (NOBODY if identity else os.geteuid())
     cluster.keep_down(*dead)
     with cluster.claim() as held:
-        assert (held.confirmed, any(map(procs.exists, pids))) == (True, False)
+        assert (held.confirmed, any(map(processes.exists, pids))) == (True, False)
     cluster.let_recover()
     assert cluster.until_ended(job.id).reason == "owner_resumed"
 
@@ -54,9 +55,9 @@ def test_a_stubborn_guest_is_wholly_gone_when_a_claim_returns(containment, ident
 def test_a_guest_that_forks_without_end_is_caught(containment, up):
     cluster = up(env=containment, gpus=1)
     _, (pid,) = cluster.start_guest("forks_without_end")
-    keeper = procs.parent(pid)
+    keeper = processes.parent(pid)
     with cluster.claim():
-        assert procs.children(keeper) == []
+        assert processes.children(keeper) == []
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_a_guest_that_survives_executor_and_keeper_together_is_killed_at_the_nex
     cluster = up(env=containment)
     job, (command, worker) = cluster.start_guest("with_a_worker", requeue=False)
     until(lambda: cluster.client.gpus()[job.attempts[0].gpus[0]].memory_used_bytes)
-    keeper = procs.parent(command)
+    keeper = processes.parent(command)
     cluster.process.send_signal(signal.SIGSTOP)
     executor = cluster.signal("executor", signal.SIGSTOP)
     for pid in (keeper, executor):

@@ -8,8 +8,9 @@ import subprocess
 
 import pytest
 
-from sublet import procs
-from sublet_executor import cgroups, folders
+from sublet.host import processes
+from sublet_executor.guests import lease_cgroups
+from sublet_executor.workspace import lease_folders
 from tests.support.cluster import SUBLET, alive, guest, http, until
 from tests.support.needs import need_program, need_root
 from tests.support.silent_fuse import SilentFuse
@@ -24,7 +25,7 @@ def test_a_wrong_note_of_the_cgroup_removes_no_folder(up, name):
     need_program("git", "git")
     cluster = up(gpus=1)
     subprocess.run(["git", "init", "--quiet", project := cluster.folder / "project"], check=True)
-    (project / cgroups.name_for(str(cluster.state / "node")) / "empty").mkdir(parents=True)
+    (project / lease_cgroups.name_for(str(cluster.state / "node")) / "empty").mkdir(parents=True)
     before = tree(project)
     for note in ("", str(project) if name == "cgroup" else json.dumps({"parent": str(project)})):
         cluster.stop()
@@ -65,11 +66,11 @@ def test_a_filesystem_mounted_in_a_leases_folder_is_not_emptied(tmp_path):
     (point := tmp_path / "lease one/data").mkdir(parents=True)
     subprocess.run(["mount", "--bind", data, point], check=True)
     try:
-        folders.remove(str(point.parent))
+        lease_folders.remove(str(point.parent))
     finally:
         subprocess.run(["umount", point], check=True)
     assert (data / "set").exists()
-    folders.remove(str(point.parent))
+    lease_folders.remove(str(point.parent))
     assert not point.parent.exists()
 
 
@@ -165,8 +166,8 @@ def test_a_guest_that_stopped_its_keeper_dies_with_the_executor(up):
     _, (pid,) = cluster.start_guest("plain")
     cluster.process.send_signal(signal.SIGSTOP)
     executor = cluster.signal("executor", signal.SIGSTOP)
-    os.kill(keeper := procs.parent(pid), signal.SIGSTOP)
-    until(lambda: b"(stopped)" in procs.read(f"/proc/{keeper}/status"))
+    os.kill(keeper := processes.parent(pid), signal.SIGSTOP)
+    until(lambda: b"(stopped)" in processes.read(f"/proc/{keeper}/status"))
     os.kill(executor, signal.SIGKILL)
     until(lambda: not alive(pid), "the guest to die")
 

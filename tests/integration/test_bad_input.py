@@ -10,17 +10,17 @@ import pytest
 from msgspec.structs import replace
 
 import sublet
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
 from sublet.bus.streams import Streams
-from sublet.client.submission import build
 from sublet.contracts.jobs import Job
-from sublet.credentials import from_url
-from sublet.journal import Journal
-from sublet.service import now
-from sublet_scheduler.desk import Desk
-from sublet_scheduler.limits import Pace
-from sublet_scheduler.queries import Queries
-from sublet_scheduler.state import Rules, State
+from sublet.host.event_loop import now
+from sublet.jobspec.job_options import build
+from sublet_scheduler.api.queries import Queries
+from sublet_scheduler.api.routes import Routes
+from sublet_scheduler.jobs.quotas import RateLimiter
+from sublet_scheduler.journal import Journal
+from sublet_scheduler.state import SchedulerRules, State
 from tests.support.cluster import SUBLET, until
 from tests.support.samples import GIB, TRACE, status
 
@@ -65,8 +65,8 @@ async def test_a_request_that_fails_is_answered_and_a_ping_waits_for_no_commit(u
     cluster, stuck = up(), asyncio.Event()
     cluster.keep_down("scheduler")
     hub = await Bus.connect(from_url(cluster.url_of("hub")), "test")
-    state = State(1, Rules(60, 100, 100), now())
-    serving = asyncio.create_task(Desk(hub, Streams(hub), state, Pace(1000), stuck.wait).serve())
+    state = State(1, SchedulerRules(60, 100, 100), now())
+    serving = asyncio.create_task(Routes(hub, Streams(hub), state, RateLimiter(1000), stuck.wait).serve())
     try:
         async with sublet.AsyncClient(state=cluster.state) as client:
             assert (await client.caller()).admin

@@ -15,11 +15,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
-from sublet.bus.objects import Objects
-from sublet.config import Config
-from sublet.credentials import from_url
-from sublet_executor import checkpoints, folders
+from sublet.bus.object_store import ObjectStore
+from sublet.config.schema import Config
+from sublet_executor.workspace import archive as packing
+from sublet_executor.workspace import lease_folders, shared_checkpoints, workspace
 from tests.support.cluster import until
 from tests.support.fleet import AS_THIS_USER
 from tests.support.needs import need_program, need_root, torch_variables
@@ -87,16 +88,16 @@ async def test_the_store_holds_one_checkpoint_of_a_job_and_says_what_it_does_not
         2,
         True,
     )
-    while await Objects(hub).names():
+    while await ObjectStore(hub).names():
         pass
     await hub.close()
 
 
 def test_on_a_shared_filesystem_a_superseded_attempts_commits_are_ignored(tmp_path):
     def attempt(number):
-        shelf = folders.Shelf(str(tmp_path / "job"), number, None)
+        shelf = shared_checkpoints.SharedCheckpoints(str(tmp_path / "job"), number, None)
         work = tmp_path / f"work{number}"
-        folder = folders.enter(str(work), None)
+        folder = lease_folders.enter(str(work), None)
 
         def commit(text):
             (work / "state").write_text(text)
@@ -117,10 +118,10 @@ class Attempt:
 
     def __init__(self, root, number):
         settings = {"scratch": str(root / "work"), "shared": str(root)}
-        self.common = checkpoints.Checkpoints(Config(checkpoints=settings), None)
+        self.common = workspace.Checkpoints(Config(checkpoints=settings), None)
         launch = replace(grant().launch, attempt=number, checkpoint_key="job", first_lease_id="a")
         self.said, self.ready = [], asyncio.get_running_loop().create_future()
-        self.workspace = checkpoints.Workspace(
+        self.workspace = workspace.Workspace(
             self.common, grant(launch=launch), None, self.said.append, self.ready.set_result
         )
 
@@ -150,7 +151,7 @@ async def test_a_folder_that_was_half_removed_never_replaces_a_whole_one(tmp_pat
     (folder / "new").rename(folder / "shards")
     await first.evict()
 
-    monkeypatch.setattr(folders, "_SKEW_SECONDS", -60)
+    monkeypatch.setattr(packing, "_SKEW_SECONDS", -60)
     folder = await (second := Attempt(tmp_path, 2)).folder()
     (folder / "shards").rename(folder / "again")
     (folder / "again/a").unlink()
@@ -206,8 +207,8 @@ async def test_neither_a_hung_filesystem_nor_a_damaged_archive_takes_the_executo
     tmp_path, monkeypatch
 ):
     folder, thaw = await (attempt := Attempt(tmp_path, 1)).folder(), threading.Event()
-    monkeypatch.setattr(checkpoints, "_LAST_SAVE_SECONDS", 0)
-    monkeypatch.setattr(folders, "pack", lambda *_: thaw.wait(40))
+    monkeypatch.setattr(workspace, "_LAST_SAVE_SECONDS", 0)
+    monkeypatch.setattr(packing, "pack", lambda *_: thaw.wait(40))
     (folder / "draft").touch()
     (folder / "draft").rename(folder / "state")
     await attempt.report()

@@ -97,7 +97,7 @@ def test_a_claim_made_while_the_executor_is_down_still_counts(up):
 def test_a_claim_that_has_no_marker_holds_by_its_connection(up):
     cluster = up()
     _, (pid,) = cluster.start_guest("plain")
-    with sublet.sockets.connect(str(cluster.state / "node"), "owner.sock", 10) as sock:
+    with sublet.host.unix_sockets.connect(str(cluster.state / "node"), "owner.sock", 10) as sock:
         sock.sendall(b'{"type": "take_claim", "id": "bare", "pid": 1}\n')
         until(lambda: b"claim_ready" in sock.recv(4096))
         assert (alive(pid), [claim.id for claim in cluster.client.claims()]) == (False, ["bare"])
@@ -139,7 +139,10 @@ def test_rubbish_at_the_owners_door_does_no_harm(up):
     os.mkfifo(claims / "pipe")
     (claims / "folder").mkdir()
     (claims / "text").write_text("not a claim")
-    with sublet.sockets.connect(str(claims.parent), "owner.sock", 10) as sock, sock.makefile("rb") as replies:
+    with (
+        sublet.host.unix_sockets.connect(str(claims.parent), "owner.sock", 10) as sock,
+        sock.makefile("rb") as replies,
+    ):
         for line in (b"\xff", b'{"type": "take_claim", "id": "../../secrets.json", "pid": 1}'):
             sock.sendall(line + b"\n")
             assert json.loads(replies.readline())["type"] == "denied"

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 import pytest
 
 import sublet
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
-from sublet.client import line
-from sublet.contracts import api
+from sublet.client import connection
+from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
-from sublet.credentials import from_url
 from sublet.futures import mapping
 from tests.support import tasks
 
@@ -116,9 +116,9 @@ async def play_scheduler(up):
 
 async def test_a_request_that_is_always_too_fast_gives_up(play_scheduler, monkeypatch):
     async def answer(_):
-        return api.Failure("too_fast", "you are over the limit of requests a second; slow down")
+        return scheduler_api.Failure("too_fast", "you are over the limit of requests a second; slow down")
 
-    monkeypatch.setattr(line, "_REQUEST_SECONDS", 0.5)
+    monkeypatch.setattr(connection, "_REQUEST_SECONDS", 0.5)
     async with await play_scheduler(answer) as client, asyncio.timeout(10):
         with pytest.raises(sublet.Unreachable, match="over the limit"):
             await client.gpus()
@@ -132,7 +132,7 @@ async def test_a_slow_request_pings_with_the_cheapest_request(play_scheduler):
         if name == "list_gpus":
             await pinged.wait()
         pinged.set()
-        return api.Gpus(())
+        return scheduler_api.Gpus(())
 
     async with await play_scheduler(answer) as client:
         assert (await client.gpus(), heard) == ([], ["list_gpus", "get_caller"])

@@ -6,8 +6,8 @@ import os
 import pytest
 
 import sublet
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
-from sublet.credentials import from_url
 from tests.support.cluster import alive, until
 from tests.support.store import (
     RECORD,

@@ -20,7 +20,8 @@ from unittest import mock
 import pytest
 import yaml
 
-from sublet import config, listening, procs
+from sublet.config import load, schema
+from sublet.host import processes, tcp_listener
 from tests.support.cluster import AS_NOBODY, NOBODY, SUBLET, until
 from tests.support.needs import need, need_program
 
@@ -167,19 +168,19 @@ class LocalCompose:
         if role not in LISTENERS:
             return {}
         with mock.patch.dict(os.environ, self._environment(name), clear=True):
-            settings = config.load(self.path(name, arguments[arguments.index("--config") + 1]))
+            settings = load.load(self.path(name, arguments[arguments.index("--config") + 1]))
         moved = {"SUBLET_METRICS_HOST": "127.0.0.1"}
         for key in LISTENERS[role]:
             section, field = key.split(".")
             value, free = getattr(getattr(settings, section), field), self._spare.pop()
             host, port = (
-                listening.split_address(value) if field == "listen" else (settings.metrics_host, value)
+                tcp_listener.split_address(value) if field == "listen" else (settings.metrics_host, value)
             )
-            assert listening.guard(key, host, settings.token()), (
+            assert tcp_listener.guard(key, host, settings.token()), (
                 f"{name}: {key} is on the container's loopback"
             )
             self.ports[f"{name}:{port}"] = free
-            moved[config.variable(key)] = f"127.0.0.1:{free}" if field == "listen" else str(free)
+            moved[schema.variable(key)] = f"127.0.0.1:{free}" if field == "listen" else str(free)
         return moved
 
     def run(self, name, *words):
@@ -194,7 +195,7 @@ class LocalCompose:
                 cwd="/",
                 stdout=log,
                 stderr=log,
-                preexec_fn=procs.stop_with_parent,
+                preexec_fn=processes.stop_with_parent,
             )
 
     def healthy(self, name):

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from sublet import procs
+from sublet.host import processes
 from tests.support.cluster import alive, guest, until
 
 PTRACE_SEIZE = 0x4206
@@ -155,7 +155,7 @@ def test_a_flood_of_output_is_capped_and_does_not_keep_a_claim_from_returning(up
 def test_a_guest_does_not_outlive_a_claim_when_its_keeper_is_killed_or_frozen(up, containment, number):
     cluster = up(env={"SUBLET_NODE_CONTAINMENT": containment})
     _, pids = cluster.start_guest("stubborn", requeue=False)
-    os.kill(procs.parent(pids[0]), number)
+    os.kill(processes.parent(pids[0]), number)
     with cluster.claim():
         assert not any(map(alive, pids))
     assert cluster.client.run(["true"]).state == "succeeded"

@@ -12,7 +12,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from sublet import SubletError
-from sublet_cli.cluster import nats_server as server
+from sublet_supervisor.broker import nats_binary
 from tests.support.needs import need, need_program
 
 
@@ -41,8 +41,8 @@ def site(tmp_path, monkeypatch):
 
 
 def release(site, checksum=None):
-    name = f"nats-server-{server.RELEASE}-linux-{server._ARCHITECTURES[platform.machine()]}"
-    archive = site / server.RELEASE / f"{name}.tar.gz"
+    name = f"nats-server-{nats_binary.RELEASE}-linux-{nats_binary._ARCHITECTURES[platform.machine()]}"
+    archive = site / nats_binary.RELEASE / f"{name}.tar.gz"
     archive.parent.mkdir()
     with tarfile.open(archive, "w:gz") as files:
         files.add(program(site / "built", "2.10.27"), f"{name}/nats-server")
@@ -53,7 +53,9 @@ def release(site, checksum=None):
 def test_the_makers_release_is_fetched_once_and_it_says_so(site, tmp_path):
     release(site)
     said = []
-    assert [server.find(True, said.append) for _ in range(2)] == [tmp_path / "cache/sublet/nats-server"] * 2
+    assert [nats_binary.find(True, said.append) for _ in range(2)] == [
+        tmp_path / "cache/sublet/nats-server"
+    ] * 2
     assert ["version 2.9.10, older than 2.10; fetching its makers' release" in line for line in said] == [
         True
     ]
@@ -64,32 +66,32 @@ def test_a_wrong_or_missing_download_leaves_nothing_in_the_cache(site, tmp_path,
     if checksum:
         release(site, checksum)
     with pytest.raises(SubletError, match=f"{cause}.*SUBLET_NATS_SERVER"):
-        server.find(True, print)
+        nats_binary.find(True, print)
     assert not list((tmp_path / "cache/sublet").glob("nats-server*"))
 
 
 def test_fetching_can_be_forbidden(site, monkeypatch):
     release(site)
     with pytest.raises(SubletError, match="fetching is switched off"):
-        server.find(False, print)
+        nats_binary.find(False, print)
     monkeypatch.setenv("SUBLET_NO_FETCH", "1")
     with pytest.raises(SubletError, match="fetching is switched off"):
-        server.find(True, print)
+        nats_binary.find(True, print)
 
 
 def test_a_suitable_installed_one_is_used_and_a_named_one_is_never_second_guessed(
     site, tmp_path, monkeypatch
 ):
     installed = program(tmp_path / "bin/nats-server", "2.11.0")
-    assert server.find(False, print) == installed
+    assert nats_binary.find(False, print) == installed
     monkeypatch.setenv("SUBLET_NATS_SERVER", str(program(tmp_path / "old", "2.9.0")))
     with pytest.raises(SubletError, match=r"SUBLET_NATS_SERVER.*older than 2\.10"):
-        server.find(True, print)
+        nats_binary.find(True, print)
 
 
 @pytest.mark.parametrize("signed", [True, False])
 def test_on_debian_only_a_signed_package_is_taken(site, tmp_path, monkeypatch, signed):
-    need(server._on_debian(), "needs Debian")
+    need(nats_binary._on_debian(), "needs Debian")
     need_program("gpg", "gpg gpg-agent")
     program(site / "package/usr/sbin/nats-server", "2.10.27")
     script = """
@@ -116,9 +118,9 @@ def test_on_debian_only_a_signed_package_is_taken(site, tmp_path, monkeypatch, s
         f'Dir::Etc::parts "{site}/package"; Dir::Cache "{tmp_path}"; APT::Sandbox::User "root";'
     )
     monkeypatch.setenv("APT_CONFIG", str(site / "apt.conf"))
-    monkeypatch.setattr(server, "_DEBIAN_KEYRING", site / "keyring.gpg")
+    monkeypatch.setattr(nats_binary, "_DEBIAN_KEYRING", site / "keyring.gpg")
     if signed:
-        assert "v2.10.27" in server.find(True, print).read_text()
+        assert "v2.10.27" in nats_binary.find(True, print).read_text()
     else:
         with pytest.raises(SubletError, match="not signed"):
-            server.find(True, print)
+            nats_binary.find(True, print)

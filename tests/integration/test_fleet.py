@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import sublet
-from sublet.bus.brokers import BrokerInfo
-from sublet_cli.fleet import backup
-from sublet_cli.fleet.doctor import judge_brokers
+from sublet.bus.server_info import BrokerInfo
+from sublet_admin import backup
+from sublet_admin.doctor import judge_brokers
 from tests.support.cluster import alive, until
 from tests.support.needs import need_root
 

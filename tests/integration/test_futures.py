@@ -15,11 +15,11 @@ import pytest
 from msgspec.structs import replace
 
 import sublet
-from sublet import credentials
+from sublet.auth import credentials
 from sublet.bus.connection import Bus, NoResponders, Refused
-from sublet.contracts import api
-from sublet.contracts.access import Credentials
+from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
+from sublet.contracts.credentials import Credentials
 from sublet.futures.protocol import TICKET_VARIABLE, Ticket
 from tests.support import guests, tasks
 from tests.support.cluster import alive, until
@@ -248,8 +248,8 @@ async def test_a_worker_s_credential_reaches_its_user_s_tasks_and_nothing_else(f
         job_id = made.client("alice").job("last").id
         for subject, body in {
             "job.submit": b'{"command": ["true"]}',
-            "api.get_job": encode(api.GetJob(job_id)),
-            "api.read_log": encode(api.ReadLog(job_id, 1, 0)),
+            "api.get_job": encode(scheduler_api.GetJob(job_id)),
+            "api.read_log": encode(scheduler_api.ReadLog(job_id, 1, 0)),
             other.subject: b"",
         }.items():
             with pytest.raises(NoResponders):

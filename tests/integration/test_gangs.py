@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from sublet import procs
+from sublet.host import processes
 from tests.support.cluster import alive, until
 from tests.support.fleet import AS_THIS_USER
 from tests.support.needs import need_program, torch_variables
@@ -102,7 +102,8 @@ def test_mpi_and_openmp_run_across_two_nodes_and_an_owner_on_one_clears_both(sit
     parts = site.client().job(job_id).attempts[0].parts
     for part in parts:
         assert all(
-            site.pid(part.node, "executor") in procs.ancestors(int(pids[str(rank)])) for rank in part.ranks
+            site.pid(part.node, "executor") in processes.ancestors(int(pids[str(rank)]))
+            for rank in part.ranks
         )
     with site.claim(parts[1].node):
         job = until(lambda: (it := site.client().job(job_id)).state == "queued" and it)
@@ -119,7 +120,9 @@ def test_a_refusal_on_one_node_leaves_no_lease_on_the_other_and_nothing_ran(site
         ["touch", site.folder / "ran"], layout={"ranks": 4, "gpus_per_rank": 1}
     )
     until(
-        lambda: site.client("alice").job(job_id).open_attempt and procs.children(site.pid("n1", "executor"))
+        lambda: (
+            site.client("alice").job(job_id).open_attempt and processes.children(site.pid("n1", "executor"))
+        )
     )
     with site.claim("n2", strict=False, timeout=0.1):
         os.kill(executor, signal.SIGCONT)

@@ -8,9 +8,11 @@ import sys
 
 import pytest
 
-from sublet import JobRejected, SubletError, config, procs
-from sublet_executor import caps
-from sublet_executor.policy import Policy
+from sublet import JobRejected, SubletError
+from sublet.config import load
+from sublet.host import processes
+from sublet_executor.guests import resource_limits
+from sublet_executor.guests.accounts import GuestAccounts
 from tests.support.cluster import until
 from tests.support.needs import need, need_program, need_root
 
@@ -33,22 +35,22 @@ SANDBOX = {"guests_sandbox": True, "trust_guests": False}
 def test_a_node_refuses_settings_that_are_not_safe(settings, refusal):
     need_root()
     with pytest.raises(SubletError, match=refusal):
-        Policy(config.load(flags={"harvest.allow_exec": True} | settings), False, True, ())
+        GuestAccounts(load.load(flags={"harvest.allow_exec": True} | settings), False, True, ())
 
 
 def test_one_user_needs_no_isolation_and_secrets_must_be_private(tmp_path):
-    settings = config.load(
+    settings = load.load(
         flags={
             "harvest.allow_exec": True,
             "node.users": "alice",
             "guest_user": "nobody" * (os.geteuid() == 0),
         }
     )
-    assert Policy(settings, False, True, ()).users == ("alice",)
+    assert GuestAccounts(settings, False, True, ()).users == ("alice",)
     (tmp_path / "token").touch()
     (tmp_path / "token").chmod(0o640)
     with pytest.raises(SubletError, match="chmod 600"):
-        Policy(settings, False, True, [str(tmp_path / "token")])
+        GuestAccounts(settings, False, True, [str(tmp_path / "token")])
 
 
 @pytest.mark.parametrize("isolation", [OWN_ACCOUNTS, SANDBOX], ids=["own accounts", "sandbox"])
@@ -152,7 +154,10 @@ def test_a_guest_gives_way_to_the_owner(up):
 @pytest.mark.parametrize("containment", ["auto", "subreaper"])
 def test_caps_hold_with_cgroups_and_without(up, containment):
     by_kernel = containment == "auto"
-    need(not (by_kernel and caps.lacking()), "needs delegated cpu, memory and pids cgroups: sudo make test")
+    need(
+        not (by_kernel and resource_limits.lacking()),
+        "needs delegated cpu, memory and pids cgroups: sudo make test",
+    )
     settings = {"NODE_CONTAINMENT": containment, "GUESTS_MAX_PROCESSES": "20", "GUESTS_MEM_PER_GPU": "1GiB"}
     cluster = up(env={f"SUBLET_{name}": value for name, value in settings.items()})
     hog = [sys.executable, "-c", "import time; held = b'x' * 300 * 2**20; time.sleep(1.5)"]
@@ -160,7 +165,7 @@ def test_caps_hold_with_cgroups_and_without(up, containment):
     assert cluster.client.run(hog).state == "succeeded"
     crowd = cluster.client.run(["sh", "-c", "for n in $(seq 40); do sleep 30 & done; wait"])
     assert ("fork" if by_kernel else "cap of 20 processes") in cluster.output(crowd.id)
-    quota = "from sublet.hierarchies import own_cgroup as c; p = c('cpu')\n"
+    quota = "from sublet.host.cgroups import own_cgroup as c; p = c('cpu')\n"
     quota += "print((p / 'cpu.cfs_quota_us' if p else c() / 'cpu.max').read_text())"
     job = cluster.client.run([sys.executable, "-c", quota] if by_kernel else ["nproc"], cpus=0.5)
     assert cluster.output(job.id).split()[0] == ("50000" if by_kernel else "1")
@@ -181,7 +186,7 @@ def test_an_allowed_script_does_not_find_its_interpreter_on_the_jobs_path(up, tm
 def test_a_guest_that_is_about_to_be_killed_gets_the_cpu_to_die_with():
     need_root()
     with subprocess.Popen(["sleep", "99"], start_new_session=True, preexec_fn=lambda: os.nice(10)) as process:
-        procs.hurry(process.pid)
+        processes.hurry(process.pid)
         niceness = os.getpriority(os.PRIO_PROCESS, process.pid)
         process.kill()
     assert niceness == 0

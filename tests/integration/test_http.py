@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
-from sublet.credentials import from_url
 from tests.support.cluster import SUBLET, alive, free_port, http, until
 
 pytestmark = pytest.mark.http

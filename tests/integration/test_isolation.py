@@ -10,9 +10,9 @@ import pytest
 
 import sublet
 from sublet.bus.connection import Bus, Refused
-from sublet.contracts import api
-from sublet.contracts.access import Credentials
+from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
+from sublet.contracts.credentials import Credentials
 from sublet.contracts.jobs import LogChunk
 from tests.support.cluster import until
 
@@ -66,7 +66,7 @@ async def test_a_user_cannot_listen_in_nor_use_jetstream_nor_pass_for_an_admin(f
         "$JS.API.STREAM.MSG.GET.LOGS": b'{"seq": 1}',
         "$JS.API.CONSUMER.MSG.NEXT.TRAINING.*": b"",
         **dict.fromkeys(
-            ["admin.bob.get_job", "api.alice.get_job", "api.get_job"], encode(api.GetJob(job.id))
+            ["admin.bob.get_job", "api.alice.get_job", "api.get_job"], encode(scheduler_api.GetJob(job.id))
         ),
     }
     for subject, body in requests.items():
@@ -180,7 +180,7 @@ async def test_one_users_queue_and_requests_are_limited_and_anothers_are_not_aff
         made.client("alice").submit(["true"])
     alice = await made.bus("alice")
     replies = await asyncio.gather(
-        *(alice.request("api.list_gpus", encode(api.ListGpus()), 10) for _ in range(100))
+        *(alice.request("api.list_gpus", encode(scheduler_api.ListGpus()), 10) for _ in range(100))
     )
     await alice.close()
     assert sum(b"too_fast" in reply for reply in replies) > 50

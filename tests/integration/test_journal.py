@@ -5,13 +5,13 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus, Fenced
 from sublet.bus.streams import JOURNAL, Streams
 from sublet.contracts.journal import Hardware, NodeRecord
-from sublet.contracts.traces import Learned
-from sublet.credentials import from_url
-from sublet.journal import Journal
+from sublet.contracts.placement import Learned
 from sublet_scheduler import election
+from sublet_scheduler.journal import Journal
 from tests.support.samples import admitted, body
 
 

@@ -10,15 +10,15 @@ import pytest
 
 import sublet
 from sublet import simulated
-from sublet.client.sensor import ask
-from sublet.contracts.sensor import ClearQuarantine, GetHealth, NodeHealth, SetQuarantine
-from sublet_kube import marks
-from sublet_kube.api import Api, Stale
+from sublet.client.local_sensor import ask
+from sublet.contracts.health_api import ClearQuarantine, GetHealth, NodeHealth, SetQuarantine
+from sublet_kube import node_status
+from sublet_kube.kube_client import KubeClient, Stale
 from tests.support.cluster import SUBLET, alive, free_port, until
 from tests.support.kube_api import MANIFESTS, PODS, ApiServer, KubeNode, condition_of, is_tainted
 from tests.support.kube_pods import Container
 
-OURS = {"key": marks.TAINT_KEY, "effect": "NoSchedule"}
+OURS = {"key": node_status.TAINT_KEY, "effect": "NoSchedule"}
 THEIRS = [
     {"key": "nvidia.com/gpu", "value": "present", "effect": "NoSchedule"},
     {"key": "maintenance", "effect": "NoExecute", "timeAdded": "2026-01-02T03:04:05Z"},
@@ -106,13 +106,13 @@ def test_the_account_can_mark_its_own_node_and_do_nothing_else(server, run):
 async def test_a_taint_that_another_wrote_meanwhile_is_never_overwritten(server, run):
     node = KubeNode(server, "contested")
     os.environ["KUBECONFIG"] = str(node.kubeconfig)
-    async with aclosing(Api(node.name)) as api:
+    async with aclosing(KubeClient(node.name)) as api:
         seen = await api.node()
         server.call("PATCH", node.path, {"spec": {"taints": THEIRS}})
         with pytest.raises(Stale):
-            await api.set_taints(seen, marks.taints(seen, True), None)
+            await api.set_taints(seen, node_status.taints(seen, True), None)
         seen = await api.node()
-        await api.set_taints(seen, marks.taints(seen, True), None)
+        await api.set_taints(seen, node_status.taints(seen, True), None)
     assert node.get()["spec"]["taints"] == [*THEIRS, OURS]
 
 

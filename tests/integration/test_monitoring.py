@@ -10,10 +10,10 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
 from sublet.contracts import subjects
 from sublet.contracts.base import encode
-from sublet.credentials import from_url
 from tests.support.cluster import http, until
 from tests.support.needs import need_program
 from tests.support.samples import gpu, report, status

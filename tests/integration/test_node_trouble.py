@@ -16,19 +16,20 @@ from urllib.parse import urlsplit
 import pytest
 from msgspec.structs import replace
 
-from sublet import SubletError, config
-from sublet.bus.limits import Entry
+from sublet import SubletError
+from sublet.bus.limits_feed import Entry
+from sublet.config import schema
 from sublet.contracts.base import encode
 from sublet.contracts.usage import HostLimits, Limit
-from sublet_sensor.health import store as health_store
-from sublet_sensor.poller import Poller
-from sublet_sensor.samples import Identity, Process
-from sublet_warden import accounts, store
+from sublet_sensor.drivers.interface import Identity, Process
+from sublet_sensor.drivers.poller import Poller
+from sublet_sensor.health import saved_health
+from sublet_warden import saved_limits, user_lookup
 from sublet_warden.enforcer import Enforcer
-from sublet_warden.node import Node
+from sublet_warden.gpu_users import GpuUsers
 from sublet_warden.slices import Slices
 from tests.support.cluster import http, until
-from tests.support.ward import EMPTY, SOUND, Host
+from tests.support.health import EMPTY, SOUND, Host
 from tests.support.warden import Hub
 
 UID = 54321
@@ -64,29 +65,29 @@ def test_64_simulated_gpus_are_pulsed_and_lent(up):
 
 async def test_the_health_file_comes_back_from_memory(tmp_path):
     file, kept = tmp_path / "health/health.json", Host().wait(6).ward.kept
-    settings = config.Config(health={"directory": str(file.parent)})
-    saved = health_store.Store(settings)
+    settings = schema.Config(health={"directory": str(file.parent)})
+    saved = saved_health.SavedHealth(settings)
     await saved.save(kept)
     for _ in damages(file):
         await saved.save(kept)
-        assert health_store.Store(settings).saved == kept
+        assert saved_health.SavedHealth(settings).saved == kept
     file.unlink()
     file.parent.rmdir()
     with pytest.raises(SubletError, match=r"cannot write .*health\.json"):
         await saved.save(kept)
     await saved.save(kept)
-    assert health_store.Store(settings).saved == kept
+    assert saved_health.SavedHealth(settings).saved == kept
 
 
 async def test_the_health_store_opens_on_a_full_disk(disk):
-    settings, kept = config.Config(health={"directory": str(disk.path / "new")}), Host().wait(6).ward.kept
+    settings, kept = schema.Config(health={"directory": str(disk.path / "new")}), Host().wait(6).ward.kept
     disk.fill()
-    saved = health_store.Store(settings)
+    saved = saved_health.SavedHealth(settings)
     disk.make_room()
     with suppress(SubletError):
         await saved.save(kept)
     await saved.save(kept)
-    assert health_store.Store(settings).saved == kept
+    assert saved_health.SavedHealth(settings).saved == kept
 
 
 async def test_a_gpu_whose_processes_cannot_be_looked_up_is_unknown():
@@ -133,15 +134,15 @@ class TestWarden:
         self.user.cpu_limit = 1.5
 
     def start(self, folder):
-        known = accounts.Accounts()
+        known = user_lookup.UserLookup()
         until(lambda: known.of([UID]))
         self.slices = Slices(self.root, 1000)
-        kept = store.Store(str(folder), self.root)
-        self.enforcer = Enforcer(self.slices, known, Node(str(folder)), kept, config.Warden(enforce=True))
+        kept = saved_limits.SavedLimits(str(folder), self.root)
+        self.enforcer = Enforcer(self.slices, known, GpuUsers(str(folder)), kept, schema.Warden(enforce=True))
 
     def ask(self, sequence, *cores):
         asked = HostLimits(0, tuple(Limit(policy="test", user=str(UID), cpu_cores=it) for it in cores))
-        self.enforcer.take(Entry(sequence, encode(asked), 0, 0), store.now().clock)
+        self.enforcer.take(Entry(sequence, encode(asked), 0, 0), saved_limits.now().clock)
 
     def reconcile(self):
         self.enforcer.reconcile()
@@ -157,7 +158,7 @@ class TestWarden:
             self.reconcile()
             assert file.read_bytes() == before
         (tmp_path / "warden.lock").unlink()
-        second = f"from sublet_warden.store import Store; Store({str(tmp_path)!r}, 'root')"
+        second = f"from sublet_warden.saved_limits import SavedLimits as S; S({str(tmp_path)!r}, 'root')"
         said = subprocess.run([sys.executable, "-c", second], capture_output=True, text=True).stderr
         assert "another warden is running" in said
 
@@ -191,7 +192,7 @@ class TestWarden:
             assert self.slices.pids(UID) == {holder.pid}
 
     def test_limits_end_while_its_disk_is_frozen(self, disk, monkeypatch):
-        monkeypatch.setattr(store, "_WRITE_SECONDS", 0.2, raising=False)
+        monkeypatch.setattr(saved_limits, "_WRITE_SECONDS", 0.2, raising=False)
         self.start(disk.path)
         self.ask(1, 0.5)
         until(lambda: self.reconcile() == 0.5)

@@ -10,13 +10,14 @@ import time
 import pytest
 from PIL import Image
 
-from sublet import SubletError, config
+from sublet import SubletError
 from sublet.bus.streams import LIMITS, Streams
+from sublet.config import load
 from sublet.contracts import subjects
 from sublet.contracts.policies import Tier, Violation
 from sublet.contracts.usage import ProgramUse
-from sublet_policy import letter
-from sublet_policy.couriers import Couriers, Undeliverable
+from sublet_policy.notify import message
+from sublet_policy.notify.senders import Senders, Undeliverable
 from tests.support.cluster import free_port, until
 from tests.support.listeners import Listeners
 from tests.support.warden import HOG, reporting, start_warden
@@ -267,12 +268,12 @@ def announcement(user, name="python"):
         limits=Tier(cpu_cores=1),
         programs=(ProgramUse(path=None, name=name, cpu_cores=2, memory_bytes=0),),
     )
-    return letter.announce(violation, "started", None)
+    return message.announce(violation, "started", None)
 
 
 def couriers(server, **changes):
-    return Couriers(
-        config.load(flags={k.replace("_", ".", 1): v for k, v in (server.settings | changes).items()})
+    return Senders(
+        load.load(flags={k.replace("_", ".", 1): v for k, v in (server.settings | changes).items()})
     )
 
 

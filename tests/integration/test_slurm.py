@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from sublet_cli.slurm import conf
+from sublet_slurm import conf
 from tests.support.cluster import NOBODY, SUBLET, alive, until
 from tests.support.slurm import DEPLOY, NODE, PREEMPTING, Slurm, configure, follow_manual, install_hooks
 
@@ -354,4 +354,4 @@ def test_the_prolog_imports_nothing_heavy(monkeypatch):
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}
     heavy = {"asyncio", "msgspec", "cyclopts", "logging", "dataclasses", "subprocess"}
-    assert ("sublet_cli.slurm.hooks" in imported, imported & heavy) == (True, set())
+    assert ("sublet_slurm.hooks" in imported, imported & heavy) == (True, set())

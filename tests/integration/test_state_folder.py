@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import pytest
 
 import sublet
-from sublet import procs
-from sublet_cli.cluster import log_files
+from sublet.host import processes
+from sublet_supervisor import log_files
 from tests.support.cluster import SUBLET, alive, free_port, http, until
 from tests.support.needs import need_program
 
@@ -44,9 +44,9 @@ def restart(cluster, name):
 
 def child_of(cluster, name, besides):
     """A living service's PID, found without services.json."""
-    children = set(procs.children(cluster.process.pid)) - {besides}
+    children = set(processes.children(cluster.process.pid)) - {besides}
     return next(
-        (it for it in children if f"sublet_{name}".encode() in procs.read(f"/proc/{it}/cmdline")), None
+        (it for it in children if f"_{name}\0".encode() in processes.read(f"/proc/{it}/cmdline")), None
     )
 
 

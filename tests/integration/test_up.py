@@ -13,11 +13,12 @@ import msgspec
 import pytest
 
 import sublet
-from sublet import procs, traces
+from sublet.accounting import owner_activity
+from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
 from sublet.bus.streams import GPU_EVENTS, Streams
 from sublet.contracts.gpus import GpuEvent, NodeReport
-from sublet.credentials import from_url
+from sublet.host import processes
 from tests.support.cluster import SUBLET, alive, until
 
 pytestmark = pytest.mark.http
@@ -32,7 +33,7 @@ def test_up_writes_private_credentials_and_stops_leaving_nothing(up):
     assert [it["name"] for it in services] == ["nats", "scheduler", "sensor", "executor", "api", "gateway"]
     assert {(gpu["simulated"], gpu["model"]) for gpu in cluster.json("gpus")} == {(True, "Simulated GPU")}
     _, pids = cluster.start_guest("plain")
-    pids += [procs.parent(pids[0]), *(it["pid"] for it in services)]
+    pids += [processes.parent(pids[0]), *(it["pid"] for it in services)]
     cgroup = cluster.state / "node/cgroup"
     cluster.stop()
     assert not any(map(alive, pids))
@@ -185,7 +186,7 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path, nats_server):
         assert part in done.stdout
     assert "from GPU 1; it finished on GPU " in done.stdout
     mark = f"TMPDIR={tmp_path}/tmp".encode()
-    assert [pid for pid in procs.all_pids() if mark in procs.read(f"/proc/{pid}/environ")] == []
+    assert [pid for pid in processes.all_pids() if mark in processes.read(f"/proc/{pid}/environ")] == []
     assert os.listdir(tmp_path / "tmp") == []
 
 
@@ -199,7 +200,8 @@ def test_a_cluster_that_only_observes_gives_a_trace_that_can_be_replayed_and_dra
     def last_starts():
         cluster.sublet("export-trace", "trace.csv")
         return [
-            spans[-1][0] if spans else 0 for spans in traces.read(cluster.folder / "trace.csv").busy.values()
+            spans[-1][0] if spans else 0
+            for spans in owner_activity.read(cluster.folder / "trace.csv").busy.values()
         ]
 
     until(lambda: (starts := last_starts())[0] < starts[1])

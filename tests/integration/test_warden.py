@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 
 from sublet import Unreachable
-from sublet.bus.limits import follow_limits
+from sublet.bus.limits_feed import follow_limits
 from sublet.bus.streams import LIMITS, Streams
 from sublet.contracts import subjects
 from sublet.contracts.usage import Applied, Limit
-from sublet_warden import processes
+from sublet_warden import process_stats
 from tests.support.cluster import SUBLET, free_port, guest, http, until
 from tests.support.warden import HOG, Hub, start_warden
 
@@ -246,5 +246,5 @@ def test_the_warden_is_off_until_switched_on():
 
 def test_with_no_sensor_an_open_device_file_shows_a_process_on_a_gpu(tmp_path):
     with open(tmp_path / "nvidiactl", "w"), open(tmp_path / "nvidia3", "w"):
-        assert processes.open_gpus([os.getpid()], str(tmp_path)) == {f"{tmp_path}/nvidia3"}
-    assert processes.open_gpus([os.getpid()], str(tmp_path)) == set()
+        assert process_stats.open_gpus([os.getpid()], str(tmp_path)) == {f"{tmp_path}/nvidia3"}
+    assert process_stats.open_gpus([os.getpid()], str(tmp_path)) == set()

@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-from sublet import signin
-from sublet.contracts.access import Credentials
+from sublet.auth import web_tokens
+from sublet.contracts.credentials import Credentials
 from tests.support.browser import ENTER, ESCAPE, Browser
 from tests.support.cluster import free_port, http, until
 from tests.support.warden import reporting
@@ -133,7 +133,7 @@ def test_each_user_of_a_fleet_sees_only_what_the_commands_would_show(fleet):
     assert http(f"{url}/page/fleet?seconds=0", token=bob)[0] == 400
     assert http(f"{url}/v1/jobs", token=bob)[0] == 401
 
-    wrong = signin.token_of(Credentials(urls=(), user="user-alice", password="guess"))
+    wrong = web_tokens.token_of(Credentials(urls=(), user="user-alice", password="guess"))
     for token in (None, "sublet1.!", "sublet1.é", wrong):
         assert http(f"{url}/page/fleet", token=token)[0] == 401
 

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import urllib.request
 
-from sublet import procs
+from sublet.host import processes
 from tests.support.cluster import http, until
 from tests.support.needs import need_program
 
@@ -41,7 +41,7 @@ class Browser:
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            preexec_fn=procs.stop_with_parent,
+            preexec_fn=processes.stop_with_parent,
         )
         port = next(line for line in self._driver.stdout if "successfully" in line).split()[-1].rstrip(".")
         self._url = f"http://127.0.0.1:{port}/session"

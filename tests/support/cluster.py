@@ -15,8 +15,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import sublet
-from sublet import hierarchies, procs
-from sublet_executor import caps, cgroups
+from sublet.host import cgroups, processes
+from sublet_executor.guests import lease_cgroups, resource_limits
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
 GUESTS = Path(__file__).with_name("guests.py")
@@ -76,7 +76,7 @@ def free_port():
 
 
 def alive(pid):
-    return procs.start_ticks(pid) is not None
+    return processes.start_ticks(pid) is not None
 
 
 def guest(name, *arguments):
@@ -97,9 +97,9 @@ def clean_environment():
 def remove_cgroups_of(folder):
     """An executor that a test killed has left its cgroups for the next one, and none will come."""
     for node in folder.glob("**/node"):
-        name = cgroups.name_for(str(node))
-        for own in filter(None, map(hierarchies.own_cgroup, ("", *caps.CONTROLLERS))):
-            cgroups.remove(own / name)
+        name = lease_cgroups.name_for(str(node))
+        for own in filter(None, map(cgroups.own_cgroup, ("", *resource_limits.CONTROLLERS))):
+            lease_cgroups.remove(own / name)
 
 
 class Cluster:
@@ -143,7 +143,7 @@ class Cluster:
                 cwd=self.folder,
                 stdout=log,
                 stderr=log,
-                preexec_fn=procs.stop_with_parent,
+                preexec_fn=processes.stop_with_parent,
             )
         until(lambda: (self.state / "connect.json").exists() or self.process.poll() is not None, "sublet up")
         assert self.process.poll() is None, (self.folder / "up.log").read_text()

@@ -27,7 +27,7 @@ static uint64_t seed;
 
 __attribute__((constructor)) static void start(int count, char **arguments) {
     for (int i = 0; i < count; i++)
-        if (!strcmp(arguments[i], "sublet_executor") || strstr(arguments[i], "sublet_executor.keeper")) {
+        if (!strcmp(arguments[i], "sublet_executor") || strstr(arguments[i], "sublet_executor.keeper.main")) {
             int file = syscall(SYS_openat, AT_FDCWD, getenv("LD_FAULTS_FILE"), O_RDWR);
             shared = mmap(NULL, 20, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
             seed = strtoull(getenv("LD_FAULTS_SEED"), NULL, 10) << 32;

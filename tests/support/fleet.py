@@ -6,9 +6,10 @@ import subprocess
 from contextlib import suppress
 
 import sublet
-from sublet import credentials, procs
+from sublet.auth import credentials
 from sublet.bus.connection import Bus
-from sublet.contracts.access import Credentials
+from sublet.contracts.credentials import Credentials
+from sublet.host import processes
 from tests.support.cluster import AS_NOBODY, SUBLET, clean_environment, free_port, until
 
 # For a node whose guests must run this Python, which another account may not be able to read.
@@ -133,19 +134,19 @@ class Fleet:
 
     def pid(self, role, service):
         """Of a service under a role's supervisor, or None while it is down."""
-        mark = b"nats.conf" if service == "nats" else f"sublet_{service}\0".encode()
+        mark = b"nats.conf" if service == "nats" else f"_{service}\0".encode()
         return next(
             (
                 pid
-                for pid in procs.children(self.roles[role].pid)
-                if mark in procs.read(f"/proc/{pid}/cmdline")
+                for pid in processes.children(self.roles[role].pid)
+                if mark in processes.read(f"/proc/{pid}/cmdline")
             ),
             None,
         )
 
     def signal(self, role, number):
         """The supervisor and its services at once, as when a host loses power or freezes."""
-        for pid in [self.roles[role].pid, *procs.children(self.roles[role].pid)]:
+        for pid in [self.roles[role].pid, *processes.children(self.roles[role].pid)]:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
         if number == signal.SIGKILL:
@@ -153,7 +154,7 @@ class Fleet:
 
     def leader(self):
         pid = next(it.pid for it in until(self.client().status).services if it.name == "scheduler")
-        return next(name for name, role in self.roles.items() if role.pid == procs.parent(pid))
+        return next(name for name, role in self.roles.items() if role.pid == processes.parent(pid))
 
     def stop(self, *names):
         for name in names:

@@ -15,8 +15,8 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sublet import procs
-from sublet_kube import marks
+from sublet.host import processes
+from sublet_kube import node_status
 from tests.support.cluster import free_port, until
 from tests.support.needs import need
 
@@ -56,7 +56,7 @@ class ApiServer:
                 cwd=self.folder,
                 stdout=log,
                 stderr=log,
-                preexec_fn=procs.stop_with_parent,
+                preexec_fn=processes.stop_with_parent,
             )
 
     def start(self):
@@ -223,7 +223,7 @@ class KubeNode:
         def look():
             node = self.get()
             shown = seen[0] = condition_of(node)
-            edge = node["metadata"].get("annotations", {}).get(marks.VALIDATED, "")
+            edge = node["metadata"].get("annotations", {}).get(node_status.VALIDATED, "")
             if (
                 edge.endswith(f"/{int(self._moment.timestamp())}")
                 and (shown.get("status"), shown.get("reason"), is_tainted(node)) == (status, reason, tainted)

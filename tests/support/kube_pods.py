@@ -7,7 +7,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from sublet import config, paths, procs
+from sublet.config import schema
+from sublet.host import paths, processes
 from tests.support.cluster import SUBLET, clean_environment, free_port, http
 
 
@@ -42,7 +43,7 @@ class Container:
         defaults = {
             "SUBLET_NODE_DIRECTORY": paths.FLEET_NODE_DIR,
             "SUBLET_HEALTH_DIRECTORY": paths.FLEET_KEPT_DIR,
-            "SUBLET_KUBE_CHECKPOINT": config.Kube().checkpoint,
+            "SUBLET_KUBE_CHECKPOINT": schema.Kube().checkpoint,
         }
         self.env |= {variable: self._local(path) for variable, path in defaults.items()}
         if "/var/run/secrets/kubernetes.io/serviceaccount" in self._mounts:
@@ -79,12 +80,12 @@ class Container:
                 cwd="/",
                 stdout=log,
                 stderr=log,
-                preexec_fn=procs.stop_with_parent,
+                preexec_fn=processes.stop_with_parent,
             )
         return self
 
     def kill(self):
-        for pid in [*procs.children(self.process.pid), self.process.pid]:
+        for pid in [*processes.children(self.process.pid), self.process.pid]:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         self.process.wait()

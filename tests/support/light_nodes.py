@@ -16,7 +16,8 @@ from functools import partial
 import msgspec
 import uvloop
 
-from sublet.bus.session import stay_connected
+from sublet.auth.credentials import resolve
+from sublet.bus.reconnect import stay_connected
 from sublet.contracts import subjects
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, NodeReport
@@ -32,7 +33,6 @@ from sublet.contracts.leases import (
     Recorded,
     Release,
 )
-from sublet.credentials import resolve
 
 GPUS, MEMORY = 8, 80 * 2**30
 decode = msgspec.json.Decoder(LeaseCommand).decode

@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
-from sublet import procs
-from sublet_cli.fleet.certificates import Authority
+from sublet.host import processes
+from sublet_admin.certificates import Authority
 from tests.support.cluster import free_port, http, until
 from tests.support.needs import need_program
 
@@ -116,7 +116,7 @@ class Listeners(ExitStack):
         address = f"127.0.0.1:{free_port()}"
         flags = [f"--config.file={config}", f"--storage.tsdb.path={self._folder}/tsdb", "--log.level=warn"]
         process = subprocess.Popen(
-            ["prometheus", *flags, f"--web.listen-address={address}"], preexec_fn=procs.stop_with_parent
+            ["prometheus", *flags, f"--web.listen-address={address}"], preexec_fn=processes.stop_with_parent
         )
         self.callback(process.wait)
         self.callback(process.kill)

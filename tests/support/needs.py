@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sublet_executor import cgroups
+from sublet_executor.guests import lease_cgroups
 
 
 def need(present, advice):
@@ -35,9 +35,9 @@ def need_root():
 
 
 def cgroups_work():
-    folder = cgroups.create(f"probe-{os.getpid()}")
+    folder = lease_cgroups.create(f"probe-{os.getpid()}")
     if folder:
-        cgroups.remove(folder)
+        lease_cgroups.remove(folder)
     return folder is not None
 
 

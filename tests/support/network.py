@@ -5,7 +5,7 @@ import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-from sublet import procs
+from sublet.host import processes
 from tests.support.cluster import until
 
 CLONE_NEWNET = 0x40000000
@@ -16,9 +16,11 @@ class Network:
         self._holders = {}
         self.address = {host: f"10.77.0.{number}" for number, host in enumerate(hosts, 1)}
         for host in ("switch", *hosts):
-            holder = subprocess.Popen(["unshare", "--net", "sleep", "inf"], preexec_fn=procs.stop_with_parent)
+            holder = subprocess.Popen(
+                ["unshare", "--net", "sleep", "inf"], preexec_fn=processes.stop_with_parent
+            )
             self._holders[host] = holder
-            until(lambda holder=holder: procs.program(holder.pid) == "sleep")
+            until(lambda holder=holder: processes.program(holder.pid) == "sleep")
         self._ip("switch", "link add bridge0 type bridge", "link set bridge0 up")
         for host, address in self.address.items():
             peer = f"peer name eth0 netns {self._holders[host].pid}"

@@ -6,9 +6,9 @@ from sublet.contracts.base import Now
 from sublet.contracts.gpus import Gpu, NodeReport
 from sublet.contracts.jobs import Job
 from sublet.contracts.leases import ExecutorStatus, Grant, Launch, LeaseEnded
-from sublet.contracts.node import Reading
-from sublet_executor import lease
-from sublet_scheduler import admission
+from sublet.contracts.sensor_link import Reading
+from sublet_executor.core import lease
+from sublet_scheduler.jobs import admission
 from sublet_sensor import idle
 
 GIB = 2**30
@@ -30,7 +30,7 @@ def lease_rules(**changes):
         "stop_grace_seconds": 10,
         "stuck_after_seconds": 45,
     }
-    return lease.Rules(**usual | changes)
+    return lease.LeaseRules(**usual | changes)
 
 
 def idle_rules(**changes):
@@ -41,7 +41,7 @@ def idle_rules(**changes):
         "display_programs": ("Xorg",),
         "display_memory_bytes": 256 * 2**20,
     }
-    return idle.Rules(**usual | changes)
+    return idle.IdleRules(**usual | changes)
 
 
 def gpu(index, **changes):

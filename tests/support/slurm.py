@@ -16,7 +16,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from sublet import procs
+from sublet.host import processes
 from tests.support.cluster import SUBLET, alive, until
 from tests.support.needs import need, need_program, need_root
 
@@ -125,10 +125,10 @@ class Slurm:
 
     def __enter__(self):
         self._holder = subprocess.Popen(
-            ["unshare", "--net", "--uts", "sleep", "inf"], preexec_fn=procs.stop_with_parent
+            ["unshare", "--net", "--uts", "sleep", "inf"], preexec_fn=processes.stop_with_parent
         )
         try:
-            until(lambda: procs.program(self._holder.pid) == "sleep", "the network namespace")
+            until(lambda: processes.program(self._holder.pid) == "sleep", "the network namespace")
             self.prefix = ["nsenter", "--target", str(self._holder.pid), "--net", "--uts"]
             self.run("ip", "link", "set", "lo", "up")
             # Slurm looks its host up by name, which glibc refuses while 127.0.0.1 is the only address.
@@ -188,7 +188,7 @@ class Slurm:
                 env=self.env,
                 cwd=self.folder,
                 text=True,
-                preexec_fn=procs.stop_with_parent,
+                preexec_fn=processes.stop_with_parent,
                 **streams or dict.fromkeys(["stdin", "stdout"], subprocess.PIPE),
             )
         )
@@ -231,8 +231,8 @@ class Slurm:
     @staticmethod
     def _kill_all_in(namespace):
         found = False
-        for pid in procs.all_pids():
-            with procs.Handle(pid) as handle, suppress(OSError):
+        for pid in processes.all_pids():
+            with processes.Handle(pid) as handle, suppress(OSError):
                 if os.path.samestat(os.stat(f"/proc/{pid}/ns/net"), namespace) and alive(pid):
                     handle.signal(signal.SIGKILL)
                     found = True

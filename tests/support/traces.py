@@ -2,7 +2,7 @@
 
 import random
 
-from sublet.traces import Trace
+from sublet.accounting.owner_activity import OwnerActivity
 
 HOUR, DAY = 3600, 86400
 # How long a GPU is then left idle, given the time and a number from 0 to 1 that is its node's own.
@@ -26,4 +26,4 @@ def generate(kind, gpus=256, days=14, seed=0):
             spans.append((now, min(now + dice.expovariate(1 / (4 * HOUR)), end)))
             now = spans[-1][1] + KINDS[kind](dice, spans[-1][1], own)
         busy |= {(f"n{node}", index): spans for index in range(4)}
-    return Trace(busy, end)
+    return OwnerActivity(busy, end)

@@ -19,12 +19,13 @@ from pathlib import Path
 
 import msgspec
 
-from sublet import credentials, hierarchies, procs
+from sublet.auth import credentials
 from sublet.bus.connection import Bus
 from sublet.contracts import subjects
-from sublet.contracts.access import Credentials
 from sublet.contracts.base import encode
+from sublet.contracts.credentials import Credentials
 from sublet.contracts.usage import HostLimits, HostUsage, UserUse
+from sublet.host import cgroups, processes
 from tests.support.cluster import NOBODY, until
 from tests.support.needs import need
 
@@ -133,7 +134,7 @@ class UserSlice(SliceFiles):
 
     def start(self, command=HOG, **options):
         def enter():
-            procs.stop_with_parent(9)
+            processes.stop_with_parent(9)
             for folder in self.folders.values():
                 (folder / "session-1.scope/cgroup.procs").write_text("0")
 
@@ -153,10 +154,10 @@ class UserSlices:
     """A root for a warden. Its name is relative, so the warden looks beneath the cgroup that it shares with the test."""
 
     def __init__(self):
-        own = {name: hierarchies.own_cgroup(name) for name in CONTROLLERS}
+        own = {name: cgroups.own_cgroup(name) for name in CONTROLLERS}
         self._v2 = not all(own.values())
-        own = dict.fromkeys(CONTROLLERS, hierarchies.own_cgroup()) if self._v2 else own
-        passed_down = procs.read(f"{own['cpu']}/cgroup.subtree_control").split()
+        own = dict.fromkeys(CONTROLLERS, cgroups.own_cgroup()) if self._v2 else own
+        passed_down = processes.read(f"{own['cpu']}/cgroup.subtree_control").split()
         need(
             all(it and os.access(it, os.W_OK) for it in own.values())
             and (not self._v2 or {b"cpu", b"memory"} <= set(passed_down)),

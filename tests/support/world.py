@@ -11,12 +11,13 @@ from dataclasses import dataclass, field
 from sublet.contracts.gpus import NodeReport
 from sublet.contracts.layouts import Rendezvous
 from sublet.contracts.leases import LeaseEnded, LeaseReturned, LeaseStarted, Recorded, Start
-from sublet.contracts.node import DeviceView, Guest, Holds
-from sublet_executor import lease
-from sublet_executor.node import Node
-from sublet_scheduler.state import Rules, State
+from sublet.contracts.owner_api import DeviceView
+from sublet.contracts.sensor_link import Guest, Holds
+from sublet_executor.core import lease
+from sublet_executor.core.node import NodeState
+from sublet_scheduler.state import SchedulerRules, State
+from sublet_sensor.drivers.interface import Identity, Process, Sample
 from sublet_sensor.idle import IdleClock
-from sublet_sensor.samples import Identity, Process, Sample
 from tests.support.samples import DEV, GIB, TRACE, at, body, idle_rules, lease_rules
 
 GPUS = 2
@@ -57,7 +58,7 @@ class Machine:
         self.outbox = {key: value for key, value in self.outbox.items() if self.world.random.random() < 0.5}
         self.boots += 1
         rules = lease_rules(idle_window_seconds=WINDOW, stop_grace_seconds=1, stuck_after_seconds=5)
-        self.node = Node(rules, f"{self.name}{self.boots}", DEV, self.world.now)
+        self.node = NodeState(rules, f"{self.name}{self.boots}", DEV, self.world.now)
         self.node.cores = 4
         self.node.remember(self.outbox)
         self.find_claims()
@@ -220,7 +221,7 @@ class World:
     def restart_scheduler(self):
         self.epoch += 1
         self.state = State(
-            self.epoch, Rules(node_timeout_seconds=5, history=1000, jobs_per_user=1000), self.now
+            self.epoch, SchedulerRules(node_timeout_seconds=5, history=1000, jobs_per_user=1000), self.now
         )
         self.state.restore(self.journal.values(), {}, self.last_submission, self.now)
 

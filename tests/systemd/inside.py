@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sublet import credentials
-from sublet.contracts.access import Credentials
+from sublet.auth import credentials
+from sublet.contracts.credentials import Credentials
 from sublet.contracts.usage import Limit
 from tests.support.cluster import until
 from tests.support.warden import HOG, Hub, SliceFiles

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from sublet import procs
+from sublet.host import processes
 from tests.support.needs import need, need_program
 
 pytestmark = pytest.mark.timeout(3600)
@@ -126,7 +126,9 @@ def boot(debian, nats_server, tmp_path):
             *("-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"),
         ]
         try:
-            subprocess.run(command, check=True, stdin=subprocess.DEVNULL, preexec_fn=procs.stop_with_parent)
+            subprocess.run(
+                command, check=True, stdin=subprocess.DEVNULL, preexec_fn=processes.stop_with_parent
+            )
         finally:
             print(console := (tmp_path / "console").read_text(errors="replace"))
         assert "pytest exited with 0" in console

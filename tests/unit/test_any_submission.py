@@ -10,14 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sublet import layout
-from sublet.contracts import api
+from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import Retry, Submission
 from sublet.contracts.leases import LeaseCommand
-from sublet_scheduler import arrays, jobs, lengths, uses
-from tests.support.desk import StoringDesk
+from sublet.jobspec import layout
+from sublet_scheduler.api import attempts
+from sublet_scheduler.jobs import arrays, length_forecast, lifecycle
 from tests.support.samples import GIB, TRACE, at, gpu
+from tests.support.scheduler import StoringDesk
 from tests.support.strategies import fields_of, json_of
 
 BROKERS_LIMIT_BYTES = 2**20 - 1024
@@ -83,11 +84,15 @@ def commit(desk):
 
 def look_at_everything(desk):
     for job in list(desk.state.jobs.values()):
-        page = desk.ask().jobs(api.ListJobs(array_id=job.id))
-        for reply in (desk.ask().explain(api.ExplainJob(job.id)), desk.ask().job(api.GetJob(job.id)), page):
+        page = desk.ask().jobs(scheduler_api.ListJobs(array_id=job.id))
+        for reply in (
+            desk.ask().explain(scheduler_api.ExplainJob(job.id)),
+            desk.ask().job(scheduler_api.GetJob(job.id)),
+            page,
+        ):
             assert len(encode(reply)) < BROKERS_LIMIT_BYTES
-    uses.page(desk.state.book, api.ListUses(0), None)
-    listed = desk.ask().jobs(api.ListJobs())
+    attempts.page(desk.state.table, scheduler_api.ListUses(0), None)
+    listed = desk.ask().jobs(scheduler_api.ListJobs())
     assert len(encode(listed)) < BROKERS_LIMIT_BYTES
     assert listed.more or {it.id for it in listed.jobs} == {it for it in desk.state.jobs if "_" not in it}
 
@@ -113,13 +118,13 @@ def live_through(submissions, retries=()):
             desk.end(job_id, *ending)
     ids += [send(desk, it) for it in retries]
     commit(desk)
-    desk.ask().cancel(api.CancelJobs(tuple(ids)))
+    desk.ask().cancel(scheduler_api.CancelJobs(tuple(ids)))
     for job_id in running(desk):
         desk.end(job_id, "released", "cancelled", None)
     commit(desk)
     desk.restart()
     assert all(job.finished for job in desk.state.jobs.values())
-    assert (len(desk.state.book.waiting), desk.state.shares.leased("alice")) == (0, 0)
+    assert (len(desk.state.table.waiting), desk.state.shares.leased("alice")) == (0, 0)
     return [desk.ask().find(it).state for it in ids]
 
 
@@ -162,8 +167,8 @@ def break_for(monkeypatch, module, name):
     ("module", "name", "fields", "state"),
     [
         (arrays, "admit", {}, "rejected"),
-        (lengths, "kind_of", {}, "rejected"),
-        (jobs, "granted", {}, "failed"),
+        (length_forecast, "kind_of", {}, "rejected"),
+        (lifecycle, "granted", {}, "failed"),
         (arrays, "task", {"array": "1-9"}, "cancelled"),
     ],
 )
@@ -182,7 +187,7 @@ def test_a_stored_job_that_meets_a_bug_fails_and_the_scheduler_starts(monkeypatc
     desk = StoringDesk(n1=[])
     bad, good = desk.submit(name="poison"), desk.submit()
     desk.take()
-    break_for(monkeypatch, lengths, "kind_of")
+    break_for(monkeypatch, length_forecast, "kind_of")
     desk.nodes = {"n1": [gpu(0)]}
     desk.restart()
     assert desk.placed() == [(good, "GPU-0")]
@@ -194,9 +199,9 @@ def test_nothing_is_stored_of_a_request_that_fails_half_way(monkeypatch):
     desk = StoringDesk(n1=[])
     ids = desk.submit(), desk.submit(name="poison")
     desk.take()
-    break_for(monkeypatch, jobs, "cancel")
+    break_for(monkeypatch, lifecycle, "cancel")
     with pytest.raises(ArithmeticError):
-        desk.ask().cancel(api.CancelJobs(ids))
+        desk.ask().cancel(scheduler_api.CancelJobs(ids))
     with pytest.raises(Exception, match="an earlier change failed"):
         desk.take()
     desk.restart()

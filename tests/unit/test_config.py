@@ -5,19 +5,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sublet import SubletError, config, service
+from sublet import SubletError
+from sublet.config import load as config_load
+from sublet.config import schema
 from sublet.contracts import subjects
+from sublet.daemon import main
 from sublet.units import format_duration, parse_duration, parse_size
-from sublet_cli.cluster import personal
+from sublet_supervisor import up
 
 
 def load(tmp_path, content, name="sublet.toml", **layers):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return config.load(tmp_path / name, **layers)
+    return config_load.load(tmp_path / name, **layers)
 
 
 def test_everything_is_off_until_switched_on():
-    harvest = config.load().harvest
+    harvest = config_load.load().harvest
     assert (harvest.enabled, harvest.allow_exec, harvest.idle_window, harvest.max_lease_ttl) == (
         False,
         False,
@@ -81,32 +84,32 @@ def test_variables_outrank_the_file_and_flags_outrank_both(tmp_path, monkeypatch
 def test_a_misspelt_variable_is_an_error(monkeypatch):
     monkeypatch.setenv("SUBLET_HARVEST_IDLEWINDOW", "2s")
     with pytest.raises(SubletError, match="did you mean SUBLET_HARVEST_IDLE_WINDOW"):
-        config.load()
+        config_load.load()
 
 
 @pytest.mark.parametrize(("simulate", "flag", "window"), [(None, None, 300), (4, None, 2), (4, "1m", 60)])
 def test_only_simulated_gpus_get_the_short_idle_window(simulate, flag, window):
     assert (
-        personal.settle(None, None, simulate=simulate, observe=False, idle_window=flag).harvest.idle_window
+        up.settle(None, None, simulate=simulate, observe=False, idle_window=flag).harvest.idle_window
         == window
     )
 
 
-@given(st.sampled_from(list(config.keys())), st.text() | st.integers() | st.floats() | st.lists(st.text()))
+@given(st.sampled_from(list(schema.keys())), st.text() | st.integers() | st.floats() | st.lists(st.text()))
 def test_any_value_loads_or_names_its_key_and_survives_the_trip_to_a_service(key, value):
     try:
-        loaded = config.load(flags={key: value})
+        loaded = config_load.load(flags={key: value})
     except SubletError as error:
         message = str(error)
     else:
-        assert service._settings(loaded.for_services()).harvest.__dict__ == dict(loaded.harvest)
+        assert main._settings(loaded.for_services()).harvest.__dict__ == dict(loaded.harvest)
         return
     assert key in message
 
 
 def test_the_manual_lists_every_setting_and_no_other():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    assert set(re.findall(r"^\| `([a-z0-9_.]+)` \|", manual, re.MULTILINE)) == set(config.keys())
+    assert set(re.findall(r"^\| `([a-z0-9_.]+)` \|", manual, re.MULTILINE)) == set(schema.keys())
 
 
 @pytest.mark.parametrize(

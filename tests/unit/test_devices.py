@@ -1,7 +1,7 @@
 import pytest
 
-from sublet.contracts.node import DeviceView
-from sublet_executor.devices import seen_by
+from sublet.contracts.owner_api import DeviceView
+from sublet_executor.core.devices import seen_by
 from tests.support.samples import DEV, gpu
 
 # NVML's order, the PCI order and the device files' order all differ.

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sublet.contracts import api
-from tests.support.desk import StoringDesk
+from sublet.contracts import scheduler_api
 from tests.support.samples import gpu
+from tests.support.scheduler import StoringDesk
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def desk():
 
 def order(desk, *gpus, by="ann", **how):
     """Returns, after a restart, the reason that each drained GPU shows."""
-    desk.ask(by, admin=True).drain(api.DrainGpus("n1", gpus, **how))
+    desk.ask(by, admin=True).drain(scheduler_api.DrainGpus("n1", gpus, **how))
     desk.take()
     desk.restart()
     drains = {index: desk.state.nodes["n1"].drain_on(index) for index in range(3)}

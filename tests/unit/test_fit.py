@@ -2,10 +2,10 @@
 
 import pytest
 
-from sublet.contracts import api
+from sublet.contracts import scheduler_api
 from sublet.units import parse_size
-from tests.support.desk import StoringDesk
 from tests.support.samples import GIB, gpu
+from tests.support.scheduler import StoringDesk
 
 MIB = 2**20
 BUSY = {"state": "busy", "idle_seconds": None, "lendable_in_seconds": None}
@@ -45,7 +45,10 @@ def test_what_one_node_allows_waits_for_that_node(fields, limits, _, obstacle):
     desk = StoringDesk(limits={"n1": limits}, n1=[gpu(0)], n2=[gpu(0, uuid="other", **BUSY)])
     job_id = desk.submit(**fields)
     assert desk.placed() == []
-    assert api.GpuVerdict("n1", 0, obstacle) in desk.ask().explain(api.ExplainJob(job_id)).gpus
+    assert (
+        scheduler_api.GpuVerdict("n1", 0, obstacle)
+        in desk.ask().explain(scheduler_api.ExplainJob(job_id)).gpus
+    )
     desk.nodes["n2"] = [gpu(0, uuid="other")]
     desk.beat()
     assert desk.placed() == [(job_id, "other")]

@@ -3,13 +3,13 @@
 import pytest
 
 from sublet import SubletError
-from sublet.contracts.access import Member
-from sublet_cli.fleet.folder import Folder, new_member
+from sublet.contracts.credentials import Member
+from sublet_admin.fleet_folder import FleetFolder, new_member
 
 
 @pytest.fixture
 def folder(tmp_path):
-    made = Folder(tmp_path / "fleet")
+    made = FleetFolder(tmp_path / "fleet")
     made.create(["127.0.0.1"], [new_member("alice", "user"), new_member("bob", "user")], None)
     return made
 
@@ -34,4 +34,4 @@ def test_a_full_disk_is_named(disk):
     (disk.path / "fleet").mkdir()
     disk.fill()
     with pytest.raises(SubletError, match=r"cannot write .*fleet/.*: No space left"):
-        Folder(disk.path / "fleet").create(["127.0.0.1"], [], None)
+        FleetFolder(disk.path / "fleet").create(["127.0.0.1"], [], None)

@@ -10,9 +10,9 @@ import pytest
 from sublet import SubletError
 from sublet.contracts.base import encode
 from sublet.contracts.journal import Batch
-from sublet.journal import decode
-from sublet_executor.outbox import Outbox
-from sublet_warden.store import Saved
+from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
+from sublet_scheduler.journal import decode
+from sublet_warden.saved_limits import Saved
 from tests.support.samples import grant
 from tools import schemas
 
@@ -52,7 +52,7 @@ def test_a_journal_batch_of_version_1_opens_whole():
 
 
 async def test_saved_outcomes_of_version_1_open_whole():
-    outcomes = list(Outbox(str(STORED / "v1")).outcomes.values())
+    outcomes = list(UnrecordedOutcomes(str(STORED / "v1")).outcomes.values())
     assert contains(json.loads(encode(outcomes)), json.loads((STORED / "v1/outcomes.json").read_bytes()))
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from sublet.contracts import api
+from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
 from sublet.contracts.layouts import Rendezvous
 from sublet.contracts.leases import Grant, HeldLease, LeaseReturned, Release, Start
-from sublet_scheduler.queries import PAGE_BYTES
-from tests.support.desk import Desk
+from sublet_scheduler.api.queries import PAGE_BYTES
 from tests.support.samples import gpu, outcome, status
+from tests.support.scheduler import Desk
 
 TWO_NODES = {"ranks": 4, "gpus_per_rank": 1}
 EVICTED, CRASHED, STOPPED = (
@@ -157,7 +157,7 @@ def test_a_wide_job_that_is_evicted_again_and_again_still_fits_in_a_message():
         desk.submit(command=["x" * 120_000])
     assert len(desk.state.jobs["1"].attempts) == 30
     assert len(encode(desk.state.jobs["1"])) < PAGE_BYTES / 2
-    page = desk.ask().jobs(api.ListJobs())
+    page = desk.ask().jobs(scheduler_api.ListJobs())
     assert (len(page.jobs), page.more) == (4, True)
 
 

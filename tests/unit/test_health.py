@@ -7,16 +7,16 @@ import pytest
 from msgspec.structs import replace
 
 from sublet import SubletError
-from sublet.config import Config
+from sublet.config.schema import Config
 from sublet.contracts.base import encode
 from sublet.contracts.health import Conditions, Vitals
-from sublet.contracts.node import Guest, PulseEnded
-from sublet.contracts.sensor import ClearQuarantine, RequestPulse
-from sublet_sensor.health.store import Saved, Store
-from sublet_sensor.pulse.lines import Began
-from sublet_sensor.samples import Process
+from sublet.contracts.health_api import ClearQuarantine, RequestPulse
+from sublet.contracts.sensor_link import Guest, PulseEnded
+from sublet_sensor.drivers.interface import Process
+from sublet_sensor.health.saved_health import Saved, SavedHealth
+from sublet_sensor.pulse.protocol import Began
+from tests.support.health import EMPTY, Host
 from tests.support.samples import GIB, at
-from tests.support.ward import EMPTY, Host
 
 IN_USE = replace(
     EMPTY, processes=(Process(pid=7, memory_bytes=GIB),), memory_used_bytes=GIB, utilization_pct=90
@@ -45,7 +45,7 @@ def test_the_published_case_of_lifetime_errors_fails_before_any_pulse():
     host.set(0, ecc_lifetime=1001)
     assert (host.wait(1000).states, host.pulses) == (["pre_flight_failure"], [])
     assert host.gpu().health.quarantine.measured == {"errors": 1001, "limit_errors": 100}
-    host.ward.ask(ClearQuarantine(), at(host.clock))
+    host.tracker.ask(ClearQuarantine(), at(host.clock))
     assert host.wait(10).states == [LENT]
     host.set(0, ecc_lifetime=1002)
     assert host.wait(1).states == ["pre_flight_failure"]
@@ -155,7 +155,7 @@ def test_no_pulse_touches_a_gpu_in_use_or_claimed():
     host.samples[0] = IN_USE
     host.hold(claimed={"GPU-1": "claimed by olga"})
     host.hold = lambda *guests: Host.hold(host, *guests, claimed={"GPU-1": "claimed by olga"})
-    host.wait(10).ward.ask(RequestPulse("r"), at(host.clock))
+    host.wait(10).tracker.ask(RequestPulse("r"), at(host.clock))
     assert [[gpu.outcome for gpu in it.gpus] for it in host.wait(10).pulses] == [
         ["passed"],
         ["could_not_run", "could_not_run", "passed"],
@@ -165,8 +165,8 @@ def test_no_pulse_touches_a_gpu_in_use_or_claimed():
 def test_pulses_come_on_schedule_and_after_a_boot_but_not_after_a_restart():
     host = settled(interval=100)
     assert [it.trigger for it in host.wait(250).pulses] == ["schedule"] * 2
-    assert Host(kept=host.ward.kept, clock=host.clock).wait(20).pulses == []
-    assert [it.trigger for it in Host(kept=host.ward.kept, boot="next").wait(20).pulses] == ["boot"]
+    assert Host(kept=host.tracker.kept, clock=host.clock).wait(20).pulses == []
+    assert [it.trigger for it in Host(kept=host.tracker.kept, boot="next").wait(20).pulses] == ["boot"]
 
 
 def test_a_gpu_with_no_siblings_is_judged_by_its_own_past_which_a_slow_decline_does_not_move():
@@ -197,7 +197,7 @@ def test_a_bad_link_is_put_down_to_the_gpu_that_all_its_copies_share():
 def with_a_bad_link_mended(count):
     host = settled(count=count)
     host.speed = lambda *ends: 37 if 0 in ends else 370
-    host.ward.ask(RequestPulse("r"), at(host.clock))
+    host.tracker.ask(RequestPulse("r"), at(host.clock))
     assert host.wait(5).states[0] == "interconnect_degraded"
     host.speed = lambda *ends: 370
     return host
@@ -218,7 +218,7 @@ def test_a_mended_link_clears_though_its_other_ends_are_free_only_between_jobs()
 
 def test_a_bad_link_clears_when_the_gpu_at_its_other_end_has_been_replaced():
     old = with_a_bad_link_mended(2)
-    host = Host(kept=old.ward.kept, boot="next", clock=old.clock)
+    host = Host(kept=old.tracker.kept, boot="next", clock=old.clock)
     host.answer(1, "GPU-01")
     assert host.wait(700).states == [LENT] * 2
 
@@ -300,21 +300,21 @@ def test_the_breaker_overrules_a_threshold_but_never_the_hardwares_own_word():
     host = settled(cool_down=0)
     host.set(0, temperature_c=71)
     host.set(1, xids=(79,))
-    host.ward.overrule(["temperature", "xid"])
+    host.tracker.overrule(["temperature", "xid"])
     assert host.wait(10).states == [LENT, "hardware_fault"]
-    host.ward.overrule([])
+    host.tracker.overrule([])
     assert host.wait(1).states == ["pre_flight_failure", "hardware_fault"]
 
 
 def restarted(host, **options):
-    return Host(kept=host.ward.kept, clock=host.clock, **options)
+    return Host(kept=host.tracker.kept, clock=host.clock, **options)
 
 
 def test_a_gpu_that_the_driver_will_not_name_keeps_its_faults_however_long_that_lasts():
     old = settled()
     old.set(1, xids=(79,))
     host = restarted(old.wait(1), boot="next", hung=[1])
-    assert (host.wait(5).ward.checked, host.wait(1).ward.checked) == (False, True)
+    assert (host.wait(5).tracker.checked, host.wait(1).tracker.checked) == (False, True)
     assert (host.wait(1000).states, host.gpu(1).uuid) == ([LENT, "hardware_fault"], "unknown-1")
     assert host.answer(1).wait(310).states == [LENT] * 2
 
@@ -323,7 +323,7 @@ def test_clearing_a_gpu_that_the_driver_will_not_name_lasts():
     old = Host()
     old.set(1, ecc_lifetime=500)
     host = restarted(old.wait(1), hung=[1]).wait(6)
-    host.ward.ask(ClearQuarantine((1,)), at(host.clock))
+    host.tracker.ask(ClearQuarantine((1,)), at(host.clock))
     assert (host.wait(1).states[1], host.gpu(1).reason) == ("unknown", "the driver has stopped answering")
     for it in (restarted(host), host.answer(1)):
         it.set(1, ecc_lifetime=500)
@@ -332,14 +332,14 @@ def test_clearing_a_gpu_that_the_driver_will_not_name_lasts():
 
 def test_clearing_a_lost_gpu_that_never_had_a_name_outlasts_a_restart():
     def lost(host):
-        host.ward.look(1, None, at(host.clock), lost=True, detached=False)
+        host.tracker.look(1, None, at(host.clock), lost=True, detached=False)
         return host
 
     host = lost(Host(hung=[1]))
     assert host.states[1] == "hardware_fault"
-    host.ward.ask(ClearQuarantine(), at(host.clock))
+    host.tracker.ask(ClearQuarantine(), at(host.clock))
     assert lost(restarted(host, hung=[1])).states[1] == "unknown"
-    assert sorted(host.answer(1).wait(1).ward.kept) == ["GPU-0", "GPU-1"]
+    assert sorted(host.answer(1).wait(1).tracker.kept) == ["GPU-0", "GPU-1"]
 
 
 def test_a_fault_stays_with_its_card_when_that_is_moved_or_replaced():
@@ -356,10 +356,10 @@ def test_stored_health_opens_whole_and_a_damaged_or_newer_file_is_never_overwrit
     config, file = Config(node={"directory": str(tmp_path)}), tmp_path / "health.json"
     stored = (Path(__file__).parents[1] / "stored/v1/health.json").read_bytes()
     file.write_bytes(stored)
-    kept = Store(config).saved
+    kept = SavedHealth(config).saved
     assert msgspec.json.decode(encode(Saved(kept))) == msgspec.json.decode(stored)
     assert Host(kept=kept, boot="next").wait(6).states == ["manual", LENT]
     for data, advice in ((stored[:50], "delete it"), (b'{"v": 2}', "newer Sublet")):
         file.write_bytes(data)
         with pytest.raises(SubletError, match=advice):
-            Store(config)
+            SavedHealth(config)

@@ -1,8 +1,8 @@
 import pytest
 
-from sublet.contracts.node import Guest, Holds, Offered
+from sublet.contracts.sensor_link import Guest, Holds, Offered
+from sublet_sensor.drivers.interface import Identity, Process, Sample
 from sublet_sensor.idle import IdleClock
-from sublet_sensor.samples import Identity, Process, Sample
 from tests.support.samples import GIB, idle_rules
 
 MIB = 2**20

@@ -3,16 +3,16 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from sublet.config import Kube
+from sublet.config.schema import Kube
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import REASONS, Fault, Health, LastPulse
-from sublet.contracts.sensor import NodeHealth
-from sublet_kube import marks, pods
-from sublet_kube.marks import Condition, Node
+from sublet.contracts.health_api import NodeHealth
+from sublet_kube import node_status, pods
+from sublet_kube.node_status import Condition, KubeNode
 from sublet_kube.pods import Pod
 
-OURS = {"key": marks.TAINT_KEY, "effect": "NoSchedule"}
-READY = Node(boot_id="b1", ready_since=1000)
+OURS = {"key": node_status.TAINT_KEY, "effect": "NoSchedule"}
+READY = KubeNode(boot_id="b1", ready_since=1000)
 HELD = replace(READY, taints=(OURS,))
 PATTERNS = Kube().resources
 
@@ -28,7 +28,7 @@ def health(*checks, enforced=True, enforcing=True, checked=True, detail="bad", l
 
 
 def showing(*checks, **options):
-    return replace(READY, condition=marks.condition(READY, health(*checks, **options), False, ()))
+    return replace(READY, condition=node_status.condition(READY, health(*checks, **options), False, ()))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def showing(*checks, **options):
     ],
 )
 def test_a_node_is_validated_once_for_each_boot_or_edge(node, done, wall, expected):
-    assert marks.arrival(node, done, wall) == expected
+    assert node_status.arrival(node, done, wall) == expected
 
 
 @pytest.mark.parametrize(
@@ -63,15 +63,15 @@ def test_a_node_is_validated_once_for_each_boot_or_edge(node, done, wall, expect
     ],
 )
 def test_when_a_node_is_tainted(node, found, validating, overruled, expected):
-    assert marks.tainted(node, found, validating, overruled) is expected
+    assert node_status.tainted(node, found, validating, overruled) is expected
 
 
 def test_only_our_key_with_our_effect_is_touched():
     others = [{"key": "a", "value": "b", "effect": "NoSchedule"}, OURS | {"effect": "NoExecute"}]
-    with_ours = Node(taints=(OURS | {"value": "true"}, *others))
-    assert marks.taints(Node(taints=tuple(others)), True) == [*others, OURS]
-    assert marks.taints(with_ours, True) == list(with_ours.taints)
-    assert marks.taints(with_ours, False) == others
+    with_ours = KubeNode(taints=(OURS | {"value": "true"}, *others))
+    assert node_status.taints(KubeNode(taints=tuple(others)), True) == [*others, OURS]
+    assert node_status.taints(with_ours, True) == list(with_ours.taints)
+    assert node_status.taints(with_ours, False) == others
 
 
 def test_the_condition_gives_the_reason_and_the_measured_values():
@@ -86,20 +86,20 @@ def test_the_condition_gives_the_reason_and_the_measured_values():
 @pytest.mark.parametrize("state", ["unknown", "quarantined"])
 def test_a_gpu_that_cannot_be_read_or_is_stuck_has_not_passed(state):
     (gpu,) = health(last_pulse=LastPulse(0, "passed", "")).gpus
-    shown = marks.condition(READY, replace(health(), gpus=(gpu, replace(gpu, state=state))), False, ())
+    shown = node_status.condition(READY, replace(health(), gpus=(gpu, replace(gpu, state=state))), False, ())
     assert (shown.status, shown.reason) == ("Unknown", "gpu_unknown")
 
 
 def test_a_fault_stands_until_a_restarted_sensor_has_looked():
     failed = showing("ecc")
-    assert marks.condition(failed, health(checked=False), True, ()) == failed.condition
-    assert marks.condition(failed, health(), False, ()).reason == "passed"
+    assert node_status.condition(failed, health(checked=False), True, ()) == failed.condition
+    assert node_status.condition(failed, health(), False, ()).reason == "passed"
 
 
 def test_a_silent_sensor_ends_a_hold_and_not_a_quarantine():
     failed = replace(showing("ecc"), taints=(OURS,))
-    assert marks.without_sensor(failed) == (failed.condition, True)
-    condition, tainted = marks.without_sensor(HELD)
+    assert node_status.without_sensor(failed) == (failed.condition, True)
+    condition, tainted = node_status.without_sensor(HELD)
     assert (condition.status, tainted) == ("Unknown", False)
 
 
@@ -118,7 +118,7 @@ def test_a_silent_sensor_ends_a_hold_and_not_a_quarantine():
     ],
 )
 def test_the_breaker_counts_each_threshold_over_the_nodes_that_report(fleet, expected):
-    assert marks.overruled(fleet, 25) == expected
+    assert node_status.overruled(fleet, 25) == expected
 
 
 def pod(*resources, uid="p", phase="Running", dynamic=False):

@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sublet import layout
-from sublet.client import jobfile, submission
 from sublet.errors import SubletError
+from sublet.jobspec import job_file, job_options, layout
 from sublet_cli.commands.job_flags import JobFlags
 
 
@@ -108,7 +107,7 @@ def test_a_job_file_has_flags_and_a_layout_and_its_paths_are_its_own(tmp_path):
     file.write_text(
         'command = ["train", 3]\neach-line = "rates.txt"\ncwd = "run"\nranks = 2\ngpus = 2\n[env]\nLR = 0.1'
     )
-    assert jobfile.read(file) == (
+    assert job_file.read(file) == (
         ["train", "3"],
         {
             "each_line": ["0.1", " a b"],
@@ -126,7 +125,7 @@ def test_a_job_file_has_flags_and_a_layout_and_its_paths_are_its_own(tmp_path):
     ):
         file.write_text(text)
         with pytest.raises(SubletError, match=message):
-            jobfile.read(file)
+            job_file.read(file)
 
 
 @pytest.mark.parametrize(
@@ -149,9 +148,9 @@ def test_a_flag_overrides_the_file_in_any_spelling(tmp_path, text, flags, expect
 
 def test_an_empty_flag_or_a_layout_that_is_no_dict_is_refused():
     with pytest.raises(SubletError, match="ranks is ''"):
-        submission.build(*JobFlags(ranks="").job(("true",)))
+        job_options.build(*JobFlags(ranks="").job(("true",)))
     with pytest.raises(SubletError, match="give layout as a dict"):
-        submission.build(["true"], {"layout": "job.toml"})
+        job_options.build(["true"], {"layout": "job.toml"})
 
 
 @pytest.mark.parametrize(

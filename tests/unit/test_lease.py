@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sublet.contracts.leases import LeaseEnded, LeaseReturned, LeaseStarted
-from sublet_executor import lease
-from sublet_executor.lease import (
+from sublet_executor.core import lease
+from sublet_executor.core.lease import (
     Cause,
     Contained,
     Execute,

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sublet import sweeps
-from sublet.contracts import api
+from sublet.contracts import scheduler_api
 from sublet.contracts.layouts import Layout
-from sublet_scheduler import placement
-from sublet_scheduler.fleet import NodeView
-from tests.support.desk import Desk, StoringDesk
+from sublet.jobspec import arrays
+from sublet_scheduler.nodes.view import NodeView
+from sublet_scheduler.placement import choose, explain
 from tests.support.samples import GIB, gpu
+from tests.support.scheduler import Desk, StoringDesk
 
 BUSY = {"state": "busy", "idle_seconds": None, "lendable_in_seconds": None}
 SMALL = {"memory_total_bytes": 24 * GIB, "lendable_memory_bytes": 24 * GIB, "model": "L4"}
@@ -45,14 +45,14 @@ def test_distinct_jobs_that_do_not_fit_cost_a_round_little_and_hold_up_no_job_th
     for number in range(600):
         desk.submit(**fields(number))
     late, later = desk.submit(memory_bytes=GIB), desk.submit(memory_bytes=GIB + 1)
-    with counting(placement, "choose") as searches:
+    with counting(choose, "choose") as searches:
         assert desk.placed() == [(late, "GPU-0")]
         desk.end(late)
         assert desk.placed() == [(later, "GPU-0")]
         desk.end(later)
         assert desk.placed() == []
     assert searches.call_count < 3 * 50
-    assert len(desk.state.book.waiting) == 600
+    assert len(desk.state.table.waiting) == 600
 
 
 def test_a_search_that_can_rule_out_nothing_in_bulk_is_spread_over_rounds():
@@ -62,7 +62,7 @@ def test_a_search_that_can_rule_out_nothing_in_bulk_is_spread_over_rounds():
     late = desk.submit()
     rounds = []
     for _ in range(10):
-        with counting(placement, "choose") as searches:
+        with counting(choose, "choose") as searches:
             rounds += desk.placed()
         assert searches.call_count < 300
     assert rounds == [(late, "GPU-0")]
@@ -124,9 +124,9 @@ def test_the_least_of_two_layouts_fits_wherever_one_of_them_does(one, other, roo
     for number, (cores, gpus) in enumerate(rooms):
         node = NodeView(str(number), 0)
         node.cores, node.hardware = cores, (None,) * gpus
-        offers += [placement.Offer(node, gpu(index)) for index in range(gpus)]
-    first, second = (placement.ANY_JOB._replace(layout=it) for it in (one, other))
-    fits = [placement.choose(it, offers, NodeView.free_cores) for it in (first, second, first.least(second))]
+        offers += [choose.GpuOffer(node, gpu(index)) for index in range(gpus)]
+    first, second = (choose.ANY_JOB._replace(layout=it) for it in (one, other))
+    fits = [choose.choose(it, offers, NodeView.free_cores) for it in (first, second, first.least(second))]
     assert fits[2] or not any(fits)
 
 
@@ -134,8 +134,8 @@ def test_listing_many_distinct_jobs_on_a_large_fleet_explains_the_first_and_poin
     desk = Desk(**{f"n{number}": [gpu(0, **BUSY)] for number in range(500)})
     for number in range(50):
         desk.submit(memory_bytes=GIB + number)
-    with counting(placement, "obstacle") as looks:
-        listed = desk.ask().jobs(api.ListJobs()).jobs
+    with counting(explain, "obstacle") as looks:
+        listed = desk.ask().jobs(scheduler_api.ListJobs()).jobs
     assert looks.call_count == 5000
     assert ("is busy" in listed[0].reason, listed[-1].reason) == (
         True,
@@ -158,7 +158,9 @@ def test_pages_of_every_filter_hold_each_job_once_as_states_change_and_history_d
             found, more = [], True
             while more:
                 before = found[-1].order[bool(array_id)] if found else None
-                page = desk.ask(admin=admin).jobs(api.ListJobs(states, before, 3, array_id=array_id))
+                page = desk.ask(admin=admin).jobs(
+                    scheduler_api.ListJobs(states, before, 3, array_id=array_id)
+                )
                 found, more = [*found, *page.jobs], page.more
             assert [it.id for it in found] == [
                 it.id
@@ -177,7 +179,7 @@ def test_a_job_after_many_is_stored_twice_and_still_says_which_it_waits_for():
         assert desk.placed() == [(job_id, "GPU-0")]
         if done % 20 == 0:  # history has dropped most of those that succeeded
             desk.restart()
-        assert desk.ask().job(api.GetJob(last)).jobs[0].waiting_for == tuple(others[done:])
+        assert desk.ask().job(scheduler_api.GetJob(last)).jobs[0].waiting_for == tuple(others[done:])
         desk.end(job_id)
     assert desk.placed() == [(last, "GPU-0")]
     assert sum(f'"id":"{last}"'.encode() in batch for batch in desk.journal) == 2
@@ -188,7 +190,7 @@ def test_a_failure_after_many_successes_cancels_the_job_and_a_cancelled_job_keep
     others = [desk.submit() for _ in range(3)]
     kept, cancelled = desk.submit(after=others), desk.submit(after=others)
     desk.placed(), desk.end("1"), desk.placed()
-    desk.ask().cancel(api.CancelJobs((cancelled,)))
+    desk.ask().cancel(scheduler_api.CancelJobs((cancelled,)))
     desk.take(), desk.restart()
     desk.end("2", "failed", "exited", 1)
     assert desk.state.jobs[kept].reason == "it was to run after job 2, which failed"
@@ -207,5 +209,5 @@ def test_a_task_unpacks_little_of_its_arrays_lines_however_many_arrays_take_turn
 
 @given(st.lists(st.sampled_from(["", "a", "é" * 9000, "b" * 2**14]), min_size=1, max_size=12))
 def test_lines_read_back_across_their_blocks(lines):
-    found = sweeps.lines(sweeps.pack(lines))
+    found = arrays.lines(arrays.pack(lines))
     assert [found[position] for position in range(len(found))] == [*found] == lines

@@ -7,11 +7,12 @@ import tomllib
 
 from cyclopts import CoercionError, CycloptsError, MissingArgumentError
 
-from sublet import config, traces
-from sublet.client import jobfile
+from sublet.accounting import owner_activity
+from sublet.config import load
 from sublet.contracts import subjects
+from sublet.jobspec import job_file
 from sublet_cli import app
-from sublet_policy import policyfile
+from sublet_policy.inputs import policy_file
 from tests.support import manual
 from tools import reference, schemas
 
@@ -55,7 +56,10 @@ def test_every_link_leads_somewhere():
 def test_the_example_trace_means_what_its_page_says(tmp_path):
     ((_, code),) = [it for it in manual.blocks("csv") if it[0] == "placement.md"]
     (tmp_path / "trace.csv").write_text(code)
-    assert traces.read(tmp_path / "trace.csv") == ({("gpu1", 0): [(3600, 10800)], ("gpu1", 1): []}, 86400)
+    assert owner_activity.read(tmp_path / "trace.csv") == (
+        {("gpu1", 0): [(3600, 10800)], ("gpu1", 1): []},
+        86400,
+    )
 
 
 def mistake(parser, line, whole):
@@ -93,7 +97,7 @@ def test_every_toml_block_loads(tmp_path):
         file.write_text(code)
         keys = tomllib.loads(code)
         is_policy = isinstance(keys.get("policy"), list)  # [policy] is a section of the settings
-        loader = jobfile.read if "command" in keys else policyfile.read if is_policy else config.load
+        loader = job_file.read if "command" in keys else policy_file.read if is_policy else load.load
         loader(file)
         loaded.add(loader)
-    assert loaded == {jobfile.read, policyfile.read, config.load}
+    assert loaded == {job_file.read, policy_file.read, load.load}

@@ -1,16 +1,16 @@
 import pytest
 
 from sublet.contracts.leases import Hello, Recorded, Release, Renew
-from sublet.contracts.node import DeviceView
-from sublet_executor.lease import Contain, Contained, Gone, Kill, Terminate
-from sublet_executor.node import Node
+from sublet.contracts.owner_api import DeviceView
+from sublet_executor.core.lease import Contain, Contained, Gone, Kill, Terminate
+from sublet_executor.core.node import NodeState
 from tests.support.samples import DEV, at, gpu, grant, lease_rules, reading
 
 NOW = at(10)
 
 
 def node_with(*leases, **rules):
-    node = Node(lease_rules(**rules), "boot", DEV, at(0))
+    node = NodeState(lease_rules(**rules), "boot", DEV, at(0))
     for index in range(2):
         node.reading(reading(index, 10), NOW)
     for index, lease_id in enumerate(leases):
@@ -123,7 +123,7 @@ def test_a_claim_on_a_gpu_with_no_guest_is_met_at_once_even_with_no_sensor():
 
 
 def test_a_claim_found_before_the_gpus_are_known_covers_them_once_they_are():
-    node = Node(lease_rules(), "boot", DEV, NOW)
+    node = NodeState(lease_rules(), "boot", DEV, NOW)
     claim(node, "1")
     assert not node.is_met("c", NOW)
     for index in range(2):

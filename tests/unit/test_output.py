@@ -1,7 +1,7 @@
 import asyncio
 import os
 
-from sublet_executor.output import Output
+from sublet_executor.guests.output import Output
 
 
 def collect(output):

@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sublet import SubletError, config, credentials
+from sublet import SubletError
+from sublet.auth import credentials
+from sublet.config import load, schema
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.units import parse_duration, parse_size
-from sublet_api.samples import gpus_named, parse
+from sublet_node_api.training_samples import gpus_named, parse
 from tools.schemas import MESSAGES
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8)
@@ -39,14 +41,14 @@ def test_urls(text):
         assert all("@" not in url for url in credentials.from_url(text).urls)
 
 
-WORDS = {word for key in config.keys() for word in (key, *key.split("."))} | {"addr", "mode"}  # noqa: SIM118
+WORDS = {word for key in schema.keys() for word in (key, *key.split("."))} | {"addr", "mode"}  # noqa: SIM118
 
 
 @given(st.binary() | st.text().map(str.encode) | json_with(WORDS).map(lambda it: json.dumps(it).encode()))
 def test_config_files(tmp_path, content):
     (tmp_path / "config").write_bytes(content)
     try:
-        assert isinstance(config.load(tmp_path / "config"), config.Config)
+        assert isinstance(load.load(tmp_path / "config"), schema.Config)
     except SubletError as error:
         assert str(tmp_path) in str(error)  # noqa: PT017
 

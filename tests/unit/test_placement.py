@@ -2,39 +2,42 @@
 
 import pytest
 
-from sublet import SubletError, traces
-from sublet.contracts.traces import Transition
-from sublet_scheduler.matching import _leaving_first
-from sublet_scheduler.replay import Settings, replay
-from sublet_scheduler.spells import Spells, band
-from tests.support.desk import Desk
+from sublet import SubletError
+from sublet.accounting import owner_activity
+from sublet.contracts.accounting import Transition
+from sublet_scheduler.placement.idle_forecast import IdleForecast, band
+from sublet_scheduler.placement.matcher import _leaving_first
+from sublet_scheduler.placement.simulator import Settings, replay
 from tests.support.samples import gpu
+from tests.support.scheduler import Desk
 from tests.support.traces import DAY, HOUR, generate
 
 
 def taught(idle_seconds):
     """What comes of 200 spells of each of these lengths."""
-    spells = Spells(None, 0)
+    idle_forecast = IdleForecast(None, 0)
     for number, seconds in enumerate(idle_seconds * 200):
-        spells.idle(number, 0, 0)
-        spells.over(number, seconds, by_owner=True)
-    spells.tick(600)
-    return spells
+        idle_forecast.idle(number, 0, 0)
+        idle_forecast.over(number, seconds, by_owner=True)
+    idle_forecast.tick(600)
+    return idle_forecast
 
 
 def test_with_no_data_the_longest_idle_is_safest_and_with_regular_owners_it_is_not():
-    assert Spells(None, 0).order == [(float("inf"), 0)]
+    assert IdleForecast(None, 0).order == [(float("inf"), 0)]
     risks = taught([10 * HOUR]).risks
     assert risks[band(HOUR)] < risks[band(9 * HOUR)] / 10
 
 
 def test_a_spell_under_way_counts_and_one_that_could_not_be_watched_is_no_return():
-    spells = Spells(None, 0)
-    spells.idle("a", 0, 300), spells.idle("b", 0, 300), spells.idle("c", 0, 300)
-    spells.over("b", 400, by_owner=False)
-    spells.idle("c", 500, 800)  # its owner came and went between two reports
-    spells.tick(1000)
-    assert (sum(spells.learned.returns), sum(spells.learned.seconds)) == pytest.approx((1, 1200), rel=0.001)
+    idle_forecast = IdleForecast(None, 0)
+    idle_forecast.idle("a", 0, 300), idle_forecast.idle("b", 0, 300), idle_forecast.idle("c", 0, 300)
+    idle_forecast.over("b", 400, by_owner=False)
+    idle_forecast.idle("c", 500, 800)  # its owner came and went between two reports
+    idle_forecast.tick(1000)
+    assert (sum(idle_forecast.learned.returns), sum(idle_forecast.learned.seconds)) == pytest.approx(
+        (1, 1200), rel=0.001
+    )
 
 
 def test_the_gpus_left_for_longer_jobs_are_the_last_resort_with_the_safest_last():
@@ -63,7 +66,7 @@ def test_a_kinds_length_is_learned_and_recalled_and_neither_fair_share_nor_prior
     desk = learned_desk(400)
     desk.submit(command=["quick", "1"])
     desk.placed(), desk.wait(5), desk.end("1", ran=5)
-    desk.restart(desk.state.matcher.spells.learned)
+    desk.restart(desk.state.matcher.idle_forecast.learned)
     (
         desk.submit(command=["slow"]),
         desk.submit(command=["quick", "22"]),
@@ -79,7 +82,7 @@ def test_a_kinds_length_is_learned_and_recalled_and_neither_fair_share_nor_prior
 
 def test_a_replay_counts_what_a_hand_count_gives():
     """The owner's pauses are 30 minutes, less the window, so only the shortest jobs ever finish."""
-    trace = traces.Trace(
+    trace = owner_activity.OwnerActivity(
         {("n", 0): [(at + 1800.0, at + 3600.0) for at in range(0, 10 * DAY, 3600)]}, 10 * DAY
     )
     result, course = replay(trace, Settings("longest-idle", 0.9, DAY, 1))
@@ -112,21 +115,23 @@ def test_events_become_a_trace_that_reads_back(tmp_path):
         Transition("=n", 0, 1900, "idle", 0),  # a training sample
     ]
     now = [gpu(0, node="=n", idle_seconds=100), gpu(1, idle_seconds=5000), gpu(2, idle_seconds=None)]
-    (tmp_path / "t.csv").write_text(traces.as_csv(traces.from_events(events, now, 1100, 2000)))
+    (tmp_path / "t.csv").write_text(
+        owner_activity.as_csv(owner_activity.from_events(events, now, 1100, 2000))
+    )
     busy = {("'=n", 0): [(300, 400), (799, 800)], ("n1", 1): [], ("n1", 2): [(0, 900)]}
-    assert traces.read(tmp_path / "t.csv") == (busy, 900)
+    assert owner_activity.read(tmp_path / "t.csv") == (busy, 900)
 
 
 def test_a_trace_begins_with_the_oldest_event_and_with_no_owner_who_was_not_there():
     events = [Transition("n1", 0, 1000, "idle", 0), Transition("n1", 1, 1000.01, "idle", 0)]
     now = [gpu(0, idle_seconds=1000), gpu(1, idle_seconds=999.99), gpu(2, idle_seconds=1900)]
-    assert traces.from_events(events, now, 0, 2000) == ({("n1", it): [] for it in range(3)}, 1000)
+    assert owner_activity.from_events(events, now, 0, 2000) == ({("n1", it): [] for it in range(3)}, 1000)
 
 
 @pytest.mark.parametrize("now", [[], [gpu(0, state="unknown", idle_seconds=None)]])
 def test_a_node_that_fell_silent_or_was_removed_is_not_idle_after_its_last_event(now):
     events = [Transition("n1", 0, 1000, "idle", 0), Transition("n1", 0, 1300, "harvestable", 300)]
-    assert traces.from_events(events, now, 0, 2000) == ({("n1", 0): [(300, 1000)]}, 1000)
+    assert owner_activity.from_events(events, now, 0, 2000) == ({("n1", 0): [(300, 1000)]}, 1000)
 
 
 @pytest.mark.parametrize(
@@ -143,7 +148,7 @@ def test_a_node_that_fell_silent_or_was_removed_is_not_idle_after_its_last_event
 def test_a_bad_trace_names_the_line_and_the_cause(tmp_path, rows, message):
     (tmp_path / "t.csv").write_text(f"node,gpu,start_s,end_s\n{rows}\n")
     with pytest.raises(SubletError, match=message):
-        traces.read(tmp_path / "t.csv")
+        owner_activity.read(tmp_path / "t.csv")
 
 
 def test_a_job_in_a_coarse_line_is_still_judged_by_its_own_time_limit():
@@ -155,5 +160,5 @@ def test_a_job_in_a_coarse_line_is_still_judged_by_its_own_time_limit():
 
 
 def test_a_replay_of_a_few_seconds_keeps_its_length():
-    result, _ = replay(traces.Trace({("n1", 0): []}, 9), Settings("survival", 0.8, 0, 1))
+    result, _ = replay(owner_activity.OwnerActivity({("n1", 0): []}, 9), Settings("survival", 0.8, 0, 1))
     assert (result.hours, result.idle_gpu_hours) == (0.0025, 0.0025)

@@ -10,10 +10,12 @@ from sublet import SubletError
 from sublet.contracts.base import encode
 from sublet.contracts.policies import ExplainLimits, ListViolations, Pardon, Record, Tier
 from sublet.contracts.usage import Applied, GpuPenalty, HostUsage, Limit, ProgramUse, UserUse
-from sublet_policy import limits, policyfile, standing, store
-from sublet_policy.answers import Answers
-from sublet_policy.judge import Judge, Row, Rules
-from sublet_policy.meters import Meters
+from sublet_policy import records as policy_records
+from sublet_policy.engine import explain, penalties
+from sublet_policy.engine.evaluator import Evaluator, EvaluatorRules, Row
+from sublet_policy.engine.queries import Queries
+from sublet_policy.engine.usage_windows import UsageWindows
+from sublet_policy.inputs import policy_file
 from tests.unit.test_formats import STORED, contains
 
 EXAMPLE = tomllib.loads((Path(__file__).parents[2] / "examples/policy.toml").read_text())["policy"][0]
@@ -25,11 +27,11 @@ GIB = 2**30
 def parse(*changes):
     """The example, once for each set of changes. None leaves a key out."""
     tables = [{key: it for key, it in (EXAMPLE | change).items() if it is not None} for change in changes]
-    return policyfile.parse({"policy": tables}, "test")
+    return policy_file.parse({"policy": tables}, "test")
 
 
 def judge_of(*changes, **rules):
-    judge = Judge(Rules(**rules), Meters())
+    judge = Evaluator(EvaluatorRules(**rules), UsageWindows())
     judge.apply(parse(*changes or [{}]), "admin", 0)
     return judge
 
@@ -92,9 +94,9 @@ def test_missing_data_makes_no_violation_and_lifts_nothing():
     assert feed(judge, 90, 95, use(64)) == feed(judge, 200, 209, use(64)) == []
     assert feed(judge, 210, 210, use(64)) == [(210, 30, 1)]
     judge.tick(240 * 60 - 1)
-    assert [it.until for it in limits.on_host(judge, "login1")] == [240 * 60]
+    assert [it.until for it in penalties.on_host(judge, "login1")] == [240 * 60]
     judge.tick(240 * 60)
-    assert limits.on_host(judge, "login1") == ()
+    assert penalties.on_host(judge, "login1") == ()
 
 
 def test_either_threshold_is_enough():
@@ -129,13 +131,13 @@ def test_offences_count_on_each_host_and_limits_hold_on_all_that_are_covered():
     judge = judge_of({}, BASE | {"name": "all", "base": {"cpu_cores": 3}, "exempt": {"users": ["root"]}})
     feed(judge, 0, 45, use())
     assert feed(judge, 46, 56, use(), hosts=("login2",))[2] == (56, 30, 1)
-    assert limits.on_host(judge, "login3") == (
+    assert penalties.on_host(judge, "login3") == (
         Limit(user=None, cpu_cores=3, policy="all", but_users=("root",)),
         Limit(user="alice", cpu_cores=2, memory_bytes=4 * GIB, until=105 * 60, policy="login-cpu"),
         Limit(user="alice", cpu_cores=4, until=86 * 60, policy="login-cpu"),
     )
-    assert (limits.on_host(judge, "gpu1"), limits.on_gpus(judge)) == ((), ())
-    (held,) = standing.explain(judge, "alice", ["login3"], 56 * 60).limits
+    assert (penalties.on_host(judge, "gpu1"), penalties.on_gpus(judge)) == ((), ())
+    (held,) = explain.explain(judge, "alice", ["login3"], 56 * 60).limits
     assert (held.limits, held.until) == (Tier(cpu_cores=2, memory_bytes=4 * GIB), 86 * 60)
 
 
@@ -150,26 +152,26 @@ def test_offences_count_on_each_host_and_limits_hold_on_all_that_are_covered():
 def test_only_a_policy_that_writes_out_host_and_user_names_them(change, named):
     judge = judge_of(change)
     feed(judge, 0, 10, use())
-    assert [it.named for it in limits.on_host(judge, "login1")] == [named]
+    assert [it.named for it in penalties.on_host(judge, "login1")] == [named]
 
 
 def test_a_watcher_records_and_tells_and_limits_nothing():
     judge = judge_of({"watcher": True}, channels=("mail",))
-    assert (feed(judge, 0, 10, use()), list(judge.outbox)) == ([(10, 30, 1)], [1])
-    assert limits.on_host(judge, "login1") == ()
+    assert (feed(judge, 0, 10, use()), list(judge.pending_notices)) == ([(10, 30, 1)], [1])
+    assert penalties.on_host(judge, "login1") == ()
 
 
 def test_a_pardon_lifts_at_once_spares_the_same_use_and_is_no_offence():
     judge = judge_of({"grace": 0})
     feed(judge, 0, 12, use())
-    assert Answers(judge, "alice", False, 720).pardon(Pardon(user="alice")).code == "forbidden"
-    (ended,) = Answers(judge, "admin", True, 720).pardon(Pardon(1, reason="a deadline")).violations
-    assert (ended.state, ended.note, limits.on_host(judge, "login1")) == (
+    assert Queries(judge, "alice", False, 720).pardon(Pardon(user="alice")).code == "forbidden"
+    (ended,) = Queries(judge, "admin", True, 720).pardon(Pardon(1, reason="a deadline")).violations
+    assert (ended.state, ended.note, penalties.on_host(judge, "login1")) == (
         "pardoned",
         "by admin: a deadline",
         (),
     )
-    assert Answers(judge, "admin", True, 720).pardon(Pardon(1)).code == "not_found"
+    assert Queries(judge, "admin", True, 720).pardon(Pardon(1)).code == "not_found"
     assert feed(judge, 13, 30, use())[1:] == [(22, 30, 1)]
 
 
@@ -200,7 +202,7 @@ def test_applying_the_same_policy_again_loses_no_measurements():
 def test_a_policy_makes_no_more_than_so_many_violations_at_once():
     judge = judge_of(most_active=2)
     assert len(feed(judge, 0, 20, *(use(user=f"u{n}") for n in range(5)))) == 2
-    assert "policy.max_active" in standing.problem(judge, judge.policies["login-cpu"], 1200)
+    assert "policy.max_active" in explain.problem(judge, judge.policies["login-cpu"], 1200)
 
 
 @pytest.mark.parametrize(("idle", "count"), [(1, 1), (0, 0), (None, 0)])
@@ -208,12 +210,12 @@ def test_a_lease_that_leaves_its_gpu_idle(idle, count):
     judge = judge_of(ON_GPUS | {"above": {"idle_gpus": 0.9}})
     feed(judge, 0, 10, use(kind="guest", gpus=1, idle_gpus=idle))
     expected = GpuPenalty(user="alice", max_gpus=1, share=0.5, until=4200, policy="login-cpu")
-    assert (limits.on_gpus(judge), limits.on_host(judge, "login1")) == ((expected,) * count, ())
+    assert (penalties.on_gpus(judge), penalties.on_host(judge, "login1")) == ((expected,) * count, ())
 
 
 def restarted(judge, now):
     records = msgspec.json.decode(encode(judge.take(with_tallies=True).write), type=list[Record])
-    return Judge(Rules(), Meters(), records, now)
+    return Evaluator(EvaluatorRules(), UsageWindows(), records, now)
 
 
 def test_a_budget_is_summed_over_hosts_and_outlasts_a_restart():
@@ -230,7 +232,10 @@ def test_a_restart_keeps_limits_grace_and_offences():
     judge = judge_of()
     feed(judge, 0, 20, use())
     again = restarted(judge, 1200)
-    assert (limits.on_host(again, "login1"), again.take().write) == (limits.on_host(judge, "login1"), [])
+    assert (penalties.on_host(again, "login1"), again.take().write) == (
+        penalties.on_host(judge, "login1"),
+        [],
+    )
     assert feed(again, 21, 50, use()) == [(10, 30, 1), (45, 60, 2)]
 
 
@@ -259,7 +264,7 @@ def test_the_explanation_says_why_a_limit_does_or_does_not_hold():
     users = use(), use(0.5, "bob"), use(user="carol", groups=("staff",))
 
     def said(user, minute):
-        found = standing.explain(judge, user, ["login1"], minute * 60)
+        found = explain.explain(judge, user, ["login1"], minute * 60)
         return " / ".join([*(str(it.obstacle) for it in found.limits), *(it.reason for it in found.findings)])
 
     assert said("alice", 0) == "no warden reports from a host that it covers"
@@ -282,7 +287,7 @@ def test_the_explanation_says_why_a_limit_does_or_does_not_hold():
 def test_a_user_is_told_nothing_of_another():
     judge = judge_of({"exempt": {"users": ["carol"]}}, {"name": "for-bob", "users": ["bob"]})
     feed(judge, 0, 10, use(), use(user="bob"))
-    hers = Answers(judge, "alice", False, 600)
+    hers = Queries(judge, "alice", False, 600)
     assert (
         hers.violations(ListViolations("bob")).code
         == hers.explain(ExplainLimits("bob"), []).code
@@ -297,7 +302,7 @@ def test_a_user_is_told_nothing_of_another():
 def test_a_long_list_of_violations_comes_in_pages_that_fit_a_message():
     judge = judge_of()
     feed(judge, 0, 10, *(use(user=f"u{n}") for n in range(2000)))
-    answers = Answers(judge, "admin", True, 600)
+    answers = Queries(judge, "admin", True, 600)
     first = answers.violations(ListViolations())
     second = answers.violations(ListViolations(before=first.violations[-1].id))
     assert (first.more, second.more, len(encode(first)) < 2**20) == (True, False, True)
@@ -343,22 +348,22 @@ def test_a_fault_in_a_policy_is_named(change, message):
 )
 def test_a_file_of_the_wrong_shape_never_passes_for_an_empty_one(document):
     with pytest.raises(SubletError, match=r"^test"):
-        policyfile.parse(document, "test")
+        policy_file.parse(document, "test")
 
 
 def test_the_manuals_policies_are_valid():
     blocks = (Path(__file__).parents[2] / "docs/policies.md").read_text().split("```")[1::2]
     documents = [tomllib.loads(it.removeprefix("toml")) for it in blocks if "[[policy]]" in it]
     assert documents[0] == {"policy": [EXAMPLE]}
-    assert all(policyfile.parse(it, "the manual") for it in documents)
+    assert all(policy_file.parse(it, "the manual") for it in documents)
 
 
 def test_records_of_version_1_open_whole_and_newer_ones_are_refused():
     lines = (STORED / "v1/policy_records.jsonl").read_bytes().splitlines()
-    records = [store.decode(line) for line in lines]
+    records = [policy_records.decode(line) for line in lines]
     assert contains(msgspec.json.decode(encode(records)), [msgspec.json.decode(line) for line in lines])
-    judge = Judge(Rules(), Meters(), records, 1200)
-    assert (len(judge.policies), list(judge.active), list(judge.outbox), len(judge.tallies)) == (
+    judge = Evaluator(EvaluatorRules(), UsageWindows(), records, 1200)
+    assert (len(judge.policies), list(judge.active), list(judge.pending_notices), len(judge.tallies)) == (
         2,
         [1],
         [1],
@@ -366,4 +371,4 @@ def test_records_of_version_1_open_whole_and_newer_ones_are_refused():
     )
     for data, message in [(b'{"v": 2, "type": "writ"}', "newer Sublet"), (b'{"v": 1', "damaged")]:
         with pytest.raises(SubletError, match=message):
-            store.decode(data)
+            policy_records.decode(data)

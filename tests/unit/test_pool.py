@@ -4,7 +4,8 @@ from msgspec.structs import replace
 
 from sublet.contracts.jobs import Attempt, Job
 from sublet.futures import pool
-from sublet.futures.pool import Address, Fail, Finish, Hire, Pool, Release, Running, Send, TimeOut
+from sublet.futures.encryption import Cipher, new_key, nonce_of
+from sublet.futures.pool import Address, Fail, Finish, Pool, Release, Running, Send, StartWorkers, TimeOut
 from sublet.futures.protocol import (
     ABANDONED,
     PIECE_BYTES,
@@ -17,7 +18,6 @@ from sublet.futures.protocol import (
     Request,
     Work,
 )
-from sublet.futures.seal import Seal, new_key, nonce_of
 from sublet.futures.tasks import Kind, Task
 from tests.support.samples import TRACE
 
@@ -110,7 +110,7 @@ def test_a_new_attempt_that_speaks_before_its_job_event_takes_over_and_the_old_o
 def test_a_job_that_the_scheduler_holds_back_is_replaced():
     bench = Bench(1)
     assert bench.changed(1, job(*["preempted"] * 3, quick_evictions=3)) == [Release(1)]
-    assert bench.after(0) == [Hire(2, SMALL)]
+    assert bench.after(0) == [StartWorkers(2, SMALL)]
 
 
 def test_workers_double_with_the_backlog_and_few_are_queued_at_once():
@@ -134,7 +134,7 @@ def test_a_queued_worker_goes_when_the_backlog_does_and_an_idle_one_after_its_ti
 
 
 def test_an_idle_worker_makes_way_for_a_kind_that_is_kept_waiting():
-    for max_workers, wait, hire in [(None, pool.PATIENCE_SECONDS, []), (1, 0, [Hire(2, LARGE)])]:
+    for max_workers, wait, hire in [(None, pool.PATIENCE_SECONDS, []), (1, 0, [StartWorkers(2, LARGE)])]:
         bench = Bench(1, max_workers=max_workers)
         bench.hear(1)
         bench.hear(1, result(0))
@@ -147,7 +147,7 @@ def test_a_death_fails_only_the_task_that_was_running():
     bench.hear(1)
     died = job("failed", state="failed", reason="killed", exit_code=137)
     assert bench.changed(1, died) == [Fail((0,), 1, "ended during this task: killed"), Release(1)]
-    assert bench.after(0) == [Hire(2, SMALL)]
+    assert bench.after(0) == [StartWorkers(2, SMALL)]
 
 
 def test_a_task_is_not_blamed_for_a_worker_that_lost_its_executor_or_grew_too_old():
@@ -168,7 +168,7 @@ def test_a_failure_to_start_fails_the_backlog_only_if_no_other_worker_can_serve_
     bench.after(0)
     bench.hear(1)
     assert bench.changed(2, broken) == [Release(2)]
-    assert (bench.after(1), bench.after(pool.REST_SECONDS)) == ([], [Hire(3, SMALL)])
+    assert (bench.after(1), bench.after(pool.REST_SECONDS)) == ([], [StartWorkers(3, SMALL)])
 
 
 def test_a_worker_that_never_asks_for_a_task_is_given_up():
@@ -239,11 +239,11 @@ def test_a_gang_s_task_ends_with_its_job_so_a_rank_that_lost_an_evicted_peer_is_
 
 
 def test_a_message_opens_only_with_its_key_and_a_reply_only_for_its_request():
-    ours, request = Seal(new_key()), Request("1", 1, 0, result(0))
+    ours, request = Cipher(new_key()), Request("1", 1, 0, result(0))
     sealed = ours.close(request)
     reply = ours.close(Noted(), nonce_of(sealed))
     assert (ours.open_request(sealed), ours.open_reply(reply, nonce_of(sealed))) == (request, Noted())
     assert ours.open_reply(reply, nonce_of(ours.close(request))) is None
-    assert [ours.open_request(it) for it in (Seal(new_key()).close(request), reply, sealed[:-1], b"")] == [
+    assert [ours.open_request(it) for it in (Cipher(new_key()).close(request), reply, sealed[:-1], b"")] == [
         None
     ] * 4

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from sublet.contracts.node import DeviceView
-from sublet_executor import lease
-from sublet_executor.node import Node
+from sublet.contracts.owner_api import DeviceView
+from sublet_executor.core import lease
+from sublet_executor.core.node import NodeState
 from sublet_scheduler.state import State
 from tests.support import world
 from tests.support.samples import DEV, at, grant, lease_rules, reading
@@ -21,19 +21,19 @@ def test_the_promises_hold_in_a_hostile_world():
 
 
 def forgets_its_start_id(monkeypatch):
-    refusal = Node._refusal
+    refusal = NodeState._refusal
     replace = lease.replace
     monkeypatch.setattr(
-        Node, "_refusal", lambda self, it, now: refusal(self, replace(it, start_id=self._start_id), now)
+        NodeState, "_refusal", lambda self, it, now: refusal(self, replace(it, start_id=self._start_id), now)
     )
 
 
 def does_not_wait_for_memory(monkeypatch):
-    monkeypatch.setattr(Node, "is_met", lambda self, claim_id, now: True)
+    monkeypatch.setattr(NodeState, "is_met", lambda self, claim_id, now: True)
 
 
 def trusts_the_scheduler(monkeypatch):
-    monkeypatch.setattr(Node, "_unavailable", lambda *_: None)
+    monkeypatch.setattr(NodeState, "_unavailable", lambda *_: None)
 
 
 def never_resends(monkeypatch):
@@ -59,7 +59,7 @@ class Race:
     """One owner, one GPU, and a grant that arrives twice. Each move is one thing that can happen next."""
 
     def __init__(self):
-        self.node = Node(lease_rules(), "boot", DEV, at(0))
+        self.node = NodeState(lease_rules(), "boot", DEV, at(0))
         self.clock = 10
         self.node.reading(reading(0, 10, count=1), at(10))
         self.to_come = ["lock", "grant", "grant"]

@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from sublet import report, timeline
-from sublet.contracts.api import Caller, ListUses, Uses
+from sublet.accounting import report, timeline
+from sublet.contracts.accounting import Transition, Use
 from sublet.contracts.base import Now, encode
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Array, Attempt, Job, Part
 from sublet.contracts.leases import LeaseEnded
-from sublet.contracts.traces import Transition, Use
-from sublet_gateway import panels
-from sublet_scheduler import uses
-from sublet_scheduler.book import Book
+from sublet.contracts.scheduler_api import Caller, ListUses, Uses
+from sublet_gateway.web import panels
+from sublet_scheduler.api import attempts
+from sublet_scheduler.jobs.table import JobTable
 
 HOUR = 3600
 ADMIN = Caller("admin", admin=True)
@@ -41,9 +41,9 @@ def event(index, hour, state):
 
 
 def book_of(jobs, history=10**5):
-    book = Book(history, 10**5, lambda *_: None)
-    book.restore(jobs, Now(0, 0))
-    return book
+    table = JobTable(history, 10**5, lambda *_: None)
+    table.restore(jobs, Now(0, 0))
+    return table
 
 
 def job(job_id, attempt=RAN, **facts):
@@ -81,14 +81,14 @@ def test_a_gpu_whose_sensor_said_that_it_stopped_leaves_the_report_complete():
 def test_pages_hold_every_attempt_once_and_only_the_callers():
     array = job(2, None, array=Array(indices="1-3000", size=3000, reached=3000))
     tasks = [job(f"2_{index}", name="x" * 200) for index in range(1, 3001)]
-    book = book_of([job(1), array, *tasks, job(3, user="bob")])
-    pages = [uses.page(book, ListUses(0), "alice")]
+    table = book_of([job(1), array, *tasks, job(3, user="bob")])
+    pages = [attempts.page(table, ListUses(0), "alice")]
     while pages[-1].cursor:
-        pages.append(uses.page(book, ListUses(0, pages[-1].cursor), "alice"))
+        pages.append(attempts.page(table, ListUses(0, pages[-1].cursor), "alice"))
     assert [it.job_id for page in pages for it in page.uses] == [*(it.id for it in tasks[::-1]), "1"]
     assert len(pages) > 2
     assert max(len(encode(page)) for page in pages) < 2**19
-    assert uses.page(book, ListUses(3), None).uses == ()
+    assert attempts.page(table, ListUses(3), None).uses == ()
 
 
 def test_an_attempt_across_nodes_counts_each_and_is_handed_back_once():
@@ -100,7 +100,7 @@ def test_an_attempt_across_nodes_counts_each_and_is_handed_back_once():
     attempt = replace(
         RAN, status="preempted", owner_signal="claim", handback_seconds=1, parts=(first, second)
     )
-    found = uses.page(book_of([job(1, attempt)]), ListUses(0), None).uses
+    found = attempts.page(book_of([job(1, attempt)]), ListUses(0), None).uses
     assert [(it.node, it.gpus, it.outcome, it.owner_signal) for it in found] == [
         ("n", (0,), "evicted", None),
         ("m", (1, 2), "evicted", "claim"),
@@ -108,9 +108,9 @@ def test_an_attempt_across_nodes_counts_each_and_is_handed_back_once():
 
 
 def test_it_says_when_history_has_dropped_jobs_of_the_period():
-    book = book_of([job(number, ended_at=number * HOUR) for number in (1, 2, 3)], history=2)
+    table = book_of([job(number, ended_at=number * HOUR) for number in (1, 2, 3)], history=2)
     watched = timeline.of_fleet([event(0, 0, "busy")], [gpu(0, "busy")], 0, 5 * HOUR)
-    result = report.build(watched, uses.page(book, ListUses(0), None), ADMIN)
+    result = report.build(watched, attempts.page(table, ListUses(0), None), ADMIN)
     assert not result.complete
     assert "only for the last 3h of this 5h" in result.notes[0]
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sublet import JobNotFound
-from sublet.contracts import api
+from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
 from sublet.contracts.health import Fault, Health
 from sublet.contracts.leases import (
@@ -19,10 +19,10 @@ from sublet.contracts.leases import (
     SetBreaker,
     SetDrains,
 )
-from sublet_scheduler import admission, limits
-from sublet_scheduler.state import Rules, State
-from tests.support.desk import Desk
+from sublet_scheduler.jobs import admission, history, quotas
+from sublet_scheduler.state import SchedulerRules, State
 from tests.support.samples import GIB, admitted, at, body, gpu, outcome
+from tests.support.scheduler import Desk
 
 
 def test_jobs_go_in_order_to_the_gpus_idle_longest():
@@ -153,7 +153,7 @@ def test_a_silent_nodes_attempt_is_lost_and_the_first_outcome_stands():
     desk.hear(outcome(desk.lease()))
     assert (desk.state.jobs["1"].state, desk.state.jobs["1"].attempts[0].status) == ("queued", "lost")
     assert desk.commands(object) == [Recorded(1, desk.lease())] * 2
-    assert [gpu.state for gpu in desk.ask().gpus(api.ListGpus()).gpus] == ["unknown"]
+    assert [gpu.state for gpu in desk.ask().gpus(scheduler_api.ListGpus()).gpus] == ["unknown"]
 
 
 def test_a_scheduler_that_was_itself_frozen_blames_no_node():
@@ -175,20 +175,22 @@ def test_cancelling_in_each_state():
     desk = Desk()
     desk.submit(), desk.submit(), desk.placed()
     desk.hear(LeaseStarted(desk.lease(), 1))
-    assert desk.ask().cancel(api.CancelJobs(("1", "2"), "typo")).job_ids == ("1", "2")
+    assert desk.ask().cancel(scheduler_api.CancelJobs(("1", "2"), "typo")).job_ids == ("1", "2")
     assert desk.commands(object) == [Release(1, desk.lease(), "cancelled by alice: typo")]
     assert [job.state for job in desk.state.jobs.values()] == ["running", "cancelled"]
     assert desk.end("1", "preempted", "owner_resumed").state == "cancelled"
-    assert desk.ask().cancel(api.CancelJobs(("1", "2"))).job_ids == ()
+    assert desk.ask().cancel(scheduler_api.CancelJobs(("1", "2"))).job_ids == ()
 
 
 def test_a_user_sees_only_their_own_jobs_and_nobody_sees_variables():
     desk = Desk()
     desk.submit(env={"KEY": "secret"}, owner="bob"), desk.submit(user="bob")
-    assert [(job.id, job.env) for job in desk.ask().jobs(api.ListJobs()).jobs] == [("1", {"KEY": "***"})]
-    assert [job.id for job in desk.ask(admin=True).jobs(api.ListJobs()).jobs] == ["2", "1"]
+    assert [(job.id, job.env) for job in desk.ask().jobs(scheduler_api.ListJobs()).jobs] == [
+        ("1", {"KEY": "***"})
+    ]
+    assert [job.id for job in desk.ask(admin=True).jobs(scheduler_api.ListJobs()).jobs] == ["2", "1"]
     with pytest.raises(JobNotFound):
-        desk.ask().cancel(api.CancelJobs(("1", "2")))
+        desk.ask().cancel(scheduler_api.CancelJobs(("1", "2")))
     assert not desk.state.jobs["1"].finished
 
 
@@ -196,7 +198,7 @@ def test_history_drops_the_oldest_finished_jobs_only():
     desk = Desk(history=2)
     desk.submit()
     for _ in range(3):
-        desk.ask().cancel(api.CancelJobs((desk.submit(),)))
+        desk.ask().cancel(scheduler_api.CancelJobs((desk.submit(),)))
     assert list(desk.state.jobs) == ["1", "3", "4"]
     for _ in range(1100):
         desk.submit(gpus=9)
@@ -254,16 +256,16 @@ def test_an_outcome_that_would_harm_the_journal_does_not_decode(change):
 
 
 def test_a_users_queue_and_the_history_are_limited_by_their_stored_size(monkeypatch):
-    monkeypatch.setattr(limits, "QUEUED_BYTES_PER_USER", 200_000)
-    monkeypatch.setattr(limits, "HISTORY_BYTES", 200_000)
+    monkeypatch.setattr(quotas, "QUEUED_BYTES_PER_USER", 200_000)
+    monkeypatch.setattr(history, "HISTORY_BYTES", 200_000)
     desk, hollow = Desk(), ["x"] + [""] * 30_000
     assert [desk.state.jobs[desk.submit(command=hollow)].state for _ in range(3)] == [
         "queued",
         "queued",
         "rejected",
     ]
-    desk.ask().cancel(api.CancelJobs(("1", "2")))
-    desk.ask().cancel(api.CancelJobs((desk.submit(command=hollow),)))
+    desk.ask().cancel(scheduler_api.CancelJobs(("1", "2")))
+    desk.ask().cancel(scheduler_api.CancelJobs((desk.submit(command=hollow),)))
     assert list(desk.state.jobs) == ["2", "3", "4"]
 
 
@@ -297,7 +299,7 @@ def test_the_breaker_opens_for_a_threshold_that_fails_much_of_one_model_on_sever
         return {name: it.overruled for name, it in commands if isinstance(it, SetBreaker) and it.overruled}
 
     desk = Desk(other=[gpu(0, model="L4")])
-    desk.state = State(1, Rules(60, 100, 100, breaker_pct=25), at(0))
+    desk.state = State(1, SchedulerRules(60, 100, 100, breaker_pct=25), at(0))
     assert told(4, 0, 0) == told(2, 1, 0) == {}
     assert told(4, 4, 4, check=Health(faults=(Fault(check="xid", reason="hardware_fault", detail=""),))) == {}
     assert told(2, 2, 0) == dict.fromkeys(["n0", "n1", "n2"], ("temperature",))

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from sublet.contracts.usage import GpuPenalty
-from tests.support.desk import Desk
 from tests.support.samples import at, gpu
+from tests.support.scheduler import Desk
 
 
 def users(desk):

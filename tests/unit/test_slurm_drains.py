@@ -1,8 +1,8 @@
 import pytest
 
 from sublet.contracts.health import REASONS, Fault, Health
-from sublet.contracts.sensor import NodeHealth
-from sublet_cli.slurm.drains import by_name, judge
+from sublet.contracts.health_api import NodeHealth
+from sublet_slurm.drains import by_name, judge
 from tests.support.samples import gpu
 
 SLOW = ("idle+drain", "sublet: latency on GPU 1: latency_threshold_exceeded: as before")

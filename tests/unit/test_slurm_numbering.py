@@ -1,9 +1,9 @@
 import pytest
 from msgspec import convert
 
-from sublet.contracts.node import DeviceView, SlurmGpus
-from sublet_cli.slurm import conf
-from sublet_executor.devices import seen_by
+from sublet.contracts.owner_api import DeviceView, SlurmGpus
+from sublet_executor.core.devices import seen_by
+from sublet_slurm import conf
 from tests.support.samples import DEV, gpu
 
 # By NVML's index a b c, by PCI address b c a, by device file c a b.

@@ -9,7 +9,7 @@ import pytest
 
 from sublet import SubletError
 from sublet.contracts.base import Versioned
-from sublet.state_file import Refuse, SetAside, StateFile
+from sublet.host.state_file import Refuse, SetAside, StateFile
 
 
 class Note(Versioned, frozen=True):

@@ -6,8 +6,8 @@ import pytest
 
 from sublet.bus.streams import Extent
 from sublet.contracts.jobs import Array, Job
-from sublet_cli.cluster import store_check
-from sublet_cli.cluster.store_files import StoreFiles
+from sublet_supervisor.broker import store_check
+from sublet_supervisor.broker.store_files import StoreFiles
 
 RECORD = (40).to_bytes(4, "little") + b"x" * 36
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sublet import sweeps
-from sublet.contracts import api
+from sublet.contracts import scheduler_api
 from sublet.contracts.leases import Grant, Release
-from sublet_scheduler.news import News
-from tests.support.desk import Desk
+from sublet.jobspec import arrays
+from sublet_scheduler.api.job_events import JobEvents
 from tests.support.samples import TRACE, at, gpu
+from tests.support.scheduler import Desk
 
 FAIL = ("failed", "exited", 3)
 
@@ -38,13 +38,13 @@ def test_a_huge_array_is_one_record_and_one_row_until_its_tasks_have_their_turn(
     assert (ids(desk), len(desk.state.jobs)) == (["1_1", "1_2"], 3)
     desk.end("1_2")
     assert ids(desk) == ["1_3"]
-    (row,) = desk.ask().jobs(api.ListJobs()).jobs
+    (row,) = desk.ask().jobs(scheduler_api.ListJobs()).jobs
     assert (row.id, row.reason) == ("1", "99999 queued, 1 succeeded")
     assert desk.why("1_99999") == "its turn in the array has not come (2 run at once)"
 
 
 def test_an_arrays_counts_are_told_now_and_then_and_its_tasks_and_its_end_at_once():
-    desk, news = Desk(**gpus(1)), News()
+    desk, news = Desk(**gpus(1)), JobEvents()
 
     def told(clock, *changed):
         due = news.due({it: desk.state.jobs[it] for it in changed}, clock)
@@ -109,7 +109,7 @@ def test_max_fails_cancels_the_rest_and_retry_runs_only_what_did_not_succeed():
 def test_a_task_can_be_cancelled_before_its_turn():
     desk = Desk(**gpus(4))
     desk.submit(array="1-4")
-    assert desk.ask().cancel(api.CancelJobs(("1_3", "1_1"))).job_ids == ("1_3", "1_1")
+    assert desk.ask().cancel(scheduler_api.CancelJobs(("1_3", "1_1"))).job_ids == ("1_3", "1_1")
     assert ids(desk) == ["1_2", "1_4"]
     desk.end("1_2"), desk.end("1_4")
     assert (desk.state.jobs["1"].state, desk.state.jobs["1"].reason) == (
@@ -192,7 +192,7 @@ def test_a_malformed_array_is_rejected_with_the_cause(fields, message):
 
 @given(st.sets(st.integers(0, 60), min_size=1))
 def test_indices_survive_being_written_down(numbers):
-    found = sweeps.indices(sweeps.as_text(numbers))
+    found = arrays.indices(arrays.as_text(numbers))
     assert [found[found.position(it)] for it in sorted(numbers)] == [*found] == sorted(numbers)
 
 
@@ -202,6 +202,6 @@ def test_no_submission_or_cancellation_makes_a_record_too_large_for_a_message():
     assert (job.state, "70 copies of the longest line" in job.reason) == ("rejected", True)
     desk.submit(array="1-1000000")
     cancel = desk.ask().cancel
-    assert cancel(api.CancelJobs(("2_5", "2_5"))).job_ids == ("2_5",)
-    refusal = cancel(api.CancelJobs(tuple(f"2_{index}" for index in range(10, 1010))))
+    assert cancel(scheduler_api.CancelJobs(("2_5", "2_5"))).job_ids == ("2_5",)
+    refusal = cancel(scheduler_api.CancelJobs(tuple(f"2_{index}" for index in range(10, 1010))))
     assert ("cancel all of job 2" in refusal.error, desk.state.jobs["2"].array.early) == (True, (5,))

@@ -6,9 +6,9 @@ import random
 import pytest
 
 from sublet.contracts.health import Conditions, GpuPulse, Run
-from sublet_sensor.health.verdict import Judge, summary
-from sublet_sensor.pulse.lines import Measurements
-from tests.support.ward import health_rules
+from sublet_sensor.health.pulse_checks import PulseChecks, summary
+from sublet_sensor.pulse.protocol import Measurements
+from tests.support.health import health_rules
 
 H100 = Conditions(model="NVIDIA H100")
 RULES = health_rules()
@@ -32,7 +32,7 @@ def failures(dice, count, with_past, slower=1.0, stall=0.0):
     """Which GPUs of one node fail one pulse. Only GPU 0 is made slower, or to stall."""
     gpus = {str(index): (0.38 * dice.lognormvariate(0, 0.015), 0) for index in range(count)}
     past = process(dice, gpus, RULES.runs)
-    judge = Judge(RULES, {uuid: [summary(H100, past.runs[uuid])] * with_past for uuid in gpus})
+    judge = PulseChecks(RULES, {uuid: [summary(H100, past.runs[uuid])] * with_past for uuid in gpus})
     gpus["0"] = gpus["0"][0] * slower, stall
     first = process(dice, gpus, RULES.runs)
     second = process(dice, gpus, 2 * RULES.runs) if judge.suspects(first) else None

@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from sublet import SubletError
+from sublet.contracts.cli_output import Overview
 from sublet.contracts.jobs import Array, Attempt, Job
-from sublet.contracts.views import Overview
-from sublet_cli import app, render
-from sublet_cli.views import feed, frame, lifecycle, waterfall
+from sublet_cli import app
+from sublet_cli.render import job_spans, tables, waterfall
+from sublet_cli.top import feed, frame
 from tests.support.samples import TRACE, gpu
 
 HOSTILE = "[red]\x1b[2J\n"
@@ -110,7 +111,7 @@ async def test_a_large_fleet_is_listed_less_often_than_the_queue_and_at_once_aft
 
 
 def spans(record, now=130):
-    return [(it.phase, it.offset_seconds, it.seconds, it.ongoing) for it in lifecycle.of(record, now).spans]
+    return [(it.phase, it.offset_seconds, it.seconds, it.ongoing) for it in job_spans.of(record, now).spans]
 
 
 def test_an_eviction_is_drawn_to_scale():
@@ -118,7 +119,7 @@ def test_an_eviction_is_drawn_to_scale():
         1, 102, 103, 110, status="preempted", detail=HOSTILE, owner_signal="claim", handback_seconds=2
     )
     done = attempt(2, 114, 115, 123, status="released", detail="exited")
-    life = lifecycle.of(job(state="succeeded", attempts=(evicted, done), ended_at=123), now=999)
+    life = job_spans.of(job(state="succeeded", attempts=(evicted, done), ended_at=123), now=999)
     assert lines(waterfall.draw(life, 80), 80) == [
         f"job 1: succeeded, 23s in all; trace {'a' * 32}",
         "",
@@ -151,7 +152,7 @@ def test_an_eviction_is_drawn_to_scale():
 )
 def test_every_kind_of_record_has_a_waterfall(record, expected):
     assert spans(record) == expected
-    assert len(lines(waterfall.draw(lifecycle.of(record, 130), 140), 140)) == 3 + len(expected)
+    assert len(lines(waterfall.draw(job_spans.of(record, 130), 140), 140)) == 3 + len(expected)
 
 
 def test_an_array_has_no_waterfall_of_its_own():
@@ -167,7 +168,7 @@ def test_an_array_has_no_waterfall_of_its_own():
     ],
 )
 def test_a_narrow_terminal_loses_nothing_of_a_table(capsys, width, expected):
-    render.put(render.table(["NODE", "USED", "WHY"], [["節点1", "1,234", "in use by its owner"]]), width)
+    tables.put(tables.table(["NODE", "USED", "WHY"], [["節点1", "1,234", "in use by its owner"]]), width)
     assert capsys.readouterr().out.splitlines() == expected
 
 

@@ -20,7 +20,7 @@ import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from sublet.contracts.access import Credentials
+from sublet.contracts.credentials import Credentials
 from sublet.errors import SubletError, Unreachable
 
 _T = TypeVar("_T")

@@ -10,19 +10,26 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 from msgspec.structs import replace
 
-from sublet import documents, sweeps
 from sublet.bus.connection import Full, NoResponders
-from sublet.client import local, policies, sensor, submission
-from sublet.client.line import Line, PathLike, encoded
-from sublet.client.submission import Command, JobOptions, listed
+from sublet.client import local_node, local_sensor, policies
+from sublet.client.connection import ClusterConnection, PathLike, encoded
 from sublet.client.watch import Watch
-from sublet.contracts import api, subjects
-from sublet.contracts.access import Credentials
+from sublet.contracts import scheduler_api, subjects
+from sublet.contracts.accounting import Transition
 from sublet.contracts.base import encode
+from sublet.contracts.credentials import Credentials
 from sublet.contracts.gpus import Gpu, TrainingResumed
 from sublet.contracts.health import Pulse
+from sublet.contracts.health_api import (
+    ClearQuarantine,
+    GetHealth,
+    NodeHealth,
+    PulseProgress,
+    SensorRequest,
+    SetQuarantine,
+)
 from sublet.contracts.jobs import MAX_SWEEP_BYTES, Job, JobState, LogChunk, Retry, Submission
-from sublet.contracts.node import BreakClaim, Claim, ListClaims
+from sublet.contracts.owner_api import BreakClaim, Claim, ListClaims
 from sublet.contracts.policies import (
     ApplyPolicies,
     ExplainLimits,
@@ -34,20 +41,14 @@ from sublet.contracts.policies import (
     Violation,
     Violations,
 )
-from sublet.contracts.sensor import (
-    ClearQuarantine,
-    GetHealth,
-    NodeHealth,
-    PulseProgress,
-    SensorRequest,
-    SetQuarantine,
-)
-from sublet.contracts.traces import Transition
 from sublet.errors import JobNotFound, JobRejected, Unreachable
+from sublet.formats import documents
+from sublet.jobspec import arrays, job_options
+from sublet.jobspec.job_options import Command, JobOptions, listed
 from sublet.telemetry import tracing
 
 if TYPE_CHECKING:
-    from sublet.contracts.report import Report
+    from sublet.contracts.accounting import Report
 
 JobId = str | int
 
@@ -77,7 +78,7 @@ class AsyncClient:
         state: PathLike | None = None,
         credentials: PathLike | Credentials | None = None,
     ) -> None:
-        self._line = Line(url, state, credentials)
+        self._line = ClusterConnection(url, state, credentials)
         self._state = state
 
     async def __aenter__(self) -> Self:
@@ -94,7 +95,7 @@ class AsyncClient:
 
         Raises `JobRejected` if no node could ever run it. `check=False` does not wait to find out.
         """
-        return await self.enqueue(submission.build(command, options), check=check)
+        return await self.enqueue(job_options.build(command, options), check=check)
 
     async def enqueue(self, asked: Submission | Retry, *, check: bool = True) -> str:
         """As `submit`, for a submission that is already made. Nothing of the caller's surroundings is added."""
@@ -132,7 +133,7 @@ class AsyncClient:
             raise
 
     async def job(self, job_id: JobId) -> Job:
-        return (await self._line.ask(api.GetJob(str(job_id)), api.Jobs)).jobs[0]
+        return (await self._line.ask(scheduler_api.GetJob(str(job_id)), scheduler_api.Jobs)).jobs[0]
 
     async def jobs(
         self,
@@ -148,8 +149,10 @@ class AsyncClient:
         while more and (limit is None or len(found) < limit):
             left = None if limit is None else limit - len(found)
             before = found[-1].order[array is not None] if found else None
-            request = api.ListJobs(wanted, before, left, only_mine, None if array is None else str(array))
-            page = await self._line.ask(request, api.Jobs)
+            request = scheduler_api.ListJobs(
+                wanted, before, left, only_mine, None if array is None else str(array)
+            )
+            page = await self._line.ask(request, scheduler_api.Jobs)
             found += page.jobs
             more = page.more
         return found[::-1]
@@ -173,7 +176,7 @@ class AsyncClient:
         if attempt is not None:
             job = await self.job(job_id)
             if job.array:
-                task = f"{job.id}_{sweeps.indices(job.array.indices)[0]}"
+                task = f"{job.id}_{arrays.indices(job.array.indices)[0]}"
                 raise JobNotFound(
                     f"job {job.id} is an array, whose tasks have the attempts; name one, like {task}"
                 )
@@ -197,48 +200,54 @@ class AsyncClient:
         cancelled: dict[str, None] = {}
         for ids, batch in ((named, _CANCEL_NAMED_BATCH), ([job.id for job in mine], _CANCEL_ALL_BATCH)):
             for start in range(0, len(ids), batch):
-                request = api.CancelJobs(tuple(ids[start : start + batch]), reason)
-                cancelled |= dict.fromkeys((await self._line.ask(request, api.Cancelled)).job_ids)
+                request = scheduler_api.CancelJobs(tuple(ids[start : start + batch]), reason)
+                cancelled |= dict.fromkeys((await self._line.ask(request, scheduler_api.Cancelled)).job_ids)
         return list(cancelled)
 
-    async def why(self, job_id: JobId) -> api.Explanation:
-        return await self._line.ask(api.ExplainJob(str(job_id)), api.Explanation)
+    async def why(self, job_id: JobId) -> scheduler_api.Explanation:
+        return await self._line.ask(scheduler_api.ExplainJob(str(job_id)), scheduler_api.Explanation)
 
     async def gpus(self) -> list[Gpu]:
         found: list[Gpu] = []
         more = True
         while more:
-            page = await self._line.ask(api.ListGpus(found[-1].node if found else ""), api.Gpus)
+            page = await self._line.ask(
+                scheduler_api.ListGpus(found[-1].node if found else ""), scheduler_api.Gpus
+            )
             found += page.gpus
             more = page.more
         return found
 
-    async def status(self) -> api.Status:
+    async def status(self) -> scheduler_api.Status:
         if self._line.fleet():
             return await self.fleet_status()
-        return local.status(self._line.state)
+        return local_node.status(self._line.state)
 
-    async def fleet_status(self) -> api.Status:
+    async def fleet_status(self) -> scheduler_api.Status:
         """The services as the leading scheduler sees them."""
-        return await self._line.ask(api.GetStatus(), api.Status)
+        return await self._line.ask(scheduler_api.GetStatus(), scheduler_api.Status)
 
     async def claims(self) -> list[Claim]:
         """The claims in force on this machine."""
-        return await asyncio.to_thread(local.ask_nodes, ListClaims(), self._state)
+        return await asyncio.to_thread(local_node.ask_nodes, ListClaims(), self._state)
 
     async def unclaim(self, claim_id: str) -> Claim:
         """Break a claim on this machine. Its owner's processes are left alone."""
-        return (await asyncio.to_thread(local.ask_nodes, BreakClaim(claim_id), self._state))[0]
+        return (await asyncio.to_thread(local_node.ask_nodes, BreakClaim(claim_id), self._state))[0]
 
     async def drain(
         self, node: str, gpus: Iterable[int] = (), *, reason: str = "", detach: bool = False
-    ) -> api.Drains:
+    ) -> scheduler_api.Drains:
         """Take a node's GPUs, or some of them, out of lending. Their jobs are stopped and requeued."""
-        return await self._line.ask(api.DrainGpus(node, listed(gpus, "gpus"), reason, detach), api.Drains)
+        return await self._line.ask(
+            scheduler_api.DrainGpus(node, listed(gpus, "gpus"), reason, detach), scheduler_api.Drains
+        )
 
-    async def undrain(self, node: str, gpus: Iterable[int] = ()) -> api.Drains:
+    async def undrain(self, node: str, gpus: Iterable[int] = ()) -> scheduler_api.Drains:
         """Lift the drain of these GPUs, or else that of the whole node. Returns the drains that stay."""
-        return await self._line.ask(api.DrainGpus(node, listed(gpus, "gpus"), undo=True), api.Drains)
+        return await self._line.ask(
+            scheduler_api.DrainGpus(node, listed(gpus, "gpus"), undo=True), scheduler_api.Drains
+        )
 
     async def health(self, node: str | None = None) -> NodeHealth:
         """Straight from a node's sensor. Here and below, no `node` is this machine's, and another is for admins."""
@@ -249,7 +258,9 @@ class AsyncClient:
     ) -> Pulse:
         """Have a node pulse its GPUs, and wait. Those that are in use come back as `could_not_run`."""
         named = listed(gpus, "gpus")
-        return await sensor.pulse(lambda request: self._ask_sensor(node, request, PulseProgress), named, runs)
+        return await local_sensor.pulse(
+            lambda request: self._ask_sensor(node, request, PulseProgress), named, runs
+        )
 
     async def quarantine(
         self, node: str | None = None, gpus: Iterable[int] = (), *, reason: str = ""
@@ -263,9 +274,11 @@ class AsyncClient:
     async def pulses(self, node: str = "", *, within_seconds: float = 7 * 86400) -> list[Pulse]:
         """Past pulses of one node or of all, oldest first."""
         found: list[Pulse] = []
-        page = api.Pulses((), 0, more=True)
+        page = scheduler_api.Pulses((), 0, more=True)
         while page.more:
-            page = await self._line.ask(api.ListPulses(node, within_seconds, page.cursor), api.Pulses)
+            page = await self._line.ask(
+                scheduler_api.ListPulses(node, within_seconds, page.cursor), scheduler_api.Pulses
+            )
             found += page.pulses
         return found
 
@@ -273,31 +286,33 @@ class AsyncClient:
         """Every GPU's changes between its owner and idleness, for as far back as they are kept."""
         return list((await self.transitions_after(0)).transitions)
 
-    async def transitions_after(self, cursor: int) -> api.Transitions:
+    async def transitions_after(self, cursor: int) -> scheduler_api.Transitions:
         """Those that have come since the answer that gave this cursor."""
         found: list[Transition] = []
-        page = api.Transitions((), cursor, more=True)
+        page = scheduler_api.Transitions((), cursor, more=True)
         while page.more:
-            page = await self._line.ask(api.ListTransitions(page.cursor), api.Transitions)
+            page = await self._line.ask(scheduler_api.ListTransitions(page.cursor), scheduler_api.Transitions)
             found += page.transitions
         return replace(page, transitions=tuple(found))
 
-    async def uses(self, since: float) -> api.Uses:
+    async def uses(self, since: float) -> scheduler_api.Uses:
         """The caller's attempts, or for an admin everybody's, that ran at or after this Unix time."""
-        pages = [await self._line.ask(api.ListUses(since), api.Uses)]
+        pages = [await self._line.ask(scheduler_api.ListUses(since), scheduler_api.Uses)]
         while pages[-1].cursor:
-            pages.append(await self._line.ask(api.ListUses(since, pages[-1].cursor), api.Uses))
+            pages.append(
+                await self._line.ask(scheduler_api.ListUses(since, pages[-1].cursor), scheduler_api.Uses)
+            )
         found = tuple(use for page in pages for use in page.uses)
-        return api.Uses(found, kept_since=max(page.kept_since for page in pages))
+        return scheduler_api.Uses(found, kept_since=max(page.kept_since for page in pages))
 
-    async def caller(self) -> api.Caller:
+    async def caller(self) -> scheduler_api.Caller:
         """Who the broker takes these credentials for."""
-        return await self._line.ask(api.GetCaller(), api.Caller)
+        return await self._line.ask(scheduler_api.GetCaller(), scheduler_api.Caller)
 
     async def report(self, *, within_seconds: float = 7 * 86400, price: float | None = None) -> "Report":
         """GPU-hours idle, lent and wasted, and every hand-back. `price` is that of one GPU-hour."""
         since = time.time() - within_seconds
-        from sublet import report, timeline
+        from sublet.accounting import report, timeline
 
         caller, events = await self.caller(), await self.transitions()
         uses, gpus, now = await self.uses(since), await self.gpus(), time.time()
@@ -331,11 +346,13 @@ class AsyncClient:
         return await policies.ask(self._line, ExplainLimits(user), Standing)
 
     async def _ask_sensor(
-        self, node: str | None, request: SensorRequest, expected: type[sensor.Reply]
-    ) -> sensor.Reply:
+        self, node: str | None, request: SensorRequest, expected: type[local_sensor.Reply]
+    ) -> local_sensor.Reply:
         if node is None:
-            return await asyncio.to_thread(sensor.ask, sensor.node_here(self._state), request, expected)
-        return await self._line.ask(api.AskSensor(node, request), expected)
+            return await asyncio.to_thread(
+                local_sensor.ask, local_sensor.node_here(self._state), request, expected
+            )
+        return await self._line.ask(scheduler_api.AskSensor(node, request), expected)
 
     async def training_resumed(self, node: str, gpus: Iterable[int | str] = ()) -> None:
         """Tell a node that its owner is at work. This needs an owner's or an admin's credentials."""

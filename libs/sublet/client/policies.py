@@ -6,10 +6,10 @@ from typing import TypeVar
 import msgspec
 
 from sublet.bus.connection import NoResponders
-from sublet.client.line import Line, encoded
+from sublet.client.connection import ClusterConnection, encoded
 from sublet.contracts import subjects
-from sublet.contracts.api import Failure
 from sublet.contracts.policies import PolicyReply, PolicyRequest
+from sublet.contracts.scheduler_api import Failure
 from sublet.errors import SubletError, Unreachable
 
 _R = TypeVar("_R", bound=PolicyReply)
@@ -23,7 +23,7 @@ _ABSENT = (
 )
 
 
-async def ask(line: Line, request: PolicyRequest, expected: type[_R]) -> _R:
+async def ask(line: ClusterConnection, request: PolicyRequest, expected: type[_R]) -> _R:
     loop = asyncio.get_running_loop()
     subject, give_up_at = f"{subjects.POLICY}.{request.__struct_config__.tag}", loop.time() + _ABSENT_SECONDS
     while True:

@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sublet.client.aio import AsyncClient
-from sublet.client.line import PathLike
-from sublet.contracts.access import Credentials
+from sublet.client.connection import PathLike
+from sublet.contracts.credentials import Credentials
 from sublet.errors import SubletError
 
 _P = ParamSpec("_P")

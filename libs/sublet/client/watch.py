@@ -9,13 +9,13 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from sublet import sweeps
 from sublet.bus.connection import Incoming
-from sublet.client.line import Line
-from sublet.contracts import api, subjects
+from sublet.client.connection import ClusterConnection
+from sublet.contracts import scheduler_api, subjects
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.jobs import Array, Attempt, Job, LogChunk, OutputStream
 from sublet.errors import JobNotFound, Unreachable
+from sublet.jobspec import arrays
 
 _ASK_AGAIN_SECONDS = 1.0
 _OUTAGE_SECONDS = 300.0
@@ -26,7 +26,9 @@ _MISSING = b"[sublet] some output is missing: it was dropped to make room, or it
 class Watch:
     """Yields the job whenever it changes and, if asked, its output, until it has finished."""
 
-    def __init__(self, line: Line, job_id: str, output: bool, only_attempt: int | None = None) -> None:
+    def __init__(
+        self, line: ClusterConnection, job_id: str, output: bool, only_attempt: int | None = None
+    ) -> None:
         self._line = line
         self._job_id = job_id
         self._output = output
@@ -123,7 +125,7 @@ class Watch:
                 return
 
     async def _fetch(self) -> Job:
-        return (await self._line.ask(api.GetJob(self._job_id), api.Jobs)).jobs[0]
+        return (await self._line.ask(scheduler_api.GetJob(self._job_id), scheduler_api.Jobs)).jobs[0]
 
     async def _take(self, job: Job) -> AsyncIterator[Job | LogChunk]:
         self._job_id = job.id
@@ -145,7 +147,7 @@ class Watch:
     async def _read_tasks(self, job: Job, array: Array) -> AsyncIterator[LogChunk]:
         """Each task's whole output in turn, once it has finished."""
         while self._tasks_given < array.reached:
-            task = Watch(self._line, f"{job.id}_{sweeps.indices(array.indices)[self._tasks_given]}", True)
+            task = Watch(self._line, f"{job.id}_{arrays.indices(array.indices)[self._tasks_given]}", True)
             with suppress(JobNotFound):  # history has dropped it
                 found = await task._fetch()
                 if self._following and not found.finished:
@@ -162,7 +164,9 @@ class Watch:
         counts = counts or {attempt.node: attempt.output_chunks}
         more = attempt.started_at is not None or attempt.status != "running"
         while more and any(self._index.get(node, 0) != count for node, count in counts.items()):
-            page = await self._line.ask(api.ReadLog(self._job_id, attempt.number, self._cursor), api.LogPage)
+            page = await self._line.ask(
+                scheduler_api.ReadLog(self._job_id, attempt.number, self._cursor), scheduler_api.LogPage
+            )
             for chunk in page.chunks:
                 if chunk.index > self._index.get(chunk.node, 0):
                     yield self._give(

@@ -3,8 +3,8 @@
 from sublet.contracts.base import Message
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import NodeRecord
+from sublet.contracts.placement import Learned
 from sublet.contracts.policies import Record
-from sublet.contracts.traces import Learned
 
 
 class BackupStart(Message, frozen=True):

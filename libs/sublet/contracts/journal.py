@@ -5,7 +5,7 @@ from msgspec import Struct
 from sublet.contracts.base import Versioned
 from sublet.contracts.jobs import Job
 from sublet.contracts.leases import Drain, NodeLimits
-from sublet.contracts.traces import Learned
+from sublet.contracts.placement import Learned
 
 
 class Hardware(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Jobs made of ranks, on one node or several. `sublet.layout` makes these, and says what they come to."""
+"""Jobs made of ranks, on one node or several. `sublet.jobspec.layout` makes these, and says what they come to."""
 
 from typing import Annotated
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from sublet.contracts.api import Failure
 from sublet.contracts.base import Message, Text
+from sublet.contracts.scheduler_api import Failure
 from sublet.contracts.usage import Applied, ProgramUse
 
 Kind = Literal["login", "guest"]

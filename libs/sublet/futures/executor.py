@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast
 
-from sublet.client import submission
-from sublet.client.line import PathLike
-from sublet.contracts.access import Credentials
+from sublet.client.connection import PathLike
 from sublet.contracts.base import encode
+from sublet.contracts.credentials import Credentials
 from sublet.contracts.leases import Pin
-from sublet.futures import calls, mapping, protocol
-from sublet.futures.coordinator import Coordinator
+from sublet.futures import mapping, pickling, protocol
+from sublet.futures.dispatcher import Dispatcher
 from sublet.futures.pool import Pool
 from sublet.futures.tasks import Kind
+from sublet.jobspec import job_options
 from sublet.units import parse_duration
 
 _P = ParamSpec("_P")
@@ -81,15 +81,15 @@ class Submitter(_WithMap):
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """The function and its arguments are pickled at once. If that fails, so does the future."""
-        coordinator = self._executor._coordinator
-        coordinator.check_open()
+        dispatcher = self._executor._dispatcher
+        dispatcher.check_open()
         try:
-            call = calls.pack(fn, args, kwargs)
+            call = pickling.pack(fn, args, kwargs)
         except Exception as error:
             failed: Future[_T] = Future()
             failed.set_exception(error)
             return failed
-        return coordinator.submit(self._kind, call, self._priority, self._timeout)
+        return dispatcher.submit(self._kind, call, self._priority, self._timeout)
 
 
 class Executor(_WithMap):
@@ -113,11 +113,11 @@ class Executor(_WithMap):
         if max_workers is not None and max_workers < 1:
             raise ValueError("max_workers must be 1 or more, or None for no limit")
         self._python = os.fspath(python or sys.executable)
-        self._coordinator = Coordinator(
+        self._dispatcher = Dispatcher(
             url, state, credentials, Pool(max_workers, parse_duration(idle_timeout))
         )
-        _open.add(self._coordinator)
-        weakref.finalize(self, self._coordinator.close).atexit = False
+        _open.add(self._dispatcher)
+        weakref.finalize(self, self._dispatcher.close).atexit = False
         folder = os.path.abspath(os.path.expanduser(options.get("cwd") or "."))
         self._usual = Submitter(self, options | {"cwd": folder})
 
@@ -129,27 +129,27 @@ class Executor(_WithMap):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """With `wait`, the workers' jobs have ended by the time that this returns."""
-        self._coordinator.close()
-        for future in self._coordinator.unfinished() if cancel_futures else ():
+        self._dispatcher.close()
+        for future in self._dispatcher.unfinished() if cancel_futures else ():
             if not future.running():
                 future.cancel()
         if wait:
-            _finish(self._coordinator, give_up=False)
+            _finish(self._dispatcher, give_up=False)
 
     def stop(self) -> None:
         """Cancel every unfinished task, running or not, and shut down."""
-        _finish(self._coordinator, give_up=True)
+        _finish(self._dispatcher, give_up=True)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        _finish(self._coordinator, give_up=kind is KeyboardInterrupt)
+        _finish(self._dispatcher, give_up=kind is KeyboardInterrupt)
 
     def _kind(self, options: TaskOptions) -> Kind:
         gang = options.get("layout") is not None
         ticket = protocol.Ticket(
             python=sys.implementation.cache_tag,
-            credentials=self._coordinator.first_credentials,
-            subject=self._coordinator.subject,
-            key=self._coordinator.key,
+            credentials=self._dispatcher.first_credentials,
+            subject=self._dispatcher.subject,
+            key=self._dispatcher.key,
             same_python=self._python == sys.executable,
             gang=gang,
         )
@@ -159,27 +159,27 @@ class Executor(_WithMap):
             job.pop(own, None)
         # -P keeps a file in the working folder from shadowing a module that the worker needs.
         command = [self._python, "-P", "-m", "sublet.futures.worker"]
-        return Kind(encode(submission.build(command, cast(submission.JobOptions, job))), gang)
+        return Kind(encode(job_options.build(command, cast(job_options.JobOptions, job))), gang)
 
 
-def _finish(coordinator: Coordinator, give_up: bool) -> None:
+def _finish(dispatcher: Dispatcher, give_up: bool) -> None:
     """Wait for the tasks and then the workers. Ctrl-C cancels the tasks."""
-    coordinator.close()
+    dispatcher.close()
     try:
-        for future in coordinator.unfinished() if give_up else ():
+        for future in dispatcher.unfinished() if give_up else ():
             future.cancel()
-        coordinator.join()
+        dispatcher.join()
     except KeyboardInterrupt:
         if not give_up:
-            _finish(coordinator, give_up=True)
+            _finish(dispatcher, give_up=True)
         raise
 
 
-_open: weakref.WeakSet[Coordinator] = weakref.WeakSet()
+_open: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 @atexit.register
 def _finish_all() -> None:
     """Like the standard executors, wait for unfinished tasks, unless an exception is ending the program."""
-    for coordinator in list(_open):
-        _finish(coordinator, give_up=hasattr(sys, "last_value"))
+    for dispatcher in list(_open):
+        _finish(dispatcher, give_up=hasattr(sys, "last_value"))

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from sublet.errors import SubletError
-from sublet.futures import calls
+from sublet.futures import pickling
 
 _T = TypeVar("_T")
 
@@ -59,7 +59,7 @@ def _submit_if_it_ends(
         for count, row in enumerate(rows, 1):
             packed: bytes | Exception
             try:
-                size += len(packed := calls.dumps(row))
+                size += len(packed := pickling.dumps(row))
             except Exception as error:
                 packed = error.with_traceback(None)
             if count > MOST_ITEMS or size > MOST_BYTES:
@@ -80,7 +80,7 @@ def _submit_if_it_ends(
 
 def _submit_packed(executor: Executor, fn: Callable[..., _T], packed: bytes | Exception) -> Future[_T]:
     if isinstance(packed, bytes):
-        return executor.submit(calls.call_with_pickled, fn, packed)
+        return executor.submit(pickling.call_with_pickled, fn, packed)
     failed: Future[_T] = Future()
     failed.set_exception(packed)
     return failed

@@ -17,7 +17,7 @@ from msgspec import Struct
 from sublet.contracts.jobs import Job
 from sublet.futures import protocol
 from sublet.futures.protocol import Dismissed, Fetch, Keep, Next, Noted, Piece, Reply, Request
-from sublet.futures.tasks import Backlog, Kind, Run, Task
+from sublet.futures.tasks import Assignment, Backlog, Kind, Task
 
 # A worker that has been queued this long is waiting for GPUs, and not just for the scheduler.
 PATIENCE_SECONDS = 0.5
@@ -42,7 +42,7 @@ class Send(Struct, frozen=True):
     reply: Reply
 
 
-class Hire(Struct, frozen=True):
+class StartWorkers(Struct, frozen=True):
     worker: int
     kind: Kind
 
@@ -76,7 +76,7 @@ class Fail(Struct, frozen=True):
     what: str
 
 
-Effect = Send | Hire | Release | Running | Finish | TimeOut | Fail
+Effect = Send | StartWorkers | Release | Running | Finish | TimeOut | Fail
 _Phase = Literal["queued", "loading", "idle", "busy"]
 
 
@@ -89,12 +89,12 @@ class _Worker(Struct, eq=False):
     attempt: int = 1
     served: int = 0
     wanted: int = 1
-    run: Run | None = None
+    run: Assignment | None = None
     # The ranks that have asked for a task, and have had no answer.
     asking: dict[int, Address] = {}
 
 
-class _Line:
+class _KindQueue:
     """One kind's tasks and workers."""
 
     def __init__(self) -> None:
@@ -112,7 +112,7 @@ class Pool:
     def __init__(self, max_workers: int | None, idle_seconds: float) -> None:
         self._max_workers = max_workers or math.inf
         self._idle_seconds = idle_seconds
-        self._lines: defaultdict[Kind, _Line] = defaultdict(_Line)
+        self._lines: defaultdict[Kind, _KindQueue] = defaultdict(_KindQueue)
         self._workers: dict[int, _Worker] = {}
         self._hired = 0
         self._effects: list[Effect] = []
@@ -165,9 +165,9 @@ class Pool:
             case Keep(earlier, task), _:
                 self._narrow(worker, earlier, task, now)
                 self._effects.append(Send(address, Noted()))
-            case Fetch(task, offset), Run() as run if task == run.task.id:
+            case Fetch(task, offset), Assignment() as run if task == run.task.id:
                 self._effects.append(Send(address, run.piece(offset)))
-            case Piece() as piece, Run() as run:
+            case Piece() as piece, Assignment() as run:
                 run.store(request.rank, piece)
                 self._effects.append(Send(address, Noted()))
             case _:
@@ -242,15 +242,15 @@ class Pool:
     def _narrow(self, worker: _Worker, earlier: Iterable[Piece], kept: int, now: float) -> None:
         if worker.run and worker.run.extras and kept in worker.run.tasks:
             others = dict(worker.run.tasks)
-            worker.run = Run(others.pop(kept))
+            worker.run = Assignment(others.pop(kept))
             self._effects += [Finish(others.pop(piece.task).id, piece.data) for piece in earlier]
             self._requeue(self._lines[worker.kind], others.values(), now)
 
-    def _hand_out(self, line: _Line, now: float) -> None:
+    def _hand_out(self, line: _KindQueue, now: float) -> None:
         while line.backlog and line.idle:
             worker = next(reversed(line.idle.values()))
             share = math.ceil(len(line.backlog) / len(line.idle))
-            run = worker.run = Run(*line.backlog.take(min(worker.wanted, share)))
+            run = worker.run = Assignment(*line.backlog.take(min(worker.wanted, share)))
             self._enter(worker, "busy", now)
             self._effects += [Running(task, True) for task in run.tasks]
             self._answer(worker, run.work())
@@ -259,7 +259,7 @@ class Pool:
         self._effects += [Send(address, reply) for address in worker.asking.values()]
         worker.asking = {}
 
-    def _requeue(self, line: _Line, tasks: Iterable[Task], now: float) -> None:
+    def _requeue(self, line: _KindQueue, tasks: Iterable[Task], now: float) -> None:
         for task in tasks:
             self._effects.append(Running(task.id, False))
             line.backlog.add(task)
@@ -314,14 +314,14 @@ class Pool:
 
     # The number of workers.
 
-    def _starved(self, line: _Line, now: float) -> bool:
+    def _starved(self, line: _KindQueue, now: float) -> bool:
         full = len(self._workers) >= self._max_workers
         return bool(line.backlog) and (full or bool(self._kept_waiting(line, now)))
 
-    def _kept_waiting(self, line: _Line, now: float) -> list[_Worker]:
+    def _kept_waiting(self, line: _KindQueue, now: float) -> list[_Worker]:
         return [worker for worker in line.those("queued") if now - worker.since >= PATIENCE_SECONDS]
 
-    def _shrink(self, line: _Line, idle_seconds: float, now: float) -> None:
+    def _shrink(self, line: _KindQueue, idle_seconds: float, now: float) -> None:
         spare = max(len(line.those("queued", "loading")) - len(line.backlog), 0)
         unused = [worker for worker in line.idle.values() if now - worker.since >= idle_seconds]
         for worker in unused + self._kept_waiting(line, now)[::-1][:spare]:
@@ -338,7 +338,7 @@ class Pool:
         for _ in range(int(min(wanted, room))):
             self._hired += 1
             line.workers[self._hired] = self._workers[self._hired] = _Worker(self._hired, kind, now)
-            self._effects.append(Hire(self._hired, kind))
+            self._effects.append(StartWorkers(self._hired, kind))
 
     def _release(self, worker: _Worker) -> None:
         line = self._lines[worker.kind]

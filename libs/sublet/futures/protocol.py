@@ -9,7 +9,7 @@ they turn out slow, it keeps only the one that it is running.
 
 from msgspec import Struct
 
-from sublet.contracts.access import Credentials
+from sublet.contracts.credentials import Credentials
 
 VERSION = 1
 TICKET_VARIABLE = "SUBLET_TASK_TICKET"

@@ -64,7 +64,7 @@ class Backlog:
         return ids
 
 
-class Run:
+class Assignment:
     """One try at a task: its call goes out in pieces, and each rank's result comes back in pieces.
 
     With extras it is not known which task the worker is on. Its next word makes this a run of one task.

@@ -15,10 +15,10 @@ import msgspec
 import uvloop
 
 from sublet.contracts.base import DECODE_ERRORS
-from sublet.futures import calls, protocol
-from sublet.futures.batch import Batch, Done
+from sublet.futures import pickling, protocol
 from sublet.futures.protocol import Ticket
-from sublet.futures.uplink import Leave, Uplink
+from sublet.futures.worker_batch import Done, WorkerBatch
+from sublet.futures.worker_connection import Leave, WorkerConnection
 
 # For exit handlers, and for threads that a task left running.
 _EXIT_SECONDS = 30.0
@@ -55,10 +55,10 @@ class Surroundings:
 
 class Worker:
     def __init__(self, ticket: Ticket) -> None:
-        self._uplink = Uplink(ticket)
+        self._connection = WorkerConnection(ticket)
         self._surroundings = Surroundings(ticket.same_python)
         # Tasks and where their last result goes, or the code to exit with.
-        self._orders: queue.SimpleQueue[tuple[Batch, asyncio.Future[Done]] | int] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[tuple[WorkerBatch, asyncio.Future[Done]] | int] = queue.SimpleQueue()
         self._busy = False
         self._pid = os.getpid()
         self._loop = uvloop.new_event_loop()
@@ -76,7 +76,7 @@ class Worker:
 
     def _run_one(self, call: bytes) -> Done:
         try:
-            result, verdict = calls.run(call, self._surroundings.set_path)
+            result, verdict = pickling.run(call, self._surroundings.set_path)
         except SystemExit as asked:
             if os.getpid() == self._pid:
                 print(f"sublet: the task called sys.exit({asked.code!r})", file=sys.stderr)
@@ -88,7 +88,7 @@ class Worker:
     def _talk(self) -> None:
         code = 1
         try:
-            self._loop.run_until_complete(self._uplink.serve(self._execute))
+            self._loop.run_until_complete(self._connection.serve(self._execute))
         except Leave as leave:
             code = leave.code
             if leave.why:
@@ -101,7 +101,7 @@ class Worker:
             time.sleep(_EXIT_SECONDS)
         _exit_now(code)
 
-    def _execute(self, batch: Batch) -> asyncio.Future[Done]:
+    def _execute(self, batch: WorkerBatch) -> asyncio.Future[Done]:
         finished: asyncio.Future[Done] = self._loop.create_future()
         self._busy = True
         self._orders.put((batch, finished))

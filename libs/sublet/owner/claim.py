@@ -1,4 +1,4 @@
-"""`with sublet.claim():`. The messages are those of `sublet.contracts.node`, written without msgspec."""
+"""`with sublet.claim():`. The messages are those of `sublet.contracts.sensor_link`, written without msgspec."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 import sys
 import time
 
-from sublet import procs, sockets
 from sublet.errors import ClaimError
-from sublet.owner import files, markers, nodes
+from sublet.host import claim_writer, processes, unix_sockets
+from sublet.owner import markers, nodes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -174,13 +174,15 @@ class Claim:
             self._markers.popitem()[1].hide()
         while self._sockets:
             with self._sockets.popitem()[1] as sock:
-                sockets.hang_up(sock)
+                unix_sockets.hang_up(sock)
         for path in self._files:
-            files.remove(path)
+            claim_writer.remove(path)
         try:
             for _, sock in self._nodes.dial(0) if self._nodes else ():
                 with sock:
-                    sockets.tell(sock, json.dumps({"type": "end_claim", "v": 1, "id": self._id}).encode())
+                    unix_sockets.tell(
+                        sock, json.dumps({"type": "end_claim", "v": 1, "id": self._id}).encode()
+                    )
         except OSError:  # the node sees for itself that the markers are gone
             pass
         self._nodes, self._files = None, []
@@ -203,14 +205,14 @@ class Claim:
             "id": self._id,
             "pid": self._pid,
             "view": view or device_view(self.wanted),
-            "start_ticks": procs.start_ticks(self._pid) if across_exec else None,
+            "start_ticks": processes.start_ticks(self._pid) if across_exec else None,
             "locked": False,
         }
         line, replies, answered = json.dumps(request).encode(), [], set[str]()
         while True:
             asked, asked_at = [], time.monotonic()
             for key, sock in found.dial(_SILENCE_SECONDS, skip=answered):
-                sockets.tell(sock, line)
+                unix_sockets.tell(sock, line)
                 asked.append((key, sock))
             for key, sock in asked:
                 if reply := _last_word(sock, asked_at, deadline):
@@ -231,9 +233,9 @@ class Claim:
             time.sleep(_REDIAL_SECONDS)
 
     def _leave_file(self, key: str, folder: str, line: bytes) -> None:
-        if (path := files.path_of(folder, self._id)) not in self._files:
+        if (path := claim_writer.path_of(folder, self._id)) not in self._files:
             self._files.append(path)
-            files.leave(path, line.decode())
+            claim_writer.leave(path, line.decode())
             self._markers[key].show()  # the folder may be new
 
     def _judge(self, replies: list[dict[str, Any]]) -> None:

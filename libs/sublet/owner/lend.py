@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 
-from sublet import sockets
+from sublet.host import unix_sockets
 from sublet.owner import nodes
 from sublet.owner.claim import DEFAULT_TIMEOUT_SECONDS, Claim, claim, device_view, warn
 
@@ -34,7 +34,7 @@ class Offer:
             for _, sock in nodes.find(self._state).dial(_ANSWER_SECONDS):
                 # Kept even with no answer: the node may yet take the offer, so it must be claimed back.
                 self._sockets.append(sock)
-                sockets.tell(sock, line)
+                unix_sockets.tell(sock, line)
         except OSError as error:
             problem = f"cannot look for a Sublet node: {error}"
         for sock in self._sockets:
@@ -54,7 +54,7 @@ class Offer:
         finally:
             while self._sockets:
                 with self._sockets.pop() as sock:
-                    sockets.hang_up(sock)
+                    unix_sockets.hang_up(sock)
             self._claim.release()
 
 

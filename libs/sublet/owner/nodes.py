@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from sublet import paths, sockets
+from sublet.host import paths, unix_sockets
 from sublet.owner import markers
 
 TYPE_CHECKING = False
@@ -28,7 +28,7 @@ class Nodes:
         for key, folder in self.folders.items():
             if key not in skip:
                 try:
-                    sock = sockets.connect(folder, paths.OWNER_SOCKET, timeout)
+                    sock = unix_sockets.connect(folder, paths.OWNER_SOCKET, timeout)
                 except OSError:
                     continue
                 reached.add(key)
@@ -37,7 +37,7 @@ class Nodes:
             for key, name in self._marked("owners"):
                 if key not in reached:
                     try:
-                        sock = sockets.connect_to(markers.address(name), timeout)
+                        sock = unix_sockets.connect_to(markers.address(name), timeout)
                     except (ConnectionError, BlockingIOError):  # it has just gone, or is far behind
                         continue
                     yield key, sock

@@ -9,7 +9,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import make_wsgi_app
 
-from sublet import listening
+from sublet.host import tcp_listener
 
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _MOST_CONNECTIONS = 16
@@ -52,17 +52,17 @@ class _Handler(WSGIRequestHandler):
 
 def serve(host: str, port: int, token: str | None) -> str:
     """Listen, on any free port if this one is taken. Beyond loopback the token is required. Returns the URL."""
-    token = listening.guard("metrics_host", host, token)
+    token = tcp_listener.guard("metrics_host", host, token)
     metrics = make_wsgi_app()
 
     def app(environ: dict[str, Any], start_response: Any) -> Any:
-        if token and not listening.bears(environ.get("HTTP_AUTHORIZATION"), token):
+        if token and not tcp_listener.bears(environ.get("HTTP_AUTHORIZATION"), token):
             start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
             return [b"send auth_token as a bearer token\n"]
         return metrics(environ, start_response)
 
-    sock = listening.bind(host, port, or_any=True)
+    sock = tcp_listener.bind(host, port, or_any=True)
     server = _Server(sock)
     server.set_app(app)
     threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
-    return f"{listening.url_of(sock)}/metrics"
+    return f"{tcp_listener.url_of(sock)}/metrics"

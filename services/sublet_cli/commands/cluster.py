@@ -37,10 +37,12 @@ async def up(
     accept_loss
         Go on without what the broker's store has lost. See docs/recovery.md.
     """
-    from sublet_cli.cluster import personal
+    from sublet_supervisor import up as supervisor_up
 
-    settings = personal.settle(config, state, simulate=simulate, observe=observe, idle_window=idle_window)
-    await personal.run(settings, may_fetch=not no_fetch, accept_loss=accept_loss)
+    settings = supervisor_up.settle(
+        config, state, simulate=simulate, observe=observe, idle_window=idle_window
+    )
+    await supervisor_up.run(settings, may_fetch=not no_fetch, accept_loss=accept_loss)
 
 
 async def status(*, json: JsonFlag = False) -> None:

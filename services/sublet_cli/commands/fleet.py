@@ -6,14 +6,16 @@ from typing import Annotated, Literal
 from cyclopts import App, Parameter
 
 import sublet
-from sublet import credentials, paths, state_folder
-from sublet.contracts.access import Credentials, Member
-from sublet.contracts.checks import Listed
+from sublet import console
+from sublet.auth import credentials
+from sublet.contracts.cli_output import Listed
+from sublet.contracts.credentials import Credentials, Member
 from sublet.errors import SubletError
+from sublet.host import paths, state_folder
+from sublet_admin import members
+from sublet_admin.fleet_folder import ADMIN, FleetFolder, new_member
 from sublet_cli import output
 from sublet_cli.commands.arguments import ConfigFile, Gpus, JsonFlag, Simulate, indices
-from sublet_cli.fleet import members
-from sublet_cli.fleet.folder import ADMIN, Folder, new_member
 
 Fleet = Annotated[
     Path | None, Parameter(metavar="DIR", help="From sublet init. Default: SUBLET_FLEET, or ./fleet.")
@@ -33,7 +35,7 @@ Names = Annotated[
 ]
 
 
-def _listed(folder: Folder, member: Member) -> Listed:
+def _listed(folder: FleetFolder, member: Member) -> Listed:
     return Listed(member.name, member.role, str(folder.place_of(member)))
 
 
@@ -49,7 +51,7 @@ def init(
     if_missing: Annotated[bool, Parameter(help="Do nothing if the fleet's folder is there already.")] = False,
 ) -> None:
     """Write the certificates, credentials and settings of a new fleet."""
-    folder = Folder(fleet)
+    folder = FleetFolder(fleet)
     if if_missing and folder.exists:
         return
     first = [new_member(ADMIN, "admin"), *(new_member(name, "user") for name in user or ())]
@@ -67,7 +69,7 @@ def init(
         "",
         "Then check any of them with sublet doctor, and add more with sublet user add and sublet node add.",
     ]
-    print("\n".join(map(output.inert, steps)))
+    print("\n".join(map(console.inert, steps)))
 
 
 async def broker(
@@ -82,35 +84,35 @@ async def broker(
     ] = False,
 ) -> None:
     """Run one broker, and keep its accounts in step with the fleet's."""
-    from sublet_cli.cluster import roles
+    from sublet_supervisor import roles
 
     await roles.broker(folder.absolute(), (store or folder / "store").absolute(), accept_loss)
 
 
 def scheduler(*, config: ConfigFile = None) -> None:
     """Run a scheduler. If another leads, this one stands by."""
-    from sublet_cli.cluster import roles
+    from sublet_supervisor import roles
 
     roles.alone("scheduler", config)
 
 
 def gateway(*, config: ConfigFile = None) -> None:
     """Serve the fleet's HTTP API, as the user whose credentials it has."""
-    from sublet_cli.cluster import roles
+    from sublet_supervisor import roles
 
     roles.alone("gateway", config)
 
 
 def kube(*, config: ConfigFile = None) -> None:
     """Beside a node in Kubernetes: taint the Node while it is unhealthy, and claim GPUs for its pods."""
-    from sublet_cli.cluster import roles
+    from sublet_supervisor import roles
 
     roles.kube(config)
 
 
 def warden(*, config: ConfigFile = None) -> None:
     """Report each user's use of this host, and apply the limits that policies ask for."""
-    from sublet_cli.cluster import roles
+    from sublet_supervisor import roles
 
     roles.warden(config)
 
@@ -121,7 +123,7 @@ user = App(name="user", help="Add, remove and list the fleet's users.")
 
 @node.default
 def _run_node(*, config: ConfigFile = None, simulate: Simulate = None) -> None:
-    from sublet_cli.cluster import roles
+    from sublet_supervisor import roles
 
     roles.node(config, simulate)
 
@@ -131,7 +133,7 @@ async def _add_node(
     name: Name, /, *, guest_user: GuestUser = None, fleet: Fleet = None, json: JsonFlag = False
 ) -> None:
     """Admit a node, and write its credentials and settings."""
-    folder, member = Folder(fleet), new_member(name, "node")
+    folder, member = FleetFolder(fleet), new_member(name, "node")
     await members.add(folder, member, guest_user)
     output.show(_listed(folder, member), json)
 
@@ -148,7 +150,7 @@ async def _add_user(
     json: JsonFlag = False,
 ) -> None:
     """Admit a user, and write their credentials."""
-    folder, member = Folder(fleet), new_member(name, role)
+    folder, member = FleetFolder(fleet), new_member(name, role)
     await members.add(folder, member)
     output.show(_listed(folder, member), json)
 
@@ -157,12 +159,12 @@ def _add_remove_and_list(app: App, is_node: bool) -> None:
     @app.command(name="remove")
     async def remove(name: Name, /, *, fleet: Fleet = None) -> None:
         """Disconnect it, and refuse its credentials from now on."""
-        output.note(f"removed {(await members.remove(Folder(fleet), name, is_node)).name}")
+        console.note(f"removed {(await members.remove(FleetFolder(fleet), name, is_node)).name}")
 
     @app.command(name="list")
     async def listing(*, fleet: Fleet = None, json: JsonFlag = False) -> None:
         """List those that are admitted."""
-        folder = Folder(fleet)
+        folder = FleetFolder(fleet)
         output.show(
             [_listed(folder, it) for it in await members.listing(folder) if (it.role == "node") == is_node],
             json,
@@ -197,15 +199,15 @@ async def undrain(node: NodeName, /, *, gpu: Gpus = None, json: JsonFlag = False
 
 def _hub(fleet: Path | None) -> Credentials:
     """The fleet's if there is one here, else the personal cluster's."""
-    from sublet_cli.cluster import personal
+    from sublet_supervisor import up
 
-    folder = Folder(fleet)
-    return folder.hub if fleet or folder.exists else personal.hub(Path(paths.state_dir())) or folder.hub
+    folder = FleetFolder(fleet)
+    return folder.hub if fleet or folder.exists else up.hub(Path(paths.state_dir())) or folder.hub
 
 
 async def backup(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
     """Save every job, the history, output, drains, policies and violations to a new file, while the cluster runs."""
-    from sublet_cli.fleet.backup import save
+    from sublet_admin.backup import save
 
     async with members.as_hub(_hub(fleet)) as bus:
         output.show(await save(bus, file), json)
@@ -213,7 +215,7 @@ async def backup(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = F
 
 async def restore(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
     """Load a backup into a cluster that has had no jobs yet. Jobs keep their ids."""
-    from sublet_cli.fleet import backup
+    from sublet_admin import backup
 
     async with members.as_hub(_hub(fleet)) as bus:
         output.show(await backup.restore(bus, file), json)
@@ -221,11 +223,11 @@ async def restore(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = 
 
 async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:
     """Check this host and its cluster, and say how to mend what is wrong. Exits with 1 on a failure."""
-    from sublet.client.line import Line
-    from sublet.config import load
-    from sublet_cli.fleet.doctor import examine
+    from sublet.client.connection import ClusterConnection
+    from sublet.config.load import load
+    from sublet_admin.doctor import examine
 
-    settings, line = load(config, say=output.note), Line(None, None, None)
+    settings, line = load(config, say=console.note), ClusterConnection(None, None, None)
     file, store = settings.nats.credentials, None
     if not (found := credentials.resolve(settings.nats.url, file)):
         file = credentials.usual_file() if line.fleet() else None

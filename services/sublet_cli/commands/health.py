@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from sublet import simulated
-from sublet.client import sensor
+from sublet.client import local_sensor
 from sublet.client.aio import AsyncClient
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import MAX_RUNS
@@ -21,7 +21,7 @@ _MAX_REASON = 300
 
 def _node_runs_here() -> bool:
     try:
-        return bool(sensor.node_here())
+        return bool(local_sensor.node_here())
     except Unreachable:
         return False
 
@@ -68,9 +68,9 @@ async def pulse(
     if alone and node is not None:
         raise SubletError("--alone, --simulate and --config are for this machine; leave out the node's name")
     if node is None and (alone or not _node_runs_here()):
-        from sublet_cli.cluster import lone_pulse
+        from sublet_supervisor import standalone_pulse
 
-        result = await lone_pulse.run(config, simulate, indices(gpu), runs)
+        result = await standalone_pulse.run(config, simulate, indices(gpu), runs)
     else:
         async with AsyncClient() as client:
             result = await client.pulse(node, indices(gpu), runs=runs)

@@ -7,13 +7,12 @@ from typing import Annotated, Any, cast
 
 from cyclopts import Parameter
 
-from sublet import layout
-from sublet.client import jobfile
-from sublet.client.submission import JobOptions
+from sublet import console
 from sublet.contracts.leases import Pin
 from sublet.errors import SubletError
-from sublet.sweeps import PLACEHOLDER
-from sublet_cli import output
+from sublet.jobspec import job_file, layout
+from sublet.jobspec.arrays import PLACEHOLDER
+from sublet.jobspec.job_options import JobOptions
 
 _LAYOUT_FLAGS = ("ranks", "cores_per_rank", "gpus_per_rank", "ranks_per_node", "mpi", "see_all_gpus")
 _PLAIN_FLAGS = (
@@ -82,7 +81,7 @@ class JobFlags:
         file = self.file
         if not file and len(command) == 1 and command[0].lower().endswith((".toml", ".json")):
             file, command = Path(command[0]), ()
-        written, from_file = jobfile.read(file) if file else ([], JobOptions())
+        written, from_file = job_file.read(file) if file else ([], JobOptions())
         options: dict[str, Any] = {**from_file}
         options |= {name: value for name in _PLAIN_FLAGS if (value := getattr(self, name)) is not None}
         options["env"] = {**options.get("env", {}), **dict(map(_variable, self.env or ()))}
@@ -93,7 +92,7 @@ class JobFlags:
             before = from_file.get("layout") or ({"gpus": from_file["gpus"]} if "gpus" in from_file else {})
             options["layout"] = layout.override(before, described)
         if self.each_line:
-            options["each_line"] = jobfile.read_lines(self.each_line)
+            options["each_line"] = job_file.read_lines(self.each_line)
         if self.after:
             options["after"] = [word.strip() for given in self.after for word in given.split(",")]
         if self.no_requeue:
@@ -102,7 +101,7 @@ class JobFlags:
             raise SubletError(f'{file} has no command; add one, like command = ["python", "train.py"]')
         words = list(command) or written
         if options.keys() & {"array", "each_line"} and any(map(_hides_a_placeholder, words)):
-            output.note(
+            console.note(
                 "{} is replaced only where it is a whole argument; within one, "
                 "use a shell, like: sh -c 'python train.py --seed=$SUBLET_TASK_ID'"
             )

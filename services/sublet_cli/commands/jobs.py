@@ -12,15 +12,17 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from sublet import layout as layouts
-from sublet.client import jobfile
+from sublet import console
 from sublet.client.aio import AsyncClient
-from sublet.contracts.api import Cancelled
 from sublet.contracts.jobs import Job, JobState, LogChunk
+from sublet.contracts.scheduler_api import Cancelled
 from sublet.errors import SubletError, Unreachable
-from sublet_cli import listing, output
+from sublet.jobspec import job_file
+from sublet.jobspec import layout as layouts
+from sublet_cli import output
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 from sublet_cli.commands.job_flags import JobFlags
+from sublet_cli.fast import jobs as fast_jobs
 
 _MAX_RANGE = 100_000
 _MAX_IDS = 1_000_000
@@ -77,7 +79,7 @@ async def submit(*command: CommandWords, flags: JobFlags | None = None, json: Js
 
 
 def _show_id(job_id: str, json: bool) -> None:
-    if output.wants_json(json):
+    if console.wants_json(json):
         output.show({"id": job_id}, json)
     else:
         print(job_id)
@@ -106,7 +108,7 @@ def layout(
     """Show how a job's ranks would be laid out on nodes of one size, without running it."""
     if cores_per_node < 1 or gpus_per_node < 0:
         raise SubletError("--cores-per-node must be at least 1, and --gpus-per-node at least 0")
-    options = jobfile.read(file)[1]
+    options = job_file.read(file)[1]
     try:
         described = options.get("layout") or {"gpus_per_rank": options.get("gpus", 1)}
         output.show(layouts.plan(layouts.parse(described), cores_per_node, gpus_per_node), json)
@@ -120,7 +122,7 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
     Ctrl-C cancels it. With --json the output goes to standard error, and the finished job is printed.
     Example: `sublet run -- python train.py`
     """
-    as_json = output.wants_json(json)
+    as_json = console.wants_json(json)
     task = asyncio.current_task()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if task and signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
@@ -133,9 +135,9 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
         except (asyncio.CancelledError, BrokenPipeError):
             try:
                 await client.cancel(job_id, reason="sublet run was interrupted")
-                output.note(f"cancelled job {job_id}")
+                console.note(f"cancelled job {job_id}")
             except Unreachable as error:
-                output.note(f"job {job_id} may still run ({error}); later, run: sublet cancel {job_id}")
+                console.note(f"job {job_id} may still run ({error}); later, run: sublet cancel {job_id}")
             return 130
         except Unreachable as error:
             raise Unreachable(
@@ -146,12 +148,12 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
     elif finished.state != "succeeded" and (
         not finished.attempts or finished.reason != finished.attempts[-1].detail
     ):
-        output.note(f"job {job_id} {finished.state}: {finished.reason}")
+        console.note(f"job {job_id} {finished.state}: {finished.reason}")
     return finished.exit_status
 
 
 async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
-    line = output.StatusLine()
+    line = console.StatusLine()
     try:
         async with aclosing(client.watch(job_id)) as news:
             async for item in news:
@@ -189,7 +191,7 @@ async def jobs(
     """List jobs, each with the reason for its state. An array is one row."""
     if limit is not None and limit < 0:
         raise SubletError("--limit cannot be negative; 0 lists every job")
-    await listing.show(json, state or (), limit, array)
+    await fast_jobs.show(json, state or (), limit, array)
 
 
 async def job(id: JobId, /, *, json: JsonFlag = False) -> None:
@@ -218,7 +220,7 @@ async def logs(
     """
     async with AsyncClient() as client, aclosing(client.logs(id, attempt=attempt, follow=follow)) as chunks:
         async for chunk in chunks:
-            _write(chunk, output.wants_json(json))
+            _write(chunk, console.wants_json(json))
 
 
 async def wait(
@@ -229,7 +231,7 @@ async def wait(
     """Wait for jobs, and exit with the code of the first that did not succeed."""
     wanted = parse_ids(ids)
     single = len(wanted) == 1 and wanted != ["all"]
-    line = output.StatusLine()
+    line = console.StatusLine()
     finished: list[Job] = []
     async with AsyncClient() as client:
         found = [await client.job(job_id) for job_id in wanted if job_id != "all"]
@@ -247,12 +249,12 @@ async def wait(
             ) from None
         finally:
             line.clear()
-    output.show(finished[0] if single and output.wants_json(json) else finished, json)
+    output.show(finished[0] if single and console.wants_json(json) else finished, json)
     return next((it.exit_status for it in finished if it.exit_status), 0)
 
 
 async def _wait_for(
-    client: AsyncClient, known: Job, line: output.StatusLine, *others: tuple[int, int]
+    client: AsyncClient, known: Job, line: console.StatusLine, *others: tuple[int, int]
 ) -> Job:
     if not known.finished:
         async with aclosing(client.watch(known.id, output=False)) as news:
@@ -294,4 +296,4 @@ async def cancel(
                     for job_id in {it.id for it in unfinished}.intersection(cancelled).union(tasks):
                         await client.wait(job_id)
             except TimeoutError:
-                output.note("some are still stopping; see: sublet jobs")
+                console.note("some are still stopping; see: sublet jobs")

@@ -6,12 +6,13 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import sublet
-from sublet import procs, simulated
+from sublet import console, simulated
 from sublet.errors import SubletError
+from sublet.host import processes
 from sublet.units import parse_size
-from sublet_cli import claim as plain_claim
 from sublet_cli import output
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
+from sublet_cli.fast import claim as plain_claim
 
 GpuList = Annotated[str | None, Parameter(metavar="LIST")]
 
@@ -82,7 +83,7 @@ def occupy(
         raise SubletError("--utilization is a percentage, from 0 to 100")
     simulated.occupy(gpu.split(",") if gpu else None, memory_bytes=size, utilization_pct=utilization)
     if command:
-        return procs.become(list(command))
-    output.note("using the simulated GPU; Ctrl-C lets it go")
+        return processes.become(list(command))
+    console.note("using the simulated GPU; Ctrl-C lets it go")
     signal.pause()
     return 0

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from sublet import console
 from sublet.client.aio import AsyncClient
 from sublet.errors import SubletError
 from sublet_cli import output
@@ -18,9 +19,9 @@ policy = App(name="policy", help="Check, try, apply and explain policies, or run
 @policy.command(name="check")
 def _check(file: PolicyFile, /, *, json: JsonFlag = False) -> None:
     """Read a policy file, and say what it means or what is wrong with it. It needs no cluster."""
-    from sublet_policy import policyfile
+    from sublet_policy.inputs import policy_file
 
-    output.show(policyfile.read(file), json, "policies")
+    output.show(policy_file.read(file), json, "policies")
 
 
 @policy.command(name="replay")
@@ -38,28 +39,29 @@ def _replay(
     json: JsonFlag = False,
 ) -> None:
     """List the violations that policies would have found in recorded use. It needs no cluster."""
-    from sublet_policy import policyfile, replay, scope, usagefile
+    from sublet_policy.engine import scope, simulator
+    from sublet_policy.inputs import policy_file, usage_csv
 
     seconds = None if interval is None else duration("--interval", interval)
     if seconds == 0:
         raise SubletError("--interval must be above 0; write it like 30s")
-    policies = policyfile.read(file)
-    samples = usagefile.read(usage, policies, output.note)
+    policies = policy_file.read(file)
+    samples = usage_csv.read(usage, policies, console.note)
     hosts = {it.host for it in samples}
     for it in policies:
         if it.query:
-            output.note(f"policy {it.name!r} is left out, since only Prometheus can answer its query")
+            console.note(f"policy {it.name!r} is left out, since only Prometheus can answer its query")
         elif it.above and hosts and not any(scope.covers(it, host) for host in hosts):
-            output.note(f"policy {it.name!r} covers none of the hosts in {usage}")
-    output.show(replay.replay(policies, samples, seconds), json, "policies:replay")
+            console.note(f"policy {it.name!r} covers none of the hosts in {usage}")
+    output.show(simulator.replay(policies, samples, seconds), json, "policies:replay")
 
 
 @policy.command(name="apply")
 async def _apply(file: PolicyFile, /, *, json: JsonFlag = False) -> None:
     """Replace all of the fleet's policies with those in a file. For admins."""
-    from sublet_policy import policyfile
+    from sublet_policy.inputs import policy_file
 
-    policyfile.read(file)  # so that a fault is told with the file's name
+    policy_file.read(file)  # so that a fault is told with the file's name
     async with AsyncClient() as client:
         output.show(await client.apply_policies(file), json, "policies")
 
@@ -86,7 +88,7 @@ async def _explain(
 @policy.command(name="serve")
 def _serve(*, config: ConfigFile = None) -> None:
     """Run the policy service, with the scheduler's credentials. If another leads, this one stands by."""
-    from sublet_cli.cluster import roles
+    from sublet_supervisor import roles
 
     roles.alone("policy", config)
 

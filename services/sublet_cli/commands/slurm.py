@@ -4,6 +4,7 @@ import sys
 
 from cyclopts import App
 
+from sublet import console
 from sublet_cli import output
 from sublet_cli.commands.arguments import ConfigFile, JsonFlag
 
@@ -15,7 +16,7 @@ slurm = App(name="slurm", help="Slurm's Prolog, Epilog and HealthCheckProgram.")
 @slurm.command(sort_key=0)
 def prolog() -> int:
     """Claim a Slurm job's GPUs, and wait until they are empty. Exits with 0 even if Sublet is down."""
-    from sublet_cli.slurm import hooks
+    from sublet_slurm import hooks
 
     return hooks.run("prolog")
 
@@ -23,7 +24,7 @@ def prolog() -> int:
 @slurm.command(sort_key=1)
 def epilog() -> int:
     """End a Slurm job's claim. Exits with 0 even if Sublet is down."""
-    from sublet_cli.slurm import hooks
+    from sublet_slurm import hooks
 
     return hooks.run("epilog")
 
@@ -31,11 +32,11 @@ def epilog() -> int:
 @slurm.command(sort_key=2)
 def health_check(*, config: ConfigFile = None, json: JsonFlag = False) -> None:
     """Drain this node in Slurm while a GPU is quarantined, and resume it if it was Sublet that drained it."""
-    from sublet.config import load
-    from sublet_cli.slurm import health
+    from sublet.config.load import load
+    from sublet_slurm import health_check as slurm_health_check
 
-    verdict = health.check(load(config, say=output.note).health.breaker_pct)
-    if output.wants_json(json):
+    verdict = slurm_health_check.check(load(config, say=console.note).health.breaker_pct)
+    if console.wants_json(json):
         output.show(verdict, json)
     elif verdict.action != "none" or sys.stderr.isatty():  # under slurmd, only news goes to the log
-        output.note(f"{verdict.node}: {_DONE[verdict.action]}: {verdict.reason}")
+        console.note(f"{verdict.node}: {_DONE[verdict.action]}: {verdict.reason}")

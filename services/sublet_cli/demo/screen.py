@@ -9,7 +9,7 @@ from rich.text import Text
 
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job
-from sublet_cli.render import state, table
+from sublet_cli.render.tables import state, table
 
 
 class Screen:

@@ -10,13 +10,13 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
-from sublet import AsyncClient, Gpu, Job, SubletError, claim, paths, procs
+from sublet import AsyncClient, Gpu, Job, SubletError, claim, console
 from sublet.contracts.jobs import LogChunk
-from sublet.service import first_of
+from sublet.host import paths, processes
+from sublet.host.event_loop import first_of
 from sublet.units import format_duration
-from sublet_cli import output
-from sublet_cli.cluster import nats_server
 from sublet_cli.demo.screen import Screen
+from sublet_supervisor.broker import nats_binary
 
 _SUBLET = (sys.executable, "-P", "-m", "sublet_cli")
 _LEARNING_RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.01)
@@ -31,7 +31,7 @@ async def _running(*arguments: str) -> AsyncIterator[asyncio.subprocess.Process]
         *arguments,
         stdout=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=procs.stop_with_parent,
+        preexec_fn=processes.stop_with_parent,
     )
     try:
         yield process
@@ -143,7 +143,7 @@ async def _play(screen: Screen, state: str) -> None:
 
 
 async def tell() -> None:
-    program = nats_server.find(may_fetch=True, say=output.note)
+    program = nats_binary.find(may_fetch=True, say=console.note)
     screen = Screen()
     screen.print("Sublet demo. The GPUs are simulated; the services, jobs and timings are real.\n", "bold")
     stopping = asyncio.Event()

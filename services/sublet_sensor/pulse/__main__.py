@@ -9,8 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from sublet.contracts.base import encode
-from sublet.contracts.node import StartPulse
-from sublet_sensor.pulse.lines import Line, Trouble
+from sublet.contracts.sensor_link import StartPulse
+from sublet_sensor.pulse.protocol import Line, Trouble
 
 
 def _real(orders: StartPulse, progress: Callable[[], None]) -> Iterator[Line]:
@@ -29,14 +29,14 @@ def _real(orders: StartPulse, progress: Callable[[], None]) -> Iterator[Line]:
         )
         yield Trouble(None, f"{problem}; {advice}", blameless=True)
         return
-    from sublet_sensor import nvml
-    from sublet_sensor.pulse import routine
+    from sublet_sensor.drivers import nvml
+    from sublet_sensor.pulse import workload
 
     devices = []
     for uuid, card in zip(orders.gpus, nvml.cards(orders.gpus), strict=True):
         conditions = replace(card.conditions, cupy=cupy.__version__)
-        devices.append(routine.Device(uuid, card.pci_bus_id, conditions, card.sm_clock_mhz))
-    yield from routine.pulse(devices, orders.runs, orders.copies, progress)
+        devices.append(workload.Device(uuid, card.pci_bus_id, conditions, card.sm_clock_mhz))
+    yield from workload.pulse(devices, orders.runs, orders.copies, progress)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from itertools import permutations
 
 from sublet import simulated
 from sublet.contracts.health import Conditions, Copy, Run
-from sublet_sensor.pulse.lines import Began, Copied, Line, Measured
+from sublet_sensor.pulse.protocol import Began, Copied, Line, Measured
 
 _PRODUCT_MS = 0.38
 _CLOCK_MHZ = 1980

@@ -1,0 +1,1 @@
+"""Adding up what GPUs did: timelines, owners' activity and the savings report."""

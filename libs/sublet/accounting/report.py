@@ -1,0 +1,166 @@
+"""The savings report: a timeline and the attempts in it, summed."""
+
+import csv
+import io
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from statistics import median
+from typing import get_args
+
+from msgspec.structs import astuple, replace
+
+from sublet.accounting.timeline import Timeline
+from sublet.contracts.accounting import Handback, HandbackTimes, Hours, Report
+from sublet.contracts.leases import OwnerSignal
+from sublet.contracts.scheduler_api import Caller, Uses
+from sublet.formats.csv_tables import as_cell
+from sublet.units import format_duration, plural
+
+_HANDBACK_COLUMNS = (
+    "at",
+    "job_id",
+    "job_name",
+    "attempt",
+    "user",
+    "gpu_indices",
+    "signal",
+    "handback_seconds",
+)
+
+# GPU-seconds, by a GPU's state or an attempt's outcome.
+_Seconds = defaultdict[str, float]
+
+
+def build(timeline: Timeline, uses: Uses, caller: Caller, price: float | None = None) -> Report:
+    total: _Seconds = defaultdict(float)
+    nodes: defaultdict[str, _Seconds] = defaultdict(lambda: defaultdict(float))
+    users: defaultdict[str, _Seconds] = defaultdict(lambda: defaultdict(float))
+    sizes = Counter(node for node, _ in timeline.stretches)
+    for (node, _), stretches in timeline.stretches.items():
+        for start, end, state in stretches:
+            for seconds in (total, nodes[node]):
+                seconds[state] += end - start
+    for use in uses.uses:
+        ran = min(use.ended_at or timeline.until, timeline.until) - max(use.started_at, timeline.since)
+        for seconds in (total, nodes[use.node], users[use.user]):
+            seconds[use.outcome] += max(ran, 0) * len(use.gpus)
+    handbacks = _handbacks(uses, timeline.since)
+    gaps = tuple(_gaps(timeline, uses))
+    simulated = timeline.simulated_nodes
+    return Report(
+        since=timeline.since,
+        until=timeline.until,
+        user=None if caller.admin else caller.user,
+        price=price,
+        total=_of_gpus("total", total, price, sizes.total(), bool(simulated)),
+        nodes=tuple(
+            _of_gpus(name, nodes[name], price, sizes[name], name in simulated)
+            for name in sorted({*nodes, *sizes})
+        ),
+        users=tuple(_of_jobs(name, seconds, price) for name, seconds in sorted(users.items())),
+        handback_times=tuple(_handback_times(handbacks)),
+        handbacks=handbacks,
+        complete=not gaps,
+        notes=(
+            *gaps,
+            *[f"Lent hours and hand-backs are only those of {caller.user}'s jobs."] * (not caller.admin),
+            *["These figures include simulated GPUs."] * bool(simulated),
+        ),
+    )
+
+
+def _of_jobs(name: str, seconds: _Seconds, price: float | None) -> Hours:
+    useful = seconds["succeeded"] / 3600
+    return Hours(
+        name=name,
+        lent_gpu_hours=sum(seconds[it] for it in ("running", "succeeded", "evicted", "stopped")) / 3600,
+        useful_gpu_hours=useful,
+        wasted_gpu_hours=seconds["evicted"] / 3600,
+        useful_value=None if price is None else useful * price,
+    )
+
+
+def _of_gpus(name: str, seconds: _Seconds, price: float | None, gpus: int, simulated: bool) -> Hours:
+    harvestable = seconds["harvestable"] / 3600
+    return replace(
+        _of_jobs(name, seconds, price),
+        gpus=gpus,
+        simulated=simulated,
+        idle_gpu_hours=seconds["idle"] / 3600 + harvestable,
+        harvestable_gpu_hours=harvestable,
+        harvestable_value=None if price is None else harvestable * price,
+    )
+
+
+def _handbacks(uses: Uses, since: float) -> tuple[Handback, ...]:
+    found = (
+        Handback(
+            at=it.ended_at,
+            node=it.node,
+            gpus=it.gpus,
+            job_id=it.job_id,
+            job_name=it.job_name,
+            attempt=it.attempt,
+            user=it.user,
+            signal=it.owner_signal,
+            seconds=it.handback_seconds,
+        )
+        for it in uses.uses
+        if it.owner_signal and it.ended_at and it.ended_at >= since
+    )
+    return tuple(sorted(found, key=lambda it: it.at))
+
+
+def _handback_times(handbacks: Sequence[Handback]) -> Iterator[HandbackTimes]:
+    for signal in get_args(OwnerSignal):
+        if own := [it.seconds for it in handbacks if it.signal == signal]:
+            times = [it for it in own if it is not None]
+            yield HandbackTimes(
+                signal=signal,
+                count=len(own),
+                unconfirmed=len(own) - len(times),
+                median_seconds=median(times) if times else None,
+                slowest_seconds=max(times, default=None),
+            )
+
+
+def _gaps(timeline: Timeline, uses: Uses) -> Iterator[str]:
+    period = format_duration(timeline.until - timeline.since)
+    if timeline.recorded_since > timeline.since:
+        kept = format_duration(timeline.until - timeline.recorded_since)
+        yield f"GPUs' history covers only the last {kept} of this {period}."
+    if timeline.cut_short:
+        silent = plural(timeline.cut_short, "GPU")
+        yield f"{silent} fell silent while idle, so the idle hours since the last change of state are left out."
+    if uses.kept_since > timeline.since:
+        kept = format_duration(timeline.until - uses.kept_since)
+        yield f"Jobs' history is whole only for the last {kept} of this {period}, so more may have been lent."
+
+
+def as_csv(report: Report) -> str:
+    """One table. `kind` says whether a row is the total, a node, a user or a hand-back."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ("kind", *Hours.__struct_fields__, *_HANDBACK_COLUMNS), lineterminator="\n")
+    writer.writeheader()
+    rows: list[dict[str, object]] = [
+        {"kind": kind, **dict(zip(Hours.__struct_fields__, astuple(it), strict=True))}
+        for kind, each in (("total", (report.total,)), ("node", report.nodes), ("user", report.users))
+        for it in each
+    ]
+    for it in report.handbacks:
+        at = datetime.fromtimestamp(it.at, UTC).isoformat(timespec="milliseconds")
+        indices = " ".join(map(str, it.gpus))
+        cells = (at, it.job_id, it.job_name, it.attempt, it.user, indices, it.signal, it.seconds)
+        named = dict(zip(_HANDBACK_COLUMNS, cells, strict=True))
+        rows.append({"kind": "handback", "name": it.node, "gpus": len(it.gpus), **named})
+    writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, float):
+        return f"{value:.6f}"
+    return as_cell(value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""Credentials, broker logins and tokens for the web page."""

@@ -1,0 +1,97 @@
+"""What GPUs did, and what lending came to. All hours are GPU-hours, and all times Unix seconds."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sublet.contracts.base import Versioned
+from sublet.contracts.gpus import GpuState
+from sublet.contracts.leases import OwnerSignal
+
+
+class Hours(Struct, frozen=True, kw_only=True):
+    """Each of the first three includes the next. Useful and wasted hours are parts of the lent ones."""
+
+    name: str
+    # These are null for a user.
+    gpus: int | None = None
+    simulated: bool | None = None
+    idle_gpu_hours: float | None = None
+    harvestable_gpu_hours: float | None = None
+    lent_gpu_hours: float
+    useful_gpu_hours: float
+    wasted_gpu_hours: float
+    # With a price: what the useful hours, and all the harvestable ones, would have cost.
+    useful_value: float | None = None
+    harvestable_value: float | None = None
+
+
+class Handback(Struct, frozen=True, kw_only=True):
+    at: float
+    node: str
+    gpus: tuple[int, ...]
+    job_id: str
+    job_name: str | None
+    attempt: int
+    user: str
+    signal: OwnerSignal
+    # From the signal until the memory was back. Null if the node has not said so.
+    seconds: float | None
+
+
+class HandbackTimes(Struct, frozen=True, kw_only=True):
+    signal: OwnerSignal
+    count: int
+    unconfirmed: int
+    median_seconds: float | None
+    slowest_seconds: float | None
+
+
+class Report(Versioned, frozen=True, kw_only=True):
+    """What `sublet report` prints."""
+
+    since: float
+    until: float
+    # Whose jobs are counted. Null is everybody's.
+    user: str | None
+    price: float | None
+    total: Hours
+    nodes: tuple[Hours, ...]
+    users: tuple[Hours, ...]
+    handback_times: tuple[HandbackTimes, ...]
+    handbacks: tuple[Handback, ...]
+    # Whether history covers the whole period. If not, a note says what is missing.
+    complete: bool
+    notes: tuple[str, ...]
+
+
+# `evicted` is any end that was not the job's own doing. `stopped` is a failure, a cancel or its time limit.
+UseOutcome = Literal["running", "succeeded", "evicted", "stopped"]
+
+
+class Transition(Struct, frozen=True, array_like=True):
+    """A GPU's event, in short."""
+
+    node: str
+    index: int
+    at: float
+    state: GpuState
+    idle_seconds: float | None
+
+
+class Use(Struct, frozen=True, array_like=True):
+    """An attempt's time on one node, in short."""
+
+    job_id: str
+    # Like the last two fields, given once for an attempt across nodes.
+    job_name: str | None
+    attempt: int
+    user: str
+    node: str
+    gpus: tuple[int, ...]
+    started_at: float
+    ended_at: float | None
+    outcome: UseOutcome
+    # Of an attempt across nodes, only on the node whose owner came back.
+    owner_signal: OwnerSignal | None = None
+    handback_seconds: float | None = None

@@ -1,0 +1,59 @@
+"""What commands print that no service sends: checks, members, `sublet top` and `sublet trace`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from sublet.contracts.credentials import Role
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.jobs import Job, JobState
+
+
+class Check(Struct, frozen=True):
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str | None = None
+
+
+class Listed(Struct, frozen=True):
+    """A member of the fleet, and where the admin's folder keeps its credentials."""
+
+    name: str
+    role: Role
+    folder: str
+
+
+Phase = Literal["queued", "starting", "running", "hand-back", "forgotten"]
+
+
+class Overview(Struct, frozen=True, kw_only=True):
+    """The fleet, and the newest of the unfinished jobs that the caller may see, oldest first."""
+
+    at: float
+    gpus: tuple[Gpu, ...]
+    running: tuple[Job, ...]
+    queued: tuple[Job, ...]
+    more_running: bool = False
+    more_queued: bool = False
+
+
+class Span(Struct, frozen=True, kw_only=True):
+    """`forgotten` is the time before the oldest attempt that the record keeps."""
+
+    phase: Phase
+    attempt: int | None = None
+    # From the submission.
+    offset_seconds: float
+    seconds: float
+    ongoing: bool = False
+    detail: str = ""
+
+
+class Lifecycle(Struct, frozen=True, kw_only=True):
+    id: str
+    state: JobState
+    trace_id: str
+    submitted_at: float
+    seconds: float
+    spans: tuple[Span, ...]

@@ -1,0 +1,1 @@
+"""What every service's process needs: start-up and HTTP."""

@@ -1,0 +1,147 @@
+"""What every service's process does around its own work.
+
+A supervisor starts it with its `StartupMessage` as JSON on standard input. It answers with one line on
+standard output, `{"metrics_url": ...}` when it is ready or `{"error": ...}`, and logs to standard error.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import gc
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import msgspec
+from msgspec import Struct
+
+from sublet.contracts.credentials import Credentials
+from sublet.errors import SubletError
+from sublet.host.event_loop import first_of
+from sublet.telemetry import logs
+from sublet.telemetry.tracing import Tracer
+
+if TYPE_CHECKING:
+    from sublet.config.schema import Config
+
+log = logging.getLogger(__name__)
+
+# The exit code for a problem that a restart would not mend (EX_CONFIG).
+EXIT_FOR_GOOD = 78
+# These are no bug of Sublet's, and a restart may get past them.
+_MACHINES_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EIO)
+
+
+class StartupMessage(Struct, frozen=True, kw_only=True):
+    """From a supervisor to a service. They travel by pipe, since an environment can be read."""
+
+    # From `Config.for_services`.
+    config_json: str
+    credentials: Credentials | None
+    supervisor_id: str
+    # Under `sublet up`, where the node's user is also the only submitter.
+    personal: bool = False
+    # Files that a guest must not read.
+    secret_files: tuple[str, ...] = ()
+
+
+class Context(NamedTuple):
+    config: Config
+    credentials: Credentials | None
+    supervisor_id: str
+    personal: bool
+    secret_files: tuple[str, ...]
+    tracer: Tracer
+    # Set on SIGTERM.
+    stopping: asyncio.Event
+    # Tells the supervisor, with any further facts as keywords.
+    ready: Callable[..., None]
+
+
+def _settings(config_json: str) -> Config:
+    """The supervisor has checked them, so a service spares itself pydantic: a quarter of its memory and start-up."""
+    given = json.loads(config_json)
+    token = given.pop("token")
+    sections = {name: _Section(**given[name]) for name in given.pop("sections")}
+    return cast("Config", _Section(**given | sections, token=lambda: token))
+
+
+class _Section(SimpleNamespace):
+    def __init__(self, **values: object) -> None:
+        super().__init__(**{name: tuple(it) if isinstance(it, list) else it for name, it in values.items()})
+
+
+def _tell_supervisor(**news: str) -> None:
+    print(json.dumps(news), flush=True)
+
+
+async def _crash_on_callback_error() -> None:
+    """State is suspect after a bug in a callback. A restart is safe, and carrying on is not."""
+    crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def handle(_: object, details: dict[str, Any]) -> None:
+        error = details.get("exception")
+        if error and "future" not in details and "protocol" not in details and not crashed.done():
+            crashed.set_exception(error)
+        else:
+            log.warning(details["message"], exc_info=error)
+
+    asyncio.get_running_loop().set_exception_handler(handle)
+    await crashed
+
+
+def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> None:
+    # A supervisor, which imports this module too, does without these.
+    import uvloop
+
+    from sublet.telemetry import metrics
+
+    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=StartupMessage)
+    config = _settings(orders.config_json)
+    logs.start(name, config.log_level, config.log_format)
+    # Threads write logs and answer scrapes. None may hold the interpreter for the default 5 ms.
+    sys.setswitchinterval(0.001)
+    # Next to nothing here makes cycles, and a full collection over a large queue stalls everything.
+    gc.freeze()
+    gc.set_threshold(10_000, 20, 100)
+
+    async def main() -> None:
+        stopping = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        port = getattr(config.ports, name, None)  # an HTTP service has its metrics among its routes
+        facts = (
+            {} if port is None else {"metrics_url": metrics.serve(config.metrics_host, port, config.token())}
+        )
+        ready = partial(_tell_supervisor, **facts)
+        context = Context(
+            config,
+            orders.credentials,
+            orders.supervisor_id,
+            orders.personal,
+            orders.secret_files,
+            Tracer(name),
+            stopping,
+            ready,
+        )
+        await first_of(_crash_on_callback_error(), serve(context))
+
+    try:
+        uvloop.run(main())
+    except SubletError as error:
+        log.error("cannot run", extra={"error": str(error)})
+        _tell_supervisor(error=str(error))
+        sys.exit(EXIT_FOR_GOOD)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in _MACHINES_FAULTS:
+            log.error("cannot go on", extra={"error": str(error)})
+            _tell_supervisor(error=f"the {name} cannot go on: {error}")
+        else:
+            log.exception("crashed")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The local Linux machine: paths, files, processes, cgroups and sockets."""

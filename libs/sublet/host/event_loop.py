@@ -1,0 +1,62 @@
+"""Helpers for asyncio: the clock, waiting, threads and racing tasks."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sublet.contracts.base import Now
+
+if TYPE_CHECKING:
+    pass
+
+_T = TypeVar("_T")
+_CANCEL_AGAIN_SECONDS = 3
+
+
+def now() -> Now:
+    return Now(time.monotonic(), time.time())
+
+
+async def pause(wake: asyncio.Event, seconds: float) -> None:
+    """Sleep, but no longer than until `wake` is set. Clears it."""
+    timer = asyncio.get_running_loop().call_later(seconds, wake.set)
+    try:
+        await wake.wait()
+    finally:
+        timer.cancel()
+    wake.clear()
+
+
+def in_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
+    """A thread of its own, so that a call that hangs holds up no other, nor the service's exit."""
+    future: Future[_T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+async def first_of(*work: Coroutine[Any, Any, object]) -> None:
+    """Run these together until one returns or raises, then cancel the others."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
+    for task in tasks:  # only the first error is raised, and the others are not worth a warning
+        task.add_done_callback(lambda it: it.cancelled() or it.exception())
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        # Before Python 3.12, `wait_for` swallows a cancellation that comes together with its result.
+        while left := [task for task in tasks if task.cancel()]:
+            await asyncio.wait(left, timeout=_CANCEL_AGAIN_SECONDS)
+    for task in done:
+        task.result()

@@ -1,0 +1,1 @@
+"""How users describe a job: options, job files, arrays and layouts."""

@@ -1,0 +1,152 @@
+"""`sublet doctor`: what is wrong with this host's part in a cluster, and how to mend it."""
+
+import asyncio
+import os
+import re
+import shutil
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sublet.auth import logins
+from sublet.bus import server_info
+from sublet.bus.connection import Bus
+from sublet.bus.server_info import BrokerInfo
+from sublet.client.aio import AsyncClient
+from sublet.config.schema import Config
+from sublet.contracts.cli_output import Check
+from sublet.contracts.credentials import Credentials
+from sublet.errors import SubletError
+from sublet.units import format_duration, format_size, plural
+from sublet_executor.guests import accounts, lease_cgroups, resource_limits
+from sublet_sensor.drivers import nvml
+from sublet_sensor.service import open_driver
+from sublet_supervisor.broker.nats_binary import OLDEST_FOR_A_CLUSTER
+
+_SKEW_SECONDS = 2.0
+_LOW_DISK_BYTES = 2**30
+
+
+async def _driver(config: Config, is_node: bool) -> Check:
+    if config.node.simulate:
+        return Check("driver", "ok", plural(config.node.simulate, "simulated GPU"))
+    try:
+        return Check("driver", "ok", plural(await open_driver(nvml.Nvml(), seconds=10), "GPU"))
+    except SubletError as error:
+        problem, _, fix = str(error).partition("; ")
+        return Check("driver", "fail" if is_node else "warn", problem, f"a node needs NVIDIA's driver; {fix}")
+
+
+def _host(config: Config, is_node: bool) -> Iterator[Check]:
+    if not nvml.in_private_pid_namespace():
+        yield Check("pid namespace", "ok", "the host's")
+    elif config.node.simulate or config.harvest.lend_in_pid_namespace:
+        yield Check("pid namespace", "ok", "private, which these settings allow")
+    else:
+        fix = "run with the host's: docker run --pid=host, or hostPID: true"
+        yield Check("pid namespace", "fail" if is_node else "warn", "private, so owners cannot be seen", fix)
+    delegate = "run the node from the systemd unit in deploy/, which has Delegate=yes, on Linux 5.14 or later"
+    if probe := lease_cgroups.create(f"doctor-{os.getpid()}"):
+        lease_cgroups.remove(probe)
+        if lacking := resource_limits.lacking():
+            detail = f"guests are contained, but {', '.join(lacking)} cannot be capped by the kernel"
+            yield Check("cgroups", "warn", detail, delegate)
+        else:
+            yield Check("cgroups", "ok", "guests are contained and capped")
+    else:
+        yield Check(
+            "cgroups", "warn", "none may be made here, so keepers alone contain and cap guests", delegate
+        )
+    if is_node and config.harvest.allow_exec:
+        try:
+            accounts.GuestAccounts(config, personal=False, on_a_bus=True, secret_files=())
+            yield Check("guests", "ok", "their accounts and sandbox are in order")
+        except SubletError as error:
+            yield Check("guests", "fail", *str(error).split("; ", 1))
+
+
+def judge_brokers(found: Sequence[BrokerInfo], expected: int) -> Iterator[Check]:
+    names = ", ".join(f"{it.name} {it.version}" for it in found)
+    old = [it for it in found if tuple(map(int, re.findall(r"\d+", it.version)[:3])) < OLDEST_FOR_A_CLUSTER]
+    if len(found) < expected:
+        majority = 2 * len(found) > expected
+        fix = "start the others with sublet broker, and open their route ports (each broker's port plus 2000) to each other"
+        yield Check(
+            "broker", "warn" if majority else "fail", f"{len(found)} of {expected} answer: {names}", fix
+        )
+    elif old and expected > 1:
+        yield Check(
+            "broker", "fail", names, "upgrade to 2.10.23 or newer: some before it lose streams when killed"
+        )
+    else:
+        yield Check("broker", "ok", names)
+    if off := [it.name for it in found if not it.storing]:
+        yield Check(
+            "fsync", "fail", f"{', '.join(off)} stores nothing", "free its disk; it then restarts by itself"
+        )
+    elif lazy := [it.name for it in found if not it.syncs_each_write]:
+        detail = f"a power cut would lose jobs that {', '.join(lazy)} acknowledged"
+        yield Check("fsync", "fail", detail, "set jetstream { sync_interval: always }, as sublet broker does")
+    elif found:
+        yield Check("fsync", "ok", "every write is synced")
+    for worst in sorted(found, key=lambda it: abs(it.clock_skew_seconds))[-1:]:
+        detail = f"{format_duration(abs(worst.clock_skew_seconds))} from {worst.name}"
+        if abs(worst.clock_skew_seconds) > _SKEW_SECONDS:
+            yield Check(
+                "clock", "warn", detail, "run chrony or another NTP client; only the times shown are affected"
+            )
+        else:
+            yield Check("clock", "ok", detail)
+
+
+async def _cluster(credentials: Credentials, file: str | None) -> list[Check]:
+    try:
+        bus = await Bus.connect(credentials, "doctor")
+    except SubletError as error:
+        problem, _, fix = str(error).partition("; ")
+        if fix:
+            return [Check("credentials", "fail", problem, fix)]
+        return [
+            Check("broker", "fail", problem, "start it with sublet broker or sublet up, and open its port")
+        ]
+    try:
+        checks = [
+            Check(
+                "credentials", "ok", f"{credentials.user}, {'over TLS' if credentials.ca else 'without TLS'}"
+            )
+        ]
+        if file and stat.S_IMODE(os.stat(file).st_mode) & 0o077:
+            checks = [Check("credentials", "fail", f"others can read {file}", f"chmod 600 {file}")]
+        elif not bus.authenticated:
+            checks = [Check("credentials", "fail", "the broker asks for none", "set it up with sublet init")]
+        checks += judge_brokers(await server_info.survey(bus), bus.replicas)
+    finally:
+        await bus.close()
+    if (credentials.user or "").startswith(logins.USER_PREFIX):
+        async with AsyncClient(credentials=credentials) as client:
+            try:
+                checks.append(Check("scheduler", "ok", f"sees {plural(len(await client.gpus()), 'GPU')}"))
+            except SubletError:
+                checks.append(Check("scheduler", "fail", "none answers", "start one with sublet scheduler"))
+    return checks
+
+
+def _disk(folder: Path) -> Check:
+    free = shutil.disk_usage(folder).free
+    detail = f"{format_size(free)} free in {folder}"
+    return (
+        Check("disk", "ok", detail) if free > _LOW_DISK_BYTES else Check("disk", "warn", detail, "free some")
+    )
+
+
+async def examine(
+    config: Config, credentials: Credentials | None, file: str | None, store: Path | None
+) -> list[Check]:
+    is_node = config.harvest.enabled
+    checks = [await _driver(config, is_node), *await asyncio.to_thread(lambda: list(_host(config, is_node)))]
+    if credentials:
+        checks += await _cluster(credentials, file)
+    else:
+        fix = "give --config, set SUBLET_CREDENTIALS, or start one with sublet up"
+        checks.append(Check("credentials", "warn", "there is no cluster to check", fix))
+    return checks + ([_disk(store)] if store and store.is_dir() else [])

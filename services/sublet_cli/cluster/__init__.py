@@ -1,1 +1,0 @@
-"""Running services: the broker, and a supervisor that keeps processes alive."""

@@ -1,0 +1,1 @@
+"""Commands that start without loading the argument parser."""

@@ -1,0 +1,1 @@
+"""Commands' results as text for a person."""

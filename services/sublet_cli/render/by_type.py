@@ -1,0 +1,95 @@
+"""Chooses the text for a command's result, by the result's type."""
+
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from sublet.console import inert
+from sublet.contracts.accounting import Report
+from sublet.contracts.backup import BackupEnd
+from sublet.contracts.cli_output import Check, Listed
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.health import Pulse
+from sublet.contracts.jobs import Job
+from sublet.contracts.layouts import Plan
+from sublet.contracts.owner_api import Claim
+from sublet.contracts.placement import Replay
+from sublet.contracts.scheduler_api import Cancelled, Drains, Explanation, Status
+from sublet.units import plural
+from sublet_cli.render.fleet import gpu_row, health_row, pulse_finding, pulse_row, services_table
+from sublet_cli.render.jobs import explanation_parts, job_details, job_row, plan_table
+from sublet_cli.render.report import replay_table
+from sublet_cli.render.tables import comma_separated, date_and_time, put, state, table, time_since
+
+
+def show(data: object, view: str = "") -> None:
+    for part in _parts(data, view):
+        put(Text(inert(part)) if isinstance(part, str) else part)
+
+
+def _parts(data: Any, view: str) -> list[Table | str]:
+    if view.startswith("policies"):
+        from sublet_cli.render import policies
+
+        return policies.parts(data, view)
+    match data:
+        case Job():
+            return job_details(data)
+        case Report():
+            from sublet_cli.render import report
+
+            return report.parts(data)
+        case Replay():
+            return replay_table(data)
+        case Plan():
+            return plan_table(data)
+        case Explanation():
+            return explanation_parts(data)
+        case Status():
+            return [services_table(data)]
+        case Cancelled(job_ids=ids):
+            shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
+            return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
+        case Drains():
+            lines = [
+                f"{data.node if it.gpu is None else f'GPU {it.gpu} of {data.node}'} is {it.reason}"
+                + "; its driver is let go once its job has left" * it.detach
+                + (f" (to lift it: sublet undrain {data.node}{'' if it.gpu is None else f' --gpu {it.gpu}'})")
+                for it in data.drains
+            ]
+            return [*lines] or [f"nothing on {data.node} is drained"]
+        case BackupEnd():
+            also = f", with {plural(data.violations, 'violation')}" if data.violations else ""
+            return [f"{plural(data.jobs, 'job')} and {plural(data.output_chunks, 'piece')} of output{also}"]
+        case Listed():
+            return [f"added {data.role} {data.name}; hand over {data.folder}"]
+        case [Listed(), *_]:
+            return [table(["NAME", "ROLE", "FOLDER"], ([it.name, it.role, it.folder] for it in data))]
+        case [Check(), *_]:
+            checks = (
+                [it.name, state(it.status), it.detail + (f". To mend: {it.fix}" if it.fix else "")]
+                for it in data
+            )
+            return [table(["CHECK", "RESULT", "DETAIL"], checks)]
+        case Claim():
+            return [f"broke claim {data.id} of {data.user} (PID {data.pid})"]
+        case [Job(), *_]:
+            return [table(["ID", "STATE", "TRIES", "TIME", "NAME", "REASON"], map(job_row, data))]
+        case Pulse():
+            return [table(["GPU", "MODEL", "RESULT", "COPY", "DETAIL"], map(pulse_row, data.gpus))]
+        case [Pulse(), *_]:
+            past = (
+                [date_and_time(it.at), it.node, gpu.index, it.trigger, state(gpu.outcome), pulse_finding(gpu)]
+                for it in data
+                for gpu in it.gpus
+            )
+            return [table(["WHEN", "NODE", "GPU", "WHY", "RESULT", "DETAIL"], past)]
+        case [Gpu(), *_] if view == "health":
+            return [table(["NODE", "GPU", "HEALTH", "TEMP", "PULSED", "DETAIL"], map(health_row, data))]
+        case [Gpu(), *_]:
+            return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(gpu_row, data))]
+        case [Claim(), *_]:
+            rows = ([it.id, it.user, it.pid, time_since(it.since), comma_separated(it.gpus)] for it in data)
+            return [table(["ID", "USER", "PID", "HELD FOR", "GPUS"], rows)]
+    return ["none"]

@@ -1,0 +1,73 @@
+"""GPUs, their health and a cluster's services, as text for a person."""
+
+from statistics import median
+
+from rich.table import Table
+
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.health import GpuPulse
+from sublet.contracts.scheduler_api import Status
+from sublet_cli.render.tables import state, table, time_since
+
+
+def gpu_row(gpu: Gpu) -> list[object]:
+    used, total = gpu.memory_used_bytes, gpu.memory_total_bytes
+    memory = None if used is None or total is None else f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB"
+    use = None if gpu.utilization_pct is None else f"{gpu.utilization_pct}%"
+    model = gpu.model and gpu.model.removeprefix("NVIDIA ")
+    shown_only = "".join(
+        f"; not enforced: {it.text}" for it in gpu.health.faults[:1] if not gpu.health.quarantine
+    )
+    return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason + shown_only]
+
+
+def pulse_finding(gpu: GpuPulse) -> str:
+    return f"{gpu.reason}: {gpu.detail}" if gpu.reason else gpu.detail
+
+
+def pulse_row(gpu: GpuPulse) -> list[object]:
+    speeds = [it.gb_per_second or 0 for it in gpu.copies]
+    model = gpu.model and gpu.model.removeprefix("NVIDIA ")
+    return [
+        gpu.index,
+        model,
+        state(gpu.outcome),
+        f"{median(speeds):.3g} GB/s" if speeds else None,
+        pulse_finding(gpu),
+    ]
+
+
+def health_row(gpu: Gpu) -> list[object]:
+    health, last = gpu.health, gpu.health.last_pulse
+    clears = {
+        "passes": "clears by itself",
+        "reset": "clears after a reset",
+        "person": "until cleared by hand",
+    }
+    details = [f"{it.text} ({clears[it.clears] if it.enforced else 'not enforced'})" for it in health.faults]
+    if last and not details:
+        how = {
+            "passed": "",
+            "failed": "cleared since its pulse failed: ",
+            "could_not_run": "the pulse could not run: ",
+        }
+        details.append(how[last.outcome] + last.detail)
+    word = "quarantined" if health.quarantine else "suspect" if health.faults else "ok"
+    if gpu.state == "unknown":
+        word, details = "unknown", [gpu.reason, *details]
+    return [
+        gpu.node,
+        gpu.index,
+        state(word),
+        None if health.temperature_c is None else f"{health.temperature_c} °C",
+        f"{time_since(last.at)} ago" if last else None,
+        "; ".join([*details, *health.notes]) or None,
+    ]
+
+
+def services_table(status: Status) -> Table:
+    rows = (
+        [it.name, it.node, it.pid, state("running" if it.running else "down"), it.restarts, it.metrics_url]
+        for it in status.services
+    )
+    return table(["SERVICE", "NODE", "PID", "STATE", "RESTARTS", "METRICS"], rows)

@@ -1,0 +1,127 @@
+"""Jobs, layouts and the reasons why a job waits, as text for a person."""
+
+import shlex
+import time
+
+from rich.table import Table
+from rich.text import Text
+
+from sublet.console import inert
+from sublet.contracts.base import trace_id
+from sublet.contracts.jobs import Attempt, Job
+from sublet.contracts.layouts import Layout, Plan
+from sublet.contracts.scheduler_api import Explanation
+from sublet.jobspec import arrays
+from sublet.units import format_duration, format_size, plural
+from sublet_cli.render.tables import comma_separated, date_and_time, state, table
+
+_COMMAND_COLUMNS = 32
+
+
+def _ran_for(attempt: Attempt) -> str | None:
+    return (
+        format_duration((attempt.ended_at or time.time()) - attempt.started_at)
+        if attempt.started_at
+        else None
+    )
+
+
+def job_name(job: Job) -> str:
+    return job.name or " ".join([job.command[0].rpartition("/")[2], *job.command[1:]] if job.command else "-")
+
+
+def job_row(job: Job) -> list[object]:
+    name = Text(inert(job_name(job)))
+    name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
+    last = job.attempts[-1] if job.attempts else None
+    return [
+        f"{job.id}[{job.array.size}]" if job.array else job.id,
+        state(job.state),
+        last.number if last else None if job.array else 0,
+        _ran_for(last) if last else None,
+        name,
+        job.reason,
+    ]
+
+
+def job_details(job: Job) -> list[Table | str]:
+    needs = [
+        _layout(job.layout) if job.layout else plural(job.gpus, "GPU"),
+        job.gpu_model,
+        job.gpu_memory_bytes and f"{format_size(job.gpu_memory_bytes)} free",
+    ]
+    facts = {
+        "state": state(job.state),
+        "reason": job.reason,
+        "exit code": job.exit_code,
+        "name": job.name,
+        "user": job.user,
+        "owner label": job.owner,
+        "command": shlex.join(job.command) or None,
+        "folder": job.cwd,
+        "variables": ", ".join(job.env) or None,
+        "needs": ", ".join(str(need) for need in needs if need) if job.command else None,
+        "tasks": job.array and f"{job.array.indices[:200]}; see: sublet jobs --array {job.id}",
+        "at once": job.array and job.array.limit,
+        "after": ", ".join(job.after) or None,
+        "priority": job.priority or None,
+        "key": job.key,
+        "checkpoint": job.checkpoint
+        and f"{format_size(job.checkpoint.size_bytes)}, from attempt {job.checkpoint.attempt}",
+        "time limit": format_duration(job.ttl_seconds) if job.ttl_seconds else None,
+        "retries": f"{job.retries_used} of {job.retries} used" if job.retries else None,
+        "submitted": date_and_time(job.submitted_at),
+        "ended": date_and_time(job.ended_at),
+        "trace": trace_id(job.traceparent),
+    }
+    parts: list[Table | str] = [
+        table(["JOB", job.id], (fact for fact in facts.items() if fact[1] is not None))
+    ]
+    if job.attempts:
+        parts += ["", table(["TRY", "STATUS", "TIME", "WHERE", "END"], map(_attempt_row, job.attempts))]
+    if job.attempts and (last := job.attempts[-1].parts):
+        rows = ([it.node, comma_separated(it.gpus), it.cores, arrays.as_text(it.ranks)] for it in last)
+        parts += ["", table(["NODE", "GPUS", "CORES", "RANKS"], rows)]
+    return parts
+
+
+def _layout(layout: Layout) -> str:
+    usual = Layout()
+    given = {name: getattr(layout, name) for name in Layout.__struct_fields__}
+    return ", ".join(
+        f"{name} = {value}"
+        for name, value in given.items()
+        if name == "cpu_processes" or value != getattr(usual, name)
+    )
+
+
+def plan_table(plan: Plan) -> list[Table | str]:
+    ranks = f"{plural(plan.ranks, 'MPI rank' if plan.mpi else 'rank')} of {plural(plan.threads_per_process, 'thread')}"
+    total = f"{ranks}: {plural(plan.cores, 'core')} and {plural(plan.gpus, 'GPU')}, on {plural(plan.nodes, 'node')}"
+    rows = ([number, it.cores, it.gpus, arrays.as_text(it.ranks)] for number, it in enumerate(plan.per_node))
+    parts: list[Table | str] = [total, "", table(["NODE", "CORES", "GPUS", "RANKS"], rows)]
+    if not all(it.gpus for it in plan.per_node):
+        parts += [
+            "",
+            "A node with no GPU in use still holds one, since cores are lent only along with a GPU.",
+        ]
+    return parts
+
+
+def _attempt_row(attempt: Attempt) -> list[object]:
+    back = f"; handed back in {format_duration(attempt.handback_seconds)}" if attempt.handback_seconds else ""
+    return [
+        attempt.number,
+        state(attempt.status),
+        _ran_for(attempt),
+        attempt.place,
+        attempt.detail + back or None,
+    ]
+
+
+def explanation_parts(why: Explanation) -> list[Table | str]:
+    parts: list[Table | str] = [f"job {why.id} is {why.state}: {why.reason}"]
+    if why.gpus:
+        rows = ([it.node, it.index, it.obstacle or "is free"] for it in why.gpus)
+        parts += ["", table(["NODE", "GPU", "FOR THIS JOB, IT"], rows)]
+    return parts

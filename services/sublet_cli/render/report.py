@@ -1,0 +1,94 @@
+"""The savings report and a replay's result, as text for a person."""
+
+from rich.table import Table
+
+from sublet.contracts.accounting import Hours, Report
+from sublet.contracts.placement import Replay
+from sublet.units import format_duration, plural
+from sublet_cli.render.tables import date_and_time, table
+
+
+def parts(report: Report) -> list[Table | str]:
+    priced = report.price is not None
+    # A cluster that is minutes old has only thousandths of an hour to show.
+    places = 1 if (idle := report.total.idle_gpu_hours or 0) >= 100 else 2 if idle >= 1 else 4
+
+    def lending(it: Hours) -> list[str]:
+        hours = (it.lent_gpu_hours, it.useful_gpu_hours, it.wasted_gpu_hours)
+        return [*(f"{value:,.{places}f}" for value in hours), *[f"{it.useful_value or 0:,.2f}"] * priced]
+
+    def node(it: Hours) -> list[object]:
+        idle = (f"{value or 0:,.{places}f}" for value in (it.idle_gpu_hours, it.harvestable_gpu_hours))
+        label = " (simulated)" if it.simulated and it is not report.total else ""
+        return [it.name + label, it.gpus, *idle, *lending(it)]
+
+    lent = ["LENT", "USEFUL", "WASTED", *["SAVED"] * priced]
+    sections: list[Table | str] = [
+        f"GPU-hours from {date_and_time(report.since)} to {date_and_time(report.until)}",
+        table(["NODE", "GPUS", "IDLE", "HARVESTABLE", *lent], map(node, (*report.nodes, report.total))),
+    ]
+    if report.users:
+        sections.append(table(["USER", *lent], ([it.name, *lending(it)] for it in report.users)))
+    sections += _handbacks(report) if report.handbacks else ["No owner had to take a GPU back from a guest."]
+    spaced: list[Table | str] = [part for section in sections for part in ("", section)][1:]
+    closing = list(report.notes)
+    if priced:
+        closing.insert(
+            0,
+            f"At {report.price:,.2f} a GPU-hour, useful work saved {report.total.useful_value:,.2f}. "
+            f"All the harvestable hours were worth {report.total.harvestable_value:,.2f}.",
+        )
+    return [*spaced, *[""] * bool(closing), *closing]
+
+
+def _handbacks(report: Report) -> list[Table]:
+    each = (
+        [
+            date_and_time(it.at),
+            it.node,
+            ",".join(map(str, it.gpus)),
+            it.job_id,
+            it.user,
+            it.signal,
+            _took(it.seconds),
+        ]
+        for it in report.handbacks
+    )
+    summed = (
+        [it.signal, it.count, _took(it.median_seconds), _took(it.slowest_seconds)]
+        for it in report.handback_times
+    )
+    return [
+        table(["HANDED BACK", "NODE", "GPUS", "JOB", "USER", "SIGNAL", "TOOK"], each),
+        table(["SIGNAL", "HAND-BACKS", "MEDIAN", "SLOWEST"], summed),
+    ]
+
+
+def _took(seconds: float | None) -> str:
+    return "not confirmed" if seconds is None else format_duration(seconds)
+
+
+def gpu_hours(value: float) -> str:
+    return f"{value:,.0f} GPU-hours" if value >= 100 else f"{value:.3g} GPU-hours"
+
+
+def replay_table(result: Replay) -> list[Table | str]:
+    def hours(value: float | None) -> str | None:
+        return None if value is None else format_duration(value * 3600)
+
+    facts = {
+        "idle": f"{gpu_hours(result.idle_gpu_hours)}, on {plural(result.gpus, 'GPU')} in {hours(result.hours)}",
+        "completed": gpu_hours(result.completed_gpu_hours),
+        "wasted": f"{gpu_hours(result.wasted_gpu_hours)}, in {plural(result.evictions, 'eviction')}",
+        "mean turnaround": hours(result.mean_turnaround_hours),
+    }
+    rows = (
+        [format_duration(it.length_seconds), it.submitted, it.completed, hours(it.mean_turnaround_hours)]
+        for it in result.lengths
+    )
+    heading = ["POLICY", f"{result.policy}, at load {result.load:g}"]
+    return [
+        table(heading, facts.items()),
+        "",
+        table(["LENGTH", "SUBMITTED", "COMPLETED", "TURNAROUND"], rows),
+    ]

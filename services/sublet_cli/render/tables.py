@@ -1,0 +1,87 @@
+"""Tables and the cells that all of them use."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
+
+from rich.console import Console, RenderableType
+from rich.segment import Segment, Segments
+from rich.table import Table
+from rich.text import Text
+
+from sublet.console import inert
+from sublet.units import format_duration
+
+COLOURS = {
+    "harvestable": "green",
+    "succeeded": "green",
+    "released": "green",
+    "ok": "green",
+    "passed": "green",
+    "suspect": "yellow",
+    "could_not_run": "yellow",
+    "warn": "yellow",
+    "leased": "cyan",
+    "running": "cyan",
+    "idle": "yellow",
+    "queued": "yellow",
+    "preempted": "yellow",
+    "busy": "magenta",
+    "claimed": "magenta",
+    "cancelled": "dim",
+}
+_LEAST_WRAPPED_COLUMNS = 12
+
+
+def state(word: str) -> Text:
+    return Text(word, COLOURS.get(word, "red"))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Only the last column wraps. Cells are text, never markup."""
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    cells = [
+        [cell if isinstance(cell, Text) else Text("-" if cell is None else inert(str(cell))) for cell in row]
+        for row in rows
+    ]
+    for heading in headings[:-1]:
+        grid.add_column(heading, no_wrap=True)
+    grid.add_column(headings[-1], overflow="fold")
+    for row in cells:
+        grid.add_row(*row)
+    return grid
+
+
+def put(part: RenderableType, width_in_a_file: int = 10_000) -> None:
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else width_in_a_file)
+    with console.capture() as captured:
+        console.print(Segments(_laid_out(part, console)) if isinstance(part, Table) else part, crop=False)
+    print("\n".join(line.rstrip(" ") for line in captured.get().rstrip("\n").split("\n")))
+
+
+def _laid_out(grid: Table, console: Console) -> Iterator[Segment]:
+    """Rich's own layout takes seconds over a large fleet, and on a narrow terminal cuts figures and drops columns."""
+    columns = [[Text(str(it.header), "bold"), *cast(Iterable[Text], it.cells)] for it in grid.columns]
+    widths = [max(cell.cell_len for cell in column) + 2 for column in columns[:-1]]
+    room = console.width - sum(widths)
+    for *cells, last in zip(*columns, strict=True):
+        for cell, width in zip(cells, widths, strict=True):
+            yield Segment(cell.plain, console.get_style(cell.style) if cell.style else None)
+            yield Segment(" " * (width - cell.cell_len))
+        lines = last.wrap(console, room) if _LEAST_WRAPPED_COLUMNS <= room < last.cell_len else [last]
+        text = ("\n" + " " * sum(widths)).join(line.plain for line in lines)
+        yield Segment(text, console.get_style(last.style) if last.style else None)
+        yield Segment.line()
+
+
+def comma_separated(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+def time_since(moment: float) -> str:
+    return format_duration(time.time() - moment)
+
+
+def date_and_time(moment: float | None) -> str | None:
+    return None if moment is None else time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))

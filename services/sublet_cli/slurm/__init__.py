@@ -1,1 +1,0 @@
-"""What slurmd runs on a node: the prolog, the epilog and the health check."""

@@ -1,1 +1,0 @@
-"""Views that are drawn to fit the terminal."""

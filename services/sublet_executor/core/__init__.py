@@ -1,0 +1,1 @@
+"""The executor's decisions, with no I/O and no clock."""

@@ -1,0 +1,452 @@
+"""Everything an executor decides: which grants to take, whom to evict, and when a claim is met.
+
+Each public method takes one event and the time, and returns what to do about it.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sublet.contracts.base import Now
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.leases import (
+    Drain,
+    ExecutorStatus,
+    Grant,
+    HeldLease,
+    Launch,
+    LeaseCommand,
+    OwnerSignal,
+    Recorded,
+    Release,
+    Renew,
+    SetBreaker,
+    SetDrains,
+    Start,
+)
+from sublet.contracts.owner_api import DeviceView
+from sublet.contracts.sensor_link import STALE_READING_SECONDS, Offered, Reading, StartPulse
+from sublet_executor.core import devices, lease
+from sublet_executor.core.lease import Cause, Effect, Lease, LeaseRules, Stop
+
+MAX_GRANT_AGE_SECONDS = 30.0
+# A new executor waits this long for the sensor before it tells a claim that the GPUs are empty.
+FIRST_READING_SECONDS = 2.0
+# An event this young always evicts, however short the idle window.
+_FRESH_EVENT_SECONDS = 2.0
+
+
+class NodeClaim(Struct, kw_only=True):
+    """A claim, as the node knows it."""
+
+    who: str
+    view: DeviceView
+    selection: devices.Selection
+    evicted: int = 0
+    pid: int = 0
+    # GPUs that its own process is lending for now.
+    lent: frozenset[str] = frozenset()
+
+    @property
+    def uuids(self) -> frozenset[str]:
+        return self.selection.uuids - self.lent
+
+
+class NodeState:
+    def __init__(self, rules: LeaseRules, start_id: str, dev_filesystem: int, now: Now) -> None:
+        self.leases: dict[str, Lease] = {}
+        self.claims: dict[str, NodeClaim] = {}
+        self.owner_seen_at: dict[str, float] = {}
+        self.offered: dict[str, Offered] = {}
+        # GPUs that another Sublet on this machine may be lending, each with the reason to show.
+        self.withheld: dict[str, str] = {}
+        self.drains: tuple[Drain, ...] = ()
+        self.overruled: tuple[str, ...] = ()
+        self.epoch = 0
+        self.gpu_count = 0
+        self.cores: int | None = None
+        self._rules = rules
+        self._start_id = start_id
+        self._dev_filesystem = dev_filesystem
+        self._began = now.clock
+        self._readings: dict[str, Reading] = {}
+        self._sensor_present = False
+        self._closing = False
+        # Every lease id that has had its answer, and when it may be forgotten: once its outcome is
+        # recorded, and any copy of its grant would be refused as stale.
+        self._answered: dict[str, float | None] = {}
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [reading.gpu for reading in self._readings.values()]
+
+    def indices(self, uuids: Iterable[str]) -> tuple[int, ...]:
+        return tuple(sorted(self._readings[uuid].gpu.index for uuid in uuids if uuid in self._readings))
+
+    def shown(self, now: Now) -> Iterator[Gpu]:
+        """The latest readings, less what has since stopped being true."""
+        for uuid, reading in self._readings.items():
+            gpu = reading.gpu
+            if holder := next((it for it in self.leases.values() if uuid in it.held), None):
+                gpu = replace(
+                    gpu, lease_id=holder.id, state="leased" if gpu.state == "harvestable" else gpu.state
+                )
+            if not self._fresh(uuid, now) and reading.readable:
+                gpu = replace(
+                    gpu,
+                    state="unknown",
+                    reason="its readings stopped",
+                    utilization_pct=None,
+                    idle_seconds=None,
+                )
+            yield gpu
+
+    def status(self, pid: int, now: Now) -> ExecutorStatus:
+        return ExecutorStatus(
+            start_id=self._start_id,
+            pid=pid,
+            node_clock=now.clock,
+            lending=self._rules.lending and not self._closing,
+            renews=self._rules.renew,
+            max_lease_ttl_seconds=self._rules.max_lease_ttl_seconds,
+            leases=tuple(
+                HeldLease(
+                    it.id, tuple(sorted(it.held)), it.phase_name, it.direct, len(it.cores), it.rendezvous
+                )
+                for it in self.leases.values()
+            ),
+            overruled=self.overruled,
+            cores=self.cores,
+        )
+
+    # The scheduler.
+
+    def remember(self, lease_ids: Iterable[str]) -> None:
+        """Leases whose outcomes an earlier executor left to be delivered."""
+        self._answered.update(dict.fromkeys(lease_ids))
+
+    def command(self, command: LeaseCommand, now: Now) -> list[Effect]:
+        if command.epoch < self.epoch:
+            return []
+        self.epoch = command.epoch
+        match command:
+            case Grant(lease_id=lease_id) if lease_id not in self._answered:
+                self._answered[lease_id] = None
+                if refusal := self._refusal(command, now):
+                    return [lease.never_ran(lease_id, refusal, now)]
+                return self.begin(command, now)
+            case Start(lease_id=lease_id):
+                return self.step(lease_id, lease.AllReserved(command.rendezvous), now)
+            case SetDrains(drains=drains):
+                return self.drain(drains, now)
+            case SetBreaker(overruled=overruled):
+                self.overruled = overruled
+            case Renew(start_id=self._start_id):
+                renewed = lease.Renewed(command.node_clock + command.duration_seconds)
+                return [effect for it in command.lease_ids for effect in self.step(it, renewed, now)]
+            case Release(lease_id=lease_id):
+                if lease_id not in self._answered:
+                    self._answered[lease_id] = None
+                    return [lease.never_ran(lease_id, Cause("released", "cancelled", command.detail), now)]
+                return self.release(lease_id, command.detail, now)
+            case Recorded(lease_id=lease_id):
+                self._answered[lease_id] = now.clock + MAX_GRANT_AGE_SECONDS
+        return []
+
+    def drain(self, drains: tuple[Drain, ...], now: Now) -> list[Effect]:
+        self.drains, effects = drains, []
+        for it in list(self.leases.values()):
+            for drain in drains:
+                if any(map(drain.covers, self.indices(it.held))) and (drain.detach or not it.pulse):
+                    stop = Stop(Cause("preempted", "drained", drain.reason), self._rules.stop_grace_seconds)
+                    effects += self.step(it.id, stop, now)
+        return effects
+
+    def direct_grant(
+        self, lease_id: str, launch: Launch, index: int | None, ttl_seconds: float | None, now: Now
+    ) -> Grant | str:
+        """A grant of the node's own making, on the GPU named or the one idle longest. Or why there is none."""
+        seconds = min(ttl_seconds or math.inf, self._rules.max_lease_ttl_seconds)
+        problem = f"there is no GPU {index}" if index is not None else "no GPU has been read yet"
+        for gpu in sorted(self.gpus, key=lambda gpu: (-(gpu.idle_seconds or 0), gpu.index)):
+            if index in (None, gpu.index):
+                grant = self._own_grant(lease.DIRECT_EPOCH, lease_id, (gpu.uuid,), launch, seconds, now)
+                if not (refusal := self._refusal(grant, now)):
+                    return grant
+                problem = refusal.detail if index is not None else f"no GPU is harvestable ({refusal.detail})"
+        return problem
+
+    def pulse_grant(self, asked: StartPulse, python: str, now: Now) -> Grant | str:
+        """The sensor has judged the GPUs free. All that is left to check is what it has not heard yet."""
+        for uuid in asked.gpus:
+            if self._closing or not self._fresh(uuid, now):
+                return "the node is stopping, or cannot see the GPU"
+            if uuid in self.withheld:
+                return self.withheld[uuid]
+            if any(uuid in it.held for it in self.leases.values()):
+                return "a guest came first"
+            claimed = any(uuid in hold.uuids for hold in self.claims.values())
+            if claimed or self.owner_seen_at.get(uuid, -math.inf) >= asked.decided_at:
+                return "the owner came first"
+        # The process ends itself when a step hangs. This is for one that is stuck too deep for that.
+        seconds = 2 * asked.timeout_seconds + 3 * len(asked.gpus) * (asked.runs + len(asked.gpus))
+        launch = Launch(job_id="pulse", attempt=1, user="", command=asked.command(python))
+        return self._own_grant(lease.PULSE_EPOCH, asked.lease_id, asked.gpus, launch, seconds, now)
+
+    def _own_grant(
+        self, epoch: int, lease_id: str, gpus: tuple[str, ...], launch: Launch, seconds: float, now: Now
+    ) -> Grant:
+        return Grant(
+            epoch,
+            lease_id=lease_id,
+            gpus=gpus,
+            launch=launch,
+            start_id=self._start_id,
+            node_clock=now.clock,
+            duration_seconds=seconds,
+            time_limit_seconds=seconds,
+        )
+
+    def begin(self, grant: Grant, now: Now) -> list[Effect]:
+        cores = self._free_cores()[: _cores_for(grant)] if grant.launch.ranks else ()
+        self.leases[grant.lease_id], effects = lease.begin(grant, self._rules, now, cores)
+        return effects
+
+    def _free_cores(self) -> tuple[int, ...]:
+        taken = {core for it in self.leases.values() for core in it.cores}
+        return tuple(core for core in range(self.cores or 0) if core not in taken)
+
+    def release(self, lease_id: str, detail: str, now: Now) -> list[Effect]:
+        return self.step(
+            lease_id, Stop(Cause("released", "cancelled", detail), self._rules.stop_grace_seconds), now
+        )
+
+    def _refusal(self, grant: Grant, now: Now) -> Cause | None:
+        if grant.start_id != self._start_id:  # the executor before this one may have run it
+            return Cause("failed", "lost", "the node's executor restarted")
+        problem = None
+        if not self._rules.lending or self._closing:
+            problem = "the node is not lending"
+        elif not 0 <= now.clock - grant.node_clock <= MAX_GRANT_AGE_SECONDS:
+            problem = "the grant arrived too late"
+        elif not grant.gpus or len(set(grant.gpus)) != len(grant.gpus):
+            problem = "the grant must name each of its GPUs once"
+        elif grant.launch.ranks and _cores_for(grant) > len(self._free_cores()):
+            problem = "too few of its cores are free"
+        for uuid in grant.gpus:
+            problem = problem or self._unavailable(uuid, now)
+        return Cause("failed", "refused", problem) if problem else None
+
+    def _unavailable(self, uuid: str, now: Now) -> str | None:
+        reading = self._fresh(uuid, now)
+        if reading is None:
+            return f"there is no fresh reading of {uuid}"
+        gpu = reading.gpu
+        if any(uuid in other.held for other in self.leases.values()) or reading.guests:
+            return f"GPU {gpu.index} has a guest"
+        if any(drain.covers(gpu.index) for drain in self.drains):
+            return f"GPU {gpu.index} is drained"
+        if any(uuid in hold.uuids for hold in self.claims.values()):
+            return f"GPU {gpu.index} is claimed"
+        if uuid in self.withheld:
+            return f"GPU {gpu.index}: {self.withheld[uuid]}"
+        if gpu.lendable_in_seconds != 0:
+            return f"GPU {gpu.index}: {gpu.reason}"
+        # What came before an offer is for the sensor to weigh: it knows whose processes are there.
+        seen_at, offer = self.owner_seen_at.get(uuid, -math.inf), self.offered.get(uuid)
+        if now.clock - seen_at < self._rules.idle_window_seconds and not (offer and seen_at <= offer.since):
+            return f"the owner of GPU {gpu.index} was just there"
+        return None
+
+    # The guests.
+
+    def step(self, lease_id: str, event: lease.Event, now: Now) -> list[Effect]:
+        if lease_id not in self.leases:
+            return []
+        after, effects = lease.step(self.leases[lease_id], event, self._rules, now)
+        if after is None:
+            del self.leases[lease_id]
+        else:
+            self.leases[lease_id] = after
+        return effects
+
+    def tick(self, now: Now) -> list[Effect]:
+        effects = []
+        for it in list(self.leases.values()):
+            if not all(self._fresh(uuid, now) for uuid in it.grant.gpus):
+                effects += self.step(it.id, _blind("its readings stopped"), now)
+            effects += self.step(it.id, lease.Tick(), now)
+        self._answered = {
+            lease_id: until
+            for lease_id, until in self._answered.items()
+            if until is None or until >= now.clock or lease_id in self.leases
+        }
+        return effects
+
+    def evict_all(self, why: str, now: Now) -> list[Effect]:
+        """For a node that could not tell if an owner had come."""
+        stop = Stop(Cause("preempted", "executor_stalled", why))
+        return [effect for it in list(self.leases) for effect in self.step(it, stop, now)]
+
+    def close(self, now: Now) -> list[Effect]:
+        """Take no more grants, and stop every guest."""
+        self._closing = True
+        cause = Cause("preempted", "node_stopping", "Sublet was stopped on the node")
+        stop = Stop(cause, self._rules.stop_grace_seconds)
+        return [effect for it in list(self.leases) for effect in self.step(it, stop, now)]
+
+    # The sensor.
+
+    def reading(self, reading: Reading, now: Now) -> list[Effect]:
+        uuid, index = reading.gpu.uuid, reading.gpu.index
+        known = self._readings.get(uuid)
+        if known and reading.read_at < known.read_at:
+            return []
+        self._sensor_present = True
+        self._readings[uuid] = reading
+        effects = []
+        if known is None or self.gpu_count != reading.gpu_count:
+            effects += self._gpus_changed(reading, now)
+        if reading.owner:
+            effects += self._evict(
+                {uuid}, "process", f"the owner returned to GPU {index}: {reading.owner}", now
+            )
+        if fault := reading.gpu.health.quarantine:
+            cause = Cause("preempted", "quarantined", f"GPU {index} was quarantined ({fault.text})")
+            for lease_id in [it.id for it in self.leases.values() if uuid in it.held and not it.pulse]:
+                effects += self.step(lease_id, Stop(cause, self._rules.stop_grace_seconds), now)
+        for it in list(self.leases.values()):
+            if it.id in reading.guests and uuid not in it.grant.gpus:
+                self.leases[it.id] = replace(it, held=it.held | {uuid})
+                detail = f"it used GPU {index}, which is not in its lease; keep to CUDA_VISIBLE_DEVICES"
+                effects += self.step(it.id, Stop(Cause("failed", "wrong_gpu", detail)), now)
+            elif uuid in it.held and not reading.readable:
+                effects += self.step(it.id, _blind(reading.gpu.reason), now)
+            elif it.awaits_blame and not (reading.checked or it.wanted):
+                continue
+            elif uuid in it.held and it.id not in reading.guests and not reading.residue:
+                effects += self.step(it.id, lease.SeenClean(uuid, reading.read_at), now)
+        return effects
+
+    def sensor_lost(self, now: Now) -> list[Effect]:
+        self._sensor_present = False
+        return self.tick(now)
+
+    def _fresh(self, uuid: str, now: Now) -> Reading | None:
+        reading = self._readings.get(uuid) if self._sensor_present else None
+        return reading if reading and now.clock - reading.read_at <= STALE_READING_SECONDS else None
+
+    def _gpus_changed(self, reading: Reading, now: Now) -> list[Effect]:
+        self.gpu_count = reading.gpu_count
+        self._readings = {
+            uuid: other
+            for uuid, other in self._readings.items()
+            if other is reading or (other.gpu.index != reading.gpu.index and other.gpu.index < self.gpu_count)
+        }
+        return [effect for hold in self.claims.values() for effect in self._enforce(hold, now)]
+
+    # The owners.
+
+    def claim(self, claim_id: str, who: str, view: DeviceView, now: Now, pid: int = 0) -> list[Effect]:
+        if claim_id in self.claims:
+            return []
+        hold = self.claims[claim_id] = NodeClaim(
+            who=who, pid=pid, view=view, selection=devices.Selection(frozenset())
+        )
+        return self._enforce(hold, now)
+
+    def claim_ended(self, claim_id: str, now: Now) -> None:
+        if hold := self.claims.pop(claim_id, None):
+            self.owner_seen_at.update(dict.fromkeys(hold.uuids, now.clock))
+
+    def offer(self, view: DeviceView, uid: int, lineage: Collection[int], now: Now) -> frozenset[str] | str:
+        """Lend GPUs for a pause, setting aside the claims of that process and its ancestors. Or why not."""
+        uuids, doubt = devices.seen_by(view, self.gpus, self.gpu_count, self._dev_filesystem)
+        if doubt:
+            return f"cannot tell which GPUs are meant: {doubt.partition(': ')[2]}"
+        uuids -= self.offered.keys()
+        own = [hold for hold in self.claims.values() if hold.pid in lineage]
+        for uuid in uuids:
+            self.offered[uuid] = Offered(uid, now.clock, any(uuid in hold.uuids for hold in own))
+        for hold in own:
+            hold.lent |= uuids
+        return uuids
+
+    def offer_ended(self, uuids: frozenset[str], now: Now) -> list[Effect]:
+        for uuid in uuids:
+            del self.offered[uuid]
+            self.owner_seen_at[uuid] = now.clock
+        for hold in self.claims.values():
+            hold.lent -= uuids
+        return self._evict(uuids, "claim", "the owner returned: its pause is over", now)
+
+    def is_met(self, claim_id: str, now: Now) -> bool:
+        """Whether the owner may go ahead."""
+        uuids = self.claims[claim_id].selection.uuids
+        return all(it.held.isdisjoint(uuids) for it in self.leases.values()) and not self.still_held(
+            claim_id, now
+        )
+
+    def caution(self, hold: NodeClaim) -> str | None:
+        """What an owner should know before starting on these GPUs."""
+        unfit = (
+            f"GPU {gpu.index} is quarantined ({fault.text})"
+            for gpu in self.gpus
+            if (fault := gpu.health.quarantine) and gpu.uuid in hold.selection.uuids
+        )
+        return "; ".join(filter(None, (hold.selection.doubt, *unfit))) or None
+
+    def still_held(self, claim_id: str, now: Now) -> list[str]:
+        """What stands between a claim and its GPUs, in words."""
+        starting = now.clock - self._began < FIRST_READING_SECONDS
+        if starting and (not self._readings or len(self._readings) < self.gpu_count):
+            return ["the node has only just started"]
+        held = []
+        for uuid in self.claims[claim_id].selection.uuids:
+            reading = self._fresh(uuid, now)
+            holders = [it for it in self.leases.values() if uuid in it.held]
+            name = f"GPU {self._readings[uuid].gpu.index}"
+            for it in holders:
+                if it.phase_name != "returning":
+                    held.append(f"{name} still has processes of {it.tenant}")
+                elif reading and reading.readable:
+                    held.append(f"{name} still has memory of {it.tenant}")
+                else:
+                    held.append(f"{name} cannot be read, so it may still have memory of {it.tenant}")
+            if reading and reading.guests and not holders:
+                held.append(f"{name} still has memory of an earlier guest")
+        return sorted(held)
+
+    def training(self, names: Sequence[int | str], age_seconds: float, now: Now) -> list[Effect]:
+        if age_seconds > max(self._rules.idle_window_seconds, _FRESH_EVENT_SECONDS):
+            return []
+        uuids, at = devices.named_in_event(names, self.gpus), now.clock - age_seconds
+        for uuid in uuids:
+            self.owner_seen_at[uuid] = max(at, self.owner_seen_at.get(uuid, at))
+        return self._evict(uuids, "training", "the owner returned: training resumed", now)
+
+    def _enforce(self, hold: NodeClaim, now: Now) -> list[Effect]:
+        hold.selection = devices.seen_by(hold.view, self.gpus, self.gpu_count, self._dev_filesystem)
+        uuids = hold.uuids
+        hold.evicted += sum(
+            it.phase_name in ("starting", "running") and not it.held.isdisjoint(uuids)
+            for it in self.leases.values()
+        )
+        return self._evict(uuids, "claim", f"the owner returned: claimed by {hold.who}", now)
+
+    def _evict(self, uuids: Iterable[str], signal: OwnerSignal, detail: str, now: Now) -> list[Effect]:
+        cause = Cause("preempted", "owner_resumed", detail, owner_signal=signal)
+        stop = Stop(cause, self._rules.evict_grace_seconds)
+        hit = [it.id for it in self.leases.values() if not it.held.isdisjoint(uuids)]
+        return [effect for lease_id in hit for effect in self.step(lease_id, stop, now)]
+
+
+def _cores_for(grant: Grant) -> int:
+    ranks = grant.launch.ranks
+    return len(ranks.own) * ranks.threads if ranks else 0
+
+
+def _blind(why: str) -> Stop:
+    return Stop(Cause("preempted", "gpu_unreadable", f"the node could no longer see the GPU: {why}"))

@@ -1,0 +1,1 @@
+"""Starting, limiting and killing guests, from the executor's side."""

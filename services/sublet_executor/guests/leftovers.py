@@ -1,0 +1,67 @@
+"""Guests that survived because their executor and their keeper were killed together."""
+
+import logging
+import os
+import signal
+import time
+from pathlib import Path
+
+from sublet.contracts.base import Versioned
+from sublet.host import cgroups, processes
+from sublet.host.state_file import SetAside, StateFile
+from sublet.owner import markers
+from sublet_executor.guests import lease_cgroups
+
+log = logging.getLogger(__name__)
+
+MARKER = "SUBLET_GUEST_OF"
+_PATIENCE_SECONDS = 2.0
+
+
+class CgroupNote(Versioned, frozen=True):
+    """The next executor may be born in another cgroup, and must still find this one's."""
+
+    # The cgroup in which the node's own was made.
+    parent: str | None
+
+
+def note_file(node_dir: str) -> StateFile[CgroupNote]:
+    rule = SetAside("guests that an earlier executor left are looked for by their environment")
+    return StateFile(Path(node_dir, "cgroup.json"), CgroupNote, rule)
+
+
+def mark(node_dir: str) -> str:
+    """The key tells this node from one in a container that has the same path."""
+    return f"{node_dir}:{markers.key(node_dir)}"
+
+
+def _kill_marked(node_dir: str) -> int:
+    """Without a cgroup, the mark in a guest's environment is all that is left to know it by."""
+    entry = os.fsencode(f"{MARKER}={mark(node_dir)}")
+    own_line = {os.getpid(), *processes.ancestors(os.getpid())}
+    found = 0
+    for pid in processes.all_pids():
+        with processes.Handle(pid) as handle:
+            if pid not in own_line and entry in processes.read(f"/proc/{pid}/environ").split(b"\0"):
+                handle.signal(signal.SIGSTOP)
+                processes.signal_descendants(pid, signal.SIGKILL)
+                handle.signal(signal.SIGKILL)
+                found += 1
+    return found
+
+
+def clear(node_dir: str, note: CgroupNote | None) -> None:
+    """Kill them, before anything is lent. One that will not die keeps its GPU busy, as an owner would."""
+    parents = (cgroups.own_cgroup(), note.parent if note else None)
+    old = {Path(parent, lease_cgroups.name_for(node_dir)) for parent in parents if parent}
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        occupied = list(filter(lease_cgroups.populated, old))
+        for cgroup in occupied:
+            lease_cgroups.kill(cgroup)
+        if not (_kill_marked(node_dir) or occupied):
+            break
+        log.warning("killing guests left by an earlier executor")
+        time.sleep(0.05)
+    for cgroup in old:
+        lease_cgroups.remove(cgroup)

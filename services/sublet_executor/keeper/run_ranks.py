@@ -1,0 +1,147 @@
+"""A guest's first process, when the lease has ranks: it starts them, and ends with the first that fails.
+
+It is the keeper's child and never executes, so it needs no program that the guest's account can read.
+Nothing may be imported late here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+
+from sublet.host import processes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    # Takes the command, further variables and CPUs. It returns only by raising.
+    Become = Callable[[list[str], dict[str, str], list[int]], None]
+
+_POLL_SECONDS = 0.02
+_GREETING_SECONDS = 2
+_MEET_SECONDS = 60
+# If mpirun has noticed a failure, its word on it is the better one.
+_MPIRUN_FIRST_SECONDS = 2
+_SECRET_BYTES = 32
+
+
+def _fork(become: Become, command: list[str], env: dict[str, str], cores: list[int]) -> int:
+    if (pid := os.fork()) == 0:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        processes.stop_with_parent(signal.SIGKILL)
+        become(command, env, cores)
+    return pid
+
+
+def _settle_in(keep: int = 2) -> None:
+    """Close the gate, which says that the command runs. Every rank gets SIGTERM for itself, so it is not passed on."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    os.closerange(3, max(keep, 3))
+    os.closerange(keep + 1, 2**16)
+
+
+def _code(status: int) -> int:
+    code = os.waitstatus_to_exitcode(status)
+    return 128 - code if code < 0 else code
+
+
+def _give_up(text: str, code: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"[sublet] {text}\n".encode())
+    os._exit(code)
+
+
+def run_ranks(ranks: list[dict[str, Any]], command: list[str], become: Become) -> None:
+    if len(ranks) == 1:
+        become(command, ranks[0]["env"], ranks[0]["cores"])
+    names = {_fork(become, command, rank["env"], rank["cores"]): rank["env"]["RANK"] for rank in ranks}
+    _settle_in()
+    # Blocked, it stays pending. The ranks die with this process, and some may be using the grace to save.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    code = 0
+    for _ in ranks:
+        pid, status = os.wait()
+        code = code or _code(status)
+        if status and signal.SIGTERM not in signal.sigpending():
+            _give_up(f"rank {names[pid]} ended with code {code}", code)
+    os._exit(code)
+
+
+def run_mpi(mpi: dict[str, Any], command: list[str], become: Become) -> None:
+    """The first node runs mpirun, and each of the others runs the daemon that mpirun asks for.
+
+    Each end of a connection proves itself with its own half of the job's secret.
+    """
+    secret = mpi["secret"].encode()
+    theirs, ours = secret[:_SECRET_BYTES], secret[_SECRET_BYTES:]
+    # As bytes, an address needs no codec.
+    address = mpi["address"].encode(), mpi["port"]
+    for name, text in mpi["files"].items():
+        with open(
+            os.open(f"{mpi['folder']}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb"
+        ) as file:
+            file.write(text.encode())
+    if mpi["node"]:
+        _follow(address, theirs + b"%d\n" % mpi["node"], ours, become)
+    if mpi["nodes"] == 1:
+        become(command, {}, [])
+    family = socket.AF_INET6 if b":" in address[0] else socket.AF_INET
+    door = socket.create_server(
+        (address[0] if address[0].startswith(b"127.") else b"", address[1]), family=family, backlog=512
+    )
+    mpirun = _fork(become, command, {}, [])
+    _settle_in(keep=door.fileno())
+    waiting: dict[int, socket.socket] = {}
+    left = mpi["nodes"] - 1
+    while left:
+        if (ended := os.waitpid(mpirun, os.WNOHANG))[0]:
+            os._exit(_code(ended[1]))
+        if select.select([door], [], [], _POLL_SECONDS)[0]:
+            with contextlib.suppress(OSError, ValueError):
+                peer = door.accept()[0]
+                peer.settimeout(_GREETING_SECONDS)
+                if (greeting := peer.recv(64)).startswith(theirs):
+                    waiting[int(greeting[_SECRET_BYTES:])] = peer
+        for node in list(waiting):
+            with (
+                contextlib.suppress(OSError),
+                open(
+                    os.open(f"{mpi['folder']}/sublet-lease-{node}", os.O_RDONLY | os.O_NOFOLLOW), "rb"
+                ) as asked,
+                waiting.pop(node) as peer,
+            ):
+                left -= 1
+                peer.sendall(ours + asked.read())
+    door.close()
+    os._exit(_code(os.waitpid(mpirun, 0)[1]))
+
+
+def _follow(address: tuple[bytes, int], greeting: bytes, proof: bytes, become: Become) -> None:
+    _settle_in()
+    deadline, heard = time.monotonic() + _MEET_SECONDS, b""
+    while not heard.startswith(proof):
+        if time.monotonic() > deadline:
+            _give_up(
+                f"no word from the job's first node at {address[0].decode()}:{address[1]}; check node.address there",
+                1,
+            )
+        time.sleep(_POLL_SECONDS)
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_INET6 if b":" in address[0] else socket.AF_INET) as sock,
+        ):
+            sock.settimeout(_MEET_SECONDS)
+            sock.connect(address)
+            sock.sendall(greeting)
+            heard = b"".join(iter(lambda: sock.recv(65536), b""))
+    daemon = _fork(become, ["/bin/sh", "-c", os.fsdecode(heard[len(proof) :])], {}, [])
+    if status := os.waitpid(daemon, 0)[1]:
+        time.sleep(_MPIRUN_FIRST_SECONDS)
+    os._exit(_code(status))

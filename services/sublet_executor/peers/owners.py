@@ -1,0 +1,304 @@
+"""The owners' sockets, on which claims and offers arrive: one in the node's folder, and one that is a marker.
+
+Anyone on the node may connect. The kernel says who they are, and nothing here can run a command.
+"""
+
+import logging
+import os
+import resource
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.owner_api import (
+    BreakClaim,
+    ClaimReady,
+    Claims,
+    ClaimWaiting,
+    Denied,
+    EndClaim,
+    ListClaims,
+    MakeOffer,
+    OwnerReply,
+    OwnerRequest,
+    TakeClaim,
+)
+from sublet.host import claim_reader, paths, processes
+from sublet.host.event_loop import now
+from sublet.host.line_socket import LineSocket
+from sublet.host.unix_listener import FolderListener, Listener
+from sublet.owner import markers
+from sublet_executor.core.lease import Effect
+from sublet_executor.core.node import NodeState
+from sublet_executor.peers.claim_table import ClaimHolder, ClaimTable
+from sublet_executor.peers.owner_accounts import OwnerAccounts
+
+log = logging.getLogger(__name__)
+
+_MAX_CONNECTIONS = 256
+_MAX_REQUESTS_PER_CONNECTION = 16
+_MAX_CLAIMS_PER_USER = 1024
+# A node that cannot look for claims starts no guest. If that lasts this long, it evicts those that it has.
+_DOUBT_SECONDS = 1.0
+
+_decode = msgspec.json.Decoder(OwnerRequest).decode
+
+
+def most_connections() -> int:
+    """Owners' connections get a quarter of the executor's descriptors at most."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MAX_CONNECTIONS)
+
+
+class _Peer:
+    def __init__(self, sock: socket.socket, owners: "Owners", is_guest: Callable[[int], bool]) -> None:
+        self.pid, self.uid = markers.peer(sock)
+        # No process can enter or leave a keeper's tree, so this holds for as long as the connection.
+        # It is None if that could not be found out.
+        self.is_guest: bool | None = None
+        with suppress(OSError):
+            self.is_guest = is_guest(self.pid)
+        self.requests = 0
+        self.offered: frozenset[str] = frozenset()
+        self.claim_ids: set[str] = set()
+        self.link = LineSocket(
+            sock,
+            lambda line: owners.on_request(self, line),
+            lambda: owners.on_hangup(self),
+            claim_reader.MAX_REQUEST_BYTES,
+        )
+
+    def tell(self, reply: OwnerReply) -> None:
+        self.link.send(encode(reply))
+
+
+class Owners:
+    def __init__(
+        self,
+        node_dir: str,
+        gpus: str,
+        node: NodeState,
+        allowed: Sequence[str] | None,
+        guest_uids: Collection[int],
+        is_guest: Callable[[int], bool],
+        apply: Callable[[list[Effect]], None],
+    ) -> None:
+        self._node = node
+        self._accounts = OwnerAccounts(allowed, lambda: self.claims.rename())
+        self._is_guest = is_guest
+        self._apply = apply
+        # The oldest first.
+        self._peers: dict[_Peer, None] = {}
+        self._waiting: dict[_Peer, str] = {}
+        self._doubt_since: float | None = None
+        self.claims = ClaimTable(
+            node_dir, gpus == markers.REAL, node, self._accounts, guest_uids, is_guest, apply
+        )
+        self.in_folder = FolderListener(node_dir, paths.OWNER_SOCKET, 0o666, self._on_connection)
+        name = f"owners/{markers.key(node_dir)}/{gpus}/{os.urandom(8).hex()}"
+        self._listeners = (self.in_folder, Listener(markers.take_name(name), self._on_connection))
+
+    def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
+
+    def look_for_claims(self) -> str | None:
+        """Take every claim that has been made so far. Returns why there may be one that was missed."""
+        try:
+            for listener in self._listeners:
+                for _ in range(_MAX_CONNECTIONS):
+                    if not listener.accept():
+                        break
+                else:
+                    return "the node cannot look for claims: its owners' socket is flooded"
+            for peer in [peer for peer in self._peers if not peer.requests]:
+                peer.link.catch_up()
+            self.claims.find_unannounced()
+        except OSError as error:
+            self._make_room()  # the limit on descriptors may have been lowered
+            return f"the node cannot look for claims: {error}"
+        return None
+
+    def tick(self) -> None:
+        if not (doubt := self.look_for_claims()):
+            self._doubt_since = None
+        elif self._doubt_since is None:
+            self._doubt_since = time.monotonic()
+            log.warning(doubt)
+        elif time.monotonic() - self._doubt_since > _DOUBT_SECONDS:
+            self._apply(self._node.evict_all(doubt, now()))
+        self._end_released_claims()
+        self.answer(with_progress=True)
+
+    def answer(self, with_progress: bool = False) -> None:
+        """Let go the owners whose GPUs are back."""
+        for peer, claim_id in list(self._waiting.items()):
+            hold = self._node.claims.get(claim_id)
+            if hold is None:
+                del self._waiting[peer]
+                peer.tell(Denied("the claim was broken before its GPUs came back"))
+            elif with_progress and (held := self._node.still_held(claim_id, now())):
+                peer.tell(ClaimWaiting(tuple(held)))
+            elif self._node.is_met(claim_id, now()):
+                del self._waiting[peer]
+                gpus = self._node.indices(hold.selection.uuids)
+                peer.tell(ClaimReady(gpus, hold.evicted, self._node.caution(hold)))
+
+    def on_request(self, peer: _Peer, line: bytes) -> None:
+        peer.requests += 1
+        if peer.requests > _MAX_REQUESTS_PER_CONNECTION:
+            peer.tell(Denied(f"a connection takes {_MAX_REQUESTS_PER_CONNECTION} requests; open another"))
+            self._cut_off(peer)
+            return
+        try:
+            request = _decode(line)
+        except DECODE_ERRORS as error:
+            peer.tell(Denied(f"the node did not understand the request: {error}"))
+            return
+        match request:
+            case TakeClaim():
+                self._on_claim(peer, request)
+            case EndClaim():
+                if not self._refusal_to_end(peer, request.id):
+                    self.claims.end(request.id)
+            case MakeOffer():
+                peer.tell(self._on_offer(peer, request))
+            case ListClaims():
+                self._refresh()
+                peer.tell(Claims(tuple(map(self.claims.describe, self.claims.holders))))
+            case BreakClaim():
+                peer.tell(self._break(peer, request.id))
+
+    def on_hangup(self, peer: _Peer) -> None:
+        self._peers.pop(peer, None)
+        self._waiting.pop(peer, None)
+        if peer.offered:
+            self._apply(self._node.offer_ended(peer.offered, now()))
+
+    # Connections.
+
+    def _on_connection(self, sock: socket.socket) -> None:
+        peer = _Peer(sock, self, self._is_guest)
+        self._peers[peer] = None
+        peer.link.catch_up()
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """A new connection is never refused. The user who has the most loses the one that matters least."""
+        while len(self._peers) > most_connections():
+            uid = Counter(peer.uid for peer in self._peers).most_common(1)[0][0]
+            theirs = [peer for peer in self._peers if peer.uid == uid]
+            self._cut_off(min(theirs, key=lambda it: (it in self._waiting, bool(it.claim_ids or it.offered))))
+
+    def _cut_off(self, peer: _Peer) -> None:
+        """A claim that only this connection held goes on with its process, or else until it is broken."""
+        for claim_id in peer.claim_ids & self.claims.holders.keys():
+            holder = self.claims.holders[claim_id]
+            with suppress(OSError):
+                if not self.claims.is_held(claim_id):
+                    pid = peer.pid or 1
+                    holder.request = replace(holder.request, pid=pid, start_ticks=processes.start_ticks(pid))
+        peer.link.close()
+        self.on_hangup(peer)
+
+    # Claims.
+
+    def _refresh(self) -> None:
+        with suppress(OSError):
+            self.claims.find_unannounced()
+        self._end_released_claims()
+
+    def _end_released_claims(self) -> None:
+        connected = set()
+        for peer in [peer for peer in self._peers if peer.claim_ids and not peer.link.peer_has_left()]:
+            with suppress(OSError):
+                if not (peer in self._waiting or peer.offered) and all(
+                    map(self._needs_no_connection, peer.claim_ids)
+                ):
+                    self._cut_off(peer)
+            connected |= peer.claim_ids
+        for claim_id in self.claims.holders.keys() - connected:
+            try:
+                released = not self.claims.is_held(claim_id)
+            except OSError:
+                continue
+            if released:
+                self.claims.end(claim_id)
+
+    def _needs_no_connection(self, claim_id: str) -> bool:
+        return claim_id not in self.claims.holders or self.claims.is_marked(claim_id)
+
+    def _on_claim(self, peer: _Peer, request: TakeClaim) -> None:
+        known = self.claims.holders.get(request.id)
+        if not claim_reader.is_id(request.id) or (
+            known and known.uid not in (None, peer.uid) and peer.uid != 0
+        ):
+            peer.tell(Denied("a claim's id must be new, and made of letters and digits"))
+        elif peer.is_guest:  # or a submitted trainer would evict itself for ever
+            self.claims.ignore(request.id)
+            peer.tell(ClaimReady(()))
+        elif not self._accounts.may_claim(peer.uid):
+            self.claims.ignore(request.id)
+            peer.tell(Denied(f"UID {peer.uid} may not claim GPUs here; ask to be added to harvest.owners"))
+        elif (
+            not known
+            and sum(it.uid == peer.uid for it in self.claims.holders.values()) >= _MAX_CLAIMS_PER_USER
+        ):
+            self.claims.ignore(request.id)
+            peer.tell(
+                Denied(f"a user may hold {_MAX_CLAIMS_PER_USER} claims; end some, or claim once for all")
+            )
+        else:
+            self._waiting[peer] = request.id
+            peer.claim_ids.add(request.id)
+            self.claims.take(ClaimHolder(request, peer.uid, peer.pid, now().wall))
+            self.answer()
+
+    def _refusal_to_end(self, peer: _Peer, claim_id: str) -> str | None:
+        holder = self.claims.holders.get(claim_id)
+        if holder is None:
+            return f"there is no claim {claim_id!r}; see: sublet claims"
+        if peer.is_guest is not False or not (peer.uid == holder.uid or self._accounts.is_admin(peer.uid)):
+            return "only root, the user that Sublet runs as, or the claim's own user may break it"
+        return None
+
+    def _break(self, peer: _Peer, claim_id: str) -> OwnerReply:
+        self._refresh()
+        if refusal := self._refusal_to_end(peer, claim_id):
+            return Denied(refusal)
+        broken = self.claims.describe(claim_id)
+        log.warning("claim broken", extra={"claim_id": claim_id, "by_uid": peer.uid})
+        self.claims.end(claim_id)
+        return Claims((broken,))
+
+    # Offers.
+
+    def _on_offer(self, peer: _Peer, request: MakeOffer) -> OwnerReply:
+        if peer.is_guest is not False:
+            return ClaimReady(())
+        if not self._accounts.may_claim(peer.uid):
+            return Denied(f"UID {peer.uid} is not in harvest.owners")
+        try:
+            ancestors = processes.ancestors(peer.pid)
+        except OSError as error:
+            return Denied(f"the node cannot tell whose claims to set aside: {error.strerror}")
+        # The claim that a prolog made for the caller's own job is the caller's too.
+        prologs = [
+            hold.pid
+            for hold in self._node.claims.values()
+            if (hold.view.slurm_job, hold.view.slurm_job_uid) == (request.view.slurm_job, peer.uid)
+        ]
+        # PID 1 is everybody's ancestor, so a claim in its name, as for pods, is nobody's to set aside.
+        # Nor is one whose process is not known.
+        lineage = {peer.pid, *prologs, *ancestors} - {0, 1}
+        offered = self._node.offer(request.view, peer.uid, lineage, now())
+        if isinstance(offered, str):
+            return Denied(offered)
+        peer.offered |= offered
+        self._apply([])
+        return ClaimReady(self._node.indices(offered))

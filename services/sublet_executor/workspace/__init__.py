@@ -1,0 +1,1 @@
+"""A lease's folders, and its checkpoints."""

@@ -1,0 +1,1 @@
+"""The web page's server side. Its files are in `static`."""

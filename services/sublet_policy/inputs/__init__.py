@@ -1,0 +1,1 @@
+"""Policy files, recorded usage and Prometheus queries."""

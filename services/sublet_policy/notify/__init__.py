@@ -1,0 +1,1 @@
+"""Telling people of violations, by mail or webhook."""

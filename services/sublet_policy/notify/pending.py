@@ -1,0 +1,98 @@
+"""Working through the notices that are pending. Each channel has its own task, and no limit waits for either."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from sublet.contracts.policies import Channel, Event, Notice, Violation
+from sublet.errors import SubletError
+from sublet.host.event_loop import in_thread, now
+from sublet_policy import telemetry
+from sublet_policy.engine.evaluator import Evaluator
+from sublet_policy.notify import message
+from sublet_policy.notify.senders import Senders, Undeliverable
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.25
+_FIRST_RETRY_SECONDS = 1
+_LAST_RETRY_SECONDS = 900
+_GIVE_UP_SECONDS = 3 * 86400
+
+_Key = tuple[int, float, Event, Channel]
+
+
+class PendingNotices:
+    """It outlasts connections to the broker, so that losing one in the middle of a send does not repeat the send."""
+
+    def __init__(self, senders: Senders) -> None:
+        self._senders = senders
+        self._sends: dict[_Key, asyncio.Future[None]] = {}
+        self._due_at: dict[_Key, float] = {}
+        self._sending: set[Channel] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sending)
+
+    async def serve(
+        self,
+        channel: Channel,
+        judge: Evaluator,
+        committed: Callable[[], Awaitable[None]],
+        stopping: asyncio.Event,
+    ) -> None:
+        self._sending.discard(channel)
+        for key in [
+            it for it in (*self._sends, *self._due_at) if it[0] not in judge.pending_notices
+        ]:  # another leader's work
+            self._sends.pop(key, None)
+            self._due_at.pop(key, None)
+        while True:
+            for violation_id in list(judge.pending_notices):
+                violation = judge.violations.get(violation_id)
+                if violation and (notice := _next(violation, channel)) and not stopping.is_set():
+                    key = (violation.id, violation.start_s, notice.event, channel)
+                    if self._due_at.get(key, 0) <= now().clock:
+                        self._sending.add(channel)
+                        await committed()  # the violation is stored, and this is still the leader
+                        outcome = await self._try(key, judge, notice)
+                        judge.noted(violation.id, outcome)
+                        await committed()
+                        del self._sends[key]
+                        self._sending.remove(channel)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _try(self, key: _Key, judge: Evaluator, notice: Notice) -> Notice:
+        violation = judge.violations[key[0]]
+        policy = judge.policies.get(violation.policy)
+
+        def send() -> None:
+            self._senders.send(notice.channel, message.announce(violation, notice.event, policy))
+
+        if key not in self._sends:
+            self._sends[key] = in_thread(send)
+        await asyncio.wait([self._sends[key]])
+        self._due_at.pop(key, None)
+        outcome = replace(notice, state="sent", tries=notice.tries + 1, error=None)
+        if error := self._sends[key].exception():
+            age = now().wall - (violation.start_s if notice.event == "started" else violation.end_s)
+            hopeless = isinstance(error, Undeliverable) or age > _GIVE_UP_SECONDS
+            outcome = replace(outcome, state="failed" if hopeless else "pending", error=str(error)[:300])
+            if not hopeless:
+                delay = min(_FIRST_RETRY_SECONDS * 2 ** min(notice.tries, 20), _LAST_RETRY_SECONDS)
+                self._due_at[key] = now().clock + delay
+            log.warning(
+                "gave up on a notice" if hopeless else "will send a notice again",
+                extra={"violation": violation.id, "channel": notice.channel, "error": str(error)},
+                exc_info=None if isinstance(error, SubletError) else error,
+            )
+        telemetry.NOTICES.labels(notice.channel, outcome.state).inc()
+        return outcome
+
+
+def _next(violation: Violation, channel: Channel) -> Notice | None:
+    """News of an end waits for that of the start."""
+    return next((it for it in violation.notices if (it.channel, it.state) == (channel, "pending")), None)

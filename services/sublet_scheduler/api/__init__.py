@@ -1,0 +1,1 @@
+"""Answering users' and nodes' requests."""

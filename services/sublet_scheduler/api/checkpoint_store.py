@@ -1,0 +1,136 @@
+"""Checkpoints on their way to and from the object store. A node reaches only those of the jobs that it has now."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgspec
+
+from sublet.bus.connection import Bus, Full, Incoming, Refused
+from sublet.bus.object_store import ObjectStore
+from sublet.bus.streams import Streams
+from sublet.config.schema import Checkpoints
+from sublet.contracts import subjects
+from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.checkpoints import Answer, Checkpoint, CheckpointRequest, Commit, GetPiece, PutPiece
+from sublet.contracts.jobs import Job
+from sublet.errors import Unreachable
+from sublet.host.event_loop import first_of, now, pause
+from sublet.units import format_size
+from sublet_scheduler.state import State
+
+_SWEEP_SECONDS = 30
+_AT_ONCE = 8
+_SUPERSEDED = Answer(refusal="its attempt is over")
+
+_decode = msgspec.json.Decoder(CheckpointRequest).decode
+
+
+class _Upload(NamedTuple):
+    name: str
+    size: int = 0
+    pieces: int = 0
+
+
+class CheckpointStore:
+    def __init__(
+        self, bus: Bus, state: State, settings: Checkpoints, committed: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._bus = bus
+        self._objects = ObjectStore(bus)
+        self._state = state
+        self._settings = settings
+        self._committed = committed
+        self._created = False
+        # Each job has one at a time.
+        self._uploads: dict[str, _Upload] = {}
+        self.sweep_due = asyncio.Event()
+
+    async def serve(self) -> None:
+        requests: asyncio.Queue[Incoming] = asyncio.Queue(256)
+
+        def hear(message: Incoming) -> None:
+            with suppress(asyncio.QueueFull):
+                requests.put_nowait(message)
+
+        async def work() -> None:
+            while message := await requests.get():
+                with suppress(Unreachable, Refused, *DECODE_ERRORS):  # with no answer, the node asks again
+                    head, _, data = message.data.partition(b"\n")
+                    answer, data = await self._answer(
+                        subjects.name_in(message.subject, 1), _decode(head), data
+                    )
+                    await self._bus.publish(message.reply, encode(answer) + b"\n" + data)
+
+        await self._bus.subscribe("checkpoint.*", hear)
+        await first_of(self._sweep(), *(work() for _ in range(_AT_ONCE)))
+
+    async def _answer(self, node: str, request: CheckpointRequest, data: bytes) -> tuple[Answer, bytes]:
+        if (job := self._state.job_on(node, request.lease_id)) is None:
+            return _SUPERSEDED, b""
+        if not self._created:
+            await Streams(self._bus).create_checkpoints(self._settings.storage)
+            self._created = True
+        if isinstance(request, GetPiece):
+            found = job.checkpoint and await self._objects.piece(job.checkpoint.name, request.cursor)
+            return (
+                (Answer(found[0]), found[1])
+                if found
+                else (Answer(refusal="the broker no longer has it"), b"")
+            )
+        if request.lease_id != job.attempts[-1].lease_id:
+            return Answer(refusal="only the first node of a job commits"), b""
+        try:
+            if isinstance(request, PutPiece):
+                return await self._put(job, request, data), b""
+            return await self._commit(node, job, request), b""
+        except Full:
+            self._uploads.pop(job.id, None)
+            self.sweep_due.set()
+            return Answer(refusal="the broker has no room for it (checkpoints.storage)"), b""
+
+    async def _put(self, job: Job, request: PutPiece, data: bytes) -> Answer:
+        name = f"{job.id}-{request.upload}"
+        upload = self._uploads.get(job.id) if request.offset else _Upload(name)
+        if not (data and upload and upload[:2] == (name, request.offset)) or (
+            job.checkpoint and job.checkpoint.name == name
+        ):
+            return Answer(interrupted=True)
+        if upload.size + len(data) > (limit := self._settings.max_size):
+            return Answer(refusal=f"it is over the limit of {format_size(limit)} (checkpoints.max_size)")
+        self._uploads[job.id] = _Upload(name, upload.size + len(data), upload.pieces + 1)
+        await self._objects.append(name, data)
+        return Answer()
+
+    async def _commit(self, node: str, job: Job, request: Commit) -> Answer:
+        upload = self._uploads.get(job.id)
+        if not (upload and upload[:2] == (f"{job.id}-{request.upload}", request.size_bytes)):
+            return Answer(interrupted=True)
+        await self._objects.seal(upload.name, upload.size, upload.pieces, request.sha256)
+        if not self._state.job_on(node, request.lease_id):
+            return _SUPERSEDED
+        checkpoint = Checkpoint(upload.name, upload.size, request.sha256, job.attempts[-1].number)
+        self._state.checkpointed(job.id, checkpoint, now())
+        await self._committed()
+        self.sweep_due.set()
+        return Answer()
+
+    async def _sweep(self) -> None:
+        """Delete what no job needs: checkpoints that were replaced or whose job is over, and broken uploads."""
+        while True:
+            await pause(self.sweep_due, _SWEEP_SECONDS)
+            jobs = self._state.jobs
+            self._uploads = {
+                key: it for key, it in self._uploads.items() if key in jobs and jobs[key].open_attempt
+            }
+            with suppress(Unreachable, Refused):
+                unwanted = [name for name in await self._objects.names() if not self._wanted(name)]
+                if unwanted:
+                    await self._committed()  # or a crash could bring back a record that names one of them
+                for name in unwanted:
+                    await self._objects.delete(name)
+
+    def _wanted(self, name: str) -> bool:
+        job = self._state.jobs.get(job_id := name.partition("-")[0])
+        return any(it and it.name == name for it in (job and job.checkpoint, self._uploads.get(job_id)))

@@ -1,0 +1,209 @@
+"""Answers to users' requests, from the scheduler's state. A user sees their own jobs, an admin all."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+
+from msgspec.structs import replace
+
+from sublet.contracts import scheduler_api
+from sublet.contracts.base import Now, encode
+from sublet.contracts.gpus import Gpu
+from sublet.contracts.jobs import Job
+from sublet.errors import JobNotFound
+from sublet.units import format_duration, plural
+from sublet_scheduler.jobs import arrays
+from sublet_scheduler.jobs.requirements import Needs
+from sublet_scheduler.nodes import drains
+from sublet_scheduler.nodes.view import QUIET_SECONDS
+from sublet_scheduler.placement import choose, explain
+from sublet_scheduler.placement.explain import GpuStanding
+from sublet_scheduler.state import LARGE_FLEET_GPUS, State
+
+PAGE_BYTES = 2**19
+_PAGE_GPUS = 200
+_EXPLAINED_GPUS = 32
+_SUMMARY_SECONDS = 3.0
+# Saying why a job waits takes a look at every node. One request takes this many looks, and then explains no new needs.
+_NODES_LOOKED_AT = 5000
+
+
+def without_secrets(job: Job) -> Job:
+    return replace(job, env=dict.fromkeys(job.env, "***"), lines=None) if job.env or job.lines else job
+
+
+class Queries:
+    """One request's view of the state."""
+
+    def __init__(self, state: State, user: str, admin: bool, now: Now) -> None:
+        self._state = state
+        self._user = user
+        self._admin = admin
+        self._now = now
+        self._summarized: set[Needs] = set()
+
+    def find(self, job_id: str) -> Job:
+        table = self._state.table
+        job = next(table.newest_first(self._user), None) if job_id == "last" else table.find(job_id)
+        if job and (self._admin or job.user == self._user):
+            return job
+        if job_id == "last":
+            raise JobNotFound("you have submitted no jobs; try: sublet run -- nvidia-smi")
+        raise JobNotFound(f"there is no job {job_id[:40]!r}; see: sublet jobs")
+
+    def job(self, request: scheduler_api.GetJob) -> scheduler_api.Jobs:
+        return scheduler_api.Jobs((self._shown(self.find(request.job_id)),))
+
+    def jobs(self, request: scheduler_api.ListJobs) -> scheduler_api.Jobs:
+        table, states = self._state.table, set(request.states)
+        if request.array_id is None:
+            user = None if self._admin and not request.only_mine else self._user
+            wanted = table.newest_first(user, states, request.before)
+        else:
+            wanted = table.tasks_of(self.find(request.array_id), states, request.before)
+        page: list[Job] = []
+        size = 0
+        for job in islice(wanted, min(request.limit or PAGE_BYTES, PAGE_BYTES)):
+            size += len(encode(shown := self._shown(job)))
+            if page and size > PAGE_BYTES:
+                return scheduler_api.Jobs(tuple(page), more=True)
+            page.append(shown)
+        return scheduler_api.Jobs(tuple(page), more=next(wanted, None) is not None)
+
+    def cancel(self, request: scheduler_api.CancelJobs) -> scheduler_api.Cancelled | scheduler_api.Failure:
+        found: dict[str, Job] = {}
+        early: Counter[str] = Counter()
+        for job in map(self.find, dict.fromkeys(request.job_ids)):
+            found[job.id] = job
+            if job.array_id and not job.finished and job.id not in self._state.jobs:
+                array = self._state.jobs[job.array_id].array
+                early[job.array_id] += 1
+                if array and len(array.early) + early[job.array_id] > arrays.MOST_EARLY:
+                    return scheduler_api.Failure(
+                        "bad_request",
+                        f"{arrays.MOST_EARLY:,} tasks at most can be cancelled before their turn; "
+                        f"cancel all of job {job.array_id}, and submit the rest with --array",
+                    )
+        unfinished = tuple(job_id for job_id, job in found.items() if not job.finished)
+        reason = f"cancelled by {self._user}" + (f": {request.reason}" if request.reason else "")
+        for job_id in unfinished:
+            self._state.cancel(job_id, reason, self._now)
+        return scheduler_api.Cancelled(unfinished)
+
+    def explain(self, request: scheduler_api.ExplainJob) -> scheduler_api.Explanation:
+        job = self._shown(self.find(request.job_id))
+        if job.finished or job.open_attempt:
+            return scheduler_api.Explanation(job.id, job.state, job.reason)
+        nearest = self._verdicts(job)[:_EXPLAINED_GPUS]
+        ahead = self._state.table.waiting.ahead_of(job)
+        return scheduler_api.Explanation(
+            job.id, job.state, job.reason, ahead, tuple(it.public() for it in nearest)
+        )
+
+    def gpus(self, request: scheduler_api.ListGpus) -> scheduler_api.Gpus:
+        page: list[Gpu] = []
+        for name in sorted(name for name in self._state.nodes if name > request.after_node):
+            if len(page) >= _PAGE_GPUS:
+                return scheduler_api.Gpus(tuple(page), more=True)
+            page += self._state.nodes[name].shown(self._now.clock)
+        return scheduler_api.Gpus(tuple(page))
+
+    def refusal_for(self, node: str) -> scheduler_api.Failure | None:
+        """Why the caller may not give this node orders."""
+        if not self._admin:
+            return scheduler_api.Failure(
+                "forbidden", "only an admin may do that; use the admin's credentials"
+            )
+        if node not in self._state.nodes:
+            return scheduler_api.Failure("bad_request", f"there is no node {node[:80]!r}; see: sublet gpus")
+        return None
+
+    def drain(
+        self, request: scheduler_api.DrainGpus | scheduler_api.ForgetNode
+    ) -> scheduler_api.Drains | scheduler_api.Failure:
+        if refusal := self.refusal_for(request.node):
+            return refusal
+        node = self._state.nodes[request.node]
+        if isinstance(request, scheduler_api.ForgetNode):
+            self._state.forget(node.name, self._now)
+            return scheduler_api.Drains(node.name, ())
+        every = range(len(node.hardware))
+        if unknown := set(request.gpus) - set(every):
+            return scheduler_api.Failure(
+                "bad_request", f"{node.name} has no GPU {min(unknown)}; see: sublet gpus"
+            )
+        self._state.set_drains(node.name, drains.changed(node.drains, request, self._user, every))
+        return scheduler_api.Drains(node.name, node.drains)
+
+    def node_services(self) -> Iterable[scheduler_api.Service]:
+        for name, node in sorted(self._state.nodes.items()):
+            for service, pid, heard_at in (
+                ("sensor", node.report.sensor_pid if node.report else None, node.report_heard_at),
+                ("executor", node.status.pid if node.status else None, node.status_heard_at),
+            ):
+                running = pid is not None and self._now.clock - heard_at <= QUIET_SECONDS
+                yield scheduler_api.Service(name=service, pid=pid, running=running, node=name)
+
+    def _shown(self, job: Job) -> Job:
+        job = self._state.table.current(job)
+        if job.array and not job.finished:
+            stalled = not job.array.running and (job.waiting_for or arrays.wants_a_gpu(job.array))
+            job = replace(job, reason=job.array.tally + (f"; {self._why_waiting(job)}" if stalled else ""))
+        elif not (job.finished or job.open_attempt):
+            job = replace(job, reason=self._why_waiting(job))
+        return without_secrets(job)
+
+    def _verdicts(self, job: Job) -> list[GpuStanding]:
+        needs, now = Needs.of(job), self._now.clock
+
+        def kept_from_it(node: str) -> choose.Obstacle | None:
+            kept = self._state.reservations.bars(needs, node, now)
+            if (
+                kept is None
+                or (other := self._state.jobs.get(kept.job_id)) is None
+                or Needs.of(other) == needs
+            ):
+                return None
+            short = (
+                f"; a job with --time under {format_duration(left)} may run first"
+                if (left := kept.due_at - now) >= 1
+                else ""
+            )
+            return choose.Obstacle(
+                choose.ObstacleKind.RESERVED, f"is kept for job {kept.job_id}, which is larger{short}"
+            )
+
+        return explain.verdicts(needs, self._state.nodes.values(), now, kept_from_it)
+
+    def _why_waiting(self, job: Job) -> str:
+        if job.waiting_for:
+            return f"it runs after {'job' if len(job.waiting_for) == 1 else 'jobs'} {', '.join(job.waiting_for[:10])}"
+        array = (
+            self._state.jobs[job.array_id].array if job.array_id and job.id not in self._state.jobs else None
+        )
+        if array:
+            return "its turn in the array has not come" + (
+                f" ({array.limit} run at once)" if array.limit else ""
+            )
+        if resting := self._state.table.waiting.resting.get(job.id):
+            left = format_duration(max(resting[0] - self._now.clock, 0.1))
+            return (
+                f"evicted soon after starting, {job.quick_evictions} times in a row; it tries again in {left}"
+            )
+        needs = Needs.of(job)
+        if capped := self._state.shares.over_cap(job.user, needs.least_gpus, self._now):
+            return capped
+        summary, made_at = self._state.summaries.get(needs, ("", -math.inf))
+        fresh_for = _SUMMARY_SECONDS * (len(self._state.nodes) * 8 > LARGE_FLEET_GPUS)
+        if needs not in self._summarized and self._now.clock - made_at >= fresh_for:
+            if len(self._summarized) * len(self._state.nodes) < _NODES_LOOKED_AT:
+                summary = self._state.impossibility(job) or explain.summary(needs, self._verdicts(job))
+                self._state.summaries[needs] = summary, self._now.clock
+                self._summarized.add(needs)
+            else:
+                summary = f"waiting for a GPU; see: sublet why {job.id}"
+        ahead = self._state.table.waiting.ahead_of(job)
+        lowered = self._state.shares.lowered(job.user, self._now)
+        queue = f" ({plural(ahead, 'job')} ahead)" if ahead else ""
+        return summary + queue + (f"; {lowered}" if lowered else "")

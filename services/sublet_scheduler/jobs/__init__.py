@@ -1,0 +1,1 @@
+"""Jobs' records and how they change, with no I/O and no clock."""

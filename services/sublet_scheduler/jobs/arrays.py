@@ -1,0 +1,139 @@
+"""An array's life, as pure functions. Its record counts its tasks, and it finishes with the last of them."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from sublet.contracts.base import encode
+from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Array, Job, JobState, Submission
+from sublet.jobspec import arrays
+from sublet.units import format_size
+
+# Its record lists each task that was cancelled before its turn.
+MOST_EARLY = 1000
+
+
+def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
+    """The array and its packed lines. Raises `ValueError`."""
+    packed = asked.packed_lines if asked.each_line is None else arrays.pack(asked.each_line)
+    if packed is None and asked.array is None:
+        if asked.max_fails is not None:
+            raise ValueError("max_fails is for an array; give array or each_line too")
+        return None, None
+    text, limit = arrays.parse(asked.array, None if packed is None else len(arrays.lines(packed)))
+    if packed and (copies := asked.command.count(arrays.PLACEHOLDER)) > 1:
+        longest = max(map(len, map(encode, arrays.lines(packed))))
+        if copies * longest > MAX_SUBMISSION_BYTES:
+            raise ValueError(
+                f"{copies} copies of the longest line are over {format_size(MAX_SUBMISSION_BYTES)}; "
+                "use fewer {}, or read SUBLET_TASK_LINE"
+            )
+    return fresh(
+        Array(indices="", size=0, limit=limit, max_fails=asked.max_fails, has_lines=bool(packed)), text
+    ), packed
+
+
+def fresh(like: Array, indices: str) -> Array:
+    size = len(arrays.indices(indices))
+    return Array(
+        indices=indices,
+        size=size,
+        queued=size,
+        limit=like.limit,
+        max_fails=like.max_fails,
+        has_lines=like.has_lines,
+    )
+
+
+def wants_a_gpu(array: Array) -> bool:
+    return bool(array.unrecorded) and not array.stopped and array.active < (array.limit or array.size)
+
+
+def task(job: Job, index: int) -> Job:
+    """As it is before its turn."""
+    line = arrays.lines(job.lines)[index - 1] if job.lines else None
+    word = str(index) if line is None else line
+    env = {"SUBLET_ARRAY_ID": job.id, "SUBLET_TASK_ID": str(index)} | (
+        {} if line is None else {"SUBLET_TASK_LINE": line}
+    )
+    stopped = (job.array and job.array.stopped) or (job.reason if job.finished else None)
+    return replace(
+        job,
+        id=f"{job.id}_{index}",
+        state="cancelled" if stopped else "queued",
+        reason=stopped or "",
+        exit_code=None,
+        command=tuple(word if it == arrays.PLACEHOLDER else it for it in job.command),
+        env=job.env | env,
+        array=None,
+        lines=None,
+        key=None,
+        repeats=(),
+        after=(),
+        cancel_reason=None,
+    )
+
+
+def is_unrecorded(array: Array, index: int) -> bool:
+    position = arrays.indices(array.indices).position(index)
+    return position is not None and position >= array.reached and index not in array.early
+
+
+def next_index(array: Array) -> int:
+    return arrays.indices(array.indices)[array.reached]
+
+
+def counted(job: Job, array: Array, before: Job | None, after: Job, at: float) -> Job:
+    """The array's job, after a change to one of its tasks."""
+    if before is None:
+        array = _recorded(array, after.order[1])
+    was, now = _column(before.state if before else "queued"), _column(after.state)
+    if was != now:
+        counts = {was: getattr(array, was) - 1, now: getattr(array, now) + 1}
+        array = replace(array, active=array.active - after.finished, **counts)
+    job = replace(job, array=array, state="running" if now == "running" else job.state)
+    if now == "failed" and job.exit_code is None:
+        job = replace(job, exit_code=after.exit_status)
+    if array.max_fails is not None and array.failed > array.max_fails:
+        return stop(job, array, f"more than {array.max_fails} of its array's tasks failed (--max-fails)", at)
+    return _settled(job, array, at)
+
+
+def stop(job: Job, array: Array, reason: str, at: float) -> Job:
+    """Its tasks that have a record are still to be cancelled."""
+    if not array.stopped:
+        rest = array.unrecorded
+        array = replace(array, stopped=reason, queued=array.queued - rest, cancelled=array.cancelled + rest)
+    return _settled(replace(job, array=array), array, at)
+
+
+def unsuccessful(array: Array, tasks: Iterable[Job]) -> list[int] | None:
+    """The indices to try again. None if history has dropped some of them."""
+    every = arrays.indices(array.indices)
+    found = {it.order[1] for it in tasks if it.state != "succeeded"}
+    found.update(every[position] for position in range(array.reached, array.size))
+    return sorted(found) if len(found) == array.size - array.succeeded else None
+
+
+def _recorded(array: Array, index: int) -> Array:
+    every, early, reached = arrays.indices(array.indices), {index, *array.early}, array.reached
+    while reached < array.size and every[reached] in early:
+        early.remove(every[reached])
+        reached += 1
+    return replace(array, reached=reached, early=tuple(sorted(early)), active=array.active + 1)
+
+
+def _column(state: JobState) -> str:
+    return "failed" if state in ("expired", "rejected") else state
+
+
+def _settled(job: Job, array: Array, at: float) -> Job:
+    if array.queued or array.running:
+        return job
+    state: JobState = "cancelled" if array.cancelled else "succeeded"
+    if array.failed and not job.cancel_reason:
+        state = "failed"
+    reason = array.tally + (f"; {array.stopped}" if array.stopped else "")
+    return replace(
+        job, state=state, reason=reason, ended_at=at, exit_code=0 if state == "succeeded" else job.exit_code
+    )

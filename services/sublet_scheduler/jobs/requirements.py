@@ -1,0 +1,256 @@
+"""Whether a GPU could ever run a job, whatever it is doing now.
+
+`RULES` is the one list of such rules. Admission refuses a job that no GPU passes them for, placement skips
+the GPUs that fail one, and `sublet why` names the rule.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sublet.contracts.jobs import Job
+from sublet.contracts.journal import Hardware
+from sublet.contracts.layouts import Count, Layout
+from sublet.contracts.leases import NodeLimits
+from sublet.jobspec import layout as layouts
+from sublet.units import format_duration, format_size, plural
+
+_GIB = 2**30
+# What is not known of a node rules nothing out.
+NO_LIMITS = NodeLimits()
+
+
+class Needs(NamedTuple):
+    """All that placement knows of a job. The amounts are for each GPU, and 0 asks for nothing."""
+
+    gpus: int
+    memory_bytes: int
+    model: str
+    seconds: float
+    user: str | None = None
+    cpus: float = 0
+    host_memory_bytes: int = 0
+    layout: Layout | None = None
+    network: bool = False
+
+    @classmethod
+    def of(cls, job: Job) -> "Needs":
+        gpus = 1 if job.layout else job.gpus
+        return cls(
+            gpus,
+            job.gpu_memory_bytes or 0,
+            job.gpu_model or "",
+            job.ttl_seconds or 0,
+            job.user,
+            round((job.cpus or 0) / gpus, 9),
+            -(-(job.memory_bytes or 0) // gpus),
+            job.layout,
+            job.layout is not None and job.layout != Layout(cpu_threads=job.layout.cpu_threads),
+        )
+
+    def least(self, other: "Needs") -> "Needs":
+        """Needs that fit wherever either of these two fits. Both must be of one user."""
+        return Needs(
+            min(self.gpus, other.gpus),
+            min(self.memory_bytes, other.memory_bytes),
+            self.model if self.model == other.model else "",
+            min(self.seconds, other.seconds),
+            self.user,
+            min(self.cpus, other.cpus),
+            min(self.host_memory_bytes, other.host_memory_bytes),
+            self.layout and other.layout and _least_layout(self.layout, other.layout),
+            self.network and other.network,
+        )
+
+    @property
+    def least_gpus(self) -> int:
+        """A layout may need more, on the nodes that it gets."""
+        if self.layout is None or layouts.depends_on_node(self.layout):
+            return self.gpus
+        counts = layouts.resolve(self.layout, 1, 1)
+        return max(counts.gpu_ranks * counts.gpus_per_rank, -(-counts.ranks // counts.ranks_per_node))
+
+    def suits_model(self, model: str) -> bool:
+        """Any part of the name, in any case. A number must be whole: an A10 is no A100."""
+        wanted, name = self.model.lower(), model.lower()
+        return not wanted or any(
+            name.startswith(wanted, at)
+            and not (wanted[-1].isdigit() and name[at + len(wanted) :][:1].isdigit())
+            for at in range(len(name))
+        )
+
+
+def _least_layout(one: Layout, other: Layout) -> Layout:
+    def smaller(name: str) -> Count:
+        first, second = getattr(one, name), getattr(other, name)
+        return first if first == second else 0 if str in (type(first), type(second)) else min(first, second)
+
+    per_node = one.ranks_per_node if one.ranks_per_node == other.ranks_per_node else None
+    least = Layout(
+        cpu_processes=smaller("cpu_processes"),
+        cpu_threads=smaller("cpu_threads") or 1,
+        gpu_processes=smaller("gpu_processes"),
+        gpus_per_rank=smaller("gpus_per_rank"),
+        ranks_per_node=per_node,
+    )
+    # Every job has at least one rank. An expression may come to none, so it cannot stand for that.
+    if one != other and not (isinstance(least.cpu_processes, int) and least.cpu_processes):
+        return replace(least, cpu_processes=1)
+    return least
+
+
+def nominal_bytes(total_bytes: int) -> int:
+    """The size that a card is sold as. Its driver reports up to a GiB less, or a sixteenth less under ECC."""
+    with_ecc = total_bytes * 16 / 15 / _GIB
+    if math.ceil(with_ecc) % 8 == 0 and math.ceil(with_ecc) - with_ecc < 0.1:
+        return math.ceil(with_ecc) * _GIB
+    return math.ceil(total_bytes / _GIB) * _GIB
+
+
+class Rule(NamedTuple):
+    allows: Callable[[Needs, Hardware, NodeLimits], bool]
+    # Why one GPU fails it. The words follow the GPU's name.
+    obstacle: Callable[[Needs, Hardware, NodeLimits], str]
+    # Why a job is refused, when all of these GPUs fail it.
+    refusal: Callable[[Needs, Collection[tuple[Hardware, NodeLimits]]], str]
+
+
+RULES = (
+    Rule(
+        lambda needs, _, node: needs.user is None or node.users is None or needs.user in node.users,
+        lambda needs, *_: f"is on a node that does not run jobs of {needs.user}",
+        lambda needs, _: f"no node runs jobs of {needs.user}; ask the admin (node.users, guest_users)",
+    ),
+    Rule(
+        lambda needs, gpu, _: not (needs.model and gpu.model) or needs.suits_model(gpu.model),
+        lambda _, gpu, __: f"is a {gpu.model}",
+        lambda needs, gpus: (
+            f"no GPU's model matches {needs.model!r}; the fleet has: "
+            + ", ".join(sorted({gpu.model or "" for gpu, _ in gpus})[:20])
+        ),
+    ),
+    Rule(
+        lambda needs, gpu, _: (
+            gpu.memory_bytes is None
+            or needs.memory_bytes <= gpu.memory_bytes
+            or needs.memory_bytes <= nominal_bytes(gpu.memory_bytes)
+        ),
+        lambda _, gpu, __: f"has only {format_size(nominal_bytes(gpu.memory_bytes or 0))}",
+        lambda needs, gpus: (
+            f"it asks for {format_size(needs.memory_bytes)} on a GPU, and the largest has "
+            + format_size(max(nominal_bytes(gpu.memory_bytes or 0) for gpu, _ in gpus))
+        ),
+    ),
+    Rule(
+        lambda needs, _, node: not node.cpus_per_gpu or needs.cpus <= round(node.cpus_per_gpu, 9),
+        lambda _, __, node: f"comes with only {node.cpus_per_gpu:g} cores",
+        lambda needs, gpus: (
+            f"it asks for {needs.cpus:g} cores for each GPU, and a GPU comes with only "
+            f"{max(node.cpus_per_gpu or 0 for _, node in gpus):g}; lower --cpus"
+        ),
+    ),
+    Rule(
+        lambda needs, _, node: needs.host_memory_bytes <= (node.memory_per_gpu_bytes or math.inf),
+        lambda _, __, node: f"comes with only {format_size(node.memory_per_gpu_bytes or 0)} of host memory",
+        lambda needs, gpus: (
+            f"it asks for {format_size(needs.host_memory_bytes)} of host memory for each GPU, and a GPU comes "
+            f"with only {format_size(max(node.memory_per_gpu_bytes or 0 for _, node in gpus))}; lower --mem"
+        ),
+    ),
+    Rule(
+        lambda needs, _, node: node.lease_seconds is None or needs.seconds <= node.lease_seconds,
+        lambda _, __, node: f"is lent for {format_duration(node.lease_seconds or 0)} at most",
+        lambda needs, gpus: (
+            f"it asks for {format_duration(needs.seconds)}, and a GPU is lent for "
+            f"{format_duration(max(node.lease_seconds or 0 for _, node in gpus))} at most; lower --time"
+        ),
+    ),
+    Rule(
+        lambda needs, _, node: node.network or not needs.network,
+        lambda *_: "is on a node whose sandbox gives ranks no network (guests.network)",
+        lambda *_: "its ranks need a network, and no node's sandbox gives them one (guests.network)",
+    ),
+)
+
+
+def broken_rule(needs: Needs, gpu: Hardware, node: NodeLimits) -> Rule | None:
+    for rule in RULES:
+        if not rule.allows(needs, gpu, node):
+            return rule
+    return None
+
+
+class NodeKind(NamedTuple):
+    """All that admission knows of a node. Nodes that are alike are judged once."""
+
+    hardware: tuple[Hardware, ...]
+    limits: NodeLimits
+    # None until its executor has said.
+    cores: int | None
+
+
+def impossibility(needs: Needs, fleet: Mapping[NodeKind, int], cap: int | None) -> str | None:
+    """Why no node ever seen could run the job, within its user's cap. `fleet` counts the nodes of each kind."""
+    if (excess := _over_cap(needs.least_gpus, cap)) or not fleet:
+        return excess
+    suitable: dict[NodeKind, int] = {}
+    for kind in fleet:
+        if count := sum(not broken_rule(needs, gpu, kind.limits) for gpu in kind.hardware):
+            if count >= needs.gpus and not needs.layout:
+                return None
+            suitable[kind] = count
+    if not suitable:
+        return _refusal(needs, {(gpu, kind.limits) for kind in fleet for gpu in kind.hardware})
+    if needs.layout is None:
+        what = "such GPUs" if any(len(it.hardware) >= needs.gpus for it in fleet) else "GPUs"
+        return f"it asks for {needs.gpus} GPUs on one node, and no node has more {what} than {max(suitable.values())}"
+    if any(kind.cores is None for kind in suitable):
+        return None
+    nodes = [
+        ((kind.cores or 0, len(kind.hardware)), count)
+        for kind, count in suitable.items()
+        for _ in range(fleet[kind])
+    ]
+    return _no_room_for(needs.layout, nodes, cap)
+
+
+def _refusal(needs: Needs, gpus: Collection[tuple[Hardware, NodeLimits]]) -> str | None:
+    """The words of the rule that rules out the last of these GPUs."""
+    for rule in RULES:
+        if not (passing := [it for it in gpus if rule.allows(needs, *it)]):
+            return rule.refusal(needs, gpus)
+        gpus = passing
+    return None
+
+
+def _over_cap(gpus: int, cap: int | None) -> str | None:
+    over = cap is not None and gpus > cap
+    return f"it needs {plural(gpus, 'GPU')}, and you may lease {cap} at once" if over else None
+
+
+def _no_room_for(
+    layout: Layout, sizes: Collection[tuple[tuple[int, int], int]], cap: int | None
+) -> str | None:
+    """Each node is given by its size, and by how many of its GPUs suit the job."""
+    problem, over_cap = None, []
+    for size in sorted({size for size, _ in sizes}):
+        alike = [(it[0], gpus) for it, gpus in sizes if it == size or not layouts.depends_on_node(layout)]
+        try:
+            needed = layouts.plan(layout, *size).nodes
+            kind = f"{plural(size[0], 'core')} and {plural(size[1], 'GPU')}"
+            problem = f"it needs {plural(needed, 'node')} with {kind}, and the fleet has fewer"
+        except ValueError as error:
+            problem = str(error)
+        with suppress(ValueError):
+            if shares := layouts.pack(
+                layouts.resolve(layout, *size), sorted(alike, key=lambda it: it[::-1], reverse=True)
+            ):
+                if not (excess := _over_cap(sum(max(it.gpus, 1) for it in shares.values()), cap)):
+                    return None
+                over_cap.append(excess)
+    if over_cap:
+        return over_cap[0]
+    return f"its layout does not fit the fleet: {problem}"

@@ -1,0 +1,299 @@
+"""Every job's record, and all that follows from a change to one: the queue, arrays, dependants and history."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sublet.contracts.base import Now
+from sublet.contracts.jobs import CARRIED_VARIABLES, Job, JobState, Retry
+from sublet_scheduler.jobs import admission, arrays, lifecycle
+from sublet_scheduler.jobs.history import History
+from sublet_scheduler.jobs.id_index import IdIndex
+from sublet_scheduler.jobs.job_queue import JobQueue, QueueEntry
+from sublet_scheduler.jobs.quotas import Quotas
+
+_REJECTED_KEPT = 1000
+_REPEATS_KEPT = 100
+
+
+class Change(NamedTuple):
+    before: Job | None
+    after: Job
+
+
+def _is_waiting(job: Job) -> bool:
+    if job.finished or job.open_attempt or job.waiting_for:
+        return False
+    return arrays.wants_a_gpu(job.array) if job.array else True
+
+
+class JobTable:
+    def __init__(
+        self, history: int, jobs_per_user: int, on_change: Callable[[Job | None, Job, Now], None]
+    ) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.waiting = JobQueue()
+        self.changes: list[Change] = []
+        self._on_change = on_change
+        # The jobs that are no tasks: each user's, and under None everybody's. And each array's tasks.
+        self._listed: defaultdict[str | None, IdIndex] = defaultdict(IdIndex)
+        self._tasks: dict[str, IdIndex] = {}
+        self._keys: dict[tuple[str, str], str] = {}
+        self._repeats: dict[str, str] = {}
+        # The jobs that each one still waits for, and the other way round. A job's record is not written again for
+        # each of these that succeeds, so its `waiting_for` may still name them. `current` leaves them out.
+        self._awaited: dict[str, dict[str, None]] = {}
+        self._dependants: dict[str, dict[str, None]] = {}
+        self._consequences: deque[Callable[[], None]] = deque()
+        self._quotas = Quotas(jobs_per_user)
+        # Kept apart, so that neither a flood of rubbish nor a sweep's successes push anything else out.
+        self._finished, self._successes, self._rejected = (
+            History(history),
+            History(history),
+            History(_REJECTED_KEPT),
+        )
+
+    def restore(self, stored: Iterable[Job], now: Now) -> None:
+        """A stored job that could not be queued is failed, so that it does not stop every start."""
+        every = {
+            job.id: job for job in sorted(stored, key=lambda job: (job.order[0], "_" in job.id, job.order))
+        }
+        # History may have dropped a task's array during a snapshot.
+        self.jobs = {job.id: job for job in every.values() if (job.array_id or job.id) in every}
+        for job in self.jobs.values():
+            self._list(job)
+        troubled: dict[str, str] = {}
+        for job in sorted(self.jobs.values(), key=lambda job: (job.ended_at or 0, job.order)):
+            if job.id in self.jobs:
+                try:
+                    ticket = QueueEntry.of(job) if _is_waiting(job) else None
+                except Exception as error:
+                    ticket, troubled[job.id] = None, lifecycle.mishap(error)
+                self._index(None, job, ticket, now)
+        lost = "the jobs that it was to run after are no longer on record; submit it again"
+        troubled |= {job_id: lost for job_id, awaited in self._awaited.items() if not awaited}
+        for job_id, reason in troubled.items():
+            self.fail(job_id, reason, now)
+
+    def find(self, job_id: str) -> Job | None:
+        """Also by a repeat's id, and a task whose turn has not come."""
+        if job := self.jobs.get(self._repeats.get(job_id, job_id)):
+            return job
+        array_id, _, index = job_id.partition("_")
+        job = self.jobs.get(array_id)
+        if (
+            job
+            and job.array
+            and index.isascii()
+            and index.isdigit()
+            and len(index) < 10
+            and index == str(int(index))
+        ):
+            return arrays.task(job, int(index)) if arrays.is_unrecorded(job.array, int(index)) else None
+        return None
+
+    def newest_first(
+        self, user: str | None = None, states: Collection[JobState] = (), before: int | None = None
+    ) -> Iterator[Job]:
+        """With no user, everybody's. Tasks are left out."""
+        return (self.jobs[str(number)] for number in self._listed[user].descending(states, before))
+
+    def tasks_of(
+        self, job: Job, states: Collection[JobState] = (), before: int | None = None
+    ) -> Iterator[Job]:
+        """Those that have a record, from the highest index down."""
+        indices = self._tasks.get(job.id, IdIndex()).descending(states, before)
+        return (self.jobs[f"{job.id}_{index}"] for index in indices)
+
+    def current(self, job: Job) -> Job:
+        """The job with only those in `waiting_for` that have yet to succeed."""
+        awaited = self._awaited.get(job.array_id or job.id) if job.waiting_for else None
+        return job if awaited is None else replace(job, waiting_for=tuple(awaited))
+
+    @property
+    def kept_since(self) -> float:
+        """Jobs that ended before this Unix time may have been dropped."""
+        return max(self._finished.kept_since, self._successes.kept_since)
+
+    def submit(self, blank: Job, body: bytes, impossibility: Callable[[Job], str | None], now: Now) -> None:
+        """Nothing is changed until the submission has been judged, so any error in that rejects it and no more."""
+        try:
+            job = self._judge(blank, body, impossibility, now)
+            if not job.finished:
+                QueueEntry.of(job)
+        except Exception as error:
+            job = lifecycle.reject(blank, lifecycle.mishap(error), now.wall)
+        self.put(job, now)
+
+    def cancel(self, job: Job, reason: str, now: Now) -> None:
+        if not job.finished:
+            self.put(_cancelled(self.current(job), reason, now.wall), now)
+
+    def fail(self, job_id: str, reason: str, now: Now) -> None:
+        """End a waiting job that cannot be run. An array starts no more tasks, and those that run are stopped."""
+        if (job := self.jobs.get(job_id)) and not job.finished:
+            ended = (
+                arrays.stop(job, job.array, reason, now.wall)
+                if job.array
+                else lifecycle.fail(job, reason, now.wall)
+            )
+            self.put(ended, now)
+
+    def put(self, job: Job, now: Now) -> None:
+        """What follows is worked through in turn, since a chain of dependants can be of any length."""
+        self._store(job, now)
+        while self._consequences:
+            self._consequences.popleft()()
+
+    def _judge(self, blank: Job, body: bytes, impossibility: Callable[[Job], str | None], now: Now) -> Job:
+        """The record to store: a new job, or the first job of its key."""
+        job = admission.admit(blank, body)
+        if isinstance(job, Retry):
+            old = self._own(job.retry, blank.user)
+            job = (
+                admission.again(blank, old, self.tasks_of(old), job.failed)
+                if old
+                else lifecycle.reject(blank, f"you have no job {job.retry!r}; see: sublet jobs", now.wall)
+            )
+        first = self.jobs.get(self._keys.get((job.user, job.key or ""), ""))
+        if first and _work(first) == _work(job):
+            return replace(first, repeats=(*first.repeats[1 - _REPEATS_KEPT :], job.id))
+        if first:
+            differs = "whose command, folder, variables, layout or tasks differ"
+            job = lifecycle.reject(
+                job, f"its key is that of job {first.id}, {differs}; give another", now.wall
+            )
+        elif not job.finished and (reason := self._quotas.excess(job) or impossibility(job)):
+            job = lifecycle.reject(job, reason, now.wall)
+        return job if job.finished or not job.after else self._behind_others(job, now)
+
+    def _own(self, job_id: str, user: str) -> Job | None:
+        job = self.find(job_id)
+        return job if job and job.user == user else None
+
+    def _behind_others(self, job: Job, now: Now) -> Job:
+        others = {job_id: self._own(job_id, job.user) for job_id in job.after}
+        for job_id, other in others.items():
+            if other is None or other.array_id:
+                what = "one task; name the whole array" if other else "no job of yours; see: sublet jobs"
+                return lifecycle.reject(job, f"it is to run after {job_id!r}, which is {what}", now.wall)
+        found = {it.id: it for it in others.values() if it and it.state != "succeeded"}
+        if failed := next((it for it in found.values() if it.finished), None):
+            return _cancelled_for(job, failed, now.wall)
+        return replace(job, waiting_for=tuple(found))
+
+    def _store(self, job: Job, now: Now) -> None:
+        before = self.jobs.get(job.id)
+        if job == before:
+            return
+        self.jobs[job.id] = job
+        self.changes.append(Change(before, job))
+        if before is None:
+            self._list(job)
+        elif before.state != job.state:
+            self._move(job, before, job)
+        joins = _is_waiting(job) and not (before and _is_waiting(before))
+        self._index(before, job, QueueEntry.of(job) if joins else None, now)
+        parent = self.jobs.get(job.array_id or "")
+        if parent and parent.array and (before is None or before.state != job.state):
+            self._store(arrays.counted(parent, parent.array, before, job, now.wall), now)
+        if (
+            job.array
+            and (reason := job.array.stopped)
+            and before
+            and before.array
+            and not before.array.stopped
+        ):
+            for task in reversed([*self.tasks_of(job, ("queued", "running"))]):
+                self._later(task.id, lambda it: _cancelled(it, reason, now.wall), now)
+        if job.finished:
+            self._release_dependants(job, now)
+
+    def _release_dependants(self, job: Job, now: Now) -> None:
+        for other in self._awaited.pop(job.id, ()):
+            self._dependants.get(other, {}).pop(job.id, None)
+        for job_id in self._dependants.pop(job.id, ()):
+            if job.state != "succeeded":
+                self._later(job_id, lambda it: _cancelled_for(it, job, now.wall), now)
+                continue
+            del self._awaited[job_id][job.id]
+            if not self._awaited[job_id]:
+                del self._awaited[job_id]
+                self._later(job_id, lambda it: replace(it, waiting_for=()), now)
+
+    def _later(self, job_id: str, change: Callable[[Job], Job], now: Now) -> None:
+        def make() -> None:
+            if (job := self.jobs.get(job_id)) and not job.finished:
+                self._store(change(job), now)
+
+        self._consequences.append(make)
+
+    def _list(self, job: Job) -> None:
+        if job.array:
+            self._tasks[job.id] = IdIndex()
+        self._move(job, None, job)
+        if job.key and job.state != "rejected":
+            self._keys[job.user, job.key] = job.id
+        if job.waiting_for and not job.finished:
+            # One that has finished, or that history has dropped, succeeded. Otherwise this job would be cancelled.
+            awaited = (it for it in job.waiting_for if it in self.jobs and not self.jobs[it].finished)
+            self._awaited[job.id] = dict.fromkeys(awaited)
+            for other in self._awaited[job.id]:
+                self._dependants.setdefault(other, {})[job.id] = None
+
+    def _move(self, job: Job, before: Job | None, after: Job | None) -> None:
+        if job.array_id:
+            self._tasks[job.array_id].move(job.order[1], before, after)
+        else:
+            for user in (None, job.user):
+                self._listed[user].move(int(job.id), before, after)
+
+    def _index(self, before: Job | None, job: Job, ticket: QueueEntry | None, now: Now) -> None:
+        """A job that joins the queue comes with its ticket."""
+        self._on_change(before, job, now)
+        if job.repeats:
+            for old in before.repeats if before else ():
+                del self._repeats[old]
+            self._repeats.update(dict.fromkeys(job.repeats, job.id))
+        if before and _is_waiting(before) and not _is_waiting(job):
+            self.waiting.remove(job.id)
+        if ticket:
+            rest = lifecycle.backoff_seconds(job)
+            self.waiting.add(ticket, now.clock + rest if rest else None)
+        if job.array_id is None:
+            self._quotas.count(job, (not job.finished) - (before is not None and not before.finished))
+        if job.finished and not (before and before.finished):
+            history = self._successes if job.array_id and job.state == "succeeded" else self._finished
+            for job_id in (self._rejected if job.state == "rejected" else history).add(job):
+                self._drop(job_id)
+
+    def _drop(self, job_id: str) -> None:
+        if (job := self.jobs.pop(job_id, None)) is None:
+            return
+        self._move(job, job, None)
+        for index in self._tasks.pop(job_id, IdIndex()).descending():
+            del self.jobs[f"{job_id}_{index}"]
+        for repeat in job.repeats:
+            del self._repeats[repeat]
+        if job.key and self._keys.get((job.user, job.key)) == job_id:
+            del self._keys[job.user, job.key]
+
+
+def _work(job: Job) -> object:
+    """What a repeat must share with the first job of its key. It may come from another shell."""
+    env = {name: value for name, value in job.env.items() if name not in CARRIED_VARIABLES}
+    return job.command, job.cwd, env, job.layout, job.lines, job.array and job.array.indices
+
+
+def _cancelled(job: Job, reason: str, at: float) -> Job:
+    if job.array:
+        return arrays.stop(replace(job, cancel_reason=job.cancel_reason or reason), job.array, reason, at)
+    return lifecycle.cancel(job, reason, at)
+
+
+def _cancelled_for(job: Job, other: Job, at: float) -> Job:
+    """The job, now that one which it waits for has finished without success."""
+    what = f"was {other.state}" if other.state in ("cancelled", "rejected") else other.state
+    return replace(_cancelled(job, f"it was to run after job {other.id}, which {what}", at), waiting_for=())

@@ -1,0 +1,229 @@
+"""The journal: a stream of whole job records, with one writer.
+
+Each message is stored only if it follows the last one that this writer knows of, which also shuts out
+a scheduler that has been replaced. A snapshot is no special thing: every record is written again, a
+few at a time between ordinary batches, and then all that came before the first of them is dropped.
+A batch that is too large for one message counts only if all of its messages were stored.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import aclosing
+from typing import NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from sublet.bus.connection import Bus
+from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
+from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.jobs import Job
+from sublet.contracts.journal import Batch, Head, NodeRecord
+from sublet.contracts.placement import Learned
+from sublet.errors import SubletError, Unreachable
+
+JOURNAL_HAS_GAPS = (
+    "messages are missing from the journal, so a broker's store is damaged; restart a lone broker, "
+    "or stop a damaged one of three and empty its store"
+)
+
+_MESSAGE_BYTES = 2**19
+_NODES_PER_MESSAGE = 4
+_SUBMISSIONS_KEPT = 256
+_SNAPSHOT_STEP_JOBS = 500
+# A snapshot is due when the journal holds this many records, and three for each live one.
+_MIN_RECORDS_BEFORE_SNAPSHOT = 10_000
+
+_H = TypeVar("_H", bound=Head)
+
+
+class Replayed(NamedTuple):
+    epoch: int
+    last_submission: int
+    jobs: dict[str, Job]
+    nodes: dict[str, NodeRecord | None]
+    learned: Learned | None
+    # As in `Head`.
+    changes: int = 0
+    in_doubt: int = 0
+    # Whether messages that are needed are missing, other than at the end.
+    has_gaps: bool = False
+
+
+def decode(data: bytes, sequence: int, kind: type[_H]) -> _H:
+    try:
+        if (version := msgspec.json.decode(data, type=Versioned).v) > FORMAT_VERSION:
+            raise SubletError(f"the journal has format {version}, from a newer Sublet; upgrade this one")
+        return msgspec.json.decode(data, type=kind)
+    except DECODE_ERRORS as error:
+        raise SubletError(
+            f"journal record {sequence} is damaged ({error}); restore the broker's folder from a copy"
+        ) from None
+
+
+def _shortened(job: Job) -> Job:
+    """An array's record is written again for each task, so what is long and never changes is written only once."""
+    return replace(job, lines=None, after=(), array=replace(job.array, indices="")) if job.array else job
+
+
+def _completed(job: Job, earlier: Job | None) -> Job:
+    if not (earlier and earlier.array and job.array):
+        return job
+    array = replace(job.array, indices=job.array.indices or earlier.array.indices)
+    return replace(job, lines=job.lines or earlier.lines, after=job.after or earlier.after, array=array)
+
+
+def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
+    start = size = 0
+    for index, job in enumerate(jobs):
+        own = len(encode(job))
+        if index > start and size + own > _MESSAGE_BYTES:
+            yield tuple(jobs[start:index])
+            start, size = index, 0
+        size += own
+    if start < len(jobs):
+        yield tuple(jobs[start:])
+
+
+class Journal:
+    def __init__(self, bus: Bus, streams: Streams, leader: str, after: int = 0) -> None:
+        self.written_at = 0.0
+        self.changes = 0
+        self.in_doubt = 0
+        self._whole_from = 1
+        self._leader = leader
+        self._submissions_dropped = 0
+        self._bus = bus
+        self._streams = streams
+        self._epoch = 0
+        self._sequence = after
+        self._last_submission = 0
+        self._records = 0
+        self._learned: Learned | None = None
+        self._learned_is_written = True
+        self._snapshot_from: int | None = None
+        self._snapshot_jobs: list[str] = []
+        # Arrays that have a whole record which no snapshot under way will drop.
+        self._arrays_written: set[str] = set()
+
+    @property
+    def in_snapshot(self) -> bool:
+        return self._snapshot_from is not None
+
+    async def replay(self) -> Replayed:
+        jobs: dict[str, Job] = {}
+        nodes: dict[str, NodeRecord | None] = {}
+        whole: list[Batch] = []
+        unbroken_from = 1
+        async with aclosing(self._streams.read(JOURNAL, JOURNAL_SUBJECT)) as messages:
+            async for message in messages:
+                if message.sequence != self._sequence + 1:
+                    if self._sequence and (await self._streams.extent(JOURNAL)).first > self._sequence:
+                        raise Unreachable("the journal was compacted while it was being read")
+                    unbroken_from = message.sequence
+                batch = decode(message.data, message.sequence, Batch)
+                whole = [*(whole if batch.epoch == self._epoch else ()), batch]
+                self._epoch, self._learned = batch.epoch, batch.learned or self._learned
+                if not batch.more:
+                    for part in whole:
+                        jobs.update((job.id, _completed(job, jobs.get(job.id))) for job in part.jobs)
+                        nodes.update(part.nodes)
+                    whole, self._last_submission = [], max(self._last_submission, batch.last_submission)
+                self.changes, self.in_doubt = batch.changes, batch.in_doubt
+                self._whole_from = batch.whole_from or (self._whole_from if self._sequence else unbroken_from)
+                self._sequence = message.sequence
+                self._records += 1 + len(batch.jobs)
+        return self.showing(jobs, nodes, self._last_submission)._replace(
+            has_gaps=unbroken_from > self._whole_from
+        )
+
+    def showing(
+        self, jobs: dict[str, Job], nodes: dict[str, NodeRecord | None], last_submission: int
+    ) -> Replayed:
+        """What a replay would give, once these are all of the journal's records."""
+        return Replayed(self._epoch, last_submission, jobs, nodes, self._learned, self.changes, self.in_doubt)
+
+    async def prepare(self, unix_time: float, after_epoch: int = 0) -> Replayed:
+        """Read all that is stored. The next write makes this the writer, under a new epoch, unless another came first."""
+        replayed = await self.replay()
+        # With the time in it, an epoch also outranks those of a journal that was wiped.
+        self._epoch = max(self._epoch + 1, after_epoch + 1, int(unix_time))
+        return replayed._replace(epoch=self._epoch)
+
+    async def replace_all(self, contents: Replayed) -> None:
+        """Write these in place of a journal that has lost messages. Until that is done, all its jobs are in doubt."""
+        start = self._sequence + 1
+        self._epoch, self.changes = contents.epoch, contents.changes
+        self.in_doubt = max(self.in_doubt, contents.in_doubt, contents.last_submission)
+        self._learned, self._learned_is_written = contents.learned, False
+        await self.write(list(contents.jobs.values()), contents.nodes, contents.last_submission)
+        self.in_doubt = contents.in_doubt
+        await self._drop_before(start)
+
+    async def mark(self, last_submission: int = 0) -> None:
+        """Write no change, to show that this is still the writer."""
+        self._last_submission = max(self._last_submission, last_submission)
+        await self._append((), {})
+
+    def learn(self, learned: Learned | None) -> None:
+        """It goes with the next message."""
+        if learned != self._learned:
+            self._learned, self._learned_is_written = learned, False
+
+    async def step_down(self) -> None:
+        self._leader = ""
+        await self.mark()
+
+    async def drop_old_submissions(self) -> None:
+        """Often enough that the stream fills only while no scheduler is reading it."""
+        if self._last_submission - self._submissions_dropped >= _SUBMISSIONS_KEPT:
+            await self._streams.drop_before(SUBMISSIONS, self._last_submission + 1)
+            self._submissions_dropped = self._last_submission
+
+    async def write(
+        self, jobs: Sequence[Job], nodes: Mapping[str, NodeRecord | None], last_submission: int = 0
+    ) -> None:
+        names = list(nodes)
+        for start in range(0, len(names), _NODES_PER_MESSAGE):
+            await self._append((), {name: nodes[name] for name in names[start : start + _NODES_PER_MESSAGE]})
+        self._last_submission = max(self._last_submission, last_submission)
+        parts = [*_in_messages([_shortened(it) if it.id in self._arrays_written else it for it in jobs])]
+        self._arrays_written.update(job.id for job in jobs if job.array)
+        for part in parts:
+            await self._append(part, {}, more=part is not parts[-1])
+
+    def snapshot_step(self, jobs: Mapping[str, Job]) -> list[Job]:
+        """The records to write again after this batch, if a snapshot is due or under way."""
+        if not self.in_snapshot and self._records > max(_MIN_RECORDS_BEFORE_SNAPSHOT, 3 * len(jobs)):
+            self._snapshot_from, self._snapshot_jobs, self._records = self._sequence + 1, list(jobs), 0
+            self._arrays_written.clear()
+        step = self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
+        del self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
+        return [jobs[job_id] for job_id in step if job_id in jobs]
+
+    async def finish_snapshot(self, nodes: Mapping[str, NodeRecord | None]) -> None:
+        """Once every record has been written again, drop what they replace."""
+        if self._snapshot_from is not None and not self._snapshot_jobs:
+            self._learned_is_written = False
+            await self.write((), nodes)
+            await self._drop_before(self._snapshot_from)
+            self._snapshot_from = None
+
+    async def _drop_before(self, sequence: int) -> None:
+        self._whole_from = sequence
+        await self._append((), {})
+        await self._streams.drop_before(JOURNAL, sequence)
+
+    async def _append(
+        self, jobs: tuple[Job, ...], nodes: dict[str, NodeRecord | None], more: bool = False
+    ) -> None:
+        learned, self._learned_is_written = None if self._learned_is_written else self._learned, True
+        changes = self.changes + bool(jobs or nodes)
+        head = self._epoch, self._last_submission, self._leader, changes, self._whole_from, self.in_doubt
+        batch = Batch(*head, jobs, nodes, more, learned)
+        began = time.monotonic()
+        self._sequence = await self._bus.store(
+            JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=3
+        )
+        self.written_at, self.changes = began, changes
+        self._records += 1 + len(jobs)

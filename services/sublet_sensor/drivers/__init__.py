@@ -1,0 +1,1 @@
+"""Reading GPUs, real or simulated."""

@@ -1,0 +1,325 @@
+"""The verdict on a pulse.
+
+A run fails on a published limit, or by being slower than the GPU's own past or than its siblings. A failed
+run only raises a suspicion. The GPU fails when a second process finds fault with it too.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean, median
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sublet.contracts.health import Check, Conditions, Copy, Fault, GpuPulse, Run
+from sublet_sensor.health.thresholds import Thresholds, fault
+from sublet_sensor.pulse.protocol import Measurements
+
+# Of both processes' runs. A healthy GPU has a bad run now and then, when its host is busy.
+_FAILING_SHARE = 0.25
+# Copies vary more than products do, and a link that has degraded loses half its speed or more.
+_COPY_SHARE_OF_PAST = 0.6
+# Low enough that a narrower slot is no fault.
+_COPY_SHARE_OF_SIBLINGS = 0.4
+_FEWEST_FOR_COPY_SIBLINGS = 4
+# The first that failed names the verdict. Being merely slower than usual comes after these.
+_ORDER: tuple[Check, ...] = ("result", "completion", "latency", "variance", "clock", "copy")
+_NOTHING = Measurements()
+
+
+class Baseline(Struct, frozen=True):
+    """What a GPU did in a pulse that it passed."""
+
+    conditions: Conditions
+    mean_ms: float
+    sm_clock_mhz: float | None = None
+    # To each other GPU, by UUID.
+    gb_per_second: dict[str, float] = {}
+
+
+class _Reference(NamedTuple):
+    whose: str
+    mean_ms: float
+    sm_clock_mhz: float | None
+
+
+class _Digest(NamedTuple):
+    """What every GPU's verdict needs of one process's measurements, by UUID. It is worked out once."""
+
+    found: Measurements
+    summaries: dict[str, Baseline]
+    # Both those from the GPU and those to it.
+    copies: dict[str, list[Copy]]
+    copy_faults: dict[str, Fault]
+
+
+def variation(run: Run) -> float:
+    mean = fmean(run.passes_ms)
+    return math.sqrt(fmean([(it - mean) ** 2 for it in run.passes_ms])) / mean
+
+
+def _warm(runs: Sequence[Run]) -> Sequence[Run]:
+    """A process's very first pass may be slow in spite of the warm-up, and would be so again in the second."""
+    return [replace(runs[0], passes_ms=runs[0].passes_ms[1:]), *runs[1:]] if len(runs) > 1 else runs
+
+
+def _kind(found: Fault) -> str:
+    """A stall shows as a slow run or as an uneven one, so the checks on timing confirm each other."""
+    return "timing" if found.check in ("latency", "variance", "clock") else found.check
+
+
+def _middle(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def summary(conditions: Conditions, runs: Sequence[Run], copies: Iterable[Copy] = ()) -> Baseline:
+    speeds = {it.target: it.gb_per_second for it in copies if it.gb_per_second}
+    mean_ms = median(fmean(run.passes_ms) for run in runs)
+    return Baseline(conditions, mean_ms, _middle(run.sm_clock_mhz for run in runs), speeds)
+
+
+class PulseChecks:
+    """`history` has every GPU of the node, each with the pulses that it passed, oldest first."""
+
+    def __init__(self, rules: Thresholds, history: Mapping[str, Sequence[Baseline]]) -> None:
+        self._rules = rules
+        self._history = history
+        self._digests: list[_Digest] = []
+
+    def suspects(self, found: Measurements) -> set[str]:
+        return {uuid for uuid in self._history if self._faults(uuid, found)}
+
+    def newly_suspect(self, uuid: str, first: Measurements, second: Measurements | None) -> Fault | None:
+        """What only the second process found, unless that is noise beside a clean first run."""
+        if second is None or self._faults(uuid, first):
+            return None
+        return next(
+            (it for it in self._faults(uuid, second) if uuid not in first.runs or _kind(it) != "timing"), None
+        )
+
+    def verdict(self, gpu: GpuPulse, first: Measurements, second: Measurements | None) -> GpuPulse:
+        """Fills in a GPU's entry. `second` is the confirming process, which there must be if it is a suspect."""
+        uuid = gpu.uuid
+        again = second or _NOTHING
+        gpu = replace(
+            gpu,
+            runs=first.runs.get(uuid, ()),
+            copies=tuple(self._digest(first).copies.get(uuid, ())),
+            confirming_runs=again.runs.get(uuid, ()),
+            confirming_copies=tuple(self._digest(again).copies.get(uuid, ())),
+            conditions=first.conditions.get(uuid) or again.conditions.get(uuid),
+        )
+        suspicions = self._faults(uuid, first)
+        runs = gpu.runs + gpu.confirming_runs
+        if gpu.conditions and runs:
+            typical = summary(gpu.conditions, runs)
+            gpu = replace(
+                gpu,
+                mean_ms=typical.mean_ms,
+                cv=median(map(variation, runs)),
+                sm_clock_mhz=typical.sm_clock_mhz,
+                limits=self._limits(uuid, gpu.conditions, first if gpu.runs else again),
+                skipped=self._skipped(gpu, typical),
+            )
+        if late := self.newly_suspect(uuid, first, second):
+            return replace(
+                gpu, outcome="could_not_run", detail=f"found once, and not confirmed: {late.detail}"
+            )
+        if not (suspicions or runs):
+            return replace(gpu, outcome="could_not_run", detail=first.why_not(uuid))
+        if not suspicions:
+            return replace(gpu, outcome="passed", detail=_passed(gpu))
+        doubt = suspicions[0].detail
+        faults = self._confirmed(suspicions, self._faults(uuid, again), len(runs))
+        if faults:
+            return replace(
+                gpu, outcome="failed", reason=faults[0].reason, detail=faults[0].detail, faults=faults
+            )
+        if not gpu.confirming_runs:
+            return replace(
+                gpu, outcome="could_not_run", detail=f"{again.why_not(uuid)}, before confirming: {doubt}"
+            )
+        return replace(gpu, outcome="passed", detail=f"{_passed(gpu)}; a second run did not confirm: {doubt}")
+
+    def _digest(self, found: Measurements) -> _Digest:
+        if known := next((it for it in self._digests if it.found is found), None):
+            return known
+        summaries = {uuid: summary(found.conditions[uuid], runs) for uuid, runs in found.runs.items() if runs}
+        copies = defaultdict(list)
+        for copy in found.copies:
+            for end in {copy.source, copy.target}:
+                copies[end].append(copy)
+        self._digests.append(_Digest(found, summaries, copies, _blame(self._bad_copies(found))))
+        return self._digests[-1]
+
+    def _confirmed(self, first: list[Fault], second: list[Fault], runs: int) -> tuple[Fault, ...]:
+        both = {_kind(it) for it in first} & {_kind(it) for it in second}
+        if sum(_kind(it) == "timing" for it in first + second) < _FAILING_SHARE * runs:
+            both.discard("timing")
+        kept = [it for it in first + second if _kind(it) in both]
+        counts = Counter(it.check for it in kept)
+        kept.sort(
+            key=lambda it: (
+                it.check not in ("result", "completion"),
+                -counts[it.check],
+                _ORDER.index(it.check),
+            )
+        )
+        return tuple({it.check: it for it in kept}.values())
+
+    def _faults(self, uuid: str, found: Measurements) -> list[Fault]:
+        """At most one on timing for each run."""
+        faults = []
+        if error := found.broke.get(uuid):
+            faults.append(fault("completion", error))
+        runs = found.runs.get(uuid, ())
+        if not all(run.correct for run in runs):
+            faults.append(fault("result", "a matrix product came out wrong", "person"))
+        if runs and not (conditions := found.conditions[uuid]).shared:
+            references = [*self._references(uuid, conditions, found)]
+            for run in _warm(runs):
+                on = (
+                    it for it in self._timing(run, conditions, references) if it.check not in self._rules.off
+                )
+                faults += [*on][:1]
+        if bad_link := self._digest(found).copy_faults.get(uuid):
+            faults.append(bad_link)
+        return [it for it in faults if it.check not in self._rules.off]
+
+    def _timing(self, run: Run, conditions: Conditions, references: Sequence[_Reference]) -> Iterator[Fault]:
+        rules, mean, cv, clock = self._rules, fmean(run.passes_ms), variation(run), run.sm_clock_mhz
+        if mean > (limit := rules.threshold_ms(conditions.model)):
+            text = f"a product takes {mean:.3g} ms, over the limit of {limit:g}"
+            yield fault("latency", text, mean_ms=mean, limit_ms=limit, cv=cv)
+        if cv > rules.pulse_cv_max:
+            text = (
+                f"its times vary by {cv:.3f} around {mean:.3g} ms, over the limit of {rules.pulse_cv_max:g}"
+            )
+            yield fault("variance", text, cv=cv, limit_cv=rules.pulse_cv_max, mean_ms=mean)
+        if clock and (top := conditions.max_sm_clock_mhz) and clock * 100 < top * rules.min_clock_pct:
+            text = f"its clock is {clock} MHz under load, and its maximum is {top}"
+            yield fault("clock", text, sm_clock_mhz=clock, limit_mhz=top * rules.min_clock_pct / 100)
+        for whose, usual_ms, usual_mhz in references:
+            if mean > (limit := usual_ms * (1 + rules.slow_pct / 100)):
+                text = f"a product takes {mean:.3g} ms, {mean / usual_ms - 1:.0%} longer than {whose} {usual_ms:.3g}"
+                yield fault("latency", text, mean_ms=mean, limit_ms=limit, cv=cv)
+            # One reading of a clock that a power cap moves about says less than a time does.
+            if clock and usual_mhz and clock < (limit := usual_mhz / (1 + 2 * rules.slow_pct / 100)):
+                text = f"its clock is {clock} MHz under load, against {whose} {usual_mhz:.0f}"
+                yield fault("clock", text, sm_clock_mhz=clock, limit_mhz=limit)
+
+    def _past(self, uuid: str, conditions: Conditions | None) -> list[Baseline]:
+        return [it for it in self._history.get(uuid, ()) if it.conditions == conditions]
+
+    def _references(self, uuid: str, conditions: Conditions, found: Measurements) -> Iterator[_Reference]:
+        siblings, summaries = [], self._digest(found).summaries
+        for other in self._history.keys() - {uuid}:
+            if other in summaries and summaries[other].conditions == conditions:
+                siblings.append(summaries[other])
+            else:
+                siblings += self._past(other, conditions)[-1:]
+        for switch, whose, baselines in (
+            ("history", "its own usual", self._past(uuid, conditions)),
+            ("siblings", "its siblings'", siblings),
+        ):
+            if baselines and switch not in self._rules.off:
+                clock = _middle(it.sm_clock_mhz for it in baselines)
+                yield _Reference(whose, median(it.mean_ms for it in baselines), clock)
+
+    def _bad_copies(self, found: Measurements) -> dict[tuple[str, str], Fault]:
+        """By source and target."""
+        floors = self._sibling_floors(found)
+        return {
+            (it.source, it.target): why
+            for it in found.copies
+            if (why := self._bad_copy(it, found, floors.get(it.source)))
+        }
+
+    def _bad_copy(
+        self, copy: Copy, found: Measurements, sibling_floor: tuple[float, str] | None
+    ) -> Fault | None:
+        rules, speed, conditions = self._rules, copy.gb_per_second, found.conditions.get(copy.source)
+        if "copy" in rules.off:
+            return None
+        if speed is None:
+            return fault("copy", "a copy between it and another GPU did not finish")
+        if not copy.intact and "result" not in rules.off:
+            return fault("result", "a copy between it and another GPU delivered wrong bytes", "person")
+        if conditions and conditions.shared:
+            return None
+        floors = [(rules.p2p_min_gbs, f"under the limit of {rules.p2p_min_gbs:g}")]
+        usual = _middle(it.gb_per_second.get(copy.target) for it in self._past(copy.source, conditions))
+        if usual and "history" not in rules.off:
+            floors.append((usual * _COPY_SHARE_OF_PAST, f"against its own usual {usual:.3g}"))
+        if sibling_floor:
+            floors.append(sibling_floor)
+        for floor, text in floors:
+            if speed < floor:
+                detail = f"a copy between it and another GPU ran at {speed:.3g} GB/s, {text}"
+                return fault("copy", detail, gb_per_second=speed, limit_gb_per_second=floor)
+        return None
+
+    def _sibling_floors(self, found: Measurements) -> dict[str, tuple[float, str]]:
+        """Links differ by design, so only each GPU's best is compared, and only when every GPU took part."""
+        best: dict[str, float] = {}
+        for copy in found.copies:
+            best[copy.source] = max(best.get(copy.source, 0), copy.gb_per_second or 0)
+        alike = len({found.conditions.get(it) for it in best}) == 1
+        if not (
+            alike
+            and len(best) == len(self._history) >= _FEWEST_FOR_COPY_SIBLINGS
+            and "siblings" not in self._rules.off
+        ):
+            return {}
+        # Only the slowest GPU can be under a share of all the others.
+        (slowest, speed), (_, others) = sorted(best.items(), key=lambda it: it[1])[:2]
+        floor = others * _COPY_SHARE_OF_SIBLINGS
+        return {slowest: (floor, f"against its siblings' {others:.3g}")} if speed < floor else {}
+
+    def _limits(self, uuid: str, conditions: Conditions, found: Measurements) -> dict[str, float]:
+        rules = self._rules
+        relative = [
+            it.mean_ms * (1 + rules.slow_pct / 100) for it in self._references(uuid, conditions, found)
+        ]
+        return {
+            "mean_ms": min([rules.threshold_ms(conditions.model), *relative]),
+            "published_mean_ms": rules.threshold_ms(conditions.model),
+            "cv": rules.pulse_cv_max,
+            "gb_per_second": rules.p2p_min_gbs,
+            "sm_clock_pct": rules.min_clock_pct,
+        }
+
+    def _skipped(self, gpu: GpuPulse, typical: Baseline) -> tuple[Check, ...]:
+        skipped = set(self._rules.off)
+        skipped |= {"latency", "variance", "clock"} if typical.conditions.shared else set()
+        skipped |= set() if typical.sm_clock_mhz else {"clock"}
+        skipped |= set() if gpu.copies else {"copy"}
+        return tuple(check for check in _ORDER if check in skipped)
+
+
+def _blame(bad: Mapping[tuple[str, str], Fault]) -> dict[str, Fault]:
+    """A bad link is put down to the end that has more of them, and to both ends if they have as many."""
+    # For each GPU that is not yet blamed: its bad copies in the order made, and the other end of each.
+    own: dict[str, list[tuple[str, Fault]]] = defaultdict(list)
+    for (source, target), why in bad.items():
+        own[source].append((target, why))
+        own[target].append((source, why))
+    peers = {uuid: {peer for peer, _ in copies} for uuid, copies in own.items()}
+    blamed = {}
+    while most := max(map(len, peers.values()), default=0):
+        worst = [uuid for uuid, ends in peers.items() if len(ends) == most]
+        for uuid in worst:
+            faults = (why for peer, why in own[uuid] if peer in peers[uuid])
+            first = min(faults, key=lambda why: why.clears != "person")
+            blamed[uuid] = replace(first, peers=tuple(sorted(peers[uuid])))
+        for uuid in worst:
+            for peer in peers.pop(uuid):
+                peers[peer].discard(uuid)
+    return blamed
+
+
+def _passed(gpu: GpuPulse) -> str:
+    return f"{gpu.mean_ms:.3g} ms a product, varying by {gpu.cv:.3f}"

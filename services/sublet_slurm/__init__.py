@@ -1,0 +1,1 @@
+"""What slurmd runs: the prolog, the epilog and the health check."""

@@ -1,0 +1,1 @@
+"""Starts the broker and the services, and keeps them running."""

@@ -1,0 +1,1 @@
+"""Running nats-server, and checking its store."""

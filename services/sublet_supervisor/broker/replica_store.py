@@ -1,0 +1,74 @@
+"""The store of one broker of three.
+
+A server does not copy from the others what its own files have lost, and may even be elected to lead with what is
+left. It does copy everything into an empty store. So a damaged store is refused, or else put aside whole.
+"""
+
+import asyncio
+import time
+from functools import partial
+from pathlib import Path
+
+from sublet.bus.connection import Bus
+from sublet.bus.streams import JOURNAL, SUBMISSIONS
+from sublet.errors import SubletError
+from sublet.host.event_loop import in_thread
+from sublet_supervisor.broker.single_store import LOOK_AGAIN_SECONDS, LOOKS_TO_CONFIRM, marks_file
+from sublet_supervisor.broker.store_check import Marks
+from sublet_supervisor.broker.store_files import StoreFiles
+from sublet_supervisor.supervisor import say
+from sublet_supervisor.write_failures import WriteFailures
+
+
+class ReplicaStore:
+    """Its marks hold only the sizes of all its files, and those that are damaged."""
+
+    def __init__(self, path: Path, folder: Path) -> None:
+        self.path = path
+        self._data = path / "jetstream"
+        self._files = StoreFiles(path)
+        self._marks_file = marks_file(path, folder)
+        self._marks = self._marks_file.read() or Marks()
+
+    async def check(self, accept_loss: bool) -> None:
+        """Call this while the server is stopped."""
+        found = await in_thread(self._sizes)
+        shorter = {name for name, size in self._marks.sizes.items() if found.get(name, -1) < size}
+        if not (found and (damaged := shorter | self._marks.damaged)):
+            return
+        cause = f"{self._data / min(damaged)} is damaged"
+        if not accept_loss:
+            raise SubletError(
+                f"{cause}; while the other two brokers are sound, run this again with --accept-loss, "
+                "and it copies everything from them"
+            )
+        aside = self._data.rename(self.path / f"jetstream.damaged-{int(time.time())}")
+        self._marks = Marks()
+        say(f"{cause}; copying everything from the other brokers, after which you can remove {aside}")
+
+    async def begin(self) -> None:
+        # Sizes that were left in the file would be held against a store that has since moved on.
+        await self._marks_file.save(Marks())
+        self._marks = Marks()
+        await in_thread(self._files.begin_watch)
+
+    async def look(self, _: Bus) -> Path | None:
+        for _look in range(LOOKS_TO_CONFIRM):
+            if not (damaged := await in_thread(partial(self._files.broken, (JOURNAL, SUBMISSIONS)))):
+                return None
+            await asyncio.sleep(LOOK_AGAIN_SECONDS)
+        names = {str((self._files.root / it).relative_to(self._data)) for it in damaged}
+        self._marks = Marks(damaged=frozenset(names))
+        return self._data / min(names)
+
+    async def last_look(self, bus: Bus) -> None:
+        await self.look(bus)
+
+    async def stopped(self) -> None:
+        self._marks = Marks(sizes=await in_thread(self._sizes), damaged=self._marks.damaged)
+        with WriteFailures().reported():
+            await self._marks_file.save(self._marks)
+
+    def _sizes(self) -> dict[str, int]:
+        files = (path for path in self._data.rglob("*") if path.is_file())
+        return {str(path.relative_to(self._data)): path.stat().st_size for path in files}
