@@ -5,7 +5,7 @@ from sublet.contracts.base import encode
 from sublet.contracts.journal import Batch
 from sublet.contracts.leases import Grant, LeaseReturned
 from sublet_scheduler.api.queries import Queries
-from sublet_scheduler.journal import decode_batch
+from sublet_scheduler.journal import decode
 from sublet_scheduler.placement import fair_share as placement_fair_share
 from sublet_scheduler.state import SchedulerRules, State
 from tests.support.samples import TRACE, at, body, gpu, outcome, report, status
@@ -102,12 +102,14 @@ class StoringDesk(Desk):
     def take(self):
         decisions = super().take()
         changed = {job.id: job for _, job in decisions.changes}
-        batch = Batch(self.state.epoch, self.state.last_submission, tuple(changed.values()), decisions.nodes)
+        batch = Batch(
+            self.state.epoch, self.state.last_submission, jobs=tuple(changed.values()), nodes=decisions.nodes
+        )
         self.journal.append(encode(batch))
         return decisions
 
     def restart(self, nodes_up=True):
-        batches = [decode_batch(data, 1) for data in self.journal]
+        batches = [decode(data, 1, Batch) for data in self.journal]
         stored = {job.id: job for batch in batches for job in batch.jobs}
         nodes = {name: record for batch in batches for name, record in batch.nodes.items()}
         self.state = State(self.state.epoch + 1, self.rules, at(self.clock))

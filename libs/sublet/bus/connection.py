@@ -145,6 +145,8 @@ class Bus:
                 raise ConnectionResetError
         except BaseException as error:
             await bus.close()
+            if (task := asyncio.current_task()) and task.cancelling():  # nats-py can swallow a cancellation
+                raise asyncio.CancelledError from None
             if "authorization" in str(error).lower():
                 raise Refused(
                     f"the broker at {bus.address} refused these credentials; ask for new ones"

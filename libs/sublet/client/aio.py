@@ -381,11 +381,12 @@ class AsyncClient:
                     message_id=message_id,
                     headers=headers,
                 )
-            except Full as error:
-                raise Full(
-                    f"{error}, so the job was not queued; tell the admin, who can run: sublet doctor"
-                ) from None
-            except Unreachable as error:
+            except (Full, Unreachable) as error:
+                # When one broker of three is full, the other two may have stored the job, and soon take over.
+                if isinstance(error, Full) and bus.replicas == 1 and not maybe_landed:
+                    raise Full(
+                        f"{error}, so the job was not queued; tell the admin, who can run: sublet doctor"
+                    ) from None
                 await self._line.move_on()
                 maybe_landed = maybe_landed or not isinstance(error, NoResponders)
                 if loop.time() - began > (_SUBMIT_RETRY_SECONDS if maybe_landed else _SUBMIT_SECONDS):
