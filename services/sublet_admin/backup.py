@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 
-import msgspec
-
 from sublet.bus.connection import Bus, Fenced
 from sublet.bus.streams import LOG_SUBJECTS, LOGS, SUBMISSIONS, Extent, Streams
 from sublet.config.schema import Scheduler
@@ -23,8 +21,9 @@ from sublet.contracts.backup import (
     SavedPolicyRecord,
     SavedSubmission,
 )
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, encode
+from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.policies import Violation
+from sublet.contracts.stored import check_version, decode_stored
 from sublet.errors import SubletError, Unreachable
 from sublet.host import paths
 from sublet_policy.records import RecordStore
@@ -89,12 +88,12 @@ async def save(bus: Bus, path: Path) -> BackupEnd:
 
 
 def lines(path: Path) -> Iterator[BackupLine]:
-    decode = msgspec.json.Decoder(BackupLine).decode
     try:
         with gzip.open(path) as file:
-            for line in map(decode, iter(lambda: file.readline(_LINE_BYTES), b"")):
-                if line.v > FORMAT_VERSION:
-                    raise SubletError(f"{path} was written by a newer Sublet; upgrade this one")
+            while data := file.readline(_LINE_BYTES):
+                line: BackupLine = decode_stored(data.rstrip(), BackupLine, str(path))
+                if isinstance(line, SavedPolicyRecord):
+                    check_version(encode(line.record), type(line.record), str(path))
                 yield line
     except (OSError, EOFError, zlib.error, *DECODE_ERRORS) as error:
         raise SubletError(f"{path} is not a whole backup ({error}); nothing was restored") from None

@@ -9,12 +9,11 @@ import asyncio
 import time
 from contextlib import aclosing
 
-import msgspec
-
 from sublet.bus.connection import Bus
 from sublet.bus.streams import POLICY, POLICY_RECORDS, Streams
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.policies import Leader, PolicySet, Record, Tally, Violation
+from sublet.contracts.stored import decode_stored
 from sublet.contracts.subjects import token
 from sublet.errors import SubletError
 
@@ -23,14 +22,10 @@ _TERM_SECONDS = 8.0
 _POLL_SECONDS = 0.5
 _LEADER = f"{POLICY_RECORDS}.leader"
 
-_decode = msgspec.json.Decoder(Record | Leader).decode
-
 
 def decode(data: bytes) -> Record | Leader:
     try:
-        if (version := msgspec.json.decode(data, type=Versioned).v) > FORMAT_VERSION:
-            raise SubletError(f"a policy record has format {version}, from a newer Sublet; upgrade this one")
-        record: Record | Leader = _decode(data)
+        record: Record | Leader = decode_stored(data, Record | Leader, "a policy record")
     except DECODE_ERRORS as error:
         raise SubletError(
             f"a policy record is damaged ({error}); restore a backup into a new cluster"

@@ -16,10 +16,11 @@ from msgspec.structs import replace
 
 from sublet.bus.connection import Bus
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import Batch, Head, NodeRecord
 from sublet.contracts.placement import Learned
+from sublet.contracts.stored import check_version, decode_stored
 from sublet.errors import SubletError, Unreachable
 
 JOURNAL_HAS_GAPS = (
@@ -51,14 +52,15 @@ class Replayed(NamedTuple):
 
 
 def decode(data: bytes, sequence: int, kind: type[_H]) -> _H:
+    """Decode a journal message as a whole `Batch`, or only as far as its `Head`."""
+    what = f"journal record {sequence}"
     try:
-        if (version := msgspec.json.decode(data, type=Versioned).v) > FORMAT_VERSION:
-            raise SubletError(f"the journal has format {version}, from a newer Sublet; upgrade this one")
+        if kind is not Head:
+            return decode_stored(data, kind, what)
+        check_version(data, kind, what)
         return msgspec.json.decode(data, type=kind)
     except DECODE_ERRORS as error:
-        raise SubletError(
-            f"journal record {sequence} is damaged ({error}); restore the broker's folder from a copy"
-        ) from None
+        raise SubletError(f"{what} is damaged ({error}); restore the broker's folder from a copy") from None
 
 
 def _shortened(job: Job) -> Job:

@@ -35,7 +35,6 @@ def test_everything_is_off_until_switched_on():
         '[harvest]\nidle_window = "1m30s"',
         "harvest.idle_window = 90",
         '\ufeff[harvest]\r\nidle_window = "90"\r\n',
-        '[harvest]\nidle_window = "90s"'.encode("utf-16"),
         '\ufeff{"harvest": {"idle_window": "1.5m"}}',
     ],
 )
@@ -59,7 +58,9 @@ def test_a_file_loads_as_people_save_it(tmp_path, content):
         ('[[policy]]\nname = "cpu"', "sublet policy apply"),
         ("[harvest]\nidle_utilization_pct = 101", "harvest.idle_utilization_pct: Input should be less"),
         ('{"harvest": {"renew": true, "renew": false}}', "'renew' is given twice"),
-        (b"# caf\xe9", "save the file as UTF-8"),
+        (b"\xef\xbb\xbf\n# caf\xe9", "line 2 is not UTF-8; save the file as UTF-8"),
+        ("harvest.renew = true".encode("utf-16"), "save the file as UTF-8"),
+        ("harvest.renew = true".encode("utf-16-le"), "save the file as UTF-8"),
     ],
 )
 def test_a_mistake_names_the_file_and_the_cause(tmp_path, content, message):

@@ -12,6 +12,7 @@ from sublet import SubletError
 from sublet.auth import credentials
 from sublet.config import load, schema
 from sublet.contracts.base import DECODE_ERRORS
+from sublet.formats.suggest import did_you_mean
 from sublet.units import parse_duration, parse_size
 from sublet_node_api.training_samples import gpus_named, parse
 from tools.schemas import MESSAGES
@@ -39,6 +40,20 @@ def test_durations_and_sizes(text):
 def test_urls(text):
     with suppress(SubletError):
         assert all("@" not in url for url in credentials.from_url(text).urls)
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("gpsu", "did you mean gpus?"),
+        ("GPUS", "did you mean gpus?"),
+        ("ttl", "did you mean ttl_seconds?"),
+        ("health.name", "did you mean node.name?"),
+        ("zebra", "see the manual"),
+    ],
+)
+def test_advice_for_a_misspelt_name(name, advice):
+    assert did_you_mean(name, ["gpus", "ttl_seconds", "node.name", "health.mode"], "see the manual") == advice
 
 
 WORDS = {word for key in schema.keys() for word in (key, *key.split("."))} | {"addr", "mode"}  # noqa: SIM118

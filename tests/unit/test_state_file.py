@@ -49,7 +49,9 @@ def test_a_failed_write_names_the_file_and_leaves_the_old_one_alone(tmp_path, mo
     assert (file.read(), list(tmp_path.glob("note*"))) == (Note("old"), [file.path])
 
 
-@pytest.mark.parametrize("data", [b'{"v": 2, "text": 7}', b'[{"v": 1}, {"v": 2, "other": []}]'])
+@pytest.mark.parametrize(
+    "data", [b'{"v": 2, "text": 7}', b'[{"v": 1}, {"v": 2, "other": []}]', b'{"text": "a", "colour": "red"}']
+)
 @pytest.mark.parametrize("rule", [Refuse(""), SetAside("")])
 def test_a_newer_file_is_refused_and_kept_whatever_its_shape(tmp_path, data, rule):
     file = note_file(tmp_path, rule)

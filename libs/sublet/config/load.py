@@ -1,6 +1,5 @@
 """Loading the settings: a TOML or JSON file, overridden by SUBLET_* variables."""
 
-import difflib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from pydantic import (
 from sublet.config import file
 from sublet.config.schema import Config, keys, variable
 from sublet.errors import SubletError
+from sublet.formats.suggest import did_you_mean
 
 # Variables that GPU validators already go by. Sublet's own names override them.
 _PUBLISHED_VARIABLES = ("IDLE_TEMP_MAX", "PULSE_THRESHOLD_MS", "PULSE_CV_MAX", "P2P_MIN_GBS")
@@ -65,9 +65,7 @@ def load(
 
 
 def _suggest(name: str, known: list[str]) -> str:
-    same_word = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
-    close = same_word or difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {close[0]}?" if close else "docs/configuration.md lists the settings"
+    return did_you_mean(name, known, "docs/configuration.md lists the settings")
 
 
 def _from_environment() -> dict[str, str]:

@@ -24,7 +24,12 @@ def _snake_case(name: str) -> str:
 
 
 class Versioned(msgspec.Struct, frozen=True, kw_only=True):
-    v: int = FORMAT_VERSION
+    """A message or stored record. The default of `v` is the current version of that one type.
+
+    To raise a type's version, declare `v: int = 2` in it, or in a base of its own. That class must be `kw_only`.
+    """
+
+    v: int = 1
 
 
 class Message(Versioned, frozen=True, tag_field="type", tag=_snake_case):

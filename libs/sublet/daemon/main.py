@@ -50,6 +50,15 @@ class StartupMessage(Struct, frozen=True, kw_only=True):
     # Files that a guest must not read.
     secret_files: tuple[str, ...] = ()
 
+    def with_port(self, service: str, port: int) -> StartupMessage:
+        """A copy that has this service listen on another port."""
+        config = json.loads(self.config_json)
+        if section := {"api": "node", "gateway": "gateway"}.get(service):
+            config[section]["listen"] = f"{config[section]['listen'].rpartition(':')[0]}:{port}"
+        else:
+            config["ports"][service] = port
+        return msgspec.structs.replace(self, config_json=json.dumps(config))
+
 
 class Context(NamedTuple):
     config: Config

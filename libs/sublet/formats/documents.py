@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sublet.errors import SubletError
+from sublet.formats.text import decode_text
 from sublet.units import format_size
 
 _MOST_BYTES = 64 * 2**20
@@ -14,7 +15,7 @@ _MOST_PIPED_TABLE_BYTES = 256 * 2**20
 
 
 def read_bytes(path: Path, kind: str, most_bytes: int | None = _MOST_BYTES) -> bytes:
-    """Reading stops at the limit, since a device or a pipe may never end. With None, a real file may be of any size."""
+    """Read a file up to a limit, since a device or a pipe may never end. With None, a real file may be of any size."""
     try:
         with path.open("rb") as file:
             limit = most_bytes or max(os.fstat(file.fileno()).st_size * 2, _MOST_PIPED_TABLE_BYTES)
@@ -30,11 +31,11 @@ def read_bytes(path: Path, kind: str, most_bytes: int | None = _MOST_BYTES) -> b
 
 
 def read_text(path: Path, kind: str, most_bytes: int | None = _MOST_BYTES) -> str:
-    raw = read_bytes(path, kind, most_bytes)
     try:
-        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        raise SubletError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+        text = decode_text(read_bytes(path, kind, most_bytes))
+    except ValueError as error:
+        raise SubletError(f"{path}: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read(path: Path, kind: str, example: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The one way in which Sublet reads and writes a file that it keeps.
 
-A write replaces the file whole, and is on the disk when it returns. A read looks at the version before the
-rest, so a newer file is never taken for a damaged one. Only a file that does not exist counts as missing.
+A write replaces the file whole, and is on the disk when it returns. A read refuses a newer file, and never
+takes it for a damaged one. Only a file that does not exist counts as missing.
 """
 
 import asyncio
@@ -15,8 +15,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Versioned, encode
+from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.stored import decode_stored
 from sublet.errors import SubletError
+from sublet.formats.text import decode_text
 from sublet.host import paths
 from sublet.host.event_loop import in_thread, pause
 
@@ -26,8 +28,6 @@ _T = TypeVar("_T")
 
 _CHECK_SECONDS = 1.0
 _MOST_UNSIZED_BYTES = 2**16
-
-_decode_versions = msgspec.json.Decoder(Versioned | list[Versioned]).decode
 
 
 class Damaged(SubletError):
@@ -70,17 +70,14 @@ class StateFile(Generic[_T]):
         self._saving = asyncio.Lock()
 
     def read(self) -> _T | None:
-        """None if the file is missing, or was damaged and has been set aside."""
+        """The stored value, or None if the file is missing, or was damaged and has been set aside."""
         data = self._bytes()
         if data is None:
             return None
         try:
-            text = data.decode("utf-8-sig")
-            found = _decode_versions(text)
-            if any(it.v > FORMAT_VERSION for it in (found if isinstance(found, list) else [found])):
-                raise SubletError(f"{self.path} was written by a newer Sublet; upgrade this one")
-            value = msgspec.json.decode(text, type=self._kind)
-        except DECODE_ERRORS as error:
+            # Some of these files, such as credentials, pass through people's editors.
+            value = decode_stored(decode_text(data).encode(), self._kind, str(self.path))
+        except (ValueError, *DECODE_ERRORS) as error:
             self._on_damage(str(error) if data else "it is empty")
             return None
         self._on_disk = data
