@@ -1,4 +1,4 @@
-"""Messages on the executor's control socket, from the node's HTTP API and the warden. One JSON object a line."""
+"""Requests on the executor's control socket, from the node's HTTP API and the warden. One JSON object a line."""
 
 from msgspec import Struct
 
@@ -6,23 +6,23 @@ from sublet.contracts.base import Message
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import LeaseStatus
 from sublet.contracts.owner_api import Denied
+from sublet.contracts.rpc import Request
 
 
-class GetOverview(Message, frozen=True):
-    """This and the next three are for the control socket. Replies with `Overview`."""
+class DirectLease(Message, frozen=True, kw_only=True):
+    id: str
+    gpu_index: int
+    owner: str
+    claimed_at: float
+    expires_at: float
+    status: LeaseStatus = "running"
+    reason: str | None = None
+    detail: str = ""
+    exit_code: int | None = None
+    output: str = ""
 
-    with_leases: bool = False
 
-
-class TrainingSample(Message, frozen=True):
-    """Replies with `Overview`."""
-
-    gpus: tuple[int, ...] = ()
-
-
-class StartDirectLease(Message, frozen=True):
-    """Replies with `DirectLease`."""
-
+class StartDirectLease(Request[DirectLease], frozen=True):
     user: str
     command: tuple[str, ...]
     gpu_index: int | None
@@ -30,14 +30,24 @@ class StartDirectLease(Message, frozen=True):
     ttl_seconds: float | None
 
 
-class EndDirectLease(Message, frozen=True):
-    """Replies with `DirectLease`."""
-
+class EndDirectLease(Request[DirectLease], frozen=True):
     id: str
 
 
-class GetTenancy(Message, frozen=True):
-    """Warden to executor, on the control socket. Replies with `Tenancy`."""
+class Overview(Message, frozen=True):
+    gpus: tuple[Gpu, ...]
+    leases: tuple[DirectLease, ...]
+    executor_pid: int
+
+
+class GetOverview(Request[Overview], frozen=True):
+    with_leases: bool = False
+
+
+class TrainingSample(Request[Overview], frozen=True):
+    """An owner is training on these GPUs. With no `gpus`, on all."""
+
+    gpus: tuple[int, ...] = ()
 
 
 class Tenant(Struct, frozen=True, kw_only=True):
@@ -60,23 +70,8 @@ class Tenancy(Message, frozen=True, kw_only=True):
     executor_pid: int | None = None
 
 
-class DirectLease(Message, frozen=True, kw_only=True):
-    id: str
-    gpu_index: int
-    owner: str
-    claimed_at: float
-    expires_at: float
-    status: LeaseStatus = "running"
-    reason: str | None = None
-    detail: str = ""
-    exit_code: int | None = None
-    output: str = ""
-
-
-class Overview(Message, frozen=True):
-    gpus: tuple[Gpu, ...]
-    leases: tuple[DirectLease, ...]
-    executor_pid: int
+class GetTenancy(Request[Tenancy], frozen=True):
+    """The warden asks who is on the node."""
 
 
 ControlRequest = GetOverview | TrainingSample | StartDirectLease | EndDirectLease | GetTenancy

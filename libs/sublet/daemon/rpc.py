@@ -1,0 +1,186 @@
+"""The router that answers typed requests, over the bus and over Unix sockets."""
+
+import asyncio
+import logging
+import socket
+import sys
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from sublet import __version__
+from sublet.bus.connection import Bus, Incoming, Refused
+from sublet.contracts import subjects
+from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Message, Versioned, encode
+from sublet.contracts.owner_api import Denied
+from sublet.contracts.rpc import Failure, Outcome, Route
+from sublet.errors import JobNotFound, Unreachable
+from sublet.host.event_loop import now
+from sublet.host.line_socket import LineSocket
+
+log = logging.getLogger(__name__)
+
+_Send = Callable[[bytes], Awaitable[None]]
+
+
+class Envelope(NamedTuple):
+    """A handler's first argument: who sent the request, as the broker vouches, and any bytes that follow it."""
+
+    caller: str
+    admin: bool
+    attachment: bytes = b""
+
+
+class Limits(NamedTuple):
+    # Given a caller and the clock. A request that it does not allow is refused as `too_fast`. Admins are exempt.
+    rate: Callable[[str, float], bool] = lambda *_: True
+    # How many requests from the bus are handled at once. The others wait in order.
+    at_once: int = sys.maxsize
+    # How many may be unanswered. Any more are dropped, so that a flood costs no replies.
+    per_caller: int = sys.maxsize
+    in_all: int = sys.maxsize
+
+
+class _Header(Versioned, frozen=True):
+    type: str
+
+
+def as_denied(failure: Failure) -> Denied:
+    """The form in which a node's services refuse."""
+    return Denied(failure.error)
+
+
+class Router:
+    """One server's routes. `name` is how messages speak of the server, as in "the scheduler".
+
+    A handler's unexpected error may leave state half changed, so no further request is handled and the service
+    restarts. `survives_errors` is for a server whose state guards itself. `refusal` gives a failure its form on
+    the wire. With `attachments`, each message is one line of JSON and then any bytes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        routes: Iterable[Route],
+        limits: Limits = Limits(),  # noqa: B008
+        *,
+        committed: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0),  # noqa: B008
+        refusal: Callable[[Failure], Message] = lambda failure: failure,
+        attachments: bool = False,
+        survives_errors: bool = False,
+    ) -> None:
+        self.routes = {it.kind.__struct_config__.tag: it for it in routes}
+        self._name = name
+        self._limits = limits
+        self._committed = committed
+        self._refusal = refusal
+        self._attachments = attachments
+        self._survives_errors = survives_errors
+        self._unanswered: Counter[str] = Counter()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._broken = asyncio.Event()
+
+    async def serve_bus(self, bus: Bus, *, users: str | None = None, admins: str | None = None) -> None:
+        """Serve these subjects until cancelled. The broker puts the caller's name at a subject's first `*`."""
+        turns = asyncio.Semaphore(self._limits.at_once)
+
+        def on_message(tokens: list[str], admin: bool, message: Incoming) -> None:
+            caller = subjects.name_in(message.subject, tokens.index("*")) if "*" in tokens else ""
+            if message.reply:
+                self._accept(
+                    Envelope(caller, admin), message.data, partial(bus.publish, message.reply), turns
+                )
+
+        try:
+            for subject, admin in ((users, False), (admins, True)):
+                if subject:
+                    await bus.subscribe(subject, partial(on_message, subject.split("."), admin))
+            await self._broken.wait()
+            raise RuntimeError(f"{self._name} failed on a request")
+        finally:
+            for task in self._tasks:
+                task.cancel()
+
+    def serve_connection(self, sock: socket.socket) -> None:
+        """Answer a connection's lines in order. The socket's mode decides who may connect, so each is an admin."""
+        turns = asyncio.Semaphore(1)
+
+        async def send(reply: bytes) -> None:
+            lines.send(reply)
+
+        lines = LineSocket(
+            sock, lambda line: self._accept(Envelope("", True), line, send, turns), lambda: None
+        )
+
+    def _accept(self, envelope: Envelope, body: bytes, send: _Send, turns: asyncio.Semaphore) -> None:
+        if (
+            self._unanswered[envelope.caller] < self._limits.per_caller
+            and len(self._tasks) < self._limits.in_all
+        ):
+            self._unanswered[envelope.caller] += 1
+            self._tasks.add(task := asyncio.create_task(self._reply(envelope, body, send, turns)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _reply(self, envelope: Envelope, body: bytes, send: _Send, turns: asyncio.Semaphore) -> None:
+        async with turns:
+            try:
+                reply = self._encode(await self._dispatch(envelope, body))
+            except JobNotFound as error:
+                reply = self._encode(Failure("not_found", str(error)))
+            except (Unreachable, Refused, TimeoutError) as error:
+                text = f"{self._name} cannot answer just now ({error}); try again"
+                reply = self._encode(Failure("unavailable", text))
+            except Exception as error:
+                self._report(error)
+                text = f"{self._name} failed on this request ({ascii(error)[:200]}); see its log"
+                reply = self._encode(Failure("unavailable", text))
+            self._unanswered[envelope.caller] -= 1
+            with suppress(Unreachable):
+                try:
+                    await send(reply)
+                except Refused as error:
+                    await send(self._encode(Failure("bad_request", f"the answer cannot be sent: {error}")))
+
+    async def _dispatch(self, envelope: Envelope, body: bytes) -> Outcome[Message]:
+        if self._broken.is_set():
+            raise Unreachable("it is restarting")
+        if not (envelope.admin or self._limits.rate(envelope.caller, now().clock)):
+            return Failure("too_fast", "you are over the limit of requests a second; slow down")
+        body, _, attachment = body.partition(b"\n") if self._attachments else (body, b"", b"")
+        try:
+            header = msgspec.json.decode(body, type=_Header)
+            if header.type not in self.routes or header.v > FORMAT_VERSION:
+                return Failure(
+                    "bad_request",
+                    f"{self._name} runs Sublet {__version__}, which does not know the request "
+                    f"{header.type[:64]!a} at v{header.v}; upgrade {self._name}",
+                )
+            route = self.routes[header.type]
+            request = msgspec.json.decode(body, type=route.kind)
+        except DECODE_ERRORS as error:
+            return Failure("bad_request", f"the request is not valid: {str(error)[:300]}")
+        if route.admin and not envelope.admin:
+            return Failure("forbidden", "only an admin may do that; ask one, or use the admin's credentials")
+        result = route.handler(envelope._replace(attachment=attachment), request)
+        outcome: Outcome[Message] = await result if isinstance(result, Awaitable) else result
+        if route.commit:  # nobody is told what a crash could still take back
+            await self._committed()
+        return outcome
+
+    def _encode(self, outcome: Outcome[Message]) -> bytes:
+        reply, attachment = outcome if isinstance(outcome, tuple) else (outcome, b"")
+        line = encode(self._refusal(reply) if isinstance(reply, Failure) else reply)
+        return line + b"\n" + attachment if self._attachments else line
+
+    def _report(self, error: Exception) -> None:
+        if self._survives_errors:
+            log.error("a request failed", exc_info=error)
+        else:  # `sublet.daemon.main` ends the process, as it does for any callback's error
+            self._broken.set()
+            asyncio.get_running_loop().call_exception_handler(
+                {"message": "a request failed", "exception": error}
+            )
