@@ -246,7 +246,7 @@ class State:
                 self.table.put(lifecycle.started(self.jobs[node.open[lease_id]], event.at), now)
             case LeaseEnded(lease_id=lease_id):
                 if lease_id in node.open:  # otherwise it is a repeat, or too late: the first outcome stands
-                    self._end(node, event, now)
+                    self._end(node, lifecycle.understood(event), now)
                 self._send(name, Recorded(self.epoch, lease_id))
             case LeaseReturned(lease_id=lease_id):
                 self._returned(node, lease_id, event.handback_seconds, now)
@@ -332,7 +332,7 @@ class State:
             ttl = status.max_lease_ttl_seconds
             self._send(node.name, Renew(self.epoch, tuple(renew), status.start_id, status.node_clock, ttl))
         for lease_id, phase in phases.items():
-            if lease_id not in node.open and phase in ("starting", "running"):
+            if lease_id not in node.open and phase not in ("stopping", "returning"):
                 self._send(node.name, Release(self.epoch, lease_id, "its job has moved on"))
 
     def _start_if_reserved(self, attempt: Attempt) -> None:

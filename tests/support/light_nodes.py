@@ -18,7 +18,7 @@ import uvloop
 
 from sublet.auth.credentials import resolve
 from sublet.bus.reconnect import stay_connected
-from sublet.contracts import subjects
+from sublet.contracts import features, subjects
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, Gpu, NodeReport
 from sublet.contracts.leases import (
@@ -55,6 +55,7 @@ class LightNode:
         facts = {
             "start_id": "light",
             "pid": 1,
+            "features": features.KNOWN,
             "lending": True,
             "renews": True,
             "max_lease_ttl_seconds": 1800,

@@ -2,6 +2,7 @@
 
 import json
 
+from sublet.contracts import features
 from sublet.contracts.base import Now
 from sublet.contracts.gpus import Gpu, NodeReport
 from sublet.contracts.jobs import Job
@@ -75,7 +76,7 @@ def report(gpus, clock=0):
 
 def status(clock=0, **changes):
     usual = {"start_id": "boot", "pid": 2, "lending": True, "renews": True, "max_lease_ttl_seconds": 1800}
-    return ExecutorStatus(node_clock=clock, **usual | changes)
+    return ExecutorStatus(node_clock=clock, **{"features": features.KNOWN} | usual | changes)
 
 
 def outcome(lease_id, status="released", reason="exited", exit_code=0, clock=0, ran=100):

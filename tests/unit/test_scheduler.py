@@ -7,6 +7,7 @@ from sublet import JobNotFound
 from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
 from sublet.contracts.health import Fault, Health
+from sublet.contracts.jobs import Submission
 from sublet.contracts.leases import (
     Grant,
     HeldLease,
@@ -19,7 +20,7 @@ from sublet.contracts.leases import (
     SetBreaker,
     SetDrains,
 )
-from sublet_scheduler.jobs import admission, history, quotas
+from sublet_scheduler.jobs import history, quotas
 from sublet_scheduler.state import SchedulerRules, State
 from tests.support.samples import GIB, admitted, at, body, gpu, outcome
 from tests.support.scheduler import Desk
@@ -209,7 +210,7 @@ def test_history_drops_the_oldest_finished_jobs_only():
     ("data", "cause"),
     [
         (b"", "not JSON"),
-        (b'{"command": ["\xff"]}', "not JSON"),
+        (b'{"command": ["\xff"]}', "UTF-8"),
         (b'["python"]', "send an object like"),
         (body(command="python x.py"), "Expected `array`, got `str` - at `$.command`"),
         (body(command=[]), "`$.command`"),
@@ -237,7 +238,9 @@ JSON = st.recursive(
 
 @given(
     st.binary()
-    | st.dictionaries(st.sampled_from(admission._FIELDS) | st.text(), JSON).map(lambda it: body(**it))
+    | st.dictionaries(st.sampled_from(Submission.__struct_fields__) | st.text(), JSON).map(
+        lambda it: body(**it)
+    )
 )
 def test_any_submission_becomes_a_job_that_can_be_stored(data):
     job = admitted("1", data)
@@ -246,7 +249,7 @@ def test_any_submission_becomes_a_job_that_can_be_stored(data):
 
 
 @pytest.mark.parametrize(
-    "change", [{"status": "running"}, {"detail": "x" * 600}, {"lease_id": "x" * 600}, {"ended_at": 1e300}]
+    "change", [{"status": "x" * 600}, {"detail": "x" * 600}, {"lease_id": "x" * 600}, {"ended_at": 1e300}]
 )
 def test_an_outcome_that_would_harm_the_journal_does_not_decode(change):
     sound = outcome("a")

@@ -1,13 +1,15 @@
-"""What a sensor tells the fleet."""
+"""A sensor's reports and events about its node's GPUs, and an owner's signal that training resumed."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from sublet.contracts.base import Id, Text, Versioned
 from sublet.contracts.health import Health
+from sublet.contracts.open_enum import Open
 
 GpuState = Literal["busy", "idle", "harvestable", "leased", "claimed", "quarantined", "unknown"]
+_STATES = get_args(GpuState)
 
 HEARTBEAT_SECONDS = 3.0
 
@@ -18,7 +20,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     node: Text
     index: int
     uuid: Id
-    state: GpuState
+    state: Open[GpuState]
     reason: Text
     model: Text | None = None
     simulated: bool = False
@@ -37,6 +39,12 @@ class Gpu(Struct, frozen=True, kw_only=True):
     minor_number: int | None = None
     pci_bus_id: Id | None = None
     health: Health = Health()
+
+    def __post_init__(self) -> None:
+        """A state from a newer Sublet becomes `unknown`, which is never idle. `reason` still explains it."""
+        if self.state not in _STATES:
+            for name, value in (("state", "unknown"), ("idle_seconds", None), ("lendable_in_seconds", None)):
+                structs.force_setattr(self, name, value)
 
     @property
     def unlent_state(self) -> GpuState:
@@ -63,7 +71,7 @@ class GpuEvent(Versioned, frozen=True):
 
 
 class TrainingResumed(Versioned, frozen=True):
-    """An owner is at work on these GPUs: the node's indices, or UUIDs. With none named, on all of them."""
+    """An owner is at work on these GPUs, given by index or UUID. If none is named, all are meant."""
 
     gpus: tuple[int | str, ...] = ()
     # Set by a node that is passing on samples which it has already acted on.

@@ -1,97 +1,56 @@
-"""What a user asks for, and what became of it."""
+"""Submissions, and the record of each job with its attempts and its output."""
 
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from sublet.contracts.base import FORMAT_VERSION, Versioned
+from sublet.contracts.base import Versioned
 from sublet.contracts.checkpoints import Checkpoint
+from sublet.contracts.job_spec import JobSpec, Label
 from sublet.contracts.layouts import Layout
-from sublet.contracts.leases import EndReason, LeaseEnded, LeaseStatus, OwnerSignal, Pin
+from sublet.contracts.leases import EndReason, LeaseEnded, LeaseStatus, OwnerSignal
+from sublet.contracts.open_enum import Open
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled", "expired", "rejected"]
 OutputStream = Literal["stdout", "stderr", "sublet"]
 
 MAX_SUBMISSION_BYTES = 128 * 1024
-# For one that has lines.
+# The limit for a submission that has lines.
 MAX_SWEEP_BYTES = 512 * 1024
-
-# The node sets these for each attempt.
-GUEST_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "CUDA_DEVICE_ORDER",
-    "SUBLET_JOB_ID",
-    "SUBLET_ATTEMPT",
-    "SUBLET_CHECKPOINT_DIR",
-    "SUBLET_GUEST_OF",
-    "TRACEPARENT",
-)
 
 # Clients add these, so that `python` means on the node what it meant in the caller's shell.
 CARRIED_VARIABLES = ("PATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYENV_VERSION")
 
-_Label = Annotated[str, Meta(max_length=200)]
 
-
-class Submission(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """The body of `job.submit`. Who submitted it comes from the credential: `owner` is only a label."""
+class Submission(JobSpec, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The body of `job.submit`. Admission parses the fields declared here into a job's `array` and `layout`."""
 
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
-    name: _Label | None = None
-    owner: _Label | None = None
-    gpus: Annotated[int, Meta(ge=1, le=1024)] = 1
-    gpu_memory_bytes: Annotated[int, Meta(ge=0, le=2**60)] | None = None
-    gpu_model: _Label | None = None
-    # The time limit of each attempt. Null or 0 is none.
-    ttl_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-    cwd: str | None = None
-    env: dict[str, str] = {}
-    retries: Annotated[int, Meta(ge=0, le=1000)] = 0
-    requeue: bool = True
-    pin: Pin | None = None
-    # Caps on the host's cores and memory. Null takes the node's default.
-    cpus: Annotated[float, Meta(ge=0.01, le=10**6)] | None = None
-    memory_bytes: Annotated[int, Meta(ge=2**24, le=2**60)] | None = None
-    # Tasks like "1-500%20". Each may have a line: given as they are, or joined by newlines and packed with zlib.
+    # Tasks like "1-500%20". Their lines, if any, come as a list, or joined by newlines and packed with zlib.
     array: Annotated[str, Meta(max_length=2**16)] | None = None
     each_line: tuple[str, ...] | None = None
     packed_lines: bytes | None = None
     # When more tasks than this have failed, the rest are cancelled.
     max_fails: Annotated[int, Meta(ge=0, le=10**9)] | None = None
-    after: Annotated[tuple[_Label, ...], Meta(max_length=1000)] = ()
-    # Among the user's own jobs, the higher goes first.
-    priority: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
-    # A second submission of the user's with this key is the first one's job.
-    key: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
     # In any of the spellings in docs/layouts.md.
     layout: dict[str, int | float | str | bool | None] | None = None
-    v: Annotated[int, Meta(ge=1, le=FORMAT_VERSION)] = FORMAT_VERSION
+    v: Annotated[int, Meta(ge=1, le=1)] = 1
 
     def __post_init__(self) -> None:
-        if any("\0" in text for text in (*self.command, *self.env, *self.env.values(), self.cwd or "")):
-            raise ValueError("`command`, `cwd` and `env` cannot hold a NUL character")
-        if self.command and not self.command[0]:
-            raise ValueError("the first word of `command` is empty; it must name a program")
-        if self.cwd is not None and not self.cwd.startswith("/"):
-            raise ValueError("`cwd` must be an absolute path")
-        for name in self.env:
-            if not name or "=" in name:
-                raise ValueError(f"{name!r} in `env` is not a variable's name")
-            if name in GUEST_VARIABLES:
-                raise ValueError(f"{name} is set by Sublet for each attempt; leave it out of `env`")
+        self.validate()
 
 
 class Retry(Struct, frozen=True, forbid_unknown_fields=True):
-    """Also a body of `job.submit`: a new job like one that has finished."""
+    """A request on `job.submit` for a new job like one that has finished."""
 
-    retry: _Label
-    # Of an array, only the tasks that did not succeed.
+    retry: Label
+    # For an array: retry only the tasks that did not succeed.
     failed: bool = False
-    v: Annotated[int, Meta(ge=1, le=FORMAT_VERSION)] = FORMAT_VERSION
+    v: Annotated[int, Meta(ge=1, le=1)] = 1
 
 
 class Array(Struct, frozen=True, kw_only=True):
-    """An array's progress. A task gets a record of its own, with the id ARRAY_INDEX, when its turn comes."""
+    """An array's progress. A task gets a record of its own, with the id ARRAY_INDEX, when it is first placed."""
 
     indices: str
     size: int
@@ -104,10 +63,10 @@ class Array(Struct, frozen=True, kw_only=True):
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
-    # How many of the indices have had their turn, those after them that have a record even so, and
-    # how many records are unfinished.
+    # The first `reached` indices have records. So do those in `early`, which were cancelled ahead of their turn.
     reached: int = 0
     early: tuple[int, ...] = ()
+    # How many tasks have a record and are unfinished.
     active: int = 0
     # Why no more tasks will start.
     stopped: str | None = None
@@ -147,18 +106,18 @@ class Attempt(Struct, frozen=True, kw_only=True):
     gpu_uuids: tuple[str, ...]
     simulated: bool = False
     status: LeaseStatus | Literal["lost"] = "running"
-    reason: EndReason | None = None
+    reason: Open[EndReason] | None = None
     detail: str = ""
     exit_code: int | None = None
     granted_at: float
     started_at: float | None = None
     ended_at: float | None = None
-    owner_signal: OwnerSignal | None = None
+    owner_signal: Open[OwnerSignal] | None = None
     handback_seconds: float | None = None
-    # How many chunks of output it wrote, if its node lived to say.
+    # How many chunks of output it wrote, if its node reported that.
     output_chunks: int | None = None
     executor_start_id: str
-    # For a job with a layout: every node, with the one named above first; and what the layout came to there.
+    # For a job with a layout: a part for each node, `node` first, and the layout's counts on those nodes.
     parts: tuple[Part, ...] = ()
     gpu_ranks: int = 0
     gpus_per_rank: int = 0
@@ -191,45 +150,29 @@ class Attempt(Struct, frozen=True, kw_only=True):
         return f"[sublet] attempt {self.number} on {self.place} {verb or self.status}: {self.detail}\n"
 
 
-class Job(Versioned, frozen=True, kw_only=True):
+class Job(JobSpec, frozen=True, kw_only=True):
     """A job, as stored in the journal. Users get it with the values in `env` hidden."""
 
+    v: int = 1
     id: str
     user: str
     state: JobState
     reason: str = ""
     exit_code: int | None = None
     attempts: tuple[Attempt, ...] = ()
-    # As submitted.
+    # It is empty if the submission could not be decoded.
     command: tuple[str, ...] = ()
-    name: str | None = None
-    owner: str | None = None
-    gpus: int = 1
-    gpu_memory_bytes: int | None = None
-    gpu_model: str | None = None
-    ttl_seconds: float | None = None
-    cwd: str | None = None
-    env: dict[str, str] = {}
-    retries: int = 0
-    requeue: bool = True
-    pin: Pin | None = None
-    cpus: float | None = None
-    memory_bytes: int | None = None
-    priority: int = 0
-    key: str | None = None
-    after: tuple[str, ...] = ()
     layout: Layout | None = None
     array: Array | None = None
     # An array's packed lines. Users do not get them back, and the journal does not repeat them.
     lines: bytes | None = None
-    # Progress.
     submitted_at: float
     ended_at: float | None = None
     retries_used: int = 0
     quick_evictions: int = 0
     cancel_reason: str | None = None
     traceparent: str
-    # Those of `after` that have yet to succeed.
+    # The jobs in `after` that have yet to succeed.
     waiting_for: tuple[str, ...] = ()
     # The ids of the latest submissions that repeated its key. Each names this job too.
     repeats: tuple[str, ...] = ()
@@ -237,12 +180,12 @@ class Job(Versioned, frozen=True, kw_only=True):
 
     @property
     def array_id(self) -> str | None:
-        """Of the array that this is a task of."""
+        """The id of the array, if this job is one of its tasks."""
         return self.id.partition("_")[0] if "_" in self.id else None
 
     @property
     def order(self) -> tuple[int, int]:
-        """By age. An array comes after its tasks."""
+        """The key that sorts jobs by age. An array comes after its tasks."""
         number, _, index = self.id.partition("_")
         return int(number), int(index) if index else 2**62
 
@@ -256,7 +199,7 @@ class Job(Versioned, frozen=True, kw_only=True):
 
     @property
     def exit_status(self) -> int:
-        """What `sublet run` and `sublet wait` exit with."""
+        """The code that `sublet run` and `sublet wait` exit with."""
         if self.state in ("succeeded", "failed") and self.exit_code is not None:
             return self.exit_code
         return {"expired": 124, "cancelled": 130}.get(self.state, 125)
@@ -269,7 +212,7 @@ class LogChunk(Versioned, frozen=True):
     index: int
     stream: OutputStream
     data: bytes
-    # Where it was printed. Set for readers, from the subject.
+    # The node where it was printed. It is filled in for readers, from the subject.
     node: str = ""
 
     @property

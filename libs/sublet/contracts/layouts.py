@@ -1,4 +1,4 @@
-"""Jobs made of ranks, on one node or several. `sublet.jobspec.layout` makes these, and says what they come to."""
+"""Jobs made of ranks, on one node or several. `sublet.jobspec.layout` parses and resolves these types."""
 
 from typing import Annotated
 
@@ -11,21 +11,21 @@ Count = int | str
 
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """A description, in one spelling. There are as many ranks as the larger count of processes."""
+    """A job's ranks, in the standard spelling. There are as many ranks as the larger count of processes."""
 
     cpu_processes: Count = 1
     cpu_threads: Count = 1
-    # The first so many ranks have GPUs.
+    # How many ranks have GPUs. They are the first ranks.
     gpu_processes: Count = 1
     gpus_per_rank: Count = 1
     ranks_per_node: Count | None = None
     mpi: bool = False
-    # Each rank sees all that the job has on its node, as under torchrun.
+    # Each rank sees all the job's GPUs on its node, as under torchrun.
     see_all_gpus: bool = False
 
 
 class Share(Struct, frozen=True):
-    """What one node takes."""
+    """The ranks, cores and GPUs that a job has on one node."""
 
     ranks: tuple[int, ...]
     cores: int
@@ -44,7 +44,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     per_node: tuple[Share, ...]
 
 
-class Ranks(Struct, frozen=True, kw_only=True):
+class Ranks(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One lease's part of a job. The lease is only reserved, until `Start`."""
 
     own: tuple[int, ...]
@@ -63,6 +63,6 @@ class Rendezvous(Struct, frozen=True):
 
     address: Text
     port: Annotated[int, Meta(ge=0, le=65535)]
-    # Where it hands out MPI's daemons' commands, to whoever knows the secret.
+    # On this port it gives the command that starts an MPI daemon to each node that knows `secret`.
     launch_port: Annotated[int, Meta(ge=0, le=65535)]
     secret: Id

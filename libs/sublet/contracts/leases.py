@@ -1,18 +1,21 @@
-"""The conversation between the scheduler and an executor. Any message may arrive twice, late or never."""
+"""The messages between the scheduler and an executor. Any message may arrive twice, late or never."""
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, ValidationError, json
 
 from sublet.contracts.base import Id, Message, Text, UnixTime
 from sublet.contracts.checkpoints import Checkpoint
+from sublet.contracts.job_spec import Pin as Pin
+from sublet.contracts.job_spec import RunSpec
 from sublet.contracts.layouts import Ranks, Rendezvous
+from sublet.contracts.open_enum import Open
+from sublet.contracts.stored import NewerRecord, decode_stored
 
 Outcome = Literal["released", "expired", "preempted", "failed"]
 LeaseStatus = Literal["running", Outcome]
 LeasePhase = Literal["starting", "running", "stopping", "returning"]
 OwnerSignal = Literal["claim", "training", "process"]
-Pin = Literal["uuid", "index"]
 EndReason = Literal[
     "exited",  # the command ended by itself
     "cancelled",
@@ -21,8 +24,8 @@ EndReason = Literal[
     "not_allowed",  # the node does not run this command, or this user's jobs
     "over_limit",  # of memory or processes
     "keeper_died",
-    "time_limit",  # the job's own
-    "lease_cap",  # the node's, where leases are not renewed
+    "time_limit",  # the job's own limit
+    "lease_cap",  # the node's limit, where leases are not renewed
     "not_renewed",
     "owner_resumed",
     "gpu_unreadable",
@@ -36,35 +39,29 @@ EndReason = Literal[
 ]
 
 
-class Launch(Struct, frozen=True, kw_only=True):
-    """What to run in a lease."""
+class Launch(RunSpec, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What to run in a lease. A field that is added here or to `RunSpec` becomes a feature (see `features`)."""
 
     job_id: str
     attempt: int
     user: str
-    command: tuple[str, ...]
-    cwd: str | None = None
-    env: dict[str, str] = {}
-    pin: Pin | None = None
-    cpus: float | None = None
-    memory_bytes: int | None = None
     ranks: Ranks | None = None
-    # What the attempt starts from: an object, or else what is under the fleet's shared folder, by this name.
+    # The attempt starts from this stored object, or else from `checkpoint_key` in the fleet's shared folder.
     checkpoint: Checkpoint | None = None
     shared_checkpoints: str | None = None
     checkpoint_key: str = ""
-    # Of the attempt's first node. With one node, the lease's own.
+    # The lease on the attempt's first node. With one node, it is this lease.
     first_lease_id: str = ""
 
 
 class Drain(Struct, frozen=True):
-    """An admin's order to lend nothing on one GPU, or with no index on the whole node."""
+    """An admin's order to lend nothing on one GPU, or on the whole node if `gpu` is null."""
 
     gpu: int | None
     reason: str
     # Let go of the driver too, so that the GPU can be reset.
     detach: bool = False
-    # It is what is left of a drain of the whole node, after another GPU was taken out of that.
+    # This was part of a drain of the whole node, until that drain was lifted from another GPU.
     of_node: bool = False
 
     def covers(self, index: int) -> bool:
@@ -72,14 +69,15 @@ class Drain(Struct, frozen=True):
 
 
 class Command(Message, frozen=True):
-    """An executor ignores a command from an older leader than the newest it has heard."""
+    """A message from the scheduler. An executor ignores one whose epoch is below the newest that it has heard."""
 
     epoch: int
 
 
-class Grant(Command, frozen=True, kw_only=True):
-    """A proposal. `start_id` and `node_clock` echo the executor's status, so it can judge the age itself."""
+class Grant(Command, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A proposed lease. `start_id` and `node_clock` echo the executor's status, so it can judge the grant's age."""
 
+    v: Annotated[int, Meta(le=1)] = 1
     lease_id: str
     gpus: tuple[str, ...]
     launch: Launch
@@ -89,8 +87,15 @@ class Grant(Command, frozen=True, kw_only=True):
     time_limit_seconds: float | None = None
 
 
+class UnreadableGrant(Command, frozen=True):
+    """What a node makes of a grant that it does not fully understand. It is never sent. The node must refuse it."""
+
+    lease_id: str
+    detail: str
+
+
 class Start(Command, frozen=True):
-    """Every node of the job has reserved its part."""
+    """Start a reserved lease, now that every node of the job has reserved its part."""
 
     lease_id: str
     rendezvous: Rendezvous
@@ -137,8 +142,8 @@ class Hello(Command, frozen=True):
 class HeldLease(Struct, frozen=True):
     lease_id: Id
     gpus: Annotated[tuple[Id, ...], Meta(max_length=64)]
-    phase: LeasePhase
-    # Taken over the node's own HTTP API, or for a pulse, and so none of the scheduler's business.
+    phase: Open[LeasePhase]
+    # The node started it itself, for its HTTP API or for a pulse. The scheduler leaves it alone.
     direct: bool = False
     cores: int = 0
     # Set once a lease with ranks is reserved.
@@ -146,7 +151,7 @@ class HeldLease(Struct, frozen=True):
 
 
 class NodeLimits(Struct, frozen=True, kw_only=True):
-    """What a node's settings allow a job. Null is no limit."""
+    """What a node's settings and version allow a job. Null is no limit."""
 
     users: tuple[str, ...] | None = None
     cpus_per_gpu: float | None = None
@@ -155,6 +160,7 @@ class NodeLimits(Struct, frozen=True, kw_only=True):
     lease_seconds: float | None = None
     # Whether the ranks of a job can reach each other.
     network: bool = True
+    features: tuple[str, ...] | None = None
 
 
 class ExecutorStatus(Message, frozen=True, kw_only=True):
@@ -162,6 +168,9 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
 
     start_id: Id
     pid: int
+    # The node's version of Sublet, and its `features.KNOWN`.
+    version: Id | None = None
+    features: Annotated[tuple[Id, ...], Meta(max_length=1000)] = ()
     node_clock: float
     lending: bool
     renews: bool
@@ -187,6 +196,7 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
             memory_per_gpu_bytes=self.memory_per_gpu_bytes,
             lease_seconds=None if self.renews else self.max_lease_ttl_seconds,
             network=self.network,
+            features=self.features,
         )
 
 
@@ -199,14 +209,14 @@ class LeaseEnded(Message, frozen=True, kw_only=True):
     """A lease's one outcome, sent until it is recorded. Its GPUs may still be held."""
 
     lease_id: Id
-    status: Outcome
-    reason: EndReason
+    status: Open[Outcome]
+    reason: Open[EndReason]
     detail: Text
     node_clock: float
     ended_at: UnixTime
     started_at: UnixTime | None = None
     exit_code: Annotated[int, Meta(ge=0, le=255)] | None = None
-    owner_signal: OwnerSignal | None = None
+    owner_signal: Open[OwnerSignal] | None = None
     output_chunks: int | None = None
 
 
@@ -214,9 +224,32 @@ class LeaseReturned(Message, frozen=True):
     """The guest is gone, and a later reading shows none of its memory."""
 
     lease_id: Id
-    # From the owner's signal, if there was one.
+    # The time from the owner's signal, if there was one, until the memory was back.
     handback_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
 
 LeaseCommand = Grant | Start | Renew | Release | Recorded | SetDrains | SetBreaker | Hello
 LeaseEvent = ExecutorStatus | LeaseStarted | LeaseEnded | LeaseReturned
+
+_decode_any_command = json.Decoder(LeaseCommand).decode
+
+
+class _Envelope(Struct):
+    """The fields that can be read from a command of any version."""
+
+    type: str
+    epoch: int
+    lease_id: str = ""
+
+
+def decode_command(data: bytes) -> LeaseCommand | UnreadableGrant:
+    """Decode a command for a node, and a grant only if all of it is understood. Raises one of `DECODE_ERRORS`."""
+    envelope = json.decode(data, type=_Envelope)
+    if envelope.type != "grant":
+        command: LeaseCommand = _decode_any_command(data)
+        return command
+    try:
+        return decode_stored(data, Grant, "the grant")
+    except (NewerRecord, ValidationError) as error:
+        detail = f"upgrade the node, which does not understand its grant: {str(error)[:300]}"
+        return UnreadableGrant(envelope.epoch, envelope.lease_id, detail)

@@ -13,7 +13,7 @@ Declared = Literal["exact", "wrong", "program", "nothing"]
 
 
 class Learned(Struct, frozen=True):
-    """For each band of idle age: how many owners came back in it, and the GPU-seconds spent in it. Both fade."""
+    """For each band of idle age, how many owners came back in it and the GPU-seconds spent in it. Both decay."""
 
     returns: tuple[float, ...] = ()
     seconds: tuple[float, ...] = ()
@@ -40,6 +40,6 @@ class Replay(Versioned, frozen=True, kw_only=True):
     wasted_gpu_hours: float
     evictions: int
     mean_turnaround_hours: float | None
-    # By length in seconds.
+    # How many jobs completed, by their length in seconds.
     completions: dict[str, int]
     lengths: tuple[ByLength, ...]

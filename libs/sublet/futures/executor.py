@@ -1,4 +1,4 @@
-"""`sublet.Executor`."""
+"""`sublet.Executor`: a `concurrent.futures` executor whose workers are jobs."""
 
 import atexit
 import concurrent.futures
@@ -6,14 +6,13 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast
+from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
 from sublet.client.connection import PathLike
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Credentials
-from sublet.contracts.leases import Pin
 from sublet.futures import mapping, pickling, protocol
 from sublet.futures.dispatcher import Dispatcher
 from sublet.futures.pool import Pool
@@ -25,22 +24,14 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class TaskOptions(TypedDict, total=False):
-    """`timeout` and `priority` are the task's own. The rest are its worker's, as for `Client.submit`."""
+class TaskOptions(job_options.WorkerOptions, total=False):
+    """The options of a task's worker, and two that are the task's own.
+
+    With `layout`, every rank runs the task, in a job of its own, and the result is rank 0's.
+    """
 
     timeout: float | str | None
     priority: float
-    gpus: int
-    gpu_memory: int | str | None
-    gpu_model: str | None
-    cpus: float | None
-    mem: int | str | None
-    pin: Pin | None
-    cwd: PathLike | None
-    env: Mapping[str, str] | None
-    name: str | None
-    # Every rank runs the task, in a job of its own. The result is rank 0's.
-    layout: Mapping[str, int | float | str | bool | None] | None
 
 
 class _WithMap(concurrent.futures.Executor):
@@ -61,11 +52,10 @@ class _WithMap(concurrent.futures.Executor):
 
 
 class Submitter(_WithMap):
-    """An executor's `submit` and `map`, with other options. Its workers and its life are the executor's."""
+    """An executor's `submit` and `map`, with other options. It shares the executor's workers, and ends with it."""
 
     def __init__(self, executor: "Executor", options: TaskOptions) -> None:
-        if unknown := options.keys() - TaskOptions.__annotations__.keys():
-            raise TypeError(f"unknown option {min(unknown)!r}; use {', '.join(TaskOptions.__annotations__)}")
+        job_options.check_names(options, TaskOptions.__annotations__)
         self._executor = executor
         self._options = options
         self._priority, timeout = options.get("priority", 0), options.get("timeout")
@@ -75,12 +65,12 @@ class Submitter(_WithMap):
         self._kind = executor._kind(options)
 
     def options(self, **options: Unpack[TaskOptions]) -> "Submitter":
-        """For tasks that need something else: `executor.options(gpus=2, timeout="1h").submit(train)`."""
+        """A submitter for tasks with other needs: `executor.options(gpus=2, timeout="1h").submit(train)`."""
         env = {**(self._options.get("env") or {}), **(options.get("env") or {})}
         return Submitter(self._executor, self._options | options | {"env": env})
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        """The function and its arguments are pickled at once. If that fails, so does the future."""
+        """Submit a task. The function and its arguments are pickled at once, and if that fails the future fails."""
         dispatcher = self._executor._dispatcher
         dispatcher.check_open()
         try:
@@ -119,16 +109,16 @@ class Executor(_WithMap):
         _open.add(self._dispatcher)
         weakref.finalize(self, self._dispatcher.close).atexit = False
         folder = os.path.abspath(os.path.expanduser(options.get("cwd") or "."))
-        self._usual = Submitter(self, options | {"cwd": folder})
+        self._default = Submitter(self, options | {"cwd": folder})
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        return self._usual.submit(fn, *args, **kwargs)
+        return self._default.submit(fn, *args, **kwargs)
 
     def options(self, **options: Unpack[TaskOptions]) -> Submitter:
-        return self._usual.options(**options)
+        return self._default.options(**options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """With `wait`, the workers' jobs have ended by the time that this returns."""
+        """Take no more tasks. With `wait`, the workers' jobs have ended by the time that this returns."""
         self._dispatcher.close()
         for future in self._dispatcher.unfinished() if cancel_futures else ():
             if not future.running():
@@ -153,10 +143,9 @@ class Executor(_WithMap):
             same_python=self._python == sys.executable,
             gang=gang,
         )
-        job: dict[str, Any] = {"name": "python worker", **options}
+        job: dict[str, Any] = {"name": "python worker"}
+        job |= {key: it for key, it in options.items() if key in job_options.WorkerOptions.__annotations__}
         job["env"] = {**(job.get("env") or {}), protocol.TICKET_VARIABLE: encode(ticket).decode()}
-        for own in ("timeout", "priority"):
-            job.pop(own, None)
         # -P keeps a file in the working folder from shadowing a module that the worker needs.
         command = [self._python, "-P", "-m", "sublet.futures.worker"]
         return Kind(encode(job_options.build(command, cast(job_options.JobOptions, job))), gang)

@@ -1,7 +1,6 @@
 """From a description of processes and threads, in any spelling, to ranks on nodes. Mistakes raise `ValueError`."""
 
 import ast
-import difflib
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -11,6 +10,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from sublet.contracts.layouts import Count, Layout, Plan, Share
+from sublet.formats.suggest import did_you_mean
 from sublet.units import plural
 
 MAX_RANKS = 4096
@@ -74,8 +74,7 @@ def parse(description: Mapping[str, object]) -> Layout:
 
     for key, value in description.items():
         if key not in KEYS:
-            close = difflib.get_close_matches(key, KEYS, n=1)
-            advice = f"did you mean {close[0]}?" if close else "docs/layouts.md lists the keys"
+            advice = did_you_mean(key, sorted(KEYS), "docs/layouts.md lists the keys")
             raise ValueError(f"a layout has no key {key[:60]!r}; {advice}")
         if value is None:
             continue

@@ -8,17 +8,11 @@ from typing import Annotated, Any, cast
 from cyclopts import Parameter
 
 from sublet import console
-from sublet.contracts.leases import Pin
+from sublet.contracts.job_spec import Pin
 from sublet.errors import SubletError
 from sublet.jobspec import job_file, layout
 from sublet.jobspec.arrays import PLACEHOLDER
 from sublet.jobspec.job_options import JobOptions
-
-_LAYOUT_FLAGS = ("ranks", "cores_per_rank", "gpus_per_rank", "ranks_per_node", "mpi", "see_all_gpus")
-_PLAIN_FLAGS = (
-    *("gpus", "gpu_memory", "gpu_model", "cpus", "mem", "time", "name", "cwd", "retries", "pin"),
-    *("array", "max_fails", "priority", "key"),
-)
 
 _Count = Annotated[str | None, Parameter(metavar="N")]
 
@@ -26,6 +20,7 @@ _Count = Annotated[str | None, Parameter(metavar="N")]
 @Parameter(name="*")
 @dataclass(kw_only=True)
 class JobFlags:
+    # A flag becomes the option, or the layout's key, of the same name. `job` converts the few that differ.
     file: Annotated[Path | None, Parameter(metavar="FILE")] = None
     "A job file, in TOML or JSON. Flags and a command given here override it."
     gpus: int | None = None
@@ -78,25 +73,25 @@ class JobFlags:
     "Show each rank all the job's GPUs on its node, for scripts that pick theirs by LOCAL_RANK."
 
     def job(self, command: tuple[str, ...]) -> tuple[list[str], JobOptions]:
-        file = self.file
+        """The command and the options that these flags and the job file describe together."""
+        given = {name: it for name, it in vars(self).items() if it is not None and it is not False}
+        file = given.pop("file", None)
         if not file and len(command) == 1 and command[0].lower().endswith((".toml", ".json")):
             file, command = Path(command[0]), ()
         written, from_file = job_file.read(file) if file else ([], JobOptions())
-        options: dict[str, Any] = {**from_file}
-        options |= {name: value for name in _PLAIN_FLAGS if (value := getattr(self, name)) is not None}
-        options["env"] = {**options.get("env", {}), **dict(map(_variable, self.env or ()))}
-        described = {name: it for name in _LAYOUT_FLAGS if (it := getattr(self, name)) not in (None, False)}
-        if described or "layout" in options:
-            options.pop("gpus", None)
-            described |= {} if self.gpus is None else {"gpus": self.gpus}
-            before = from_file.get("layout") or ({"gpus": from_file["gpus"]} if "gpus" in from_file else {})
-            options["layout"] = layout.override(before, described)
+        given["env"] = {**(from_file.get("env") or {}), **dict(map(_variable, self.env or ()))}
         if self.each_line:
-            options["each_line"] = job_file.read_lines(self.each_line)
+            given["each_line"] = job_file.read_lines(self.each_line)
         if self.after:
-            options["after"] = [word.strip() for given in self.after for word in given.split(",")]
-        if self.no_requeue:
-            options["requeue"] = False
+            given["after"] = [word.strip() for words in self.after for word in words.split(",")]
+        if given.pop("no_requeue", False):
+            given["requeue"] = False
+        options: dict[str, Any] = {**from_file}
+        if given.keys() & (layout.KEYS - {"gpus"}) or "layout" in options:
+            changes = {name: given.pop(name) for name in [*given] if name in layout.KEYS}
+            before = {"gpus": options.pop("gpus")} if "gpus" in options else {}
+            options["layout"] = layout.override(options.get("layout") or before, changes)
+        options |= given
         if file and not (command or written):
             raise SubletError(f'{file} has no command; add one, like command = ["python", "train.py"]')
         words = list(command) or written

@@ -1,42 +1,39 @@
-"""From the body of a submission to a job. A mistake makes a rejected job, which names the cause."""
+"""Admission: making a job from the body of a submission. A mistake makes a rejected job, which names the cause."""
 
-import difflib
 from collections.abc import Iterable
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from sublet.contracts.base import DECODE_ERRORS, MAX_TEXT_CHARACTERS, encode
+from sublet.contracts.job_spec import JobSpec, spec_values
 from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, MAX_SWEEP_BYTES, Job, Retry, Submission
 from sublet.contracts.layouts import Layout
+from sublet.formats.suggest import did_you_mean
+from sublet.formats.text import decode_text
 from sublet.jobspec import arrays as jobspec_arrays
 from sublet.jobspec import layout
 from sublet.units import format_size
 from sublet_scheduler.jobs import arrays
 from sublet_scheduler.jobs.lifecycle import reject
 
-_FIELDS = [field.name for field in msgspec.structs.fields(Submission)]
-_AS_ASKED = [
-    name for name in _FIELDS if name in Job.__struct_fields__ and name not in ("v", "array", "layout")
-]
 _EXAMPLE = '{"command": ["python", "x.py"]}'
 
 _decode = msgspec.json.Decoder(Submission).decode
 
 
 def admit(job: Job, body: bytes) -> Job | Retry:
-    """`job` is blank but for its id, its user and its time."""
-    body, at = body.removeprefix(b"\xef\xbb\xbf"), job.submitted_at
+    """Fill in a blank job, which has only its id, user and time, from a submission."""
+    at = job.submitted_at
     try:
+        body = decode_text(body).encode()
         has_lines = b'"each_line"' in body or b'"packed_lines"' in body
         _check_size(len(body), MAX_SWEEP_BYTES if has_lines else MAX_SUBMISSION_BYTES)
         asked = _decode(body)
         if has_lines:
             _check_size(len(encode(replace(asked, each_line=None, packed_lines=None))), MAX_SUBMISSION_BYTES)
         array, lines = arrays.admit(asked)
-        fields = {name: getattr(asked, name) for name in _AS_ASKED} | {
-            "ttl_seconds": asked.ttl_seconds or None
-        }
+        fields = spec_values(asked, JobSpec) | {"ttl_seconds": asked.ttl_seconds or None}
         return replace(job, array=array, lines=lines, layout=_layout(asked), **fields)
     except msgspec.ValidationError as error:
         try:
@@ -51,8 +48,8 @@ def admit(job: Job, body: bytes) -> Job | Retry:
         return reject(job, str(error)[:MAX_TEXT_CHARACTERS], at)
 
 
-def again(job: Job, old: Job, tasks: Iterable[Job], only_failed: bool) -> Job:
-    """`job`, which is blank, made like one that has finished."""
+def retry(job: Job, old: Job, tasks: Iterable[Job], only_failed: bool) -> Job:
+    """Fill in a blank job from `old`, which must have finished."""
     at, array = job.submitted_at, old.array
     if not old.finished:
         return reject(job, f"job {old.id} has not finished; wait for it, or cancel it", at)
@@ -66,16 +63,11 @@ def again(job: Job, old: Job, tasks: Iterable[Job], only_failed: bool) -> Job:
             return reject(
                 job, f"history no longer has all the tasks of job {old.id}; submit them with --array", at
             )
-        if (
-            len(indices := jobspec_arrays.as_text(left) if only_failed else array.indices)
-            > MAX_SUBMISSION_BYTES
-        ):
+        indices = jobspec_arrays.as_text(left) if only_failed else array.indices
+        if len(indices) > MAX_SUBMISSION_BYTES:
             return reject(job, "too many scattered tasks failed to be listed; leave out --failed", at)
         array = arrays.fresh(array, indices)
-    fields = {name: value for name, value in asdict(old).items() if name in _AS_ASKED} | {
-        "key": None,
-        "after": (),
-    }
+    fields = spec_values(old, JobSpec) | {"key": None, "after": ()}
     return replace(job, array=array, lines=old.lines, layout=old.layout, **fields)
 
 
@@ -95,10 +87,8 @@ def _layout(asked: Submission) -> Layout | None:
 
 def _with_advice(problem: str) -> str:
     if "unknown field" in problem:
-        name = problem.partition("`")[2].rstrip("`")
-        close = difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.7)
-        close = close or [field for field in _FIELDS if len(name) > 2 and field.startswith(name)]
-        return f"{problem}; " + (f"did you mean `{close[0]}`?" if close else f"use {', '.join(_FIELDS)}")
+        name, known = problem.partition("`")[2].rstrip("`"), Submission.__struct_fields__
+        return f"{problem}; " + did_you_mean(name, known, f"use {', '.join(known)}", quote="`")
     if "command" in problem or "`object`" in problem:
         return f"{problem}; send an object like {_EXAMPLE}"
     return problem

@@ -6,11 +6,13 @@ A job has at most one open attempt. It stays queued until a node reports that th
 attempt that the node refused leaves no trace. Only the job's own failures use up its retries.
 """
 
+from typing import get_args
+
 from msgspec.structs import replace
 
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import Attempt, Job, JobState
-from sublet.contracts.leases import LeaseEnded
+from sublet.contracts.leases import EndReason, LeaseEnded, Outcome
 
 # An attempt that is evicted this soon achieved little. From the third in a row, the job waits.
 QUICK_EVICTION_SECONDS = 10.0
@@ -21,6 +23,8 @@ KEPT_ATTEMPTS = 100
 _KEPT_PARTS_BYTES = 2**17
 # A job that dies with a GPU more often than this may be what breaks them.
 _EXCUSED_FAILURES = 3
+# A reason from a newer node is judged by its status.
+_LIKE_STATUS: dict[Outcome, EndReason] = {"preempted": "drained", "expired": "time_limit"}
 
 
 def reject(job: Job, reason: str, at: float) -> Job:
@@ -72,6 +76,28 @@ def cancel(job: Job, reason: str, at: float) -> Job:
     )
 
 
+def understood(outcome: LeaseEnded) -> LeaseEnded:
+    """An outcome that is safe to act on. A status or a reason from a newer node never counts as success."""
+    if outcome.status in get_args(Outcome) and outcome.reason in get_args(EndReason):
+        return outcome
+    status = outcome.status if outcome.status in ("preempted", "expired") else "failed"
+    return replace(outcome, status=status, exit_code=outcome.exit_code or None)
+
+
+def _acts_like(job: Job, outcome: LeaseEnded) -> EndReason:
+    """The reason that decides what becomes of the job."""
+    if outcome.reason not in get_args(EndReason):
+        return _LIKE_STATUS.get(outcome.status, "exited")
+    died_with_gpu = sum(it.reason == "quarantined" and it.exit_code is not None for it in job.attempts)
+    if (
+        outcome.reason == "quarantined"
+        and outcome.exit_code is not None
+        and died_with_gpu > _EXCUSED_FAILURES
+    ):
+        return "exited"
+    return outcome.reason
+
+
 def ended(job: Job, outcome: LeaseEnded) -> Job:
     """The job after its open attempt's outcome."""
     attempt, at, detail = job.attempts[-1], outcome.ended_at, outcome.detail
@@ -90,11 +116,7 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
     job = replace(job, attempts=job.attempts[:-1] + (() if never_ran else (attempt,)))
     if job.cancel_reason:
         return _finish(job, "cancelled", job.cancel_reason, at)
-    excused = sum(it.reason == "quarantined" and it.exit_code is not None for it in job.attempts)
-    to_blame = (
-        outcome.reason == "quarantined" and outcome.exit_code is not None and excused > _EXCUSED_FAILURES
-    )
-    match "exited" if to_blame else outcome.reason:
+    match _acts_like(job, outcome):
         case "refused":
             return replace(job, state="queued", reason="")
         case "exited" if outcome.exit_code == 0:

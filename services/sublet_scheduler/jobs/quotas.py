@@ -1,8 +1,9 @@
-"""What keeps one user from crowding out the rest."""
+"""Limits for each user, so that one cannot crowd out the rest."""
 
 from collections import Counter
 
 from sublet.contracts.base import encode
+from sublet.contracts.job_spec import RunSpec, spec_values
 from sublet.contracts.jobs import Job
 from sublet.units import format_size
 
@@ -11,8 +12,8 @@ _BURST_SECONDS = 2
 
 
 def size(job: Job) -> int:
-    """What was submitted, as the journal stores it."""
-    return len(encode((job.command, job.env, job.cwd))) + len(job.lines or b"")
+    """The bytes that the journal takes for the parts of a job that can be large."""
+    return len(encode([*spec_values(job, RunSpec).values()])) + len(job.lines or b"")
 
 
 class Quotas:

@@ -17,6 +17,7 @@ from sublet.contracts.layouts import Count, Layout
 from sublet.contracts.leases import NodeLimits
 from sublet.jobspec import layout as layouts
 from sublet.units import format_duration, format_size, plural
+from sublet_scheduler.jobs.launch import features_of
 
 _GIB = 2**30
 # What is not known of a node rules nothing out.
@@ -35,6 +36,7 @@ class Needs(NamedTuple):
     host_memory_bytes: int = 0
     layout: Layout | None = None
     network: bool = False
+    features: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, job: Job) -> "Needs":
@@ -49,6 +51,7 @@ class Needs(NamedTuple):
             -(-(job.memory_bytes or 0) // gpus),
             job.layout,
             job.layout is not None and job.layout != Layout(cpu_threads=job.layout.cpu_threads),
+            features_of(job),
         )
 
     def least(self, other: "Needs") -> "Needs":
@@ -63,6 +66,7 @@ class Needs(NamedTuple):
             min(self.host_memory_bytes, other.host_memory_bytes),
             self.layout and other.layout and _least_layout(self.layout, other.layout),
             self.network and other.network,
+            tuple(it for it in self.features if it in other.features),
         )
 
     @property
@@ -72,6 +76,12 @@ class Needs(NamedTuple):
             return self.gpus
         counts = layouts.resolve(self.layout, 1, 1)
         return max(counts.gpu_ranks * counts.gpus_per_rank, -(-counts.ranks // counts.ranks_per_node))
+
+    def unknown_to(self, node: NodeLimits) -> str:
+        """The job's features that a node lacks, as text."""
+        return (
+            "" if node.features is None else ", ".join(it for it in self.features if it not in node.features)
+        )
 
     def suits_model(self, model: str) -> bool:
         """Any part of the name, in any case. A number must be whole: an A10 is no A100."""
@@ -172,6 +182,15 @@ RULES = (
         lambda needs, _, node: node.network or not needs.network,
         lambda *_: "is on a node whose sandbox gives ranks no network (guests.network)",
         lambda *_: "its ranks need a network, and no node's sandbox gives them one (guests.network)",
+    ),
+    # This comes last, so that an upgrade is advised only where it would help.
+    Rule(
+        lambda needs, _, node: not needs.unknown_to(node),
+        lambda needs, _, node: f"is on a node whose Sublet lacks {needs.unknown_to(node)}; upgrade the node",
+        lambda needs, gpus: (
+            f"it uses {min((needs.unknown_to(node) for _, node in gpus), key=len)}, which is too new for "
+            "every node that could run it; ask the admin to upgrade the nodes"
+        ),
     ),
 )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sublet.contracts.base import Now
+from sublet.contracts.job_spec import RunSpec, spec_values
 from sublet.contracts.jobs import CARRIED_VARIABLES, Job, JobState, Retry
 from sublet_scheduler.jobs import admission, arrays, lifecycle
 from sublet_scheduler.jobs.history import History
@@ -153,7 +154,7 @@ class JobTable:
         if isinstance(job, Retry):
             old = self._own(job.retry, blank.user)
             job = (
-                admission.again(blank, old, self.tasks_of(old), job.failed)
+                admission.retry(blank, old, self.tasks_of(old), job.failed)
                 if old
                 else lifecycle.reject(blank, f"you have no job {job.retry!r}; see: sublet jobs", now.wall)
             )
@@ -282,9 +283,10 @@ class JobTable:
 
 
 def _work(job: Job) -> object:
-    """What a repeat must share with the first job of its key. It may come from another shell."""
+    """What a repeat must share with the first job of its key. It may come from another shell, or with other caps."""
     env = {name: value for name, value in job.env.items() if name not in CARRIED_VARIABLES}
-    return job.command, job.cwd, env, job.layout, job.lines, job.array and job.array.indices
+    run = spec_values(job, RunSpec) | {"env": env, "pin": None, "cpus": None, "memory_bytes": None}
+    return run, job.layout, job.lines, job.array and job.array.indices
 
 
 def _cancelled(job: Job, reason: str, at: float) -> Job:

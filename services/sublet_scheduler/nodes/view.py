@@ -47,6 +47,11 @@ class NodeView:
         return self.report.gpus if self.report else ()
 
     @property
+    def version(self) -> str | None:
+        """The node's version of Sublet, if its executor has said."""
+        return self.status.version if self.status else None
+
+    @property
     def record(self) -> NodeRecord:
         return NodeRecord(self.hardware, self.drains, self.cores, self.limits)
 

@@ -1,4 +1,4 @@
-"""From a choice of GPUs to an attempt, and from each of its leases to the grant that its node is sent."""
+"""Making an attempt from a choice of GPUs, and a grant from each of its leases."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from sublet.contracts.base import Now
 from sublet.contracts.jobs import Attempt, Job, Part
-from sublet.contracts.leases import ExecutorStatus, Grant, Launch
-from sublet_scheduler.jobs import lifecycle, multi_node
+from sublet.contracts.leases import ExecutorStatus, Grant
+from sublet_scheduler.jobs import lifecycle
+from sublet_scheduler.jobs.launch import launch_of
 from sublet_scheduler.placement.choose import Choice
 
 
@@ -45,30 +46,12 @@ def job_of(lease_id: str) -> str:
 
 
 def grant(job: Job, part: Part, status: ExecutorStatus, epoch: int, shared_checkpoints: str | None) -> Grant:
-    """A grant sent again still names the executor it was made for, so that no other starts it."""
-    attempt = job.attempts[-1]
-    launch = Launch(
-        job_id=job.id,
-        attempt=attempt.number,
-        user=job.user,
-        command=job.command,
-        cwd=job.cwd,
-        env=job.env,
-        pin=job.pin,
-        cpus=job.cpus,
-        memory_bytes=job.memory_bytes,
-        ranks=multi_node.ranks_of(job.layout, attempt, part) if job.layout else None,
-        checkpoint=job.checkpoint,
-        shared_checkpoints=shared_checkpoints,
-        # With the time in it, a job of another cluster that has the same id has another key.
-        checkpoint_key=f"{job.id}-{int(job.submitted_at * 1000):x}",
-        first_lease_id=attempt.lease_id,
-    )
+    """The grant for one lease. Sent again, it still names the executor it was made for, so no other starts it."""
     return Grant(
         epoch,
         lease_id=part.lease_id,
         gpus=part.gpu_uuids,
-        launch=launch,
+        launch=launch_of(job, job.attempts[-1], part, shared_checkpoints),
         start_id=part.executor_start_id,
         node_clock=status.node_clock,
         duration_seconds=status.max_lease_ttl_seconds,
