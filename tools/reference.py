@@ -46,8 +46,8 @@ def _argument(argument: Argument) -> tuple[str, str]:
     return f"`{written}`", " ".join(text).strip()
 
 
-def _command(path: str, command: App, told: dict[tuple[tuple[str, str], ...], str]) -> Iterator[str]:
-    """`told` has the tables that are on the page already."""
+def _command(path: str, command: App, listed: dict[tuple[tuple[str, str], ...], str]) -> Iterator[str]:
+    """The section of one command. `listed` has the tables that are on the page already."""
     shown = command.assemble_argument_collection(parse_docstring=True) if command.default_command else []
     every = [_argument(it) for it in shown if it.show]
     rows = tuple(it for it in every if not it[0].startswith("`--json"))
@@ -56,13 +56,13 @@ def _command(path: str, command: App, told: dict[tuple[tuple[str, str], ...], st
     yield text
     if len(rows) < len(every):
         yield "Takes `--json`."
-    if len(rows) > 3 and rows in told:
-        yield f"Its arguments are those of `{told[rows]}`."
+    if len(rows) > 3 and rows in listed:
+        yield f"Its arguments are those of `{listed[rows]}`."
     elif rows:
-        told[rows] = path
+        listed[rows] = path
         yield _table(["Argument", "Meaning"], rows)
     for name, child in _children(command).items():
-        yield from _command(f"{path} {name}", child, told)
+        yield from _command(f"{path} {name}", child, listed)
 
 
 def _title(command: App) -> str:
@@ -72,11 +72,11 @@ def _title(command: App) -> str:
 
 def _commands() -> Iterator[str]:
     yield from ("# Commands", _NOTICE, _COMMANDS)
-    told: dict[tuple[tuple[str, str], ...], str] = {}
+    listed: dict[tuple[tuple[str, str], ...], str] = {}
     for title, commands in groupby(_children(app.build()).items(), key=lambda it: _title(it[1])):
         yield f"## {title}"
         for name, command in commands:
-            yield from _command(f"sublet {name}", command, told)
+            yield from _command(f"sublet {name}", command, listed)
 
 
 def _subjects() -> Iterator[str]:

@@ -1,7 +1,10 @@
 """Write schemas/ from the message types: `make schemas`. A test fails while the folder is stale."""
 
 import json
+from functools import reduce
+from operator import or_
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -23,7 +26,7 @@ from sublet.contracts import (
     sensor_link,
     usage,
 )
-from sublet.contracts.base import FORMAT_VERSION
+from sublet.contracts.rpc import Failure, Request
 
 FOLDER = Path(__file__).parent.parent / "schemas"
 
@@ -35,15 +38,31 @@ class Channel(NamedTuple):
     reply: str | None = None
 
 
+def requests_in(contract: ModuleType) -> list[type[Request[Any]]]:
+    """Every request that a module of contracts defines."""
+    own = (
+        it for it in vars(contract).values() if isinstance(it, type) and it.__module__ == contract.__name__
+    )
+    return [it for it in own if issubclass(it, Request) and not it.__subclasses__()]
+
+
+def _requests(contract: ModuleType) -> Any:
+    return reduce(or_, requests_in(contract))
+
+
+def _replies(contract: ModuleType, refusal: type) -> Any:
+    return reduce(or_, (it.reply_type() for it in requests_in(contract)), refusal)
+
+
 MESSAGES: dict[str, Any] = {
     "submission": jobs.Submission,
     "retry": jobs.Retry,
-    "checkpoint_request": checkpoints.CheckpointRequest,
+    "checkpoint_request": _requests(checkpoints),
     "checkpoint_answer": checkpoints.Answer,
     "job": jobs.Job,
     "log_chunk": jobs.LogChunk,
-    "api_request": scheduler_api.Request,
-    "api_reply": scheduler_api.Reply,
+    "api_request": _requests(scheduler_api),
+    "api_reply": _replies(scheduler_api, Failure),
     "lease_command": leases.LeaseCommand,
     "lease_event": leases.LeaseEvent,
     "node_report": gpus.NodeReport,
@@ -51,18 +70,18 @@ MESSAGES: dict[str, Any] = {
     "training_resumed": gpus.TrainingResumed,
     "journal_batch": journal.Batch,
     "sensor_link": sensor_link.FromSensor | sensor_link.ToSensor,
-    "sensor_request": health_api.SensorRequest | health_api.GetGpuUse,
-    "sensor_reply": health_api.SensorReply | health_api.GpuUse,
+    "sensor_request": _requests(health_api),
+    "sensor_reply": _replies(health_api, owner_api.Denied),
     "host_usage": usage.HostUsage,
     "host_limits": usage.HostLimits,
     "gpu_limits": usage.GpuLimits,
     "pulse": health.Pulse,
     "owner_request": owner_api.OwnerRequest,
     "owner_reply": owner_api.OwnerReply,
-    "control_request": control_api.ControlRequest,
-    "control_reply": control_api.ControlReply,
-    "policy_request": policies.PolicyRequest,
-    "policy_reply": policies.PolicyReply,
+    "control_request": _requests(control_api),
+    "control_reply": _replies(control_api, owner_api.Denied),
+    "policy_request": _requests(policies),
+    "policy_reply": _replies(policies, Failure),
     "policy_record": policies.Record | policies.Leader,
     "policy_webhook": policies.Announcement,
     "credentials": credentials.Credentials,
@@ -72,6 +91,11 @@ MESSAGES: dict[str, Any] = {
 CHANNELS = {
     "submit": Channel(
         "job.submit", "submission", "User to scheduler. The stream's sequence is the job's id."
+    ),
+    "submitDirect": Channel(
+        "job.direct",
+        "submission",
+        "The same, without the relay that keeps users' `Nats-Msg-Id` apart. Use it only with random ids.",
     ),
     "api": Channel("api.{type}", "api_request", "User to scheduler, as a request.", reply="api_reply"),
     "policy": Channel(
@@ -129,7 +153,7 @@ def generate() -> dict[str, str]:
     )
     files["asyncapi.json"] = {
         "asyncapi": "3.0.0",
-        "info": {"title": "Sublet", "version": str(FORMAT_VERSION)},
+        "info": {"title": "Sublet", "version": "1"},
         "defaultContentType": "application/json",
         "channels": {name: _channel(channel) for name, channel in CHANNELS.items()},
         "components": {

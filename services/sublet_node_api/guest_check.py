@@ -8,7 +8,7 @@ from sublet.host import processes
 
 
 def _as_listed(host: str) -> set[bytes]:
-    """/proc/net writes an address as native 32-bit words, and may show an IPv4 one mapped into IPv6."""
+    """The ways that /proc/net may write an address: as native 32-bit words, and IPv4 perhaps mapped into IPv6."""
     host = host.removeprefix("::ffff:")
     forms = (
         [(socket.AF_INET6, host)]
@@ -32,7 +32,7 @@ def _inode(host: str, port: int, our_port: int) -> int:
 
 
 def is_guest(host: str, port: int, our_port: int, executor_pid: int) -> bool:
-    """False also for a caller that has hung up and cannot be named, since the owner comes first."""
+    """Whether a guest holds this connection. A caller that has hung up counts as none, since the owner comes first."""
     inode = _inode(host, port, our_port)
     if not inode:
         return False

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def parse(body: bytes) -> dict[str, Any] | None:
-    """Leniently, since a trainer whose loss is NaN is still training."""
+    """Parse a sample leniently, since a trainer whose loss is NaN is still training."""
     try:
         sample = json.loads(body)
     except (ValueError, RecursionError):

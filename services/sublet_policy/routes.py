@@ -1,97 +1,70 @@
-"""The desk for users' requests. The broker puts the caller's name, and whether they are an admin, in the subject."""
+"""Serves users' requests to the policy service."""
 
-import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
-import msgspec
-
-from sublet.bus.connection import Bus, Incoming, Refused
-from sublet.contracts import policies, subjects
-from sublet.contracts.base import DECODE_ERRORS, encode
-from sublet.contracts.policies import PolicyReply
-from sublet.contracts.scheduler_api import Failure
-from sublet.errors import SubletError, Unreachable
+from sublet.bus.connection import Bus
+from sublet.contracts import subjects
+from sublet.contracts.policies import (
+    ApplyPolicies,
+    ExplainLimits,
+    ListPolicies,
+    ListViolations,
+    Pardon,
+    Policies,
+)
+from sublet.contracts.rpc import Failure
+from sublet.daemon.rpc import Envelope, Limits, Router
+from sublet.errors import SubletError
 from sublet.host.event_loop import now
 from sublet_policy.engine.evaluator import Evaluator
 from sublet_policy.engine.queries import Queries
 from sublet_policy.inputs import policy_file
 from sublet_policy.limits_publisher import LimitsPublisher
 
-_WAITING_PER_CALLER = 32
-
-_decode = msgspec.json.Decoder(policies.PolicyRequest).decode
+# So that a flood of requests delays neither a limit nor another caller for long.
+_LIMITS = Limits(at_once=1, per_caller=32)
 
 
 class Routes:
     def __init__(
         self,
         bus: Bus,
-        judge: Evaluator,
-        bucket: LimitsPublisher,
+        evaluator: Evaluator,
+        publisher: LimitsPublisher,
         can_query: bool,
         committed: Callable[[], Awaitable[None]],
     ) -> None:
         self._bus = bus
-        self._judge = judge
-        self._bucket = bucket
+        self._evaluator = evaluator
         self._can_query = can_query
-        self._committed = committed
+        queries = self._queries
+        routes = [
+            ListPolicies.route(lambda it, _: queries(it).policies(), commit=True),
+            ListViolations.route(lambda it, request: queries(it).violations(request), commit=True),
+            ExplainLimits.route(
+                lambda it, request: queries(it).explain(request, publisher.hosts(evaluator)), commit=True
+            ),
+            Pardon.route(lambda it, request: queries(it).pardon(request), admin=True, commit=True),
+            ApplyPolicies.route(self._apply, admin=True, commit=True),
+        ]
+        self.router = Router("the policy service", routes, _LIMITS, committed=committed)
 
     async def serve(self) -> None:
-        """One request at a time, with a bound on each caller's, so that a flood of them delays no limit."""
-        queue: asyncio.Queue[tuple[str, Incoming]] = asyncio.Queue()
-        waiting: Counter[str] = Counter()
+        users, admins = subjects.policy_requests("*", admin=False), subjects.policy_requests("*", admin=True)
+        await self.router.serve_bus(self._bus, users=users, admins=admins)
 
-        def on_request(message: Incoming) -> None:
-            caller = subjects.name_in(message.subject, 2)
-            if message.reply and waiting[caller] < _WAITING_PER_CALLER:
-                waiting[caller] += 1
-                queue.put_nowait((caller, message))
+    def _queries(self, envelope: Envelope) -> Queries:
+        self._evaluator.tick(moment := now().wall)
+        return Queries(self._evaluator, envelope.caller, envelope.admin, moment)
 
-        for admin in (False, True):
-            await self._bus.subscribe(subjects.policy_desk("*", admin), on_request)
-        while True:
-            caller, message = await queue.get()
-            admin = message.subject.split(".")[1] == subjects.ADMIN_API
-            reply = self._answer(caller, admin, message.data)
-            await self._committed()  # nobody is told what a crash could still take back
-            with suppress(Unreachable, Refused):
-                await self._bus.publish(message.reply, encode(reply))
-            waiting[caller] -= 1
-
-    def _answer(self, caller: str, admin: bool, data: bytes) -> PolicyReply:
-        try:
-            request: policies.PolicyRequest = _decode(data)
-        except DECODE_ERRORS as error:
-            return Failure("bad_request", f"the request is not valid: {str(error)[:300]}")
-        moment = now().wall
-        self._judge.tick(moment)
-        answers = Queries(self._judge, caller, admin, moment)
-        match request:
-            case policies.ListPolicies():
-                return answers.policies()
-            case policies.ListViolations():
-                return answers.violations(request)
-            case policies.ExplainLimits():
-                return answers.explain(request, self._bucket.hosts(self._judge))
-            case policies.Pardon():
-                return answers.pardon(request)
-            case policies.ApplyPolicies():
-                if not admin:
-                    return Failure("forbidden", "only an admin may apply policies; ask one")
-                return self._apply(request, caller, moment) or answers.policies()
-
-    def _apply(self, request: policies.ApplyPolicies, caller: str, moment: float) -> Failure | None:
+    def _apply(self, envelope: Envelope, request: ApplyPolicies) -> Policies | Failure:
         try:
             parsed = policy_file.parse(request.document, "the file")
         except SubletError as error:
             return Failure("bad_request", str(error))
-        for policy in (it for it in parsed if it.query and not self._can_query):
-            return Failure(
-                "bad_request",
-                f"policy {policy.name!r} has a query, and there is no Prometheus to ask; set policy.prometheus",
-            )
-        self._judge.apply(parsed, caller, moment)
-        return None
+        if not self._can_query and (name := next((it.name for it in parsed if it.query), None)):
+            advice = "there is no Prometheus to ask; set policy.prometheus"
+            return Failure("bad_request", f"policy {name!r} has a query, and {advice}")
+        queries = self._queries(envelope)
+        self._evaluator.apply(parsed, envelope.caller, now().wall)
+        return queries.policies()

@@ -1,4 +1,4 @@
-"""The health check: the sensor's verdict, carried to Slurm."""
+"""Slurm's health check: drains or resumes this node as its sensor's health says."""
 
 from sublet.client import local_sensor
 from sublet.contracts.health_api import GetHealth, NodeHealth
@@ -9,16 +9,19 @@ from sublet_slurm.drains import Verdict
 
 
 def check(breaker_pct: float) -> Verdict:
-    """If the sensor or Slurm does not answer, this raises and the node stays as it is."""
+    """Check this node once. If the sensor or Slurm does not answer, this raises and the node stays as it is."""
     name = hooks.node_name()
-    health = local_sensor.ask(paths.own_node_dir(), GetHealth(), NodeHealth)
-    verdict = _settle(name, health, breaker_pct)
-    if verdict.action == "drain" and (again := _settle(name, health, breaker_pct)).action == "resume":
+    health = local_sensor.ask(paths.own_node_dir(), GetHealth())
+    verdict = _drain_or_resume(name, health, breaker_pct)
+    if (
+        verdict.action == "drain"
+        and (again := _drain_or_resume(name, health, breaker_pct)).action == "resume"
+    ):
         return Verdict(name, "held_back", again.reason)  # others drained themselves at the same moment
     return verdict
 
 
-def _settle(name: str, health: NodeHealth, breaker_pct: float) -> Verdict:
+def _drain_or_resume(name: str, health: NodeHealth, breaker_pct: float) -> Verdict:
     nodes = drains.by_name(scontrol.nodes())
     if name not in nodes:
         raise SubletError(f"sinfo lists no node {name!r}; put it in a partition, or set SLURMD_NODENAME")

@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import msgspec
-
-from sublet.contracts.base import DECODE_ERRORS, Message, encode
+from sublet.contracts.base import encode
 from sublet.contracts.control_api import Claimant, GetTenancy, Tenancy
-from sublet.contracts.health_api import GetGpuUse, GpuLoad, GpuUse
+from sublet.contracts.health_api import GetGpuUse, GpuLoad
+from sublet.contracts.rpc import Failure, Reply, Request
 from sublet.host import claim_reader, paths, unix_sockets
 from sublet.owner import markers
 from sublet_warden import process_stats, usage
 from sublet_warden.usage import GpuShare
-
-_Reply = TypeVar("_Reply", Tenancy, GpuUse)
 
 _ANSWER_SECONDS = 1.0
 
@@ -31,7 +28,7 @@ class View(NamedTuple):
         return listed + (GpuShare(None, None),) * unlisted
 
     def shield(self, uid: int, pids: set[int]) -> str | None:
-        """Why a limit on this slice could slow an owner."""
+        """Why a limit on this slice could slow an owner, or None if it could not."""
         if any(it.uid == uid or it.pid in pids for it in self.tenancy.claimants):
             return "the user holds a claim on a GPU"
         if self.gpus_of(pids):
@@ -48,10 +45,8 @@ class GpuUsers:
         self._marked: dict[str, tuple[int, int] | None] = {}
 
     def view(self) -> View:
-        tenancy = self._ask(paths.CONTROL_SOCKET, GetTenancy(), Tenancy)
-        if tenancy is None:
-            tenancy = Tenancy(claimants=self._claimants())
-        use = self._ask(paths.HEALTH_SOCKET, GetGpuUse(), GpuUse)
+        tenancy = self._ask(paths.CONTROL_SOCKET, GetTenancy()) or Tenancy(claimants=self._claimants())
+        use = self._ask(paths.HEALTH_SOCKET, GetGpuUse())
         fresh = {it.uuid: it for it in (use.gpus if use else ()) if it.owners is not None}
         # A trainer that was on a GPU is taken to be there still while that GPU cannot be read.
         self._last = {uuid: GpuLoad(uuid=uuid, owners=it.owners) for uuid, it in self._last.items()} | fresh
@@ -72,11 +67,10 @@ class GpuUsers:
                 found.append(Claimant(file.uid, file.request.pid if file.request else 0))
         return tuple(found)
 
-    def _ask(self, socket_name: str, request: Message, expected: type[_Reply]) -> _Reply | None:
-        with (
-            suppress(ConnectionError, TimeoutError, BlockingIOError, *DECODE_ERRORS),
-            process_stats.unless_gone(),
-        ):
-            answer = unix_sockets.ask(self._folder, socket_name, encode(request), _ANSWER_SECONDS)
-            return msgspec.json.decode(answer, type=expected)
+    def _ask(self, socket_name: str, request: Request[Reply]) -> Reply | None:
+        with suppress(ConnectionError, TimeoutError, BlockingIOError), process_stats.unless_gone():
+            reply = request.read_reply(
+                unix_sockets.ask(self._folder, socket_name, encode(request), _ANSWER_SECONDS)
+            )
+            return None if isinstance(reply, Failure) else reply
         return None

@@ -16,7 +16,6 @@ from sublet.bus.streams import Streams
 from sublet.contracts.jobs import Job
 from sublet.host.event_loop import now
 from sublet.jobspec.job_options import build
-from sublet_scheduler.api.queries import Queries
 from sublet_scheduler.api.routes import Routes
 from sublet_scheduler.jobs.quotas import RateLimiter
 from sublet_scheduler.journal import Journal
@@ -70,9 +69,10 @@ async def test_a_request_that_fails_is_answered_and_a_ping_waits_for_no_commit(u
     try:
         async with sublet.AsyncClient(state=cluster.state) as client:
             assert (await client.caller()).admin
-            monkeypatch.setattr(Queries, "gpus", lambda *_: 1 / 0)
-            with pytest.raises(sublet.Unreachable, match=r"failed on this request \(ZeroDivisionError"):
+            monkeypatch.setattr(state, "nodes", None)
+            with pytest.raises(sublet.Unreachable, match=r"failed on this request \(TypeError"):
                 await client.gpus()
+            monkeypatch.undo()
             for number in range(6000):
                 state.lease_event(f"node{number}", status(), now())
             with pytest.raises(sublet.SubletError, match="the answer cannot be sent"):

@@ -15,6 +15,7 @@ from sublet.bus.connection import Bus
 from sublet.client import connection
 from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
+from sublet.contracts.rpc import Failure
 from sublet.futures import mapping
 from tests.support import tasks
 
@@ -116,7 +117,7 @@ async def play_scheduler(up):
 
 async def test_a_request_that_is_always_too_fast_gives_up(play_scheduler, monkeypatch):
     async def answer(_):
-        return scheduler_api.Failure("too_fast", "you are over the limit of requests a second; slow down")
+        return Failure("too_fast", "you are over the limit of requests a second; slow down")
 
     monkeypatch.setattr(connection, "_REQUEST_SECONDS", 0.5)
     async with await play_scheduler(answer) as client, asyncio.timeout(10):

@@ -28,7 +28,7 @@ def test_every_subject_that_the_code_makes_is_in_the_reference():
         function(*("idle" if it == "kind" else "x" for it in inspect.signature(function).parameters))
         for name, function in inspect.getmembers(subjects, inspect.isfunction)
         if name
-        not in ("token", "name_in", "get_limits", "policy_desk")  # helpers, and the broker's own routing
+        not in ("token", "name_in", "get_limits", "policy_requests")  # helpers, and the broker's own routing
     ] + [subjects.SUBMIT, subjects.limits_key(None)]
     as_users_see_them = [it.replace("out.x.", "out.") for it in made]
     assert [it for it in as_users_see_them if not re.fullmatch("|".join(patterns), it)] == []

@@ -164,7 +164,6 @@ def test_a_watcher_records_and_tells_and_limits_nothing():
 def test_a_pardon_lifts_at_once_spares_the_same_use_and_is_no_offence():
     judge = judge_of({"grace": 0})
     feed(judge, 0, 12, use())
-    assert Queries(judge, "alice", False, 720).pardon(Pardon(user="alice")).code == "forbidden"
     (ended,) = Queries(judge, "admin", True, 720).pardon(Pardon(1, reason="a deadline")).violations
     assert (ended.state, ended.note, penalties.on_host(judge, "login1")) == (
         "pardoned",

@@ -9,13 +9,12 @@ Each user has a second account, for Python tasks, which imports and exports noth
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from sublet.auth.logins import HUB, login, tasks_login
 from sublet.contracts import subjects
-from sublet.contracts.credentials import BrokerSettings, Member
+from sublet.contracts.credentials import BrokerSettings, Member, Role
 from sublet.contracts.subjects import token
-from sublet.contracts.usage import LIMITS_BUCKET
 
 CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "broker.pem", "broker.key"
 
@@ -24,7 +23,6 @@ _ABOUT_BROKERS = {
     "$SYS.REQ.SERVER.PING.VARZ": subjects.BROKER_INFO,
     "$SYS.REQ.SERVER.PING.HEALTHZ": subjects.BROKER_HEALTH,
 }
-_HOSTS_LIMITS = f"$KV.{LIMITS_BUCKET}.host.*"
 # By default the streams' limits must fit the free space, so a broker on a nearly full disk would not start.
 _NO_RESERVATIONS = 2**50
 _LIMITS = {"max_connections": 1024, "max_subscriptions": 65536}
@@ -45,6 +43,7 @@ def _broker_info() -> list[_Entry]:
 
 
 def _imports(member: Member, broker: str) -> list[_Entry]:
+    """Every subject that a member can reach. The hub's exports follow from this."""
     name = token(member.name)
     if member.role == "owner":
         return [_service("training.resumed.*")]
@@ -74,7 +73,7 @@ def _imports(member: Member, broker: str) -> list[_Entry]:
         _service(f"{subjects.RELAY}.{token(broker)}.{name}", subjects.SUBMIT),
         _service(f"{subjects.SUBMIT}.{name}", subjects.SUBMIT_DIRECT),
         _service(f"{subjects.ADMIN_API if admin else subjects.API}.{name}.*", f"{subjects.API}.*"),
-        _service(subjects.policy_desk(name, admin), f"{subjects.POLICY}.*"),
+        _service(subjects.policy_requests(name, admin), f"{subjects.POLICY}.*"),
         _stream(f"{subjects.OUT}.{name}.>", f"{subjects.OUT}.>"),
         *([_service("training.resumed.*"), _stream("gpu.*.*")] if admin else []),
         *_broker_info(),
@@ -82,30 +81,15 @@ def _imports(member: Member, broker: str) -> list[_Entry]:
 
 
 def _hub_exports() -> list[_Entry]:
-    training = subjects.TRAINING_STREAM
-    services = [
-        f"{subjects.SUBMIT}.*",
-        f"{subjects.RELAY}.*.*",
-        f"{subjects.API}.*.*",
-        f"{subjects.ADMIN_API}.*.*",
-        *(subjects.policy_desk("*", admin) for admin in (False, True)),
-        "training.resumed.*",
-        "lease.event.*",
-        "checkpoint.*",
-        f"$KV.{subjects.FLEET_BUCKET}.>",
-        "gpu.*.*",
-        "usage.*",
-        f"$JS.API.DIRECT.GET.KV_{LIMITS_BUCKET}.{_HOSTS_LIMITS}",
-        "log.>",
-        f"$JS.ACK.{training}.>",
-        f"$JS.API.CONSUMER.INFO.{training}.*",
-    ]
-    return [
-        *({"service": subject} for subject in services),
-        {"service": f"$JS.API.CONSUMER.MSG.NEXT.{training}.*", "response_type": "stream"},
-        *({"stream": subject} for subject in ("lease.command.*", f"{subjects.OUT}.>", "gpu.*.*")),
-        {"stream": _HOSTS_LIMITS},
-    ]
+    """What a member of each role imports from the hub, with a wildcard for the member's and the broker's names."""
+    exports: dict[tuple[str, str], _Entry] = {}
+    for entry in (it for role in get_args(Role) for it in _imports(Member("ANY", role, ""), "ANY")):
+        kind = "service" if "service" in entry else "stream"
+        if entry[kind]["account"] == HUB:
+            subject = entry[kind]["subject"].replace("ANY", "*")
+            many_replies = {"response_type": "stream"} if ".MSG.NEXT." in subject else {}
+            exports[kind, subject] = {kind: subject, **many_replies}
+    return list(exports.values())
 
 
 def render(settings: BrokerSettings, members: Iterable[Member], folder: Path, store: Path) -> bytes:

@@ -25,7 +25,7 @@ _NO_STREAM = json.dumps(
 
 
 async def start(bus: Bus, broker: str, secret: str) -> None:
-    """It then works for as long as the connection lasts."""
+    """Start the relay. It works for as long as the connection lasts."""
     inbox = bus.nats.new_inbox()
 
     def scoped(*parts: str) -> dict[str, str]:
@@ -36,10 +36,8 @@ async def start(bus: Bus, broker: str, secret: str) -> None:
         headers = scoped(user, given[MESSAGE_ID]) if given.get(MESSAGE_ID) else {}
         if traceparent := tracing.from_headers(given):
             headers[tracing.HEADER] = traceparent
-        if (
-            len(message.data) > MAX_SWEEP_BYTES
-        ):  # it will be rejected, and headers could take it over the limit
-            headers = {}
+        if len(message.data) > MAX_SWEEP_BYTES:
+            headers = {}  # it will be rejected, and headers could take it over the limit
         # No client may ask for an answer to be sent to another account, so it comes back through here.
         reply = message.reply and f"{inbox}.{message.reply}"
         with suppress(nats.errors.Error):
@@ -50,10 +48,8 @@ async def start(bus: Bus, broker: str, secret: str) -> None:
             await bus.nats.publish(message.subject.removeprefix(f"{inbox}."), message.data or _NO_STREAM)
 
     async def copy_training_event(message: Msg) -> None:
-        """An eviction must not wait for this process, so the event also goes straight to its stream.
-
-        Hearing one twice does no harm.
-        """
+        """Send a copy under a scoped id. The original goes straight to its stream, since an eviction must not wait."""
+        # Hearing an event twice does no harm.
         given = message.headers or {}
         if given.get(MESSAGE_ID) and _SENDER in given:
             with suppress(nats.errors.Error, ValueError, LookupError, TypeError):

@@ -1,4 +1,4 @@
-"""The client. It does all that the commands do."""
+"""The asyncio client, which can do all that the commands do."""
 
 import asyncio
 import os
@@ -6,41 +6,27 @@ import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Self, Unpack, cast
 
 from msgspec.structs import replace
 
 from sublet.bus.connection import Full, NoResponders
-from sublet.client import local_node, local_sensor, policies
-from sublet.client.connection import ClusterConnection, PathLike, encoded
+from sublet.client import local_node, local_sensor
+from sublet.client.connection import ClusterConnection, PathLike
 from sublet.client.watch import Watch
-from sublet.contracts import scheduler_api, subjects
+from sublet.contracts import policies as policy_api
+from sublet.contracts import scheduler_api as api
+from sublet.contracts import subjects
 from sublet.contracts.accounting import Transition
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Credentials
 from sublet.contracts.gpus import Gpu, TrainingResumed
 from sublet.contracts.health import Pulse
-from sublet.contracts.health_api import (
-    ClearQuarantine,
-    GetHealth,
-    NodeHealth,
-    PulseProgress,
-    SensorRequest,
-    SetQuarantine,
-)
+from sublet.contracts.health_api import ClearQuarantine, GetHealth, NodeHealth, SensorRequest, SetQuarantine
 from sublet.contracts.jobs import MAX_SWEEP_BYTES, Job, JobState, LogChunk, Retry, Submission
 from sublet.contracts.owner_api import BreakClaim, Claim, ListClaims
-from sublet.contracts.policies import (
-    ApplyPolicies,
-    ExplainLimits,
-    ListPolicies,
-    ListViolations,
-    Pardon,
-    Policies,
-    Standing,
-    Violation,
-    Violations,
-)
+from sublet.contracts.policies import Policies, Standing, Violation
+from sublet.contracts.rpc import Reply, Request, all_pages, encode_request
 from sublet.errors import JobNotFound, JobRejected, Unreachable
 from sublet.formats import documents
 from sublet.jobspec import arrays, job_options
@@ -78,7 +64,7 @@ class AsyncClient:
         state: PathLike | None = None,
         credentials: PathLike | Credentials | None = None,
     ) -> None:
-        self._line = ClusterConnection(url, state, credentials)
+        self._connection = ClusterConnection(url, state, credentials)
         self._state = state
 
     async def __aenter__(self) -> Self:
@@ -88,7 +74,11 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await self._line.close()
+        await self._connection.close()
+
+    async def ask(self, request: Request[Reply]) -> Reply:
+        """Send any request of the scheduler's or the policy service's, and return its reply."""
+        return await self._connection.ask(request)
 
     async def submit(self, command: Command, *, check: bool = True, **options: Unpack[JobOptions]) -> str:
         """Queue a job and return its id, once it is on the broker's disk.
@@ -98,13 +88,13 @@ class AsyncClient:
         return await self.enqueue(job_options.build(command, options), check=check)
 
     async def enqueue(self, asked: Submission | Retry, *, check: bool = True) -> str:
-        """As `submit`, for a submission that is already made. Nothing of the caller's surroundings is added."""
+        """Like `submit`, for a submission that is already built. The caller's folder and variables are not added."""
         if isinstance(asked, Submission):
             check = check or asked.key is not None  # only the scheduler knows if it is a repeat
             if "last" in asked.after:
                 last = (await self.job("last")).id
                 asked = replace(asked, after=tuple(last if it == "last" else it for it in asked.after))
-        body = encoded(asked)
+        body = encode_request(asked)
         if isinstance(asked, Submission) and asked.packed_lines and len(body) > MAX_SWEEP_BYTES:
             raise JobRejected("the lines are too long for one array, even compressed; split the file")
         tracer, span, began = tracing.Tracer("client"), tracing.new_trace(), time.time()
@@ -133,7 +123,7 @@ class AsyncClient:
             raise
 
     async def job(self, job_id: JobId) -> Job:
-        return (await self._line.ask(scheduler_api.GetJob(str(job_id)), scheduler_api.Jobs)).jobs[0]
+        return (await self.ask(api.GetJob(str(job_id)))).jobs[0]
 
     async def jobs(
         self,
@@ -143,31 +133,23 @@ class AsyncClient:
         only_mine: bool = False,
         array: JobId | None = None,
     ) -> list[Job]:
-        """Oldest first. With `limit`, the newest so many. With `array`, its tasks that have had their turn."""
-        found: list[Job] = []
-        wanted, more = listed(states, "states"), True
-        while more and (limit is None or len(found) < limit):
-            left = None if limit is None else limit - len(found)
-            before = found[-1].order[array is not None] if found else None
-            request = scheduler_api.ListJobs(
-                wanted, before, left, only_mine, None if array is None else str(array)
-            )
-            page = await self._line.ask(request, scheduler_api.Jobs)
-            found += page.jobs
-            more = page.more
-        return found[::-1]
+        """List jobs, oldest first. With `limit`, the newest so many. With `array`, its tasks that have had their turn."""
+        array_id = None if array is None else str(array)
+        request = api.ListJobs(listed(states, "states"), None, limit, only_mine, array_id)
+        pages = await all_pages(self.ask, request) if limit is None or limit > 0 else []
+        return [job for page in pages for job in page.jobs][::-1]
 
     async def wait(self, job_id: JobId, timeout: float | None = None) -> Job:
         """The job, once it has finished. Raises `TimeoutError` after `timeout` seconds."""
-        async with asyncio.timeout(timeout), aclosing(self.watch(job_id, output=False)) as news:
-            async for job in news:
+        async with asyncio.timeout(timeout), aclosing(self.watch(job_id, output=False)) as updates:
+            async for job in updates:
                 if isinstance(job, Job) and job.finished:
                     return job
         raise AssertionError("a watch ends with the finished job")
 
     def watch(self, job_id: JobId, *, output: bool = True) -> AsyncGenerator[Job | LogChunk, None]:
         """The job each time it changes, and its output as it comes. The last item is the finished job."""
-        return Watch(self._line, str(job_id), output).to_the_end()
+        return Watch(self._connection, str(job_id), output).to_the_end()
 
     async def logs(
         self, job_id: JobId, *, attempt: int | None = None, follow: bool = False
@@ -184,9 +166,9 @@ class AsyncClient:
             if attempt not in numbers:
                 has = f"{numbers[0]} to {numbers[-1]}" if numbers else "none yet"
                 raise JobNotFound(f"job {job.id} has no attempt {attempt}; it has {has}")
-        watch = Watch(self._line, str(job_id), True, attempt)
-        async with aclosing(watch.to_the_end() if follow else watch.so_far()) as news:
-            async for item in news:
+        watch = Watch(self._connection, str(job_id), True, attempt)
+        async with aclosing(watch.to_the_end() if follow else watch.so_far()) as updates:
+            async for item in updates:
                 if isinstance(item, LogChunk):
                     yield item
 
@@ -200,32 +182,24 @@ class AsyncClient:
         cancelled: dict[str, None] = {}
         for ids, batch in ((named, _CANCEL_NAMED_BATCH), ([job.id for job in mine], _CANCEL_ALL_BATCH)):
             for start in range(0, len(ids), batch):
-                request = scheduler_api.CancelJobs(tuple(ids[start : start + batch]), reason)
-                cancelled |= dict.fromkeys((await self._line.ask(request, scheduler_api.Cancelled)).job_ids)
+                request = api.CancelJobs(tuple(ids[start : start + batch]), reason)
+                cancelled |= dict.fromkeys((await self.ask(request)).job_ids)
         return list(cancelled)
 
-    async def why(self, job_id: JobId) -> scheduler_api.Explanation:
-        return await self._line.ask(scheduler_api.ExplainJob(str(job_id)), scheduler_api.Explanation)
+    async def why(self, job_id: JobId) -> api.Explanation:
+        return await self.ask(api.ExplainJob(str(job_id)))
 
     async def gpus(self) -> list[Gpu]:
-        found: list[Gpu] = []
-        more = True
-        while more:
-            page = await self._line.ask(
-                scheduler_api.ListGpus(found[-1].node if found else ""), scheduler_api.Gpus
-            )
-            found += page.gpus
-            more = page.more
-        return found
+        return [gpu for page in await all_pages(self.ask, api.ListGpus()) for gpu in page.gpus]
 
-    async def status(self) -> scheduler_api.Status:
-        if self._line.fleet():
+    async def status(self) -> api.Status:
+        if self._connection.fleet():
             return await self.fleet_status()
-        return local_node.status(self._line.state)
+        return local_node.status(self._connection.state)
 
-    async def fleet_status(self) -> scheduler_api.Status:
+    async def fleet_status(self) -> api.Status:
         """The services as the leading scheduler sees them."""
-        return await self._line.ask(scheduler_api.GetStatus(), scheduler_api.Status)
+        return await self.ask(api.GetStatus())
 
     async def claims(self) -> list[Claim]:
         """The claims in force on this machine."""
@@ -237,77 +211,56 @@ class AsyncClient:
 
     async def drain(
         self, node: str, gpus: Iterable[int] = (), *, reason: str = "", detach: bool = False
-    ) -> scheduler_api.Drains:
+    ) -> api.Drains:
         """Take a node's GPUs, or some of them, out of lending. Their jobs are stopped and requeued."""
-        return await self._line.ask(
-            scheduler_api.DrainGpus(node, listed(gpus, "gpus"), reason, detach), scheduler_api.Drains
-        )
+        return await self.ask(api.DrainGpus(node, listed(gpus, "gpus"), reason, detach))
 
-    async def undrain(self, node: str, gpus: Iterable[int] = ()) -> scheduler_api.Drains:
+    async def undrain(self, node: str, gpus: Iterable[int] = ()) -> api.Drains:
         """Lift the drain of these GPUs, or else that of the whole node. Returns the drains that stay."""
-        return await self._line.ask(
-            scheduler_api.DrainGpus(node, listed(gpus, "gpus"), undo=True), scheduler_api.Drains
-        )
+        return await self.ask(api.DrainGpus(node, listed(gpus, "gpus"), undo=True))
 
     async def health(self, node: str | None = None) -> NodeHealth:
-        """Straight from a node's sensor. Here and below, no `node` is this machine's, and another is for admins."""
-        return await self._ask_sensor(node, GetHealth(), NodeHealth)
+        """Ask a node's sensor. In this method and the next three, `node` is for admins; the default is this machine."""
+        return await self._ask_sensor(node, GetHealth())
 
     async def pulse(
         self, node: str | None = None, gpus: Iterable[int] = (), *, runs: int | None = None
     ) -> Pulse:
         """Have a node pulse its GPUs, and wait. Those that are in use come back as `could_not_run`."""
-        named = listed(gpus, "gpus")
-        return await local_sensor.pulse(
-            lambda request: self._ask_sensor(node, request, PulseProgress), named, runs
-        )
+        return await local_sensor.pulse(lambda it: self._ask_sensor(node, it), listed(gpus, "gpus"), runs)
 
     async def quarantine(
         self, node: str | None = None, gpus: Iterable[int] = (), *, reason: str = ""
     ) -> NodeHealth:
         """Lend these GPUs no more, until `clear_quarantine`. Their jobs are stopped and requeued."""
-        return await self._ask_sensor(node, SetQuarantine(listed(gpus, "gpus"), reason), NodeHealth)
+        return await self._ask_sensor(node, SetQuarantine(listed(gpus, "gpus"), reason))
 
     async def clear_quarantine(self, node: str | None = None, gpus: Iterable[int] = ()) -> NodeHealth:
-        return await self._ask_sensor(node, ClearQuarantine(listed(gpus, "gpus")), NodeHealth)
+        return await self._ask_sensor(node, ClearQuarantine(listed(gpus, "gpus")))
 
     async def pulses(self, node: str = "", *, within_seconds: float = 7 * 86400) -> list[Pulse]:
         """Past pulses of one node or of all, oldest first."""
-        found: list[Pulse] = []
-        page = scheduler_api.Pulses((), 0, more=True)
-        while page.more:
-            page = await self._line.ask(
-                scheduler_api.ListPulses(node, within_seconds, page.cursor), scheduler_api.Pulses
-            )
-            found += page.pulses
-        return found
+        pages = await all_pages(self.ask, api.ListPulses(node, within_seconds))
+        return [pulse for page in pages for pulse in page.pulses]
 
     async def transitions(self) -> list[Transition]:
         """Every GPU's changes between its owner and idleness, for as far back as they are kept."""
         return list((await self.transitions_after(0)).transitions)
 
-    async def transitions_after(self, cursor: int) -> scheduler_api.Transitions:
-        """Those that have come since the answer that gave this cursor."""
-        found: list[Transition] = []
-        page = scheduler_api.Transitions((), cursor, more=True)
-        while page.more:
-            page = await self._line.ask(scheduler_api.ListTransitions(page.cursor), scheduler_api.Transitions)
-            found += page.transitions
-        return replace(page, transitions=tuple(found))
+    async def transitions_after(self, cursor: int) -> api.Transitions:
+        """The transitions that have come since the answer that gave this cursor."""
+        pages = await all_pages(self.ask, api.ListTransitions(cursor))
+        return replace(pages[-1], transitions=tuple(it for page in pages for it in page.transitions))
 
-    async def uses(self, since: float) -> scheduler_api.Uses:
+    async def uses(self, since: float) -> api.Uses:
         """The caller's attempts, or for an admin everybody's, that ran at or after this Unix time."""
-        pages = [await self._line.ask(scheduler_api.ListUses(since), scheduler_api.Uses)]
-        while pages[-1].cursor:
-            pages.append(
-                await self._line.ask(scheduler_api.ListUses(since, pages[-1].cursor), scheduler_api.Uses)
-            )
+        pages = await all_pages(self.ask, api.ListUses(since))
         found = tuple(use for page in pages for use in page.uses)
-        return scheduler_api.Uses(found, kept_since=max(page.kept_since for page in pages))
+        return api.Uses(found, kept_since=max(page.kept_since for page in pages))
 
-    async def caller(self) -> scheduler_api.Caller:
+    async def caller(self) -> api.Caller:
         """Who the broker takes these credentials for."""
-        return await self._line.ask(scheduler_api.GetCaller(), scheduler_api.Caller)
+        return await self.ask(api.GetCaller())
 
     async def report(self, *, within_seconds: float = 7 * 86400, price: float | None = None) -> "Report":
         """GPU-hours idle, lent and wasted, and every hand-back. `price` is that of one GPU-hour."""
@@ -321,59 +274,49 @@ class AsyncClient:
     async def apply_policies(self, file: PathLike) -> Policies:
         """Replace all of the fleet's policies with those in a file. For admins."""
         document = documents.read(Path(file), "policy file", '{"policy": []}')
-        return await policies.ask(self._line, ApplyPolicies(document), Policies)
+        return await self.ask(policy_api.ApplyPolicies(document))
 
     async def policies(self) -> Policies:
-        return await policies.ask(self._line, ListPolicies(), Policies)
+        return await self.ask(policy_api.ListPolicies())
 
     async def violations(self, user: str | None = None, *, only_active: bool = False) -> list[Violation]:
-        """Oldest first. With no user: the caller's, or for an admin everybody's."""
-        found: list[Violation] = []
-        page = Violations((), more=True)
-        while page.more:
-            request = ListViolations(user, only_active, found[-1].id if found else None)
-            page = await policies.ask(self._line, request, Violations)
-            found += page.violations
-        return found[::-1]
+        """List violations, oldest first. With no user: the caller's, or for an admin everybody's."""
+        pages = await all_pages(self.ask, policy_api.ListViolations(user, only_active))
+        return [it for page in pages for it in page.violations][::-1]
 
     async def pardon(self, which: int | str, *, reason: str = "") -> list[Violation]:
         """End a violation, by its id, or all of a user's, by their name. For admins."""
-        request = Pardon(which, None, reason) if isinstance(which, int) else Pardon(None, which, reason)
-        return list((await policies.ask(self._line, request, Violations)).violations)
+        number, user = (which, None) if isinstance(which, int) else (None, which)
+        return list((await self.ask(policy_api.Pardon(number, user, reason))).violations)
 
     async def standing(self, user: str | None = None) -> Standing:
         """Which limits hold on a user, or why none does."""
-        return await policies.ask(self._line, ExplainLimits(user), Standing)
+        return await self.ask(policy_api.ExplainLimits(user))
 
-    async def _ask_sensor(
-        self, node: str | None, request: SensorRequest, expected: type[local_sensor.Reply]
-    ) -> local_sensor.Reply:
+    async def _ask_sensor(self, node: str | None, request: Request[Reply]) -> Reply:
         if node is None:
-            return await asyncio.to_thread(
-                local_sensor.ask, local_sensor.node_here(self._state), request, expected
-            )
-        return await self._line.ask(scheduler_api.AskSensor(node, request), expected)
+            return await asyncio.to_thread(local_sensor.ask, local_sensor.node_here(self._state), request)
+        return cast(Reply, await self.ask(api.AskSensor(node, cast(SensorRequest, request))))
 
     async def training_resumed(self, node: str, gpus: Iterable[int | str] = ()) -> None:
         """Tell a node that its owner is at work. This needs an owner's or an admin's credentials."""
+        event, bus = encode(TrainingResumed(listed(gpus, "gpus"))), await self._connection.bus()
         try:
-            await (await self._line.bus()).store(
-                subjects.training_resumed(node), encode(TrainingResumed(listed(gpus, "gpus")))
-            )
+            await bus.store(subjects.training_resumed(node), event)
         except NoResponders:
             raise Unreachable(
                 "nothing took the event; it needs an owner's or an admin's credentials"
             ) from None
 
     async def _store(self, body: bytes, headers: dict[str, str]) -> int:
-        """Once a submission has been sent it may have landed, so it is sent again under the same id."""
+        """Store a submission. Once sent it may have landed, so it is sent again under the same id."""
         loop = asyncio.get_running_loop()
         message_id = os.urandom(16).hex()
-        await self._line.bus()
+        await self._connection.bus()
         began, maybe_landed = loop.time(), False
         while True:
             try:
-                bus = await self._line.bus()
+                bus = await self._connection.bus()
                 return await bus.store(
                     subjects.SUBMIT_DIRECT,
                     body,
@@ -387,14 +330,12 @@ class AsyncClient:
                     raise Full(
                         f"{error}, so the job was not queued; tell the admin, who can run: sublet doctor"
                     ) from None
-                await self._line.move_on()
+                await self._connection.move_on()
                 maybe_landed = maybe_landed or not isinstance(error, NoResponders)
                 if loop.time() - began > (_SUBMIT_RETRY_SECONDS if maybe_landed else _SUBMIT_SECONDS):
-                    advice = (
-                        "the job may have been queued, see: sublet jobs"
-                        if maybe_landed
-                        else "nothing was queued"
-                    )
-                    cause = error if maybe_landed else _NOT_ACCEPTING
-                    raise Unreachable(f"{cause}; {advice}") from None
+                    if maybe_landed:
+                        raise Unreachable(
+                            f"{error}; the job may have been queued, see: sublet jobs"
+                        ) from None
+                    raise Unreachable(f"{_NOT_ACCEPTING}; nothing was queued") from None
                 await asyncio.sleep(0.1)

@@ -1,41 +1,35 @@
-"""A client's line to the cluster: finding it, dialling again when it drops, and asking it things."""
+"""A client's connection to the cluster: finding it, connecting again when it drops, and sending requests."""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
-
-import msgspec
+from typing import Any
 
 from sublet.auth.credentials import from_url, of_this_user
 from sublet.bus.connection import Bus, Incoming, NoResponders
-from sublet.contracts import scheduler_api, subjects
-from sublet.contracts.base import encode
+from sublet.contracts import subjects
 from sublet.contracts.credentials import Credentials
-from sublet.errors import JobNotFound, SubletError, Unreachable
+from sublet.contracts.policies import PolicyRequest
+from sublet.contracts.rpc import Failure, Reply, Request, encode_request, unwrap
+from sublet.contracts.scheduler_api import GetCaller
+from sublet.errors import JobNotFound, Unreachable
 from sublet.host import paths, state_folder
 from sublet.host.event_loop import in_thread
 
 PathLike = str | os.PathLike[str]
-_R = TypeVar("_R", bound=scheduler_api.Reply)
 
 _SLOW_SECONDS = 0.3
 _REQUEST_SECONDS = 10.0
-# Long enough for a scheduler that died to be started again.
+_RETRY_SECONDS = 0.05
+# Long enough for a service that died to be started again.
 _ABSENT_SCHEDULER_SECONDS = 1.0
-# Whoever waits out an outage also waits out the limit on requests.
-_ERRORS = {"not_found": JobNotFound, "unavailable": Unreachable, "too_fast": Unreachable}
-
-_decode_reply = msgspec.json.Decoder(scheduler_api.Reply).decode
-
-
-def encoded(request: object) -> bytes:
-    try:
-        return encode(request)
-    except UnicodeEncodeError as error:
-        raise SubletError(f"{error.object!a} has bytes that are not UTF-8; leave them out") from None
+_ABSENT_POLICY_SECONDS = 2.0
+_NO_POLICY_SERVICE = (
+    "no policy service is running; on a fleet start one with: sublet policy serve, "
+    "and for sublet up set policy.enabled"
+)
 
 
 class ClusterConnection:
@@ -46,10 +40,10 @@ class ClusterConnection:
         self._named = (url, state, credentials)
         self._bus: Bus | None = None
         self._is_personal = False
-        self._dialling = asyncio.Lock()
+        self._connecting = asyncio.Lock()
 
     def fleet(self) -> Credentials | None:
-        """None for a personal cluster. What the caller names comes first, then SUBLET_STATE, then variables."""
+        """A fleet's credentials, or None for a personal cluster. Arguments win, then SUBLET_STATE, then variables."""
         url, state, named = self._named
         if isinstance(named, Credentials):
             return named
@@ -63,7 +57,7 @@ class ClusterConnection:
         return of_this_user(url, named)
 
     async def bus(self) -> Bus:
-        async with self._dialling:
+        async with self._connecting:
             if self._bus is None or self._bus.closed.is_set():
                 fleet = self.fleet()
                 credentials = fleet or await in_thread(self.personal)
@@ -76,7 +70,7 @@ class ClusterConnection:
             return self._bus
 
     async def move_on(self) -> None:
-        """After a silence: this broker may be cut off from its cluster, so the next request tries any."""
+        """Leave a silent broker, which may be cut off from its cluster, so that the next request tries any."""
         if self._bus and self._bus.replicas > 1:
             await self._bus.close()
 
@@ -84,57 +78,67 @@ class ClusterConnection:
         if self._bus:
             await self._bus.close()
 
-    async def ask(self, request: scheduler_api.Request, expected: type[_R]) -> _R:
-        loop = asyncio.get_running_loop()
-        began = loop.time()
+    async def ask(self, request: Request[Reply]) -> Reply:
+        """Send a request and return its reply. A service that is restarting, or says "too fast", is waited for."""
+        to_policy = isinstance(request, PolicyRequest)
+        clock = asyncio.get_running_loop().time
+        began = clock()
         while True:
             bus = await self.bus()
             try:
-                reply = _decode_reply(await self._request(bus, request))
-                too_fast = isinstance(reply, scheduler_api.Failure) and reply.code == "too_fast"
-                if not too_fast or loop.time() - began > _REQUEST_SECONDS:
+                reply = request.read_reply(await (_send if to_policy else _send_and_ping)(bus, request))
+                too_fast = isinstance(reply, Failure) and reply.code == "too_fast"
+                if not too_fast or clock() - began > _REQUEST_SECONDS:
                     break
-                await asyncio.sleep(0.05)
-            except Unreachable as error:
-                if loop.time() - began > _ABSENT_SCHEDULER_SECONDS or not isinstance(error, NoResponders):
+            except NoResponders:
+                if clock() - began > (_ABSENT_POLICY_SECONDS if to_policy else _ABSENT_SCHEDULER_SECONDS):
+                    if to_policy:  # a fleet may well have none, which is no reason to leave the broker
+                        raise Unreachable(_NO_POLICY_SERVICE) from None
                     await self.move_on()
                     absent = f"the broker at {bus.address} is up, but the scheduler is not"
-                    cause = absent if isinstance(error, NoResponders) else error
-                    raise Unreachable(f"{cause}; see: sublet status") from None
-                await asyncio.sleep(0.05)
-        if isinstance(reply, scheduler_api.Failure):
-            raise _ERRORS.get(reply.code, SubletError)(reply.error)
-        if not isinstance(reply, expected):
-            raise SubletError(f"the scheduler answered with {type(reply).__name__}; upgrade this client")
-        return reply
-
-    async def _request(self, bus: Bus, request: scheduler_api.Request) -> bytes:
-        """A slow answer is waited for only if the scheduler shows, by a quick one, that it is alive."""
-
-        def send(message: scheduler_api.Request, timeout: float) -> Coroutine[None, None, bytes]:
-            return bus.request(f"{subjects.API}.{message.__struct_config__.tag}", encoded(message), timeout)
-
-        answer = asyncio.ensure_future(send(request, _REQUEST_SECONDS))
-        try:
-            await asyncio.wait([answer], timeout=_SLOW_SECONDS)
-            if not answer.done():
-                await send(scheduler_api.GetCaller(), _ABSENT_SCHEDULER_SECONDS)
-            return await answer
-        finally:
-            if not answer.cancel():
-                answer.exception()
+                    raise Unreachable(f"{absent}; see: sublet status") from None
+            except Unreachable as error:
+                await self.move_on()
+                if to_policy:
+                    raise Unreachable(
+                        "the policy service did not answer; see its log, and try again"
+                    ) from None
+                raise Unreachable(f"{error}; see: sublet status") from None
+            await asyncio.sleep(_RETRY_SECONDS)
+        if isinstance(reply, Failure) and reply.code == "not_found" and not to_policy:
+            raise JobNotFound(reply.error)
+        return unwrap(reply)
 
     @asynccontextmanager
     async def listening(self, handler: Callable[[Incoming], None], *to: str | None) -> AsyncIterator[Bus]:
         bus = await self.bus()
-        endings = [await bus.subscribe(subject, handler) for subject in to if subject]
+        subscriptions = [await bus.subscribe(subject, handler) for subject in to if subject]
         try:
             yield bus
         finally:
             with suppress(Unreachable):
-                for unsubscribe in endings:
+                for unsubscribe in subscriptions:
                     await unsubscribe()
 
     def personal(self) -> Credentials:
         """The login of the cluster in the state folder. This blocks while that cluster replaces a lost file."""
         return from_url(state_folder.connection(self.state).nats_url)
+
+
+async def _send(bus: Bus, request: Request[Any], seconds: float | None = None) -> bytes:
+    prefix = subjects.POLICY if isinstance(request, PolicyRequest) else subjects.API
+    subject = f"{prefix}.{request.__struct_config__.tag}"
+    return await bus.request(subject, encode_request(request), seconds or _REQUEST_SECONDS)
+
+
+async def _send_and_ping(bus: Bus, request: Request[Any]) -> bytes:
+    """A slow answer is waited for only if the scheduler shows, by a quick one, that it is alive."""
+    answer = asyncio.ensure_future(_send(bus, request))
+    try:
+        await asyncio.wait([answer], timeout=_SLOW_SECONDS)
+        if not answer.done():
+            await _send(bus, GetCaller(), _ABSENT_SCHEDULER_SECONDS)
+        return await answer
+    finally:
+        if not answer.cancel():
+            answer.exception()

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from sublet.client.connection import encoded
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.owner_api import Claim, Claims, Denied, OwnerReply, OwnerRequest
+from sublet.contracts.rpc import encode_request
 from sublet.contracts.scheduler_api import Status
 from sublet.errors import SubletError, Unreachable
 from sublet.host import processes, state_folder, unix_sockets
@@ -19,7 +19,7 @@ _ANSWER_SECONDS = 1.5
 
 
 def status(state: Path) -> Status:
-    """From the supervisor's own list, so that it works while the broker is down."""
+    """A personal cluster's services, read from the supervisor's own list so that this works while the broker is down."""
     listed = state_folder.services(state)
     return Status(
         tuple(replace(it, running=it.running and processes.exists(it.pid or 0)) for it in listed.services)
@@ -30,7 +30,11 @@ def ask_nodes(request: OwnerRequest, state: str | os.PathLike[str] | None) -> li
     found, replies = nodes.find(state), []
     for _, sock in found.dial(_ANSWER_SECONDS):
         with suppress(OSError, *DECODE_ERRORS):
-            replies.append(msgspec.json.decode(unix_sockets.ask_on(sock, encoded(request)), type=OwnerReply))
+            line = unix_sockets.ask_on(sock, encode_request(request))
+            try:
+                replies.append(msgspec.json.decode(line, type=OwnerReply))
+            except msgspec.ValidationError:
+                replies.append(Denied("the node runs a newer version of Sublet; upgrade this client"))
     if not replies:
         raise Unreachable(f"no Sublet node answers at {found}; claims are kept on the node itself")
     answers = [reply for reply in replies if isinstance(reply, Claims)]

@@ -104,6 +104,7 @@ class Client:
         finally:
             future.cancel()
 
+    ask = _blocking(AsyncClient.ask)
     submit = _blocking(AsyncClient.submit)
     retry = _blocking(AsyncClient.retry)
     run = _blocking(AsyncClient.run)

@@ -1,4 +1,4 @@
-"""Following one job. Live messages make it quick, and asking again makes it right."""
+"""Following one job. Live messages bring changes quickly, and polling fills in whatever they missed."""
 
 import asyncio
 import codecs
@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from sublet.bus.connection import Incoming
 from sublet.client.connection import ClusterConnection
-from sublet.contracts import scheduler_api, subjects
+from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.jobs import Array, Attempt, Job, LogChunk, OutputStream
+from sublet.contracts.scheduler_api import GetJob, ReadLog
 from sublet.errors import JobNotFound, Unreachable
 from sublet.jobspec import arrays
 
@@ -27,17 +28,17 @@ class Watch:
     """Yields the job whenever it changes and, if asked, its output, until it has finished."""
 
     def __init__(
-        self, line: ClusterConnection, job_id: str, output: bool, only_attempt: int | None = None
+        self, connection: ClusterConnection, job_id: str, output: bool, only_attempt: int | None = None
     ) -> None:
-        self._line = line
+        self._connection = connection
         self._job_id = job_id
         self._output = output
         self._only_attempt = only_attempt
         self._job: Job | None = None
-        # How far the output has been given: the attempt, each node's next chunk, and the place in the stream.
+        # How much output has been yielded: the attempt, each node's next chunk, and the place in the stream.
         self._attempt = only_attempt or 1
-        self._index: dict[str, int] = {}
-        self._tasks_given = 0
+        self._next_chunk: dict[str, int] = {}
+        self._tasks_done = 0
         self._cursor = 0
         self._following = False
         self._mid_line = False
@@ -50,11 +51,11 @@ class Watch:
         return past_the_attempt or bool(self._job and self._job.finished)
 
     async def so_far(self) -> AsyncGenerator[Job | LogChunk, None]:
-        async for news in self._take(await self._fetch()):
-            yield news
+        async for item in self._updates(await self._fetch()):
+            yield item
 
     async def to_the_end(self) -> AsyncGenerator[Job | LogChunk, None]:
-        """An outage is waited out, except at the first request."""
+        """Follow the job until it finishes. An outage is waited out, except at the first request."""
         loop, self._following = asyncio.get_running_loop(), True
         if not re.fullmatch(r"[0-9]{1,19}(_[0-9]{1,9})?", self._job_id):
             self._job_id = (await self._fetch()).id
@@ -67,10 +68,12 @@ class Watch:
 
             logs = f"{subjects.OUT}.log.{self._job_id}.*.*" if self._output else None
             try:
-                async with self._line.listening(hear, f"{subjects.OUT}.job.{self._job_id}", logs) as bus:
+                async with self._connection.listening(
+                    hear, f"{subjects.OUT}.job.{self._job_id}", logs
+                ) as bus:
                     while not bus.closed.is_set():
-                        async for news in self._round(live):
-                            yield news
+                        async for item in self._poll_and_listen(live):
+                            yield item
                         if self._done:
                             return
             except Unreachable as error:
@@ -82,15 +85,15 @@ class Watch:
                     ) from None
                 await asyncio.sleep(0.25)
 
-    async def _round(self, live: asyncio.Queue[Incoming]) -> AsyncIterator[Job | LogChunk]:
+    async def _poll_and_listen(self, live: asyncio.Queue[Incoming]) -> AsyncIterator[Job | LogChunk]:
         """Ask, then listen until it is time to ask again, or something has been missed."""
         job = await self._fetch()
         clock = asyncio.get_running_loop().time
         # The cluster counts as heard only if it gives the output too. Otherwise an unreadable log is awaited for ever.
         self._heard_at = self._heard_at or clock()
-        async for news in self._take(job):
+        async for item in self._updates(job):
             self._heard_at = clock()
-            yield news
+            yield item
         self._heard_at = clock()
         while not self._done:
             try:
@@ -99,14 +102,17 @@ class Watch:
             except TimeoutError:
                 return
             if message.subject.startswith(f"{subjects.OUT}.job."):
-                if (job := msgspec.json.decode(message.data, type=Job)).finished or (
-                    job.array and job.array.running
-                ):
-                    job = job if job.finished or not job.array else replace(job, reason=job.array.tally)
-                    async for news in self._take(job):
-                        yield news
-                elif job != self._job:
+                try:
+                    job = msgspec.json.decode(message.data, type=Job)
+                except DECODE_ERRORS:
+                    return  # the next request says what is wrong
+                if job.array and job.array.running and not job.finished:
+                    job = replace(job, reason=job.array.tally)
+                elif not job.finished and job != self._job:
                     return  # it may be older than the last answer, and it lacks the reason for waiting
+                if job.finished or (job.array and job.array.running):
+                    async for item in self._updates(job):
+                        yield item
                 continue
             # Only the node that has the attempt may speak for it.
             attempt, node = job.open_attempt, subjects.name_in(message.subject, 4)
@@ -116,18 +122,18 @@ class Watch:
                 chunk = msgspec.json.decode(message.data, type=LogChunk)
             except DECODE_ERRORS:
                 continue
-            expected = self._attempt, self._index.get(node, 0)
+            expected = self._attempt, self._next_chunk.get(node, 0)
             if (chunk.attempt, chunk.index) == expected:
                 if len(attempt.leases) == 1:  # or else another node's chunk before it may have been missed
                     self._cursor = int(message.headers.get("Nats-Sequence", self._cursor))
-                yield self._give(replace(chunk, node=node))
+                yield self._advance(replace(chunk, node=node))
             elif (chunk.attempt, chunk.index) > expected:
                 return
 
     async def _fetch(self) -> Job:
-        return (await self._line.ask(scheduler_api.GetJob(self._job_id), scheduler_api.Jobs)).jobs[0]
+        return (await self._connection.ask(GetJob(self._job_id))).jobs[0]
 
-    async def _take(self, job: Job) -> AsyncIterator[Job | LogChunk]:
+    async def _updates(self, job: Job) -> AsyncIterator[Job | LogChunk]:
         self._job_id = job.id
         running = job.open_attempt is not None
         if running and job != self._job:
@@ -145,59 +151,57 @@ class Watch:
             yield job
 
     async def _read_tasks(self, job: Job, array: Array) -> AsyncIterator[LogChunk]:
-        """Each task's whole output in turn, once it has finished."""
-        while self._tasks_given < array.reached:
-            task = Watch(self._line, f"{job.id}_{arrays.indices(array.indices)[self._tasks_given]}", True)
+        """Yield the whole output of each of an array's tasks in turn, once the task has finished."""
+        while self._tasks_done < array.reached:
+            task = Watch(
+                self._connection, f"{job.id}_{arrays.indices(array.indices)[self._tasks_done]}", True
+            )
             with suppress(JobNotFound):  # history has dropped it
                 found = await task._fetch()
                 if self._following and not found.finished:
                     return
                 yield LogChunk(0, 0, "sublet", f"[sublet] task {found.id}\n".encode())
-                async for news in task._take(found):
-                    if isinstance(news, LogChunk):
-                        yield news
-            self._tasks_given += 1
+                async for item in task._updates(found):
+                    if isinstance(item, LogChunk):
+                        yield item
+            self._tasks_done += 1
 
     async def _read(self, attempt: Attempt) -> AsyncIterator[LogChunk]:
         self._attempt = attempt.number
         counts = {it.node: it.outcome.output_chunks if it.outcome else None for it in attempt.parts}
         counts = counts or {attempt.node: attempt.output_chunks}
         more = attempt.started_at is not None or attempt.status != "running"
-        while more and any(self._index.get(node, 0) != count for node, count in counts.items()):
-            page = await self._line.ask(
-                scheduler_api.ReadLog(self._job_id, attempt.number, self._cursor), scheduler_api.LogPage
-            )
+        while more and any(self._next_chunk.get(node, 0) != count for node, count in counts.items()):
+            page = await self._connection.ask(ReadLog(self._job_id, attempt.number, self._cursor))
             for chunk in page.chunks:
-                if chunk.index > self._index.get(chunk.node, 0):
-                    yield self._give(
+                if chunk.index > self._next_chunk.get(chunk.node, 0):
+                    yield self._advance(
                         LogChunk(attempt.number, chunk.index - 1, "sublet", _MISSING, chunk.node)
                     )
-                if chunk.index >= self._index.get(chunk.node, 0):
-                    yield self._give(chunk)
+                if chunk.index >= self._next_chunk.get(chunk.node, 0):
+                    yield self._advance(chunk)
             self._cursor, more = page.cursor, page.more
         if attempt.status != "running":
             for (node, stream), rest in self._half_characters.items():
                 if rest:
                     self._mid_line = True
-                    yield LogChunk(attempt.number, self._index[node] - 1, stream, rest, node)
+                    yield LogChunk(attempt.number, self._next_chunk[node] - 1, stream, rest, node)
             self._half_characters = {}
             for node, count in counts.items():
-                if count is not None and self._index.get(node, 0) < count:
-                    yield self._give(LogChunk(attempt.number, count - 1, "sublet", _MISSING, node))
-            index = self._index.get(attempt.node, 0)
-            yield self._give(
+                if count is not None and self._next_chunk.get(node, 0) < count:
+                    yield self._advance(LogChunk(attempt.number, count - 1, "sublet", _MISSING, node))
+            index = self._next_chunk.get(attempt.node, 0)
+            yield self._advance(
                 LogChunk(attempt.number, index, "sublet", attempt.last_line.encode(), attempt.node)
             )
-            self._attempt, self._index, self._cursor = attempt.number + 1, {}, 0
+            self._attempt, self._next_chunk, self._cursor = attempt.number + 1, {}, 0
 
-    def _give(self, chunk: LogChunk) -> LogChunk:
-        self._index[chunk.node], source = chunk.index + 1, (chunk.node, chunk.stream)
+    def _advance(self, chunk: LogChunk) -> LogChunk:
+        self._next_chunk[chunk.node], source = chunk.index + 1, (chunk.node, chunk.stream)
         # A character that was cut in two goes with the next chunk, so that each chunk's text is whole.
-        data = (
-            b"\n" * (chunk.stream == "sublet" and self._mid_line)
-            + self._half_characters.get(source, b"")
-            + chunk.data
-        )
+        data = self._half_characters.get(source, b"") + chunk.data
+        if chunk.stream == "sublet" and self._mid_line:
+            data = b"\n" + data
         whole = len(data) - len(data[-3:]) + codecs.utf_8_decode(data[-3:], "ignore", False)[1]
         self._half_characters[source] = data[whole:]
         self._mid_line = not data[:whole].endswith(b"\n") if whole else self._mid_line

@@ -7,38 +7,47 @@ from msgspec import Meta, Struct
 from sublet.contracts.base import Id, Message
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import MAX_RUNS, Pulse
-from sublet.contracts.owner_api import Denied
+from sublet.contracts.rpc import Request
 
 _Indices = Annotated[tuple[int, ...], Meta(max_length=64)]
 
 
-class GetHealth(Message, frozen=True):
-    """Replies with `NodeHealth`."""
+class NodeHealth(Message, frozen=True):
+    gpus: tuple[Gpu, ...]
+    # Whether this node runs pulses.
+    pulses: bool
+    # Whether faults quarantine, or are only shown.
+    enforcing: bool
+    # Every GPU has had its first passive checks, or has had time to.
+    checked: bool
 
 
-class RequestPulse(Message, frozen=True):
-    """Replies with `PulseProgress`. Send it again, under the same id, until that has the pulse."""
-
-    id: Id
-    gpus: _Indices = ()
-    runs: Annotated[int, Meta(ge=1, le=MAX_RUNS)] | None = None
+class GetHealth(Request[NodeHealth], frozen=True): ...
 
 
-class SetQuarantine(Message, frozen=True):
-    """Replies with `NodeHealth`, once it is on disk."""
+class SetQuarantine(Request[NodeHealth], frozen=True):
+    """Quarantine GPUs. The reply comes once that is on disk."""
 
     gpus: _Indices = ()
     reason: Annotated[str, Meta(max_length=300)] = ""
 
 
-class ClearQuarantine(Message, frozen=True):
-    """Replies with `NodeHealth`, once it is on disk."""
+class ClearQuarantine(Request[NodeHealth], frozen=True):
+    """Forget GPUs' faults. The reply comes once that is on disk."""
 
     gpus: _Indices = ()
 
 
-class GetGpuUse(Message, frozen=True):
-    """From the warden, and only on the socket. Replies with `GpuUse`."""
+class PulseProgress(Message, frozen=True):
+    pulse: Pulse | None = None
+
+
+class RequestPulse(Request[PulseProgress], frozen=True):
+    """Ask for a pulse. Send this again, under the same id, until the reply has the pulse."""
+
+    id: Id
+    gpus: _Indices = ()
+    runs: Annotated[int, Meta(ge=1, le=MAX_RUNS)] | None = None
 
 
 class OwnerProcess(Struct, frozen=True):
@@ -58,19 +67,9 @@ class GpuUse(Message, frozen=True):
     gpus: tuple[GpuLoad, ...]
 
 
-class NodeHealth(Message, frozen=True):
-    gpus: tuple[Gpu, ...]
-    # Whether this node runs pulses.
-    pulses: bool
-    # Whether faults quarantine, or are only shown.
-    enforcing: bool
-    # Every GPU has had its first passive checks, or has had time to.
-    checked: bool
+class GetGpuUse(Request[GpuUse], frozen=True):
+    """The warden asks who uses each GPU. This is answered only on the socket."""
 
 
-class PulseProgress(Message, frozen=True):
-    pulse: Pulse | None = None
-
-
+# The requests that the scheduler passes on for an admin.
 SensorRequest = GetHealth | RequestPulse | SetQuarantine | ClearQuarantine
-SensorReply = NodeHealth | PulseProgress | Denied

@@ -1,11 +1,12 @@
 """Policies and violations: what the policy service stores, and what users ask of it on `policy.<type>`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sublet.contracts.base import Message, Text
-from sublet.contracts.scheduler_api import Failure
+from sublet.contracts.rpc import Reply, Request
 from sublet.contracts.usage import Applied, ProgramUse
 
 Kind = Literal["login", "guest"]
@@ -16,7 +17,7 @@ Event = Literal["started", "ended"]
 
 
 class Tier(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The first two limit a login user, and the others a user's jobs."""
+    """A set of limits. The first two apply to a login user, and the others to a user's jobs."""
 
     cpu_cores: float | None = None
     memory_bytes: int | None = None
@@ -25,13 +26,13 @@ class Tier(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Policy(Struct, frozen=True, kw_only=True):
-    """It has one of `above`, `query` and `base`."""
+    """A rule on use. It has one of `above`, `query` and `base`."""
 
     name: str
     kind: Kind
     # Regular expressions, of which one must match the whole name.
     hosts: tuple[str, ...]
-    # With none, everybody.
+    # If this is empty, the policy covers everybody.
     users: tuple[str, ...] = ()
     above: dict[Measure, float] = {}
     query: str | None = None
@@ -50,7 +51,7 @@ class Policy(Struct, frozen=True, kw_only=True):
 
 
 class Notice(Struct, frozen=True, kw_only=True):
-    """One message about a violation. Those that are pending are the outbox."""
+    """One message about a violation. A pending one has yet to be sent."""
 
     event: Event
     channel: Channel
@@ -102,44 +103,12 @@ class Tally(Message, frozen=True):
 
 
 class Leader(Message, frozen=True):
-    """Who writes the records. Empty once it has stepped down."""
+    """The service that writes the records. The name is empty once it has stepped down."""
 
     name: str
 
 
 Record = PolicySet | Violation | Tally
-
-
-class ApplyPolicies(Message, frozen=True):
-    """For admins. A policy file's content, which replaces every policy. Replies with `Policies`."""
-
-    document: dict[str, Any]
-
-
-class ListPolicies(Message, frozen=True):
-    """Replies with `Policies`."""
-
-
-class ListViolations(Message, frozen=True):
-    """Replies with `Violations`, newest first. With no user: the caller's, or for an admin everybody's."""
-
-    user: Text | None = None
-    only_active: bool = False
-    before: int | None = None
-
-
-class Pardon(Message, frozen=True):
-    """For admins. Ends one violation, or all of a user's. Replies with `Violations`."""
-
-    id: int | None = None
-    user: Text | None = None
-    reason: Annotated[str, Meta(max_length=200)] = ""
-
-
-class ExplainLimits(Message, frozen=True):
-    """Replies with `Standing`. With no user, the caller's."""
-
-    user: Text | None = None
 
 
 class PolicyStatus(Struct, frozen=True, kw_only=True):
@@ -191,7 +160,7 @@ class Standing(Message, frozen=True):
 class Announcement(Message, frozen=True):
     """The body of a webhook's request."""
 
-    # The same each time that it is sent again.
+    # The id stays the same when the request is sent again.
     id: str
     event: Event
     text: str
@@ -200,5 +169,39 @@ class Announcement(Message, frozen=True):
     chart_png: bytes | None
 
 
-PolicyRequest = ApplyPolicies | ListPolicies | ListViolations | Pardon | ExplainLimits
-PolicyReply = Failure | Policies | Violations | Standing
+class PolicyRequest(Request[Reply], frozen=True):
+    """The base of the requests that a client sends to the policy service, and not to the scheduler."""
+
+
+class ApplyPolicies(PolicyRequest[Policies], frozen=True):
+    """Replace every policy with those in a policy file's content. For admins."""
+
+    document: dict[str, Any]
+
+
+class ListPolicies(PolicyRequest[Policies], frozen=True): ...
+
+
+class ListViolations(PolicyRequest[Violations], frozen=True):
+    """List violations, newest first. With no user: the caller's, or for an admin everybody's."""
+
+    user: Text | None = None
+    only_active: bool = False
+    before: int | None = None
+
+    def next_page(self, page: Violations) -> Self | None:
+        return replace(self, before=page.violations[-1].id) if page.more else None
+
+
+class Pardon(PolicyRequest[Violations], frozen=True):
+    """End one violation, or all of a user's. For admins."""
+
+    id: int | None = None
+    user: Text | None = None
+    reason: Annotated[str, Meta(max_length=200)] = ""
+
+
+class ExplainLimits(PolicyRequest[Standing], frozen=True):
+    """Say which limits hold on a user. With no user, on the caller."""
+
+    user: Text | None = None

@@ -1,13 +1,13 @@
 """The base of every typed request, how its reply is read, and paging. `sublet.daemon.rpc` serves requests."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from functools import cache
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
 import msgspec
 
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Message, encode
+from sublet.contracts.base import DECODE_ERRORS, Message, encode
 from sublet.contracts.owner_api import Denied
+from sublet.contracts.stored import NewerRecord, check_version
 from sublet.errors import SubletError, Unreachable
 
 # Half of the broker's limit on a message.
@@ -53,27 +53,23 @@ class Request(Message, Generic[Reply], frozen=True):
 
     def read_reply(self, data: bytes, reader: str = "this client") -> Reply | Failure:
         """Decode the reply. A refusal, and a reply that cannot be read, are returned as a `Failure`."""
-        newer = f"the answer comes from a newer version of Sublet; upgrade {reader}"
+        kinds = self.reply_type() | Failure | Denied
         try:
-            reply: Reply | Failure | Denied = _reply_decoder(self.reply_type()).decode(data)
-        except msgspec.ValidationError as error:
-            return Failure("bad_request", f"{newer} ({str(error)[:200]})")
+            check_version(data, kinds, "it")
+            reply: Reply | Failure | Denied = msgspec.json.decode(data, type=kinds)
+        except (NewerRecord, msgspec.ValidationError):
+            return Failure(
+                "bad_request", f"the answer comes from a newer version of Sublet; upgrade {reader}"
+            )
         except DECODE_ERRORS:
             return Failure(
                 "unavailable", f"the answer is cut short or garbled; try again, or upgrade {reader}"
             )
-        if reply.v > FORMAT_VERSION:
-            return Failure("bad_request", newer)
         return Failure("bad_request", reply.error) if isinstance(reply, Denied) else reply
 
     def next_page(self, page: Reply) -> Self | None:
         """The request for what follows this page, or None after the last. A paged request overrides this."""
         return None
-
-
-@cache
-def _reply_decoder(reply_type: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(reply_type | Failure | Denied)
 
 
 def encode_request(request: object) -> bytes:

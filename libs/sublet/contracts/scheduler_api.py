@@ -1,8 +1,9 @@
-"""Users' requests to the scheduler, sent to `api.<type>`. The reply is the type named, or a `Failure`."""
+"""Users' requests to the scheduler, sent to `api.<type>`. The job id `last` means the caller's newest job."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from sublet.contracts.accounting import Transition, Use
 from sublet.contracts.base import Message
@@ -11,137 +12,10 @@ from sublet.contracts.health import Pulse
 from sublet.contracts.health_api import NodeHealth, PulseProgress, SensorRequest
 from sublet.contracts.jobs import Job, JobState, LogChunk
 from sublet.contracts.leases import Drain
+from sublet.contracts.rpc import Request
 
-
-class Failure(Message, frozen=True):
-    code: Literal["not_found", "bad_request", "unavailable", "forbidden", "too_fast"]
-    error: str
-
-
-class GetJob(Message, frozen=True):
-    """Replies with `Jobs`. Here and below, the id `last` is the caller's newest job."""
-
-    job_id: str
-
-
-class ListJobs(Message, frozen=True):
-    """Replies with `Jobs`, newest first."""
-
-    states: tuple[JobState, ...] = ()
-    before: int | None = None
-    limit: Annotated[int, Meta(ge=1)] | None = None
-    only_mine: bool = False
-    # Instead, the tasks of this array that have had their turn. `before` is then an index.
-    array_id: str | None = None
-
-
-class CancelJobs(Message, frozen=True):
-    """Replies with `Cancelled`. If any id is unknown, nothing is cancelled."""
-
-    job_ids: tuple[str, ...]
-    reason: Annotated[str, Meta(max_length=200)] = ""
-
-
-class ExplainJob(Message, frozen=True):
-    """Replies with `Explanation`."""
-
-    job_id: str
-
-
-class ReadLog(Message, frozen=True):
-    """Replies with `LogPage`."""
-
-    job_id: str
-    attempt: int
-    cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-
-
-class ListGpus(Message, frozen=True):
-    """Replies with `Gpus`, in order of node."""
-
-    after_node: str = ""
-
-
-class GetStatus(Message, frozen=True):
-    """Replies with `Status`."""
-
-
-class DrainGpus(Message, frozen=True):
-    """For admins. With no `gpus`, the whole node. Replies with `Drains`."""
-
-    node: str
-    gpus: Annotated[tuple[int, ...], Meta(max_length=64)] = ()
-    reason: Annotated[str, Meta(max_length=200)] = ""
-    detach: bool = False
-    undo: bool = False
-
-
-class ForgetNode(Message, frozen=True):
-    """For admins. Its running attempts are lost. Replies with `Drains`."""
-
-    node: str
-
-
-class AskSensor(Message, frozen=True):
-    """For admins. Replies as the node's sensor does."""
-
-    node: str
-    request: SensorRequest
-
-
-class ListPulses(Message, frozen=True):
-    """Replies with `Pulses`, oldest first."""
-
-    node: Annotated[str, Meta(max_length=64)] = ""
-    within_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 1e9
-    cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-
-
-class ListTransitions(Message, frozen=True):
-    """Replies with `Transitions`: the idle and busy events that are kept, oldest first."""
-
-    cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-
-
-class ListUses(Message, frozen=True):
-    """Replies with `Uses`: the attempts that ran at or after this Unix time, newest job first."""
-
-    since: float
-    cursor: tuple[int, int] | None = None
-
-
-class GetCaller(Message, frozen=True):
-    """Replies with `Caller`."""
-
-
-class Caller(Message, frozen=True):
-    user: str
-    admin: bool
-
-
-class Uses(Message, frozen=True):
-    uses: tuple[Use, ...]
-    # Null on the last page.
-    cursor: tuple[int, int] | None = None
-    # Attempts that ended before this may have been dropped from history.
-    kept_since: float = 0
-
-
-class Transitions(Message, frozen=True):
-    transitions: tuple[Transition, ...]
-    cursor: int
-    more: bool
-
-
-class Pulses(Message, frozen=True):
-    pulses: tuple[Pulse, ...]
-    cursor: int
-    more: bool
-
-
-class Drains(Message, frozen=True):
-    node: str
-    drains: tuple[Drain, ...]
+_Cursor = Annotated[int, Meta(ge=0, lt=2**62)]
+_Reason = Annotated[str, Meta(max_length=200)]
 
 
 class Jobs(Message, frozen=True):
@@ -149,10 +23,39 @@ class Jobs(Message, frozen=True):
     more: bool = False
 
 
+class GetJob(Request[Jobs], frozen=True):
+    job_id: str
+
+
+class ListJobs(Request[Jobs], frozen=True):
+    """List jobs, newest first."""
+
+    states: tuple[JobState, ...] = ()
+    before: int | None = None
+    limit: Annotated[int, Meta(ge=1)] | None = None
+    only_mine: bool = False
+    # List the tasks of this array that have had their turn instead. `before` is then an index.
+    array_id: str | None = None
+
+    def next_page(self, page: Jobs) -> Self | None:
+        left = None if self.limit is None else self.limit - len(page.jobs)
+        if not page.more or left == 0:
+            return None
+        number, index = page.jobs[-1].order
+        return replace(self, before=number if self.array_id is None else index, limit=left)
+
+
 class Cancelled(Message, frozen=True):
     """The jobs that had not finished already."""
 
     job_ids: tuple[str, ...]
+
+
+class CancelJobs(Request[Cancelled], frozen=True):
+    """Cancel jobs. If any id is unknown, nothing is cancelled."""
+
+    job_ids: tuple[str, ...]
+    reason: _Reason = ""
 
 
 class GpuVerdict(Struct, frozen=True):
@@ -171,15 +74,34 @@ class Explanation(Message, frozen=True):
     gpus: tuple[GpuVerdict, ...] = ()
 
 
+class ExplainJob(Request[Explanation], frozen=True):
+    job_id: str
+
+
 class LogPage(Message, frozen=True):
     chunks: tuple[LogChunk, ...]
     cursor: int
     more: bool
 
 
+class ReadLog(Request[LogPage], frozen=True):
+    job_id: str
+    attempt: int
+    cursor: _Cursor = 0
+
+
 class Gpus(Message, frozen=True):
     gpus: tuple[Gpu, ...]
     more: bool = False
+
+
+class ListGpus(Request[Gpus], frozen=True):
+    """List GPUs, in order of node."""
+
+    after_node: str = ""
+
+    def next_page(self, page: Gpus) -> Self | None:
+        return replace(self, after_node=page.gpus[-1].node) if page.more else None
 
 
 class Service(Struct, frozen=True, kw_only=True):
@@ -190,38 +112,98 @@ class Service(Struct, frozen=True, kw_only=True):
     restarts: int | None = None
     metrics_url: str | None = None
     log: str | None = None
+    # Sublet's version, or for the broker that of nats-server. Null if the service has not said.
+    version: str | None = None
 
 
 class Status(Message, frozen=True):
     services: tuple[Service, ...]
 
 
-JobRequest = GetJob | ListJobs | CancelJobs | ExplainJob | ReadLog
-Request = (
-    JobRequest
-    | ListGpus
-    | GetStatus
-    | DrainGpus
-    | ForgetNode
-    | AskSensor
-    | ListPulses
-    | ListTransitions
-    | ListUses
-    | GetCaller
-)
-Reply = (
-    Failure
-    | Jobs
-    | Cancelled
-    | Explanation
-    | LogPage
-    | Gpus
-    | Status
-    | Drains
-    | NodeHealth
-    | PulseProgress
-    | Pulses
-    | Transitions
-    | Uses
-    | Caller
-)
+class GetStatus(Request[Status], frozen=True): ...
+
+
+class Drains(Message, frozen=True):
+    node: str
+    drains: tuple[Drain, ...]
+
+
+class DrainGpus(Request[Drains], frozen=True):
+    """Take GPUs out of lending; with no `gpus`, the whole node. For admins."""
+
+    node: str
+    gpus: Annotated[tuple[int, ...], Meta(max_length=64)] = ()
+    reason: _Reason = ""
+    detach: bool = False
+    undo: bool = False
+
+
+class ForgetNode(Request[Drains], frozen=True):
+    """Forget a node. Its running attempts are lost. For admins."""
+
+    node: str
+
+
+class AskSensor(Request[NodeHealth | PulseProgress], frozen=True):
+    """Pass a request on to a node's sensor, and its reply back. For admins."""
+
+    node: str
+    request: SensorRequest
+
+
+class Pulses(Message, frozen=True):
+    pulses: tuple[Pulse, ...]
+    cursor: int
+    more: bool
+
+
+class ListPulses(Request[Pulses], frozen=True):
+    """List past pulses, oldest first."""
+
+    node: Annotated[str, Meta(max_length=64)] = ""
+    within_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 1e9
+    cursor: _Cursor = 0
+
+    def next_page(self, page: Pulses) -> Self | None:
+        return replace(self, cursor=page.cursor) if page.more else None
+
+
+class Transitions(Message, frozen=True):
+    transitions: tuple[Transition, ...]
+    cursor: int
+    more: bool
+
+
+class ListTransitions(Request[Transitions], frozen=True):
+    """List the idle and busy events that are kept, oldest first."""
+
+    cursor: _Cursor = 0
+
+    def next_page(self, page: Transitions) -> Self | None:
+        return replace(self, cursor=page.cursor) if page.more else None
+
+
+class Uses(Message, frozen=True):
+    uses: tuple[Use, ...]
+    # Null on the last page.
+    cursor: tuple[int, int] | None = None
+    # Attempts that ended before this may have been dropped from history.
+    kept_since: float = 0
+
+
+class ListUses(Request[Uses], frozen=True):
+    """List the attempts that ran at or after this Unix time, newest job first."""
+
+    since: float
+    cursor: tuple[int, int] | None = None
+
+    def next_page(self, page: Uses) -> Self | None:
+        return replace(self, cursor=page.cursor) if page.cursor else None
+
+
+class Caller(Message, frozen=True):
+    user: str
+    admin: bool
+
+
+class GetCaller(Request[Caller], frozen=True): ...

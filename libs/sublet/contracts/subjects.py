@@ -4,12 +4,12 @@ import re
 
 from sublet.contracts.usage import GPU_LIMITS_KEY, LIMITS_BUCKET
 
-# As a user sees them. The broker adds or strips the user's name, so nobody can choose another's.
+# These four are as a user sees them. The broker adds or strips the user's name, so nobody can choose another's.
 SUBMIT = "job.submit"
 API = "api"
 OUT = "out"
 POLICY = "policy"
-# Leads past the relay to the stream, where message ids are shared by all users. It is for Sublet's own
+# Like `SUBMIT`, but it skips the relay, so message ids are shared by all users. It is for Sublet's own
 # clients, whose ids are random.
 SUBMIT_DIRECT = "job.direct"
 
@@ -19,7 +19,7 @@ ADMIN_API = "admin"
 RELAY = "relay"
 # An empty message that uses up the id of a lost submission. No user's name makes this token.
 LOST_SUBMISSION = f"{SUBMIT}.~lost"
-# Each broker answers with its version, settings and time; and with whether a write has failed.
+# Each broker answers the first with its version, settings and time, and the second with whether a write has failed.
 BROKER_INFO = "broker.info"
 BROKER_HEALTH = "broker.health"
 
@@ -29,7 +29,7 @@ HUB_API_PREFIX = "HUB"
 
 
 def token(name: str) -> str:
-    """A name as one subject token that is also a valid KV key and consumer name: `a.b` is `a=2Eb`."""
+    """Encode a name as one subject token that is also a valid KV key and consumer name: `a.b` is `a=2Eb`."""
     return re.sub(rb"[^A-Za-z0-9_-]", lambda found: b"=%02X" % found[0][0], name.encode()).decode()
 
 
@@ -60,7 +60,7 @@ def fleet_key(node: str) -> str:
 
 
 def log(node: str | None, user: str, job_id: str, attempt: int) -> str:
-    """With no node, of any."""
+    """The subject of an attempt's output. With no node, it matches every node's."""
     return f"log.{'*' if node is None else token(node)}.{token(user)}.{job_id}.{attempt}"
 
 
@@ -72,7 +72,7 @@ def sensor(node: str) -> str:
     return f"health.{token(node)}"
 
 
-def policy_desk(user_token: str, admin: bool) -> str:
+def policy_requests(user_token: str, admin: bool) -> str:
     return f"{POLICY}.{ADMIN_API if admin else API}.{user_token}.*"
 
 
@@ -85,7 +85,7 @@ def usage(host: str) -> str:
 
 
 def limits_key(host: str | None) -> str:
-    """With no host, the scheduler's."""
+    """The key of one host's limits. With no host, that of the limits on jobs, which the scheduler reads."""
     return f"$KV.{LIMITS_BUCKET}.{GPU_LIMITS_KEY if host is None else f'host.{token(host)}'}"
 
 

@@ -15,9 +15,10 @@ import msgspec
 from sublet import __version__
 from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.contracts import subjects
-from sublet.contracts.base import DECODE_ERRORS, FORMAT_VERSION, Message, Versioned, encode
+from sublet.contracts.base import DECODE_ERRORS, Message, encode
 from sublet.contracts.owner_api import Denied
 from sublet.contracts.rpc import Failure, Outcome, Route
+from sublet.contracts.stored import NewerRecord, check_version
 from sublet.errors import JobNotFound, Unreachable
 from sublet.host.event_loop import now
 from sublet.host.line_socket import LineSocket
@@ -45,7 +46,7 @@ class Limits(NamedTuple):
     in_all: int = sys.maxsize
 
 
-class _Header(Versioned, frozen=True):
+class _Tagged(msgspec.Struct):
     type: str
 
 
@@ -152,15 +153,13 @@ class Router:
             return Failure("too_fast", "you are over the limit of requests a second; slow down")
         body, _, attachment = body.partition(b"\n") if self._attachments else (body, b"", b"")
         try:
-            header = msgspec.json.decode(body, type=_Header)
-            if header.type not in self.routes or header.v > FORMAT_VERSION:
-                return Failure(
-                    "bad_request",
-                    f"{self._name} runs Sublet {__version__}, which does not know the request "
-                    f"{header.type[:64]!a} at v{header.v}; upgrade {self._name}",
-                )
-            route = self.routes[header.type]
+            tag = msgspec.json.decode(body, type=_Tagged).type
+            route = self.routes[tag]
+            check_version(body, route.kind, "it")
             request = msgspec.json.decode(body, type=route.kind)
+        except (KeyError, NewerRecord):
+            text = f"{self._name} runs Sublet {__version__}, which does not know this {tag[:64]!a} request"
+            return Failure("bad_request", f"{text}; upgrade {self._name}")
         except DECODE_ERRORS as error:
             return Failure("bad_request", f"the request is not valid: {str(error)[:300]}")
         if route.admin and not envelope.admin:

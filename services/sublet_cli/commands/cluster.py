@@ -46,7 +46,7 @@ async def up(
 
 
 async def status(*, json: JsonFlag = False) -> None:
-    """Show the cluster's services and their PIDs."""
+    """Show the cluster's services, with their PIDs and versions."""
     async with AsyncClient() as client:
         output.show(await client.status(), json)
 

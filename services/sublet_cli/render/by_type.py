@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import asdict
 from rich.table import Table
 from rich.text import Text
 
@@ -13,6 +15,7 @@ from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job
 from sublet.contracts.layouts import Plan
+from sublet.contracts.leases import Drain
 from sublet.contracts.owner_api import Claim
 from sublet.contracts.placement import Replay
 from sublet.contracts.scheduler_api import Cancelled, Drains, Explanation, Status
@@ -26,6 +29,12 @@ from sublet_cli.render.tables import comma_separated, date_and_time, put, state,
 def show(data: object, view: str = "") -> None:
     for part in _parts(data, view):
         put(Text(inert(part)) if isinstance(part, str) else part)
+
+
+def _drain_line(node: str, drain: Drain) -> str:
+    what, flag = (node, "") if drain.gpu is None else (f"GPU {drain.gpu} of {node}", f" --gpu {drain.gpu}")
+    detach = "; its driver is let go once its job has left" if drain.detach else ""
+    return f"{what} is {drain.reason}{detach} (to lift it: sublet undrain {node}{flag})"
 
 
 def _parts(data: Any, view: str) -> list[Table | str]:
@@ -52,13 +61,9 @@ def _parts(data: Any, view: str) -> list[Table | str]:
             shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
             return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
         case Drains():
-            lines = [
-                f"{data.node if it.gpu is None else f'GPU {it.gpu} of {data.node}'} is {it.reason}"
-                + "; its driver is let go once its job has left" * it.detach
-                + (f" (to lift it: sublet undrain {data.node}{'' if it.gpu is None else f' --gpu {it.gpu}'})")
-                for it in data.drains
+            return [_drain_line(data.node, it) for it in data.drains] or [
+                f"nothing on {data.node} is drained"
             ]
-            return [*lines] or [f"nothing on {data.node} is drained"]
         case BackupEnd():
             also = f", with {plural(data.violations, 'violation')}" if data.violations else ""
             return [f"{plural(data.jobs, 'job')} and {plural(data.output_chunks, 'piece')} of output{also}"]
@@ -92,4 +97,6 @@ def _parts(data: Any, view: str) -> list[Table | str]:
         case [Claim(), *_]:
             rows = ([it.id, it.user, it.pid, time_since(it.since), comma_separated(it.gpus)] for it in data)
             return [table(["ID", "USER", "PID", "HELD FOR", "GPUS"], rows)]
+        case Struct():
+            return [table(["FIELD", "VALUE"], (it for it in asdict(data).items() if it[0] != "v"))]
     return ["none"]

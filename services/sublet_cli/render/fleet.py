@@ -66,8 +66,8 @@ def health_row(gpu: Gpu) -> list[object]:
 
 
 def services_table(status: Status) -> Table:
-    rows = (
-        [it.name, it.node, it.pid, state("running" if it.running else "down"), it.restarts, it.metrics_url]
-        for it in status.services
-    )
-    return table(["SERVICE", "NODE", "PID", "STATE", "RESTARTS", "METRICS"], rows)
+    rows = []
+    for it in status.services:
+        running = state("running" if it.running else "down")
+        rows.append([it.name, it.node, it.pid, running, it.restarts, it.version, it.metrics_url])
+    return table(["SERVICE", "NODE", "PID", "STATE", "RESTARTS", "VERSION", "METRICS"], rows)

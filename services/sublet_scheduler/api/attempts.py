@@ -1,4 +1,4 @@
-"""Attempts in short, a page at a time, for the report and the timeline."""
+"""Summaries of attempts, a page at a time, for the report and the timeline."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _PAGE_BYTES = 2**18
 
 
 def page(table: JobTable, request: scheduler_api.ListUses, user: str | None) -> scheduler_api.Uses:
-    """With no user, everybody's."""
+    """One page of a user's attempts. With no user, of everybody's."""
     found: list[Use] = []
     kept_since, size = table.kept_since, 0
     for job in _newest_first(table, request, user):

@@ -1,36 +1,36 @@
-"""Checkpoints on their way to and from the object store. A node reaches only those of the jobs that it has now."""
+"""Serves nodes' uploads and downloads of checkpoints. A node reaches only those of the jobs that it has now."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
-
-from sublet.bus.connection import Bus, Full, Incoming, Refused
+from sublet.bus.connection import Bus, Full, Refused
 from sublet.bus.object_store import ObjectStore
 from sublet.bus.streams import Streams
 from sublet.config.schema import Checkpoints
-from sublet.contracts import subjects
-from sublet.contracts.base import DECODE_ERRORS, encode
-from sublet.contracts.checkpoints import Answer, Checkpoint, CheckpointRequest, Commit, GetPiece, PutPiece
+from sublet.contracts.checkpoints import Answer, Checkpoint, Commit, GetPiece, PutPiece
 from sublet.contracts.jobs import Job
+from sublet.contracts.rpc import Failure
+from sublet.daemon.rpc import Envelope, Limits, Router
 from sublet.errors import Unreachable
 from sublet.host.event_loop import first_of, now, pause
 from sublet.units import format_size
 from sublet_scheduler.state import State
 
 _SWEEP_SECONDS = 30
-_AT_ONCE = 8
+_LIMITS = Limits(at_once=8, in_all=256)
 _SUPERSEDED = Answer(refusal="its attempt is over")
-
-_decode = msgspec.json.Decoder(CheckpointRequest).decode
 
 
 class _Upload(NamedTuple):
     name: str
     size: int = 0
     pieces: int = 0
+
+
+def _as_answer(failure: Failure) -> Answer:
+    return Answer(interrupted=True) if failure.code == "unavailable" else Answer(refusal=failure.error)
 
 
 class CheckpointStore:
@@ -43,52 +43,42 @@ class CheckpointStore:
         self._settings = settings
         self._committed = committed
         self._created = False
-        # Each job has one at a time.
+        # By job id. A job has one upload at a time.
         self._uploads: dict[str, _Upload] = {}
         self.sweep_due = asyncio.Event()
+        routes = [GetPiece.route(self._read), PutPiece.route(self._write), Commit.route(self._write)]
+        self.router = Router("the scheduler", routes, _LIMITS, refusal=_as_answer, attachments=True)
 
     async def serve(self) -> None:
-        requests: asyncio.Queue[Incoming] = asyncio.Queue(256)
+        await first_of(self._sweep(), self.router.serve_bus(self._bus, users="checkpoint.*"))
 
-        def hear(message: Incoming) -> None:
-            with suppress(asyncio.QueueFull):
-                requests.put_nowait(message)
+    async def _read(self, envelope: Envelope, request: GetPiece) -> Answer | tuple[Answer, bytes]:
+        if (job := await self._job(envelope.caller, request.lease_id)) is None:
+            return _SUPERSEDED
+        found = job.checkpoint and await self._objects.piece(job.checkpoint.name, request.cursor)
+        return (Answer(found[0]), found[1]) if found else Answer(refusal="the broker no longer has it")
 
-        async def work() -> None:
-            while message := await requests.get():
-                with suppress(Unreachable, Refused, *DECODE_ERRORS):  # with no answer, the node asks again
-                    head, _, data = message.data.partition(b"\n")
-                    answer, data = await self._answer(
-                        subjects.name_in(message.subject, 1), _decode(head), data
-                    )
-                    await self._bus.publish(message.reply, encode(answer) + b"\n" + data)
-
-        await self._bus.subscribe("checkpoint.*", hear)
-        await first_of(self._sweep(), *(work() for _ in range(_AT_ONCE)))
-
-    async def _answer(self, node: str, request: CheckpointRequest, data: bytes) -> tuple[Answer, bytes]:
-        if (job := self._state.job_on(node, request.lease_id)) is None:
-            return _SUPERSEDED, b""
-        if not self._created:
-            await Streams(self._bus).create_checkpoints(self._settings.storage)
-            self._created = True
-        if isinstance(request, GetPiece):
-            found = job.checkpoint and await self._objects.piece(job.checkpoint.name, request.cursor)
-            return (
-                (Answer(found[0]), found[1])
-                if found
-                else (Answer(refusal="the broker no longer has it"), b"")
-            )
+    async def _write(self, envelope: Envelope, request: PutPiece | Commit) -> Answer:
+        if (job := await self._job(envelope.caller, request.lease_id)) is None:
+            return _SUPERSEDED
         if request.lease_id != job.attempts[-1].lease_id:
-            return Answer(refusal="only the first node of a job commits"), b""
+            return Answer(refusal="only the first node of a job commits")
         try:
             if isinstance(request, PutPiece):
-                return await self._put(job, request, data), b""
-            return await self._commit(node, job, request), b""
+                return await self._put(job, request, envelope.attachment)
+            return await self._commit(envelope.caller, job, request)
         except Full:
             self._uploads.pop(job.id, None)
             self.sweep_due.set()
-            return Answer(refusal="the broker has no room for it (checkpoints.storage)"), b""
+            return Answer(refusal="the broker has no room for it (checkpoints.storage)")
+
+    async def _job(self, node: str, lease_id: str) -> Job | None:
+        """The job, if this node still has the lease. The store's bucket is made on first use."""
+        job = self._state.job_on(node, lease_id)
+        if job and not self._created:
+            await Streams(self._bus).create_checkpoints(self._settings.storage)
+            self._created = True
+        return job
 
     async def _put(self, job: Job, request: PutPiece, data: bytes) -> Answer:
         name = f"{job.id}-{request.upload}"

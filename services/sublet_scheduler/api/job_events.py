@@ -1,4 +1,4 @@
-"""Which changed jobs to tell their users of, and when."""
+"""Decides when a changed job is published to its user."""
 
 import math
 from collections.abc import Mapping
@@ -9,18 +9,18 @@ _COUNTS_SECONDS = 0.1
 
 
 class JobEvents:
-    """An array's counts change with each of its tasks, so only the latest of a moment are told."""
+    """Unpublished changes. An array's counts change with every task, so they go out ten times a second at most."""
 
     def __init__(self) -> None:
-        self._untold: dict[str, Job] = {}
-        self._counts_told_at = -math.inf
+        self._unsent: dict[str, Job] = {}
+        self._counts_sent_at = -math.inf
 
     def due(self, changed: Mapping[str, Job], now: float) -> list[Job]:
-        self._untold.update(changed)
-        with_counts = now - self._counts_told_at >= _COUNTS_SECONDS
-        due = [it for it in self._untold.values() if with_counts or it.finished or not it.array]
+        self._unsent.update(changed)
+        with_counts = now - self._counts_sent_at >= _COUNTS_SECONDS
+        due = [it for it in self._unsent.values() if with_counts or it.finished or not it.array]
         for job in due:
-            del self._untold[job.id]
+            del self._unsent[job.id]
             if job.array:
-                self._counts_told_at = now
+                self._counts_sent_at = now
         return due

@@ -1,4 +1,4 @@
-"""Answers to users' requests, from the scheduler's state. A user sees their own jobs, an admin all."""
+"""The requests that are answered from the scheduler's state alone. A user sees their own jobs, an admin all."""
 
 import math
 from collections import Counter
@@ -7,12 +7,14 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from sublet.contracts import scheduler_api
-from sublet.contracts.base import Now, encode
+from sublet.contracts import scheduler_api as api
+from sublet.contracts.base import Now
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job
+from sublet.contracts.rpc import PAGE_BYTES, Failure, fill_page
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
+from sublet_scheduler.api import attempts
 from sublet_scheduler.jobs import arrays
 from sublet_scheduler.jobs.requirements import Needs
 from sublet_scheduler.nodes import drains
@@ -21,12 +23,11 @@ from sublet_scheduler.placement import choose, explain
 from sublet_scheduler.placement.explain import GpuStanding
 from sublet_scheduler.state import LARGE_FLEET_GPUS, State
 
-PAGE_BYTES = 2**19
 _PAGE_GPUS = 200
 _EXPLAINED_GPUS = 32
 _SUMMARY_SECONDS = 3.0
-# Saying why a job waits takes a look at every node. One request takes this many looks, and then explains no new needs.
-_NODES_LOOKED_AT = 5000
+# Saying why a job waits checks every node. After this many checks, a request gives only a short reason for the rest.
+_MOST_NODE_CHECKS = 5000
 
 
 def without_secrets(job: Job) -> Job:
@@ -52,26 +53,23 @@ class Queries:
             raise JobNotFound("you have submitted no jobs; try: sublet run -- nvidia-smi")
         raise JobNotFound(f"there is no job {job_id[:40]!r}; see: sublet jobs")
 
-    def job(self, request: scheduler_api.GetJob) -> scheduler_api.Jobs:
-        return scheduler_api.Jobs((self._shown(self.find(request.job_id)),))
+    def job(self, request: api.GetJob) -> api.Jobs:
+        return api.Jobs((self._shown(self.find(request.job_id)),))
 
-    def jobs(self, request: scheduler_api.ListJobs) -> scheduler_api.Jobs:
+    def jobs(self, request: api.ListJobs) -> api.Jobs:
         table, states = self._state.table, set(request.states)
         if request.array_id is None:
             user = None if self._admin and not request.only_mine else self._user
             wanted = table.newest_first(user, states, request.before)
         else:
             wanted = table.tasks_of(self.find(request.array_id), states, request.before)
-        page: list[Job] = []
-        size = 0
-        for job in islice(wanted, min(request.limit or PAGE_BYTES, PAGE_BYTES)):
-            size += len(encode(shown := self._shown(job)))
-            if page and size > PAGE_BYTES:
-                return scheduler_api.Jobs(tuple(page), more=True)
-            page.append(shown)
-        return scheduler_api.Jobs(tuple(page), more=next(wanted, None) is not None)
+        page, cut = fill_page(map(self._shown, islice(wanted, min(request.limit or PAGE_BYTES, PAGE_BYTES))))
+        return api.Jobs(page, more=cut or next(wanted, None) is not None)
 
-    def cancel(self, request: scheduler_api.CancelJobs) -> scheduler_api.Cancelled | scheduler_api.Failure:
+    def uses(self, request: api.ListUses) -> api.Uses:
+        return attempts.page(self._state.table, request, None if self._admin else self._user)
+
+    def cancel(self, request: api.CancelJobs) -> api.Cancelled | Failure:
         found: dict[str, Job] = {}
         early: Counter[str] = Counter()
         for job in map(self.find, dict.fromkeys(request.job_ids)):
@@ -80,7 +78,7 @@ class Queries:
                 array = self._state.jobs[job.array_id].array
                 early[job.array_id] += 1
                 if array and len(array.early) + early[job.array_id] > arrays.MOST_EARLY:
-                    return scheduler_api.Failure(
+                    return Failure(
                         "bad_request",
                         f"{arrays.MOST_EARLY:,} tasks at most can be cancelled before their turn; "
                         f"cancel all of job {job.array_id}, and submit the rest with --array",
@@ -89,61 +87,50 @@ class Queries:
         reason = f"cancelled by {self._user}" + (f": {request.reason}" if request.reason else "")
         for job_id in unfinished:
             self._state.cancel(job_id, reason, self._now)
-        return scheduler_api.Cancelled(unfinished)
+        return api.Cancelled(unfinished)
 
-    def explain(self, request: scheduler_api.ExplainJob) -> scheduler_api.Explanation:
+    def explain(self, request: api.ExplainJob) -> api.Explanation:
         job = self._shown(self.find(request.job_id))
         if job.finished or job.open_attempt:
-            return scheduler_api.Explanation(job.id, job.state, job.reason)
+            return api.Explanation(job.id, job.state, job.reason)
         nearest = self._verdicts(job)[:_EXPLAINED_GPUS]
         ahead = self._state.table.waiting.ahead_of(job)
-        return scheduler_api.Explanation(
-            job.id, job.state, job.reason, ahead, tuple(it.public() for it in nearest)
-        )
+        return api.Explanation(job.id, job.state, job.reason, ahead, tuple(it.public() for it in nearest))
 
-    def gpus(self, request: scheduler_api.ListGpus) -> scheduler_api.Gpus:
+    def gpus(self, request: api.ListGpus) -> api.Gpus:
         page: list[Gpu] = []
         for name in sorted(name for name in self._state.nodes if name > request.after_node):
             if len(page) >= _PAGE_GPUS:
-                return scheduler_api.Gpus(tuple(page), more=True)
+                return api.Gpus(tuple(page), more=True)
             page += self._state.nodes[name].shown(self._now.clock)
-        return scheduler_api.Gpus(tuple(page))
+        return api.Gpus(tuple(page))
 
-    def refusal_for(self, node: str) -> scheduler_api.Failure | None:
-        """Why the caller may not give this node orders."""
-        if not self._admin:
-            return scheduler_api.Failure(
-                "forbidden", "only an admin may do that; use the admin's credentials"
-            )
+    def unknown_node(self, node: str) -> Failure | None:
         if node not in self._state.nodes:
-            return scheduler_api.Failure("bad_request", f"there is no node {node[:80]!r}; see: sublet gpus")
+            return Failure("bad_request", f"there is no node {node[:80]!r}; see: sublet gpus")
         return None
 
-    def drain(
-        self, request: scheduler_api.DrainGpus | scheduler_api.ForgetNode
-    ) -> scheduler_api.Drains | scheduler_api.Failure:
-        if refusal := self.refusal_for(request.node):
-            return refusal
+    def drain(self, request: api.DrainGpus | api.ForgetNode) -> api.Drains | Failure:
+        if failure := self.unknown_node(request.node):
+            return failure
         node = self._state.nodes[request.node]
-        if isinstance(request, scheduler_api.ForgetNode):
+        if isinstance(request, api.ForgetNode):
             self._state.forget(node.name, self._now)
-            return scheduler_api.Drains(node.name, ())
+            return api.Drains(node.name, ())
         every = range(len(node.hardware))
         if unknown := set(request.gpus) - set(every):
-            return scheduler_api.Failure(
-                "bad_request", f"{node.name} has no GPU {min(unknown)}; see: sublet gpus"
-            )
+            return Failure("bad_request", f"{node.name} has no GPU {min(unknown)}; see: sublet gpus")
         self._state.set_drains(node.name, drains.changed(node.drains, request, self._user, every))
-        return scheduler_api.Drains(node.name, node.drains)
+        return api.Drains(node.name, node.drains)
 
-    def node_services(self) -> Iterable[scheduler_api.Service]:
+    def node_services(self) -> Iterable[api.Service]:
         for name, node in sorted(self._state.nodes.items()):
             for service, pid, heard_at in (
                 ("sensor", node.report.sensor_pid if node.report else None, node.report_heard_at),
                 ("executor", node.status.pid if node.status else None, node.status_heard_at),
             ):
                 running = pid is not None and self._now.clock - heard_at <= QUIET_SECONDS
-                yield scheduler_api.Service(name=service, pid=pid, running=running, node=name)
+                yield api.Service(name=service, pid=pid, running=running, node=name)
 
     def _shown(self, job: Job) -> Job:
         job = self._state.table.current(job)
@@ -195,9 +182,9 @@ class Queries:
         if capped := self._state.shares.over_cap(job.user, needs.least_gpus, self._now):
             return capped
         summary, made_at = self._state.summaries.get(needs, ("", -math.inf))
-        fresh_for = _SUMMARY_SECONDS * (len(self._state.nodes) * 8 > LARGE_FLEET_GPUS)
+        fresh_for = _SUMMARY_SECONDS if len(self._state.nodes) * 8 > LARGE_FLEET_GPUS else 0
         if needs not in self._summarized and self._now.clock - made_at >= fresh_for:
-            if len(self._summarized) * len(self._state.nodes) < _NODES_LOOKED_AT:
+            if len(self._summarized) * len(self._state.nodes) < _MOST_NODE_CHECKS:
                 summary = self._state.impossibility(job) or explain.summary(needs, self._verdicts(job))
                 self._state.summaries[needs] = summary, self._now.clock
                 self._summarized.add(needs)
@@ -207,3 +194,15 @@ class Queries:
         lowered = self._state.shares.lowered(job.user, self._now)
         queue = f" ({plural(ahead, 'job')} ahead)" if ahead else ""
         return summary + queue + (f"; {lowered}" if lowered else "")
+
+
+ROUTES = [
+    api.GetJob.route(Queries.job, commit=True),
+    api.ListJobs.route(Queries.jobs, commit=True),
+    api.CancelJobs.route(Queries.cancel, commit=True),
+    api.ExplainJob.route(Queries.explain, commit=True),
+    api.ListGpus.route(Queries.gpus, commit=True),
+    api.ListUses.route(Queries.uses, commit=True),
+    api.DrainGpus.route(Queries.drain, admin=True, commit=True),
+    api.ForgetNode.route(Queries.drain, admin=True, commit=True),
+]
