@@ -1,19 +1,26 @@
 """The pool's rules. Every request and every job event is delivered twice."""
 
+import os
+import subprocess
+import sys
+
+import pytest
 from msgspec.structs import replace
 
+from sublet.contracts.base import encode
+from sublet.contracts.credentials import Credentials
 from sublet.contracts.jobs import Attempt, Job
-from sublet.futures import pool
+from sublet.futures import pickling, pool, protocol
 from sublet.futures.encryption import Cipher, new_key, nonce_of
-from sublet.futures.pool import Address, Fail, Finish, Pool, Release, Running, Send, StartWorkers, TimeOut
+from sublet.futures.pool import Address, Fail, Finish, Pool, Running, Send, StartWorker, StopWorker, TimeOut
 from sublet.futures.protocol import (
     ABANDONED,
     PIECE_BYTES,
-    Dismissed,
+    Ack,
+    Exit,
     Fetch,
     Keep,
     Next,
-    Noted,
     Piece,
     Request,
     Work,
@@ -45,14 +52,14 @@ def result(task, data=b"result", **flags):
 class Bench:
     def __init__(self, tasks=0, kind=SMALL, max_workers=None):
         self.pool, self.now = Pool(max_workers, idle_seconds=30), 0
-        self.hired = [effect for task in range(tasks) for effect in self.submit(task, kind)]
+        self.started = [effect for task in range(tasks) for effect in self.submit(task, kind)]
 
     def submit(self, task, kind=SMALL, call=b"call", **options):
         return self.pool.submit(Task(task, kind, call, **options), self.now)
 
-    def hear(self, worker, question=None, attempt=1, rank=0):
-        request = Request("1", attempt, rank, question or Next())
-        first, again = (self.pool.hear(worker, request, BACK, self.now) for _ in range(2))
+    def request(self, worker, body=None, attempt=1, rank=0):
+        request = Request("1", attempt, rank, body or Next())
+        first, again = (self.pool.handle_request(worker, request, BACK, self.now) for _ in range(2))
         assert all(isinstance(effect, Send) for effect in again)
         return first
 
@@ -70,47 +77,47 @@ class Bench:
 
 def test_a_result_is_taken_once_and_its_request_gets_the_next_task():
     bench = Bench(2)
-    assert bench.hear(1) == [Running(0, True), work(0)]
-    assert bench.hear(1, result(0)) == [Finish(0, b"result"), Running(1, True), work(1)]
-    assert bench.hear(1, result(0)) == [work(1)]
-    assert bench.hear(1, result(1)) == [Finish(1, b"result")]
-    assert bench.hear(1, result(1)) == [Send(BACK, Noted())]
+    assert bench.request(1) == [Running(0, True), work(0)]
+    assert bench.request(1, result(0)) == [Finish(0, b"result"), Running(1, True), work(1)]
+    assert bench.request(1, result(0)) == [work(1)]
+    assert bench.request(1, result(1)) == [Finish(1, b"result")]
+    assert bench.request(1, result(1)) == [Send(BACK, Ack())]
     assert bench.submit(2) == [Running(2, True), work(2)]
 
 
 def test_repeated_and_late_pieces_do_not_damage_a_result():
     bench = Bench()
     bench.submit(0, call=b"a" * PIECE_BYTES + b"end")
-    bench.hear(1)
-    assert bench.hear(1, Fetch(0, PIECE_BYTES)) == [Send(BACK, Piece(0, PIECE_BYTES, b"end"))]
+    bench.request(1)
+    assert bench.request(1, Fetch(0, PIECE_BYTES)) == [Send(BACK, Piece(0, PIECE_BYTES, b"end"))]
     for piece in (Piece(0, 0, b"ab"), Piece(0, 2, b"cd"), Piece(0, 0, b"ab"), Piece(9, 4, b"xx")):
-        assert bench.hear(1, piece) == [Send(BACK, Noted())]
-    assert bench.hear(1, Next(Piece(0, 4, b"e"))) == [Finish(0, b"abcde")]
+        assert bench.request(1, piece) == [Send(BACK, Ack())]
+    assert bench.request(1, Next(Piece(0, 4, b"e"))) == [Finish(0, b"abcde")]
 
 
 def test_tasks_go_by_priority_then_age_and_an_evicted_one_keeps_its_place():
     bench = Bench(2)
-    bench.hear(1)
+    bench.request(1)
     bench.submit(2, priority=1)
     assert bench.changed(1, job("preempted")) == [Running(0, False)]
-    assert bench.hear(1, attempt=2)[-1] == work(2)
-    assert bench.hear(1, result(2), attempt=2)[-1] == work(0)
+    assert bench.request(1, attempt=2)[-1] == work(2)
+    assert bench.request(1, result(2), attempt=2)[-1] == work(0)
 
 
 def test_a_new_attempt_that_speaks_before_its_job_event_takes_over_and_the_old_one_is_sent_away():
     bench = Bench(1)
-    bench.hear(1)
-    assert bench.hear(1, attempt=2) == [Running(0, False), Running(0, True), work(0)]
+    bench.request(1)
+    assert bench.request(1, attempt=2) == [Running(0, False), Running(0, True), work(0)]
     assert bench.changed(1, job("lost")) == []
-    assert bench.hear(1, result(0, b"late")) == [Send(BACK, Dismissed())]
-    assert bench.hear(None) == [Send(BACK, Dismissed())]
-    assert bench.hear(1, result(0), attempt=2) == [Finish(0, b"result")]
+    assert bench.request(1, result(0, b"late")) == [Send(BACK, Exit())]
+    assert bench.request(None) == [Send(BACK, Exit())]
+    assert bench.request(1, result(0), attempt=2) == [Finish(0, b"result")]
 
 
 def test_a_job_that_the_scheduler_holds_back_is_replaced():
     bench = Bench(1)
-    assert bench.changed(1, job(*["preempted"] * 3, quick_evictions=3)) == [Release(1)]
-    assert bench.after(0) == [StartWorkers(2, SMALL)]
+    assert bench.changed(1, job(*["preempted"] * 3, quick_evictions=3)) == [StopWorker(1)]
+    assert bench.after(0) == [StartWorker(2, SMALL)]
 
 
 def test_workers_double_with_the_backlog_and_few_are_queued_at_once():
@@ -119,131 +126,171 @@ def test_workers_double_with_the_backlog_and_few_are_queued_at_once():
         workers += [effect.worker for effect in bench.after(0)]
         counts.append(len(workers))
         for worker in workers:
-            bench.hear(worker)
-    assert counts == [2, 4, 8, 8 + pool.MOST_QUEUED]
+            bench.request(worker)
+    assert counts == [2, 4, 8, 8 + pool.MAX_QUEUED]
 
 
 def test_a_queued_worker_goes_when_the_backlog_does_and_an_idle_one_after_its_time():
     bench = Bench(2)
     bench.after(0)
-    for question in (Next(), result(0), result(1)):
-        bench.hear(1, question)
-    assert bench.after(1) == [Release(2)]
-    assert bench.after(29) == [Send(BACK, Dismissed()), Release(1, told=True)]
+    for body in (Next(), result(0), result(1)):
+        bench.request(1, body)
+    assert bench.after(1) == [StopWorker(2)]
+    assert bench.after(29) == [Send(BACK, Exit()), StopWorker(1, told_to_exit=True)]
     assert bench.pool.empty
 
 
 def test_an_idle_worker_makes_way_for_a_kind_that_is_kept_waiting():
-    for max_workers, wait, hire in [(None, pool.PATIENCE_SECONDS, []), (1, 0, [StartWorkers(2, LARGE)])]:
+    for max_workers, wait, start in [(None, pool.GPU_WAIT_SECONDS, []), (1, 0, [StartWorker(2, LARGE)])]:
         bench = Bench(1, max_workers=max_workers)
-        bench.hear(1)
-        bench.hear(1, result(0))
+        bench.request(1)
+        bench.request(1, result(0))
         bench.submit(1, LARGE)
-        assert bench.after(wait) == [Send(BACK, Dismissed()), Release(1, told=True), *hire]
+        assert bench.after(wait) == [Send(BACK, Exit()), StopWorker(1, told_to_exit=True), *start]
 
 
 def test_a_death_fails_only_the_task_that_was_running():
     bench = Bench(2)
-    bench.hear(1)
+    bench.request(1)
     died = job("failed", state="failed", reason="killed", exit_code=137)
-    assert bench.changed(1, died) == [Fail((0,), 1, "ended during this task: killed"), Release(1)]
-    assert bench.after(0) == [StartWorkers(2, SMALL)]
+    assert bench.changed(1, died) == [Fail((0,), 1, "ended during this task: killed"), StopWorker(1)]
+    assert bench.after(0) == [StartWorker(2, SMALL)]
 
 
 def test_a_task_is_not_blamed_for_a_worker_that_lost_its_executor_or_grew_too_old():
     for ending in (job("failed", state="failed", exit_code=ABANDONED), job("expired", state="expired")):
         bench = Bench(2)
-        bench.hear(1)
-        bench.hear(1, result(0))
-        assert bench.changed(1, ending) == [Running(1, False), Release(1)]
+        bench.request(1)
+        bench.request(1, result(0))
+        assert bench.changed(1, ending) == [Running(1, False), StopWorker(1)]
     bench.after(0)
-    bench.hear(2)
+    bench.request(2)
     assert bench.changed(2, replace(ending, reason="cap"))[0] == Fail((1,), 2, "ended during this task: cap")
 
 
 def test_a_failure_to_start_fails_the_backlog_only_if_no_other_worker_can_serve_it():
     broken = job("failed", state="failed", reason="exit 1", exit_code=1)
-    assert Bench(2).changed(1, broken) == [Fail((0, 1), 1, "could not start: exit 1"), Release(1)]
+    assert Bench(2).changed(1, broken) == [Fail((0, 1), 1, "could not start: exit 1"), StopWorker(1)]
     bench = Bench(2)
     bench.after(0)
-    bench.hear(1)
-    assert bench.changed(2, broken) == [Release(2)]
-    assert (bench.after(1), bench.after(pool.REST_SECONDS)) == ([], [StartWorkers(3, SMALL)])
+    bench.request(1)
+    assert bench.changed(2, broken) == [StopWorker(2)]
+    assert (bench.after(1), bench.after(pool.BACKOFF_SECONDS)) == ([], [StartWorker(3, SMALL)])
 
 
 def test_a_worker_that_never_asks_for_a_task_is_given_up():
     bench = Bench(1)
     assert bench.after(2 * pool.LOADING_SECONDS) == []
     bench.changed(1, job("running"))
-    failure, release = bench.after(pool.LOADING_SECONDS)
-    assert (failure.tasks, release) == ((0,), Release(1))
+    failure, stop = bench.after(pool.LOADING_SECONDS)
+    assert (failure.tasks, stop) == ((0,), StopWorker(1))
 
 
 def test_a_timeout_counts_from_the_latest_start_and_a_cancel_ends_the_worker():
     bench = Bench()
     bench.submit(0, timeout_seconds=10)
-    bench.hear(1)
+    bench.request(1)
     bench.after(9)
-    bench.hear(1, attempt=2)
-    assert (bench.after(9), bench.after(1)) == ([], [TimeOut(0, 10), Release(1)])
+    bench.request(1, attempt=2)
+    assert (bench.after(9), bench.after(1)) == ([], [TimeOut(0, 10), StopWorker(1)])
     bench.submit(1)
-    bench.hear(2)
-    assert [bench.pool.cancel(1, SMALL, 0) for _ in range(2)] == [[Release(2)], []]
+    bench.request(2)
+    assert [bench.pool.cancel(1, SMALL, 0) for _ in range(2)] == [[StopWorker(2)], []]
 
 
 def with_three_at_once():
     bench = Bench(4)
     bench.submit(4, timeout_seconds=1)
-    bench.hear(1)
+    bench.request(1)
     extras = (Piece(2, 0, b"call"), Piece(3, 0, b"call"))
-    assert bench.hear(1, result(0, wanted=9))[-1] == Send(BACK, Work(Piece(1, 0, b"call"), 4, extras))
+    assert bench.request(1, result(0, batch_size=9))[-1] == Send(BACK, Work(Piece(1, 0, b"call"), 4, extras))
     return bench
 
 
 def test_quick_tasks_share_a_message_and_a_slow_one_gives_back_those_behind_it():
     first = Piece(1, 0, b"one")
-    effects = with_three_at_once().hear(1, result(3, earlier=(first, Piece(2, 0, b"two"))))
+    effects = with_three_at_once().request(1, result(3, earlier=(first, Piece(2, 0, b"two"))))
     assert effects[:3] == [Finish(1, b"one"), Finish(2, b"two"), Finish(3, b"result")]
     bench = with_three_at_once()
-    assert bench.hear(1, Keep((first,), 2)) == [Finish(1, b"one"), Running(3, False), Send(BACK, Noted())]
-    assert bench.hear(1, result(2)) == [Finish(2, b"result"), Running(3, True), work(3)]
-    assert bench.hear(1, Keep((first,), 2)) == [Send(BACK, Noted())]
+    assert bench.request(1, Keep((first,), 2)) == [Finish(1, b"one"), Running(3, False), Send(BACK, Ack())]
+    assert bench.request(1, result(2)) == [Finish(2, b"result"), Running(3, True), work(3)]
+    assert bench.request(1, Keep((first,), 2)) == [Send(BACK, Ack())]
 
 
 def test_when_a_worker_with_several_tasks_dies_each_runs_again_alone_and_a_cancel_spares_the_others():
     bench = with_three_at_once()
     died = job("failed", state="failed", exit_code=139)
-    assert bench.changed(1, died) == [*(Running(task, False) for task in (1, 2, 3)), Release(1)]
+    assert bench.changed(1, died) == [*(Running(task, False) for task in (1, 2, 3)), StopWorker(1)]
     bench.after(0)
-    assert bench.hear(2, Next(wanted=9)) == [Running(1, True), work(1)]
-    assert with_three_at_once().pool.cancel(2, SMALL, 0) == [Running(1, False), Running(3, False), Release(1)]
+    assert bench.request(2, Next(batch_size=9)) == [Running(1, True), work(1)]
+    assert with_three_at_once().pool.cancel(2, SMALL, 0) == [
+        Running(1, False),
+        Running(3, False),
+        StopWorker(1),
+    ]
 
 
 def test_a_spent_worker_gets_no_other_task():
     bench = Bench(2)
-    bench.hear(1)
-    told = [Send(BACK, Dismissed()), Release(1, told=True)]
-    assert bench.hear(1, result(0, spent=True)) == [Finish(0, b"result"), *told]
+    bench.request(1)
+    told_to_exit = [Send(BACK, Exit()), StopWorker(1, told_to_exit=True)]
+    assert bench.request(1, result(0, spent=True)) == [Finish(0, b"result"), *told_to_exit]
 
 
 def test_a_gang_s_task_ends_with_its_job_so_a_rank_that_lost_an_evicted_peer_is_not_believed():
     for ending, second, expected in [
-        (job("released", state="succeeded"), result(0, b"one"), [Finish(0, b"zero"), Release(1)]),
-        (job("failed", state="failed"), result(0, b"error", failed=True), [Finish(0, b"error"), Release(1)]),
+        (job("released", state="succeeded"), result(0, b"one"), [Finish(0, b"zero"), StopWorker(1)]),
+        (
+            job("failed", state="failed"),
+            result(0, b"error", failed=True),
+            [Finish(0, b"error"), StopWorker(1)],
+        ),
         (job("preempted"), result(0, b"error", failed=True), [Running(0, False)]),
     ]:
         bench = Bench(1, GANG)
-        assert [bench.hear(1, rank=rank)[-1] for rank in (1, 0)] == [work(0)] * 2
-        assert bench.hear(1, second, rank=1) == bench.hear(1, result(0, b"zero")) == [Send(BACK, Noted())]
+        assert [bench.request(1, rank=rank)[-1] for rank in (1, 0)] == [work(0)] * 2
+        assert bench.request(1, second, rank=1) == bench.request(1, result(0, b"zero")) == [Send(BACK, Ack())]
         assert bench.changed(1, ending) == expected
 
 
-def test_a_message_opens_only_with_its_key_and_a_reply_only_for_its_request():
+def test_a_message_decrypts_only_with_its_key_and_a_reply_only_for_its_request():
     ours, request = Cipher(new_key()), Request("1", 1, 0, result(0))
-    sealed = ours.close(request)
-    reply = ours.close(Noted(), nonce_of(sealed))
-    assert (ours.open_request(sealed), ours.open_reply(reply, nonce_of(sealed))) == (request, Noted())
-    assert ours.open_reply(reply, nonce_of(ours.close(request))) is None
-    assert [ours.open_request(it) for it in (Cipher(new_key()).close(request), reply, sealed[:-1], b"")] == [
-        None
-    ] * 4
+    encrypted = ours.encrypt(request)
+    reply = ours.encrypt(Ack(), nonce_of(encrypted))
+    assert (ours.decrypt_request(encrypted), ours.decrypt_reply(reply, nonce_of(encrypted))) == (
+        request,
+        Ack(),
+    )
+    assert ours.decrypt_reply(reply, nonce_of(ours.encrypt(request))) is None
+    assert [
+        ours.decrypt_request(it) for it in (Cipher(new_key()).encrypt(request), reply, encrypted[:-1], b"")
+    ] == [None] * 4
+
+
+@pytest.mark.parametrize("version", [1, protocol.VERSION + 1])
+def test_a_worker_of_another_version_than_its_client_says_to_upgrade(version):
+    ticket = protocol.Ticket(
+        version=version,
+        python=sys.implementation.cache_tag,
+        credentials=Credentials(urls=("nats://127.0.0.1:1",)),
+        subject="tasks.0",
+        key=new_key(),
+        same_python=True,
+        gang=False,
+    )
+    env = os.environ | {protocol.TICKET_VARIABLE: encode(ticket).decode()}
+    ran = subprocess.run(
+        [sys.executable, "-m", "sublet.futures.worker"], env=env, capture_output=True, text=True
+    )
+    assert ran.returncode == 1
+    assert ran.stderr.endswith(
+        "has another version of Sublet than the client; upgrade the older of the two\n"
+    )
+
+
+def test_the_names_that_pickles_refer_to_change_only_with_the_protocol_s_version():
+    named = (pickling.call_with_pickled, pickling._code_with_filename, pickling._Raised)
+    assert (protocol.VERSION, [f"{it.__module__}.{it.__qualname__}" for it in named]) == (
+        2,
+        [f"sublet.futures.pickling.{it}" for it in ("call_with_pickled", "_code_with_filename", "_Raised")],
+    )

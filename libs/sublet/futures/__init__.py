@@ -1,1 +1,1 @@
-"""Python calls on lent GPUs. The client hands out the tasks, and to the scheduler a worker is an ordinary job."""
+"""Python calls on lent GPUs. The client assigns tasks to workers, which are ordinary jobs to the scheduler."""

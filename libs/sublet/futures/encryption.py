@@ -1,7 +1,7 @@
-"""Messages that only one executor and its workers can read or write.
+"""Encryption of the messages between one `Executor` and its workers.
 
-A node learns the login of a user's task account by running one worker, and that login outlives the executor.
-The key does not, so the node can neither read a later executor's tasks nor hand it something to unpickle.
+A node that runs a worker learns the login of the user's task account, which outlives the `Executor`.
+Each `Executor` has a new key, so that node cannot read a later one's tasks, or send it something to unpickle.
 """
 
 import os
@@ -19,32 +19,32 @@ _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 def new_key() -> bytes:
-    return os.urandom(32)
+    return AESGCM.generate_key(256)
 
 
-def nonce_of(sealed: bytes) -> bytes:
-    """Names a request. A reply opens only with the name of the request that it answers."""
-    return sealed[:_NONCE_BYTES]
+def nonce_of(encrypted: bytes) -> bytes:
+    """The nonce, which identifies a request. A reply decrypts only with the nonce of its request."""
+    return encrypted[:_NONCE_BYTES]
 
 
 class Cipher:
     def __init__(self, key: bytes) -> None:
         self._cipher = AESGCM(key)
 
-    def close(self, message: Request | Reply, answering: bytes = b"") -> bytes:
+    def encrypt(self, message: Request | Reply, request_nonce: bytes = b"") -> bytes:
         nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, msgspec.msgpack.encode(message), answering)
+        return nonce + self._cipher.encrypt(nonce, msgspec.msgpack.encode(message), request_nonce)
 
-    def open_request(self, sealed: bytes) -> Request | None:
-        plain = self._open(sealed, b"")
-        return _decode_request(plain) if plain else None
+    def decrypt_request(self, encrypted: bytes) -> Request | None:
+        data = self._decrypt(encrypted, b"")
+        return _decode_request(data) if data else None
 
-    def open_reply(self, sealed: bytes, answering: bytes) -> Reply | None:
-        plain = self._open(sealed, answering)
-        return _decode_reply(plain) if plain else None
+    def decrypt_reply(self, encrypted: bytes, request_nonce: bytes) -> Reply | None:
+        data = self._decrypt(encrypted, request_nonce)
+        return _decode_reply(data) if data else None
 
-    def _open(self, sealed: bytes, answering: bytes) -> bytes | None:
+    def _decrypt(self, encrypted: bytes, request_nonce: bytes) -> bytes | None:
         try:
-            return self._cipher.decrypt(nonce_of(sealed), sealed[_NONCE_BYTES:], answering)
+            return self._cipher.decrypt(nonce_of(encrypted), encrypted[_NONCE_BYTES:], request_nonce)
         except (InvalidTag, ValueError):
             return None

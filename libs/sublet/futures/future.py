@@ -9,21 +9,21 @@ _T = TypeVar("_T")
 
 
 class TaskFuture(Future[_T]):
-    """To its base class it stays pending until it is done, because that class cancels nothing else."""
+    """A task's future. It tells `Future` that it is pending while it runs, since only those can be cancelled."""
 
-    def __init__(self, withdraw: Callable[[], None]) -> None:
+    def __init__(self, cancel_task: Callable[[], None]) -> None:
         super().__init__()
         self.on_a_worker = False
-        self._withdraw = withdraw
+        self._cancel_task = cancel_task
         self._first_cancel = threading.Lock()
 
     def running(self) -> bool:
         return self.on_a_worker and not self.done()
 
     def cancel(self) -> bool:
-        """Also stops a task that is running, by killing its worker."""
+        """Cancel the task. If it is running, its worker is killed."""
         cancelled = super().cancel()
         if cancelled and self._first_cancel.acquire(blocking=False):
             self.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
-            self._withdraw()
+            self._cancel_task()
         return cancelled

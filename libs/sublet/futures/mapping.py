@@ -1,4 +1,4 @@
-"""`map`, for input of any length. The standard library's reads an endless input until memory runs out."""
+"""`Executor.map`, for input of any length. The standard one reads an endless input until memory runs out."""
 
 import time
 from collections import deque
@@ -14,10 +14,10 @@ from sublet.futures import pickling
 _T = TypeVar("_T")
 
 MOST_OF_KNOWN_LENGTH = 10_000_000
-# For input with no length, such as a generator. The bytes are those of its items, pickled.
+# Limits on input with no length, such as a generator. Bytes are counted over the pickled items.
 MOST_ITEMS = 1_000_000
 MOST_BYTES = 2**30
-# So many start while a slow generator is still being read. The rest wait until it is known to end.
+# This many tasks start while a slow generator is still being read. The rest wait until it has ended.
 _STARTED_EARLY = 1000
 _ADVICE = "give map a buffersize, like buffersize=1000, to read it only as results are taken"
 
@@ -51,7 +51,7 @@ def _has_usable_length(iterables: Sequence[Iterable[Any]]) -> bool:
 def _submit_if_it_ends(
     executor: Executor, fn: Callable[..., _T], rows: Iterator[tuple[Any, ...]]
 ) -> deque[Future[_T]]:
-    """An item that waits is pickled as it is read, since a generator may change it afterwards."""
+    """Submit input of unknown length. Items are pickled as they are read, since a generator may reuse them."""
     futures: deque[Future[_T]] = deque()
     waiting: deque[bytes | Exception] = deque()
     size = 0
@@ -87,7 +87,7 @@ def _submit_packed(executor: Executor, fn: Callable[..., _T], packed: bytes | Ex
 
 
 def _results(futures: deque[Future[_T]], more: Iterator[Future[_T]], deadline: float | None) -> Iterator[_T]:
-    """The results in order. As each is taken, one more task is submitted, if there is one."""
+    """Yield the results in order. Each time, submit one further task from `more`, if it has any."""
     try:
         while futures:
             futures[0].exception(None if deadline is None else deadline - time.monotonic())
@@ -98,6 +98,6 @@ def _results(futures: deque[Future[_T]], more: Iterator[Future[_T]], deadline: f
 
 
 def _cancel(futures: deque[Future[_T]]) -> None:
-    """The last first, so that none is started in the place of one that was just cancelled."""
+    """Cancel the last future first, so that no task starts in the place of one that was just cancelled."""
     while futures:
         futures.pop().cancel()

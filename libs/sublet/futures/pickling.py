@@ -1,4 +1,4 @@
-"""A call and its result as bytes. Nothing else in Sublet unpickles."""
+"""Pickling of calls and their results. Nothing else in Sublet unpickles."""
 
 import io
 import os
@@ -23,7 +23,7 @@ class RemoteTraceback(Exception):
 
 
 class TaskResult(NamedTuple):
-    """What a function returns to say more about its task than the value."""
+    """A function may return this in place of its value, to say how its task ended."""
 
     value: object
     failed: bool = False
@@ -32,21 +32,23 @@ class TaskResult(NamedTuple):
 
 
 class _Raised(NamedTuple):
-    # Pickled apart, so that the text survives an exception that cannot be rebuilt.
+    # Pickled separately, so that the text survives an exception that cannot be rebuilt.
     error: bytes
     text: str
 
 
-def _code_in(filename: str, make: Callable[..., CodeType], arguments: tuple[object, ...]) -> CodeType:
+def _code_with_filename(
+    filename: str, make: Callable[..., CodeType], arguments: tuple[object, ...]
+) -> CodeType:
     return make(*arguments).replace(co_filename=filename)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle drops the name of a function's file, which tracebacks and `inspect.getsource` need."""
+    """Keeps the name of a function's file, which cloudpickle drops and tracebacks and `inspect.getsource` need."""
 
     def reducer_override(self, value: object) -> object:
         if type(value) is CodeType:
-            return _code_in, (value.co_filename, *self.dispatch_table[CodeType](value))
+            return _code_with_filename, (value.co_filename, *self.dispatch_table[CodeType](value))
         return super().reducer_override(value)
 
 
@@ -61,24 +63,23 @@ def call_with_pickled(function: Callable[..., _T], args: bytes) -> _T:
 
 
 def pack(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
-    """The import path goes first, since unpickling the call imports its modules."""
+    """Pickle the import path and then the call. The path is first, since unpickling the call imports modules."""
     file = io.BytesIO()
-    pickle.dump(
-        [entry if entry.startswith("/") else os.path.abspath(entry) for entry in map(str, sys.path)], file
-    )
+    path = [entry if entry.startswith("/") else os.path.abspath(entry) for entry in map(str, sys.path)]
+    pickle.dump(path, file)
     _Pickler(file).dump((function, args, kwargs))
     return file.getvalue()
 
 
 def run(call: bytes, set_path: Callable[[list[str]], None]) -> tuple[bytes, TaskResult]:
-    """On a worker. Returns the packed result too. `SystemExit` is let through, and ends the worker."""
+    """On a worker: run a call, and return its pickled result and how it ended. `SystemExit` is not caught."""
     file = io.BytesIO(call)
     try:
         set_path(pickle.load(file))
         function, args, kwargs = pickle.load(file)
         value = function(*args, **kwargs)
-        verdict = value if isinstance(value, TaskResult) else TaskResult(value)
-        return dumps(verdict.value), verdict._replace(value=None)
+        outcome = value if isinstance(value, TaskResult) else TaskResult(value)
+        return dumps(outcome.value), outcome._replace(value=None)
     except SystemExit:
         raise
     except BaseException as error:
@@ -88,24 +89,24 @@ def run(call: bytes, set_path: Callable[[list[str]], None]) -> tuple[bytes, Task
         return pickle.dumps(_Raised(pickled, text)), TaskResult(None, failed=True)
 
 
-def settle(future: Future[Any], result: bytes | bytearray) -> None:
+def set_result(future: Future[Any], result: bytes | bytearray) -> None:
+    """Unpickle a task's result, and give the future its value or its exception."""
     try:
         value = pickle.loads(result)
     except BaseException as error:  # importing a script can end in `SystemExit`
         error.add_note("The task finished, but its result could not be unpickled here.")
         return future.set_exception(error)
     if isinstance(value, _Raised):
-        return future.set_exception(_rebuilt(value))
+        return future.set_exception(_unpickle_error(value))
     return future.set_result(value)
 
 
-def _rebuilt(raised: _Raised) -> BaseException:
+def _unpickle_error(raised: _Raised) -> BaseException:
     error: BaseException
     try:
         error = pickle.loads(raised.error)
     except BaseException:
-        error = SubletError(
-            f"the task raised an exception that cannot be pickled: {raised.text.splitlines()[-1]}"
-        )
+        last_line = raised.text.splitlines()[-1]
+        error = SubletError(f"the task raised an exception that cannot be pickled: {last_line}")
     error.__cause__ = RemoteTraceback(f"\n{raised.text}")
     return error

@@ -1,32 +1,33 @@
-"""What a worker and its executor say to each other.
+"""The messages between a worker and the `Executor` that started it.
 
-The worker asks and the executor answers. A request names its task and its offset, so repeating one is
-harmless, and a worker repeats whatever goes unanswered. That is all the recovery that a lost connection needs.
+The worker sends requests and the `Executor` replies. A request names its task and offset, so it is safe to
+repeat, and a worker repeats each one until it is answered. A lost connection needs no other recovery.
 
-A message costs more than a quick task, so a worker that finds its tasks quick asks for several at once. If
-they turn out slow, it keeps only the one that it is running.
+A message costs more than a quick task, so a worker whose tasks are quick asks for a batch of them. If the
+batch turns out slow, the worker gives back all but the task that it is running.
 """
 
 from msgspec import Struct
 
 from sublet.contracts.credentials import Credentials
 
-VERSION = 1
+# Raise it when a message changes, or a name that pickles refer to (in `pickling` and `sublet.parsl`).
+VERSION = 2
 TICKET_VARIABLE = "SUBLET_TASK_TICKET"
 PIECE_BYTES = 256 * 1024
-# A worker exits with this when it can no longer find its executor. The task is not to blame.
+# The exit code of a worker that can no longer reach its `Executor`. Its task is not at fault.
 ABANDONED = 213
 
 
 class Ticket(Struct, frozen=True, kw_only=True):
-    """All that a worker needs to find its executor. It travels in the job's environment."""
+    """What a worker needs to reach its `Executor`. It is passed in the job's environment."""
 
     version: int = VERSION
     python: str
     credentials: Credentials
     subject: str
     key: bytes
-    # Whether it runs the client's own interpreter, so that the client's `sys.path` can come first.
+    # Whether the worker runs the client's own interpreter, so that the client's `sys.path` can come first.
     same_python: bool
     # Whether every rank of the job runs one and the same task, and exits.
     gang: bool
@@ -36,7 +37,7 @@ class _Tagged(Struct, frozen=True, tag=True): ...
 
 
 class Piece(_Tagged, frozen=True):
-    """Part of a task's call or of its result. As a request, any part of a result but the last."""
+    """Part of a task's call or result. As a request, it uploads a part of a result other than the last."""
 
     task: int
     offset: int
@@ -44,19 +45,19 @@ class Piece(_Tagged, frozen=True):
 
 
 class Next(_Tagged, frozen=True):
-    """Ends a result, if there is one, and asks for a task. The answer may be held until there is one."""
+    """Delivers the last piece of a result, if any, and asks for work. The reply may wait until there is some."""
 
     last: Piece | None = None
     failed: bool = False
-    # The task left this process unfit for another.
+    # The task left the worker's process unfit to run another.
     spent: bool = False
-    # The whole results of the tasks that it ran before the last.
+    # The whole results of the batch's earlier tasks.
     earlier: tuple[Piece, ...] = ()
-    wanted: int = 1
+    batch_size: int = 1
 
 
 class Keep(_Tagged, frozen=True):
-    """Of the tasks that it was given, it has finished these, keeps this one, and will not start the rest."""
+    """Cuts a batch short: the worker has finished `earlier`, keeps `task`, and will not start the rest."""
 
     earlier: tuple[Piece, ...]
     task: int
@@ -70,14 +71,14 @@ class Fetch(_Tagged, frozen=True):
 class Ping(_Tagged, frozen=True): ...
 
 
-Question = Next | Keep | Fetch | Piece | Ping
+RequestBody = Next | Keep | Fetch | Piece | Ping
 
 
 class Request(Struct, frozen=True):
     job_id: str
     attempt: int
     rank: int
-    question: Question
+    body: RequestBody
 
 
 class Work(_Tagged, frozen=True):
@@ -87,10 +88,10 @@ class Work(_Tagged, frozen=True):
     extras: tuple[Piece, ...] = ()
 
 
-class Noted(_Tagged, frozen=True): ...
+class Ack(_Tagged, frozen=True): ...
 
 
-class Dismissed(_Tagged, frozen=True): ...
+class Exit(_Tagged, frozen=True): ...
 
 
-Reply = Work | Piece | Noted | Dismissed
+Reply = Work | Piece | Ack | Exit

@@ -1,4 +1,4 @@
-"""Tasks as the pool knows them: waiting in line, or on their way to a worker and back."""
+"""Tasks, the backlog in which they wait, and their assignment to a worker."""
 
 import heapq
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from sublet.futures.protocol import PIECE_BYTES, Next, Piece, Work
 
 
 class Kind(NamedTuple):
-    """Tasks of one kind can share workers."""
+    """The kind of worker that a task needs. Tasks of one kind can share workers."""
 
     # The encoded submission that starts such a worker.
     submission: bytes
@@ -20,16 +20,16 @@ class Task(NamedTuple):
     call: bytes
     priority: float = 0
     timeout_seconds: float | None = None
-    # It was among several that a worker had when it died.
+    # Its worker died, perhaps because of it, so it is no longer batched with other tasks.
     suspect: bool = False
 
     @property
-    def goes_alone(self) -> bool:
+    def runs_alone(self) -> bool:
         return self.suspect or self.timeout_seconds is not None
 
 
 class Backlog:
-    """Highest priority first, then oldest. So an evicted task goes back to its old place."""
+    """Waiting tasks, by priority and then age, so that an evicted task returns to its old place."""
 
     def __init__(self) -> None:
         self._tasks: dict[int, Task] = {}
@@ -45,14 +45,14 @@ class Backlog:
     def discard(self, task_id: int) -> None:
         self._tasks.pop(task_id, None)
 
-    def take(self, most: int) -> list[Task]:
-        """The next task, and those behind it that can share its message."""
+    def take(self, max_tasks: int) -> list[Task]:
+        """Remove and return the next task, and those behind it that can be sent in the same message."""
         taken: list[Task] = []
         size = 0
-        while self._tasks and len(taken) < most:
+        while self._tasks and len(taken) < max_tasks:
             if task := self._tasks.get(self._order[0][1]):
                 size += len(task.call)
-                if taken and (size > PIECE_BYTES or task.goes_alone or taken[0].goes_alone):
+                if taken and (size > PIECE_BYTES or task.runs_alone or taken[0].runs_alone):
                     break
                 taken.append(self._tasks.pop(task.id))
             heapq.heappop(self._order)
@@ -65,9 +65,9 @@ class Backlog:
 
 
 class Assignment:
-    """One try at a task: its call goes out in pieces, and each rank's result comes back in pieces.
+    """Tasks given to one worker. The call is sent in pieces, and each rank's result comes back in pieces.
 
-    With extras it is not known which task the worker is on. Its next word makes this a run of one task.
+    With `extras` it is a batch, and which task is running is unknown. The worker's next message says which.
     """
 
     def __init__(self, task: Task, *extras: Task) -> None:
@@ -89,7 +89,8 @@ class Assignment:
         if (piece.task, piece.offset) == (self.task.id, len(result)):
             result += piece.data
 
-    def ends_with(self, rank: int, asked: Next) -> bool:
+    def store_last_piece(self, rank: int, asked: Next) -> bool:
+        """Store the end of a rank's result. Returns False if the request does not carry it."""
         if asked.last is None or asked.last.task != self.task.id:
             return False
         self.store(rank, asked.last)
@@ -97,7 +98,7 @@ class Assignment:
         return True
 
     def result(self) -> bytearray | None:
-        """Rank 0's."""
+        """Rank 0's result, once it is whole."""
         return self._results[0] if 0 in self._ended else None
 
     def first_failure(self) -> bytearray | None:

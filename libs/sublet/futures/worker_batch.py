@@ -1,4 +1,4 @@
-"""The tasks that a worker was given in one message. Its main thread runs them, and its uplink may cut them short."""
+"""The tasks that a worker got in one message. The main thread runs them; the connection may cut them short."""
 
 import threading
 import time
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sublet.futures.protocol import PIECE_BYTES, Keep, Piece, Work
 
-# No task waits longer than this behind another on the same worker, and no result is held longer.
-SECONDS = 0.02
-_MOST = 64
+# No task waits longer than this behind another on the same worker, and no result is held back for longer.
+BATCH_SECONDS = 0.02
+_MAX_TASKS = 64
 
 
 class Done(NamedTuple):
@@ -28,15 +28,15 @@ class WorkerBatch:
         self._began = time.perf_counter()
         self._lock = threading.Lock()
         # How many tasks like these would fill half of the time allowed.
-        self.wanted = 1
+        self.batch_size = 1
 
-    def goes_on_after(self, done: Done) -> bool:
-        """If so, `call` is the next task's. If not, this result is the batch's last."""
+    def advance(self, done: Done) -> bool:
+        """Put the next task in `call`, and return True. Return False if `done` is the batch's last result."""
         with self._lock:
             self._result_bytes += len(done.result)
             if done.spent or self._result_bytes > PIECE_BYTES or not self._waiting:
-                each = (time.perf_counter() - self._began) / (len(self._earlier) + 1)
-                self.call, self.wanted = b"", max(1, min(int(SECONDS / 2 / each), _MOST))
+                per_task = (time.perf_counter() - self._began) / (len(self._earlier) + 1)
+                self.call, self.batch_size = b"", max(1, min(int(BATCH_SECONDS / 2 / per_task), _MAX_TASKS))
                 return False
             self._earlier.append(Piece(self._task, 0, done.result))
             following = self._waiting.popleft()
@@ -44,6 +44,7 @@ class WorkerBatch:
             return True
 
     def cut(self) -> Keep:
+        """Drop the tasks that have not started."""
         with self._lock:
             self._waiting.clear()
             return Keep(tuple(self._earlier), self._task)

@@ -1,71 +1,73 @@
-"""The workers' jobs: submitting, following and ending them."""
+"""Submits, watches and cancels the jobs that run workers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from sublet.client.aio import AsyncClient
 from sublet.contracts.jobs import Job, Submission
 from sublet.errors import JobRejected, SubletError, Unreachable, WorkerFailed
+from sublet.futures.pool import Event, Pool
 
 _T = TypeVar("_T")
 
 _OUTAGE_SECONDS = 300.0
 _RETRY_SECONDS = 0.25
-# For a worker that was told to leave, before its job is cancelled.
-_LEAVING_SECONDS = 3.0
-# For a job to end once it is no longer wanted. After that, its worker is left to notice by itself.
-_ENDING_SECONDS = 20.0
+# How long a worker that was told to exit has, before its job is cancelled.
+_EXIT_SECONDS = 3.0
+# How long to wait for a cancelled job to end. After that, the worker must notice by itself.
+_CANCEL_SECONDS = 20.0
+_CANCEL_REASON = "its executor is done with it"
 _STDERR_CHARACTERS = 8000
 
-
-class JobListener(Protocol):
-    def job_changed(self, worker: int, job: Job) -> None: ...
-    def out_of_reach(self, worker: int, why: str) -> None: ...
+MakeError = Callable[[], BaseException]
 
 
-class _Post:
-    """One worker's job."""
-
+class _WorkerJob:
     def __init__(self) -> None:
         self.job_id: str | None = None
         self.job: Job | None = None
         self.submitted = asyncio.Event()
-        self.over = asyncio.Event()
+        self.ended = asyncio.Event()
 
 
 class WorkerJobs:
-    def __init__(self, client: AsyncClient, group: asyncio.TaskGroup, listener: JobListener) -> None:
+    def __init__(
+        self, client: AsyncClient, group: asyncio.TaskGroup, pool: Pool, events: asyncio.Queue[Event]
+    ) -> None:
         self._client = client
         self._group = group
-        self._listener = listener
-        self._posts: dict[int, tuple[_Post, asyncio.Task[None]]] = {}
+        self._pool = pool
+        self._events = events
+        self._entries: dict[int, tuple[_WorkerJob, asyncio.Task[None]]] = {}
         self.worker_of: dict[str, int] = {}
 
     @property
     def submitting(self) -> bool:
-        """Whether a job that is not known may yet turn out to be one of these."""
-        return not all(post.submitted.is_set() for post, _ in self._posts.values())
+        """Whether a submission is under way, so that an unknown job id may yet turn out to be a worker's."""
+        return not all(entry.submitted.is_set() for entry, _ in self._entries.values())
 
-    def start_workers(self, worker: int, asked: Submission) -> None:
-        post = _Post()
-        self._posts[worker] = post, self._group.create_task(self._follow(worker, post, asked))
+    def start(self, worker: int, submission: Submission) -> None:
+        entry = _WorkerJob()
+        watching = self._group.create_task(self._submit_and_watch(worker, entry, submission))
+        self._entries[worker] = entry, watching
 
-    def release(self, worker: int, told: bool) -> None:
-        self._group.create_task(self._end(*self._posts.pop(worker), told))
+    def stop(self, worker: int, told_to_exit: bool) -> None:
+        self._group.create_task(self._end(*self._entries.pop(worker), told_to_exit))
 
-    def blame(self, worker: int, what: str, report: Callable[[Callable[[], SubletError]], None]) -> None:
-        """Calls `report` with a maker of the error, once the worker's stderr has been read."""
-        post, _ = self._posts[worker]
+    def explain_failure(self, worker: int, reason: str, report: Callable[[MakeError], None]) -> None:
+        """Read the worker's stderr, then call `report` with a function that makes the error."""
+        entry, _ = self._entries[worker]
 
         async def explain() -> None:
-            job = post.job
-            kind = JobRejected if job and job.state == "rejected" else WorkerFailed
-            text = f"the worker (job {post.job_id}) {what}" if post.job_id else f"a worker {what}"
+            job = entry.job
+            error_type = JobRejected if job and job.state == "rejected" else WorkerFailed
+            text = f"the worker (job {entry.job_id}) {reason}" if entry.job_id else f"a worker {reason}"
             if job and job.attempts and (stderr := await self._stderr(job)):
                 text += f"\nIts stderr on {job.attempts[-1].node} (see: sublet logs {job.id}):\n{stderr}"
-            report(lambda: kind(text))
+            report(lambda: error_type(text))
 
         self._group.create_task(explain())
 
@@ -77,43 +79,43 @@ class WorkerJobs:
                     text = (text + chunk.text)[-_STDERR_CHARACTERS:]
         return text.rstrip()
 
-    async def _follow(self, worker: int, post: _Post, asked: Submission) -> None:
+    async def _submit_and_watch(self, worker: int, entry: _WorkerJob, submission: Submission) -> None:
         async def watch(job_id: str) -> None:
-            async with aclosing(self._client.watch(job_id, output=False)) as news:
-                async for job in news:
+            async with aclosing(self._client.watch(job_id, output=False)) as updates:
+                async for job in updates:
                     if isinstance(job, Job):
-                        post.job = job
-                        self._listener.job_changed(worker, job)
+                        entry.job = job
+                        self._events.put_nowait(partial(self._pool.job_changed, worker, job))
 
         try:
-            # If a retry queues a second job, that one's worker is a stranger here, and is sent away.
-            job_id = post.job_id = await _patiently(lambda: self._client.enqueue(asked, check=False))
+            # If a retry queues a second job, its id is unknown here, so its worker is told to exit.
+            job_id = entry.job_id = await _retrying(lambda: self._client.enqueue(submission, check=False))
             self.worker_of[job_id] = worker
-            post.submitted.set()
-            await _patiently(lambda: watch(job_id))
-            post.over.set()
+            entry.submitted.set()
+            await _retrying(lambda: watch(job_id))
+            entry.ended.set()
         except SubletError as error:
-            self._listener.out_of_reach(worker, f"{'is lost' if post.job_id else 'could not start'}: {error}")
+            what = "is lost" if entry.job_id else "could not start"
+            self._events.put_nowait(partial(self._pool.job_lost, worker, f"{what}: {error}"))
         finally:
-            post.submitted.set()
+            entry.submitted.set()
 
-    async def _end(self, post: _Post, following: asyncio.Task[None], told: bool) -> None:
+    async def _end(self, entry: _WorkerJob, watching: asyncio.Task[None], told_to_exit: bool) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(post.over.wait(), _LEAVING_SECONDS if told else 0)
+            await asyncio.wait_for(entry.ended.wait(), _EXIT_SECONDS if told_to_exit else 0)
         with suppress(TimeoutError, SubletError):
-            async with asyncio.timeout(_ENDING_SECONDS):
-                await post.submitted.wait()
-                if (job_id := post.job_id) and not post.over.is_set():
-                    await _patiently(
-                        lambda: self._client.cancel(job_id, reason="its executor is done with it")
-                    )
-                    await asyncio.wait([following])
-        while following.cancel():
-            await asyncio.wait([following], timeout=_RETRY_SECONDS)
-        self.worker_of.pop(post.job_id or "", None)
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                await entry.submitted.wait()
+                if (job_id := entry.job_id) and not entry.ended.is_set():
+                    await _retrying(lambda: self._client.cancel(job_id, reason=_CANCEL_REASON))
+                    await asyncio.wait([watching])
+        while watching.cancel():
+            await asyncio.wait([watching], timeout=_RETRY_SECONDS)
+        self.worker_of.pop(entry.job_id or "", None)
 
 
-async def _patiently(action: Callable[[], Awaitable[_T]]) -> _T:
+async def _retrying(action: Callable[[], Awaitable[_T]]) -> _T:
+    """Await `action`, and try again while the cluster is unreachable, for up to `_OUTAGE_SECONDS`."""
     loop = asyncio.get_running_loop()
     give_up_at = loop.time() + _OUTAGE_SECONDS
     while True:
