@@ -1,11 +1,11 @@
-"""Durations and sizes as people write and read them."""
+"""Parses and formats durations and sizes."""
 
 import re
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = _NUMBER + r"\s*(ns|us|µs|ms|s|m|h|d)\s*"
-_MAX_SECONDS = 10 * 365 * 86400
+MAX_SECONDS = 10 * 365 * 86400
 _MAX_BYTES = 2**60
 
 
@@ -22,7 +22,7 @@ def parse_duration(value: str | float) -> float:
         seconds = sum(float(n or 0) * _SECONDS[unit] for n, unit in zip(clock.groups(), "dhms", strict=True))
     else:
         raise ValueError(f"{value!r} is not a duration; write it like 90s, 5m, 1h30m, 7d or 1:30:00")
-    if seconds > _MAX_SECONDS:
+    if seconds > MAX_SECONDS:
         raise ValueError(f"{value!r} is over ten years; write it like 90s, 5m or 1h30m")
     return seconds
 
@@ -41,14 +41,14 @@ def parse_size(value: str | int) -> int:
 
 
 def format_duration(seconds: float) -> str:
-    """`3m10s`: the two largest units, or one decimal place under ten seconds."""
+    """Write a duration like `3m10s`: in its two largest units, or to one decimal place under ten seconds."""
     if seconds < 0.9995:
         milliseconds = max(seconds, 0) * 1000
         return f"{milliseconds:.1f}ms" if milliseconds < 10 else f"{milliseconds:.0f}ms"
     if seconds < 10:
         return f"{seconds:.1f}".removesuffix(".0") + "s"
     whole = round(seconds)
-    for large, small in ("dh", "hm", "ms"):
+    for large, small in (("d", "h"), ("h", "m"), ("m", "s")):
         count, rest = divmod(whole, int(_SECONDS[large]))
         if count:
             rest //= int(_SECONDS[small])

@@ -1,4 +1,4 @@
-"""Calls to other people's servers, which may be slow, down or wrong."""
+"""HTTP calls to Prometheus and to webhooks, which may be slow, down or wrong."""
 
 import http.client
 import ssl
@@ -13,8 +13,8 @@ TIMEOUT_SECONDS = 20
 _MAX_REPLY_BYTES = 2**24
 
 
-def secret(setting: str, file: str | None) -> str | None:
-    """It is read for each use, so it can be changed with no restart."""
+def read_secret(setting: str, file: str | None) -> str | None:
+    """Read a password or token from its file. It is read for each use, so that it can change with no restart."""
     if not file:
         return None
     text = documents.read_text(Path(file), setting).strip()
@@ -23,7 +23,7 @@ def secret(setting: str, file: str | None) -> str | None:
     return text
 
 
-def trusting(ca_file: str | None) -> ssl.SSLContext:
+def tls_context(ca_file: str | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
@@ -33,15 +33,15 @@ def trusting(ca_file: str | None) -> ssl.SSLContext:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would drop the body, and take the token to another server."""
+    """Refuses redirects, which would drop the body and send the token to another server."""
 
     def redirect_request(self, *_: object, **__: object) -> None:
         return None
 
 
-def post(url: str, body: bytes, kind: str, token: str | None, tls: ssl.SSLContext) -> tuple[int, bytes]:
-    """The status and the reply. Errors leave out the URL, which can be a secret."""
-    headers = {"Content-Type": kind} | ({"Authorization": f"Bearer {token}"} if token else {})
+def post(url: str, body: bytes, mime_type: str, token: str | None, tls: ssl.SSLContext) -> tuple[int, bytes]:
+    """POST, and return the reply's status and body. Errors leave out the URL, which can be a secret."""
+    headers = {"Content-Type": mime_type} | ({"Authorization": f"Bearer {token}"} if token else {})
     opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=tls))
     try:
         try:

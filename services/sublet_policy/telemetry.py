@@ -1,7 +1,7 @@
 """The policy service's metrics, and a log line for each violation's start and end."""
 
+import collections
 import logging
-from collections import Counter as Count
 from collections.abc import Iterable
 
 from prometheus_client import Counter, Gauge
@@ -14,16 +14,16 @@ log = logging.getLogger(__name__)
 LEADER = Gauge("sublet_policy_leader", "1 while this policy service is the one that acts")
 QUERY_FAILURES = Counter("sublet_policy_query_failures", "Queries that gave no answer", ["policy"])
 NOTICES = Counter("sublet_policy_notices", "Tries at telling people", ["channel", "state"])
-_OUTBOX = Gauge("sublet_policy_outbox", "Violations with a notice still to be sent")
+_PENDING_NOTICES = Gauge("sublet_policy_outbox", "Violations with a notice still to be sent")
 _STARTED = Counter("sublet_policy_violations", "Violations that have started", ["policy"])
 _ACTIVE = Gauge("sublet_policy_active_violations", "Violations that have not ended", ["policy"])
 
 
 class Telemetry:
-    def __init__(self, judge: Evaluator) -> None:
-        self._judge = judge
-        self._active = set(judge.active)
-        self._last_id = max(judge.violations, default=0)
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+        self._active = set(evaluator.active)
+        self._last_id = max(evaluator.violations, default=0)
 
     def note(self, stored: Iterable[Record]) -> None:
         for it in (record for record in stored if isinstance(record, Violation)):
@@ -36,13 +36,13 @@ class Telemetry:
             if it.state != "active" and it.id in self._active:
                 self._active.remove(it.id)
                 log.info("violation ended", extra=facts | {"state": it.state, "note": it.note})
-        counts = Count(it.policy for it in self._judge.active.values())
+        counts = collections.Counter(it.policy for it in self._evaluator.active.values())
         _ACTIVE.clear()
-        for name in self._judge.policies:
+        for name in self._evaluator.policies:
             _ACTIVE.labels(name).set(counts[name])
-        _OUTBOX.set(len(self._judge.pending_notices))
+        _PENDING_NOTICES.set(len(self._evaluator.pending_notices))
 
     def close(self) -> None:
         LEADER.set(0)
         _ACTIVE.clear()
-        _OUTBOX.set(0)
+        _PENDING_NOTICES.set(0)

@@ -39,17 +39,21 @@ def test_the_worked_example(replay, step):
 @pytest.mark.parametrize(
     "content",
     [
-        HOUR.replace("\n", "\r\n").encode("utf-16"),
+        HOUR.replace("\n", "\r\n"),
         "\ufeffUse in May\n\n" + HOUR.replace("time_s", '"Time (s)"') + ",,,,\n",
         HOUR.replace(",", ";").replace("2.5", "2,5").replace("1073741824", "1.073.741.824"),
         HOUR.replace(",", "\t").replace("1073741824", "1 GiB"),
         HEADER + rows(range(3540, -1, -60)) + HOUR,
         HOUR + rows(range(7, 3600, 20), "bob", 0.9),
     ],
-    ids=["UTF-16", "titles", "semicolons", "tabs and units", "unsorted and repeated", "staggered users"],
+    ids=["CRLF", "titles", "semicolons", "tabs and units", "unsorted and repeated", "staggered users"],
 )
 def test_one_recording_in_other_forms(replay, content):
     assert replay(content) == [(600, 1800, 1), (2700, 3600, 2)]
+
+
+def test_a_recording_in_another_encoding_is_refused_with_advice(replay):
+    assert "save the file as UTF-8" in replay(HOUR.encode("utf-16"))
 
 
 def test_gaps_and_blanks_are_not_use(replay):

@@ -1,4 +1,4 @@
-"""Policies, use and limits in words, for mail, explanations and the command line."""
+"""Describes policies, usage and limits in words, for mail, explanations and the command line."""
 
 from sublet.contracts.policies import Measure, Policy, Tier
 from sublet.units import format_duration, format_size, plural
@@ -13,13 +13,13 @@ _NOUNS: dict[Measure, str] = {
 
 def amount(measure: Measure, value: float) -> str:
     if measure not in _NOUNS:
-        return f"{format_size(round(value))} of {'GPU ' * (measure == 'gpu_memory_bytes')}memory"
+        return f"{format_size(round(value))} of {'GPU memory' if measure == 'gpu_memory_bytes' else 'memory'}"
     number = f"{value:.3g}" if value < 100 else f"{value:.0f}"
-    return f"{number} {_NOUNS[measure]}{'s' * (number != '1')}"
+    return f"{number} {_NOUNS[measure]}{'' if number == '1' else 's'}"
 
 
 def use(policy: Policy, values: dict[Measure, float]) -> str:
-    """`2 cores on average over 10m, against a threshold of 0.95 cores`"""
+    """Describe usage, like `2 cores on average over 10m, against a threshold of 0.95 cores`."""
     used = " and ".join(amount(key, value) for key, value in values.items())
     allowed = " and ".join(amount(key, policy.above[key]) for key in values)
     how = "in" if "gpu_hours" in values else "on average over"

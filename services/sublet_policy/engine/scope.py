@@ -1,4 +1,4 @@
-"""Whom and what a policy is about."""
+"""Which hosts, users and programs a policy applies to."""
 
 import re
 from collections.abc import Collection
@@ -12,8 +12,8 @@ def covers(policy: Policy, host: str) -> bool:
     return any(pattern == host or re.fullmatch(pattern, host) for pattern in policy.hosts)
 
 
-def names(policy: Policy, host: str, user: str) -> bool:
-    """Both are written out, with no pattern. Only then may a limit touch an owner's work on a GPU."""
+def names_exactly(policy: Policy, host: str, user: str) -> bool:
+    """Whether the policy names both, with no pattern. Only then may a limit slow an owner's work on a GPU."""
     return user in policy.users and any(it.replace("\\.", ".") == host for it in policy.hosts)
 
 
@@ -25,6 +25,6 @@ def exemption(policy: Policy, user: str, groups: Collection[str] = ()) -> str | 
     return next((f"the group {it} is exempt" for it in policy.exempt_groups if it in groups), None)
 
 
-def excuses(policy: Policy, program: ProgramUse) -> bool:
-    """By the executable's path. A process can give itself any name."""
+def exempts_program(policy: Policy, program: ProgramUse) -> bool:
+    """Whether a program is exempt. Its executable's path decides, since a process can give itself any name."""
     return any(fnmatchcase(program.path or "", pattern) for pattern in policy.exempt_programs)

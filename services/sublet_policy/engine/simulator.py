@@ -1,4 +1,4 @@
-"""Recorded use, put before the judge as the reports that wardens would have sent."""
+"""Replays recorded usage through the evaluator, as the reports that wardens would have sent."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from sublet.contracts.policies import Policy, Violation
 from sublet.contracts.usage import HostUsage, UserUse
 from sublet_policy.engine.evaluator import Evaluator, EvaluatorRules
-from sublet_policy.engine.usage_windows import JITTER, UsageWindows
+from sublet_policy.engine.usage_windows import MAX_GAP_INTERVALS, UsageWindows
 
 _ENOUGH_GAPS = 3
 
-# By time.
+# One user's samples on one host, by time.
 _Track = dict[float, list[UserUse]]
 
 
@@ -28,32 +28,32 @@ class Sample(NamedTuple):
 def replay(
     policies: Sequence[Policy], samples: Iterable[Sample], interval: float | None = None
 ) -> list[Violation]:
-    """A sample is the average over the interval before it: by default, the usual time between a user's samples.
+    """Find the violations. A sample is an average over the `interval` before it (default: the user's usual gap).
 
-    Users are judged one at a time, since a recording need not sample them all at the same moments.
+    Users are evaluated one at a time, since a recording need not sample them all at the same moments.
     """
     tracks: dict[str, dict[str, _Track]] = {}
     moments: dict[str, set[float]] = {}
     for time_s, host, use in sorted(samples, key=lambda it: it.time_s):
         tracks.setdefault(use.user, {}).setdefault(host, {}).setdefault(time_s, []).append(use)
         moments.setdefault(host, set()).add(time_s)
-    heard = {host: sorted(times) for host, times in moments.items()}
+    sampled = {host: sorted(times) for host, times in moments.items()}
     every_gap = [gap for hosts in tracks.values() for track in hosts.values() for gap in _gaps(track)]
     usual = median_low(every_gap or [1.0])
     window = max((it.window_seconds for it in policies), default=0)
-    end = max((times[-1] for times in heard.values()), default=0)
+    end = max((times[-1] for times in sampled.values()), default=0)
     found: list[Violation] = []
     for hosts in tracks.values():
         reports = []
         for host, track in hosts.items():
             step = interval or (median_low(gaps) if len(gaps := _gaps(track)) >= _ENOUGH_GAPS else usual)
-            reports += [(at, host, usage) for at, usage in _reports(track, heard[host], step, window)]
-        judge = Evaluator(EvaluatorRules(), UsageWindows())
-        judge.apply(policies, "replay", 0)
+            reports += [(at, host, usage) for at, usage in _reports(track, sampled[host], step, window)]
+        evaluator = Evaluator(EvaluatorRules(), UsageWindows())
+        evaluator.apply(policies, "replay", 0)
         for at, host, usage in sorted(reports, key=lambda it: it[:2]):
-            judge.observe(host, usage, at)
-        judge.tick(end)
-        found += judge.violations.values()
+            evaluator.observe(host, usage, at)
+        evaluator.tick(end)
+        found += evaluator.violations.values()
     found.sort(key=lambda it: (it.start_s, it.host or "", it.user))
     return [replace(it, id=number) for number, it in enumerate(found, 1)]
 
@@ -63,14 +63,14 @@ def _gaps(track: _Track) -> list[float]:
 
 
 def _reports(
-    track: _Track, heard: Sequence[float], step: float, window: float
+    track: _Track, sampled: Sequence[float], step: float, window: float
 ) -> Iterator[tuple[float, HostUsage]]:
-    """While the user had no samples and others on the host did, the user was seen to use nothing."""
+    """Yield a user's reports. Where only other users of the host have samples, the user used nothing."""
     previous = float("-inf")
     for at, uses in track.items():
-        if at - previous > JITTER * step:
-            first = max(bisect_left(heard, at - window) - 1, bisect_right(heard, previous))
-            for quiet in heard[first : bisect_right(heard, at - step)]:
+        if at - previous > MAX_GAP_INTERVALS * step:
+            first = max(bisect_left(sampled, at - window) - 1, bisect_right(sampled, previous))
+            for quiet in sampled[first : bisect_right(sampled, at - step)]:
                 yield quiet, HostUsage(interval_seconds=step, users=())
         yield at, HostUsage(interval_seconds=step, users=tuple(uses))
         previous = at

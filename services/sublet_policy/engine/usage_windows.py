@@ -1,10 +1,10 @@
-"""Use over a sliding window.
+"""Each user's usage on each host, over each policy's sliding window.
 
-Time that no report covers counts as no use. A gap can therefore hide a violation, and can never make one.
+Time that no report covers counts as no usage. A gap can therefore hide a violation, but never cause one.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -12,16 +12,18 @@ from sublet.contracts.policies import Measure, Policy
 from sublet.contracts.usage import Applied, HostUsage, ProgramUse, UserUse
 from sublet_policy.engine import scope
 
-# A window is kept in about so many pieces, however often hosts report.
+# A window is kept in about this many pieces, however often hosts report.
 _PIECES = 120
 _PROGRAM_PIECES = 6
 _PROGRAMS_SHOWN = 8
-# A report this many intervals after the last still follows on from it.
-JITTER = 1.5
+# A report that comes within this many intervals of the previous one leaves no gap.
+MAX_GAP_INTERVALS = 1.5
 _SILENT_INTERVALS = 3
 _SILENT_SECONDS = 10
 
-Piece = tuple[float, float, float]
+Piece = tuple[float, float, float]  # start, end and amount
+# By path and name: a program's cores and bytes as parts of the window's average, and its processes.
+_Programs = dict[tuple[str | None, str], tuple[float, float, int]]
 
 
 class Series:
@@ -51,21 +53,20 @@ class Series:
 
 
 class UsageWindow:
-    """One user on one host, as one policy counts them."""
+    """One user's recent usage on one host, as one policy counts it."""
 
     def __init__(self) -> None:
-        self.heard_at = 0.0
+        self.reported_at = 0.0
         self._series: dict[Measure, Series] = {}
-        # For each stretch of time: its start, and each program's core-seconds and byte-seconds.
-        self._programs: deque[tuple[float, dict[tuple[str | None, str], tuple[float, float, int]]]] = deque()
+        self._programs: deque[tuple[float, _Programs]] = deque()  # by the start of each stretch of time
 
     def add(self, policy: Policy, use: UserUse, seconds: float, now: float) -> None:
-        self.heard_at, window = now, policy.window_seconds
-        excused = [it for it in use.programs if scope.excuses(policy, it)]
+        self.reported_at, window = now, policy.window_seconds
+        exempt = [it for it in use.programs if scope.exempts_program(policy, it)]
         for measure in policy.above:
             if measure != "gpu_hours" and (value := getattr(use, measure)) is not None:
-                # Exempt programs come off the user's total. The rest are judged together, never one by one.
-                value = max(value - sum(getattr(it, measure, 0) for it in excused), 0)
+                # Exempt programs are subtracted from the user's total. The rest count together, never one by one.
+                value = max(value - sum(getattr(it, measure, 0) for it in exempt), 0)
                 series = self._series.setdefault(measure, Series())
                 series.add(now - seconds, now, value * seconds, window)
                 series.total(now, window)
@@ -73,16 +74,12 @@ class UsageWindow:
             self._programs.popleft()
         if not self._programs or now - self._programs[-1][0] > window / _PROGRAM_PIECES:
             self._programs.append((now - min(seconds, window), {}))
-        latest = self._programs[-1][1]
+        latest, part = self._programs[-1][1], min(seconds / window, 1)
         for it in use.programs:
-            if it not in excused:
-                cpu, memory, _ = latest.get((it.path, it.name), (0, 0, 0))
-                part = min(seconds / window, 1)
-                latest[it.path, it.name] = (
-                    cpu + it.cpu_cores * part,
-                    memory + it.memory_bytes * part,
-                    it.processes,
-                )
+            if it not in exempt:
+                key = it.path, it.name
+                cpu, memory, _ = latest.get(key, (0, 0, 0))
+                latest[key] = cpu + it.cpu_cores * part, memory + it.memory_bytes * part, it.processes
 
     def averages(self, policy: Policy, now: float) -> dict[Measure, float]:
         window = policy.window_seconds
@@ -91,8 +88,8 @@ class UsageWindow:
         }
 
     def top_programs(self) -> tuple[ProgramUse, ...]:
-        """The busiest and the largest, averaged over about the window."""
-        sums: dict[tuple[str | None, str], tuple[float, float, int]] = {}
+        """The programs that used the most CPU or memory, averaged over about the window."""
+        sums: _Programs = {}
         for _, programs in self._programs:
             for key, (cpu, memory, processes) in programs.items():
                 before = sums.get(key, (0, 0, 0))
@@ -113,83 +110,83 @@ class UsageWindow:
 
 
 class Host(NamedTuple):
-    """What a warden said last."""
+    """The latest report from a host's warden."""
 
-    heard_at: float
+    reported_at: float
     interval_seconds: float
-    # For each policy, since when the host has been metered with no gap as long as the window.
-    metered_since: Mapping[str, float]
+    # For each policy, since when the host has reported with no gap as long as the window.
+    reporting_since: Mapping[str, float]
     enforcing: bool
     applied: Mapping[str, Applied]
     groups: Mapping[str, tuple[str, ...]]
 
     def silent(self, now: float) -> bool:
-        return now - self.heard_at > max(_SILENT_INTERVALS * self.interval_seconds, _SILENT_SECONDS)
+        return now - self.reported_at > max(_SILENT_INTERVALS * self.interval_seconds, _SILENT_SECONDS)
 
-    def wait(self, policy: Policy, now: float) -> float:
+    def warmup_left(self, policy: Policy, now: float) -> float:
         """How long until a whole window has been seen."""
-        return max(self.metered_since.get(policy.name, now) + policy.window_seconds - now, 0)
+        return max(self.reporting_since.get(policy.name, now) + policy.window_seconds - now, 0)
 
 
 class UsageWindows:
-    """All recent use. It is kept in memory only, and outlasts a connection to the broker."""
+    """All recent usage. It is kept in memory only, and outlasts a connection to the broker."""
 
     def __init__(self) -> None:
         self.hosts: dict[str, Host] = {}
         # By policy, host and user.
-        self.meters: dict[tuple[str, str, str], UsageWindow] = {}
+        self.windows: defaultdict[tuple[str, str, str], UsageWindow] = defaultdict(UsageWindow)
         self._policies: dict[str, Policy] = {}
 
-    def follow(self, policies: Iterable[Policy]) -> None:
-        """Start again for each policy that now counts something else."""
+    def groups_of(self, host: str | None, user: str) -> tuple[str, ...] | None:
+        """The user's groups on the host, or None if its latest report does not list the user."""
+        report = self.hosts.get(host or "")
+        return report.groups.get(user) if report else None
+
+    def set_policies(self, policies: Iterable[Policy]) -> None:
+        """Change the policies, and forget the usage of each that now counts something else."""
 
         def counts(policy: Policy) -> object:
             return policy.kind, policy.window_seconds, policy.exempt_programs, policy.above.keys()
 
         before, self._policies = self._policies, {it.name: it for it in policies if not it.base}
-        same = {
-            name
-            for name, it in self._policies.items()
-            if name in before and counts(before[name]) == counts(it)
-        }
-        self.meters = {key: it for key, it in self.meters.items() if key[0] in same}
+        kept = before.keys() & self._policies.keys()
+        same = {name for name in kept if counts(before[name]) == counts(self._policies[name])}
+        for key in [key for key in self.windows if key[0] not in same]:
+            del self.windows[key]
         for name, host in self.hosts.items():
-            since = {policy: at for policy, at in host.metered_since.items() if policy in same}
-            self.hosts[name] = host._replace(metered_since=since)
+            since = {policy: at for policy, at in host.reporting_since.items() if policy in same}
+            self.hosts[name] = host._replace(reporting_since=since)
 
     def add(
         self, name: str, usage: HostUsage, now: float
     ) -> tuple[float, list[tuple[Policy, UserUse, UsageWindow]]]:
-        """Returns the seconds that the report covers, and whom it was counted against.
+        """Count a host's report. Returns the seconds that it covers, and each window that it was added to.
 
-        A report covers the time since the one before, so one that comes twice adds nothing.
+        A report covers the time since the previous one, so a duplicate adds nothing.
         """
         before = self.hosts.get(name)
-        gap = max(now - before.heard_at, 0) if before else math.inf
-        seconds = gap if gap <= JITTER * usage.interval_seconds else usage.interval_seconds
+        gap = max(now - before.reported_at, 0) if before else math.inf
+        seconds = gap if gap <= MAX_GAP_INTERVALS * usage.interval_seconds else usage.interval_seconds
         policies = [it for it in self._policies.values() if scope.covers(it, name)]
-        since = {
-            it.name: before.metered_since.get(it.name, now)
-            if before and gap - seconds < it.window_seconds
-            else now
-            for it in policies
-        }
+        since = {it.name: now for it in policies}
+        for it in policies:
+            if before and gap - seconds < it.window_seconds:
+                since[it.name] = before.reporting_since.get(it.name, now)
         groups = {it.user: it.groups for it in usage.users if it.kind == "login"}
         applied = {it.user: it for it in usage.applied}
         self.hosts[name] = Host(now, usage.interval_seconds, since, usage.enforcing, applied, groups)
+        if not seconds:
+            return 0, []
         counted = []
-        for policy in policies if seconds else ():
+        for policy in policies:
             for use in {it.user: it for it in usage.users if it.kind == policy.kind}.values():
                 if not scope.exemption(policy, use.user, use.groups):
-                    if not (meter := self.meters.get((policy.name, name, use.user))):
-                        meter = self.meters[policy.name, name, use.user] = UsageWindow()
-                    meter.add(policy, use, seconds, now)
-                    counted.append((policy, use, meter))
+                    recent = self.windows[policy.name, name, use.user]
+                    recent.add(policy, use, seconds, now)
+                    counted.append((policy, use, recent))
         return seconds, counted
 
     def forget_old(self, now: float) -> None:
-        self.meters = {
-            key: it
-            for key, it in self.meters.items()
-            if now - it.heard_at <= self._policies[key[0]].window_seconds
-        }
+        for key, usage in list(self.windows.items()):
+            if now - usage.reported_at > self._policies[key[0]].window_seconds:
+                del self.windows[key]

@@ -1,6 +1,5 @@
-"""Policy files, in TOML or JSON, made into policies."""
+"""Reads and checks policy files, in TOML or JSON."""
 
-import difflib
 import json
 import re
 from pathlib import Path
@@ -16,26 +15,27 @@ from pydantic import (
     model_validator,
 )
 
-from sublet.config.schema import Bytes, Seconds
 from sublet.contracts.base import encode
 from sublet.contracts.policies import Kind, Measure, Policy, Tier
 from sublet.errors import SubletError
 from sublet.formats import documents
+from sublet.formats.suggest import did_you_mean
+from sublet.units import parse_duration, parse_size
 
 _MAX_BYTES = 2**18
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _no_truth(value: object) -> object:
+def _refuse_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"{str(value).lower()} is not a number; write one like 2 or 0.5")
     return value
 
 
-def _one_name(text: str) -> str:
+def _refuse_commas(text: str) -> str:
     if "," in text:
         listed = json.dumps([it.strip() for it in text.split(",")], ensure_ascii=False)
         raise ValueError(f"{text!r} would be read as one name; write a list, like {listed}")
@@ -45,7 +45,7 @@ def _one_name(text: str) -> str:
 def _account(text: str) -> str:
     if text.startswith("@"):
         raise ValueError(f"{text!r} is nobody's name; a group goes in exempt.groups, with no @")
-    return _one_name(text)
+    return _refuse_commas(text)
 
 
 def _memory(size: int) -> int:
@@ -55,8 +55,8 @@ def _memory(size: int) -> int:
 
 
 def _host_pattern(text: str) -> str:
-    if not re.search(r"[\[{]", text):  # within these a comma has a meaning
-        _one_name(text)
+    if not re.search(r"[\[{]", text):  # inside [] or {}, a comma is part of the pattern
+        _refuse_commas(text)
     if re.search(r"^\*|(?<!\\)[\w-]\*", text):
         raise ValueError(f"{text!r} is read as a regular expression; write .* where you mean any text")
     try:
@@ -81,9 +81,11 @@ def _name(text: str) -> str:
 
 
 _Word = Annotated[str, Field(min_length=1, max_length=400)]
-_Accounts = Annotated[tuple[Annotated[_Word, AfterValidator(_account)], ...], BeforeValidator(_listed)]
-_Memory = Annotated[Bytes, AfterValidator(_memory)]
-_Number = Annotated[float, BeforeValidator(_no_truth), Field(ge=0, le=1e9)]
+_Accounts = Annotated[tuple[Annotated[_Word, AfterValidator(_account)], ...], BeforeValidator(_as_list)]
+_Hosts = Annotated[tuple[Annotated[_Word, AfterValidator(_host_pattern)], ...], BeforeValidator(_as_list)]
+_Memory = Annotated[int, BeforeValidator(parse_size), AfterValidator(_memory)]
+_Seconds = Annotated[float, BeforeValidator(parse_duration)]
+_Number = Annotated[float, BeforeValidator(_refuse_bool), Field(ge=0, le=1e9)]
 
 
 class _Table(BaseModel):
@@ -95,9 +97,9 @@ class _Table(BaseModel):
         if not isinstance(data, dict):
             raise ValueError(f"{data!r} is not a table; write it like {{ key = value }}")
         known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in sorted(data.keys() - {*known, *cls.model_fields}):
-            close = difflib.get_close_matches(key.lower(), known, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
+        if unknown := data.keys() - {*known, *cls.model_fields}:
+            key = min(unknown)
+            advice = did_you_mean(key, known, f"the keys here are {', '.join(known)}")
             raise ValueError(f"unknown key {key!r}; {advice}")
         for name, field in cls.model_fields.items():
             if name in data and field.alias in data:
@@ -117,7 +119,7 @@ class _Above(_Table):
 class _Tier(_Table):
     cpu_cores: Annotated[_Number, Field(ge=0.01)] | None = None
     memory_bytes: Annotated[_Memory, Field(gt=0)] | None = Field(default=None, alias="memory")
-    max_gpus: Annotated[int, BeforeValidator(_no_truth), Field(ge=0, le=10**6)] | None = None
+    max_gpus: Annotated[int, BeforeValidator(_refuse_bool), Field(ge=0, le=10**6)] | None = None
     share: Annotated[_Number, Field(ge=1e-6, le=1)] | None = None
 
     @model_validator(mode="after")
@@ -133,7 +135,7 @@ class _Tier(_Table):
 
 
 class _Penalty(_Table):
-    duration: Seconds = Field(default=1800, ge=1)
+    duration: _Seconds = Field(default=1800, ge=1)
     scale: Annotated[_Number, Field(le=1000)] = 1
     tiers: tuple[_Tier, ...] = ()
 
@@ -141,23 +143,23 @@ class _Penalty(_Table):
 class _Exempt(_Table):
     users: _Accounts = ()
     groups: _Accounts = ()
-    programs: Annotated[tuple[Annotated[_Word, AfterValidator(_program)], ...], BeforeValidator(_listed)] = ()
+    programs: Annotated[
+        tuple[Annotated[_Word, AfterValidator(_program)], ...], BeforeValidator(_as_list)
+    ] = ()
 
 
 class _Policy(_Table):
     name: Annotated[str, AfterValidator(_name)]
     kind: Literal["login", "guest"] | None = None
-    hosts: Annotated[
-        tuple[Annotated[_Word, AfterValidator(_host_pattern)], ...], BeforeValidator(_listed)
-    ] = (".*",)
+    hosts: _Hosts = (".*",)
     users: _Accounts = ()
     above: _Above | None = None
     query: str | None = Field(default=None, min_length=1, max_length=8000)
     base: _Tier | None = None
     watcher: bool = False
-    window: Seconds = Field(default=600, ge=1)
-    lookback: Seconds = 3 * 3600
-    grace: Seconds = 300
+    window: _Seconds = Field(default=600, ge=1)
+    lookback: _Seconds = 3 * 3600
+    grace: _Seconds = 300
     penalty: _Penalty = _Penalty()
     exempt: _Exempt = _Exempt()
     advice: str = Field(default="", max_length=2000)
@@ -168,13 +170,13 @@ class _Policy(_Table):
 
     @property
     def kinds(self) -> set[Kind]:
-        """What the policy's parts say it is about. There must be no more than one."""
+        """The kinds that the policy's parts imply. A valid policy has exactly one."""
         tiers = [self.base] if self.base else self.penalty.tiers
-        said = {kind for tier in tiers for kind in tier.kinds} | ({self.kind} if self.kind else set())
-        return said or {"guest" if self.thresholds.keys() & {"idle_gpus", "gpu_hours"} else "login"}
+        implied = {kind for tier in tiers for kind in tier.kinds} | ({self.kind} if self.kind else set())
+        return implied or {"guest" if self.thresholds.keys() & {"idle_gpus", "gpu_hours"} else "login"}
 
     @model_validator(mode="after")
-    def _hangs_together(self) -> Self:
+    def _check_consistency(self) -> Self:
         given, budget = self.model_fields_set, "gpu_hours" in self.thresholds
         unused = sorted(given & {"watcher", "window", "lookback", "grace", "penalty"})
         faults = {
@@ -207,7 +209,7 @@ class _Policy(_Table):
                 raise ValueError(message)
         return self
 
-    def settled(self) -> Policy:
+    def to_policy(self) -> Policy:
         return Policy(
             name=self.name,
             kind=min(self.kinds),
@@ -232,8 +234,10 @@ class _Policy(_Table):
 
 def parse(document: dict[str, Any], origin: str) -> tuple[Policy, ...]:
     tables = document.get("policy")
-    for key in sorted(document.keys() - {"policy"}):
-        raise SubletError(f"{origin}: unknown key {key!r}; begin each policy with the line [[policy]]")
+    if unknown := document.keys() - {"policy"}:
+        raise SubletError(
+            f"{origin}: unknown key {min(unknown)!r}; begin each policy with the line [[policy]]"
+        )
     if not isinstance(tables, list):
         raise SubletError(
             f"{origin} has no list of policies; begin each with the line [[policy]], or for none write policy = []"
@@ -244,9 +248,9 @@ def parse(document: dict[str, Any], origin: str) -> tuple[Policy, ...]:
         name = table.get("name") if isinstance(table, dict) else None
         where = f"{origin}: policy {name!r}" if isinstance(name, str) else f"{origin}: policy {number}"
         try:
-            policy = _Policy.model_validate(table).settled()
+            policy = _Policy.model_validate(table).to_policy()
         except ValidationError as invalid:
-            problems += [f"{where}: {_worded(dict(error))}" for error in invalid.errors()]
+            problems += [f"{where}: {_describe_error(dict(error))}" for error in invalid.errors()]
             continue
         if policies.setdefault(policy.name, policy) is not policy:
             problems.append(f"{where}: the name is used twice; give each policy its own")
@@ -259,14 +263,12 @@ def parse(document: dict[str, Any], origin: str) -> tuple[Policy, ...]:
     return tuple(policies.values())
 
 
-def _worded(error: dict[str, Any]) -> str:
+def _describe_error(error: dict[str, Any]) -> str:
     key = ".".join(str(part + 1) if isinstance(part, int) else part for part in error["loc"])
-    plain = {
-        "missing": "it is missing; add it",
-        "tuple_type": f"it must be a list in [ ], not {error['input']!r}",
-    }
-    cause = error.get("ctx", {}).get("error") or plain.get(error["type"])
-    return f"{key}{': ' * bool(key)}" + str(cause or f"{error['msg']}, not {error['input']!r}")
+    given = error["input"]
+    plain = {"missing": "it is missing; add it", "tuple_type": f"it must be a list in [ ], not {given!r}"}
+    cause = error.get("ctx", {}).get("error") or plain.get(error["type"], f"{error['msg']}, not {given!r}")
+    return f"{key}: {cause}" if key else str(cause)
 
 
 def read(path: Path) -> tuple[Policy, ...]:

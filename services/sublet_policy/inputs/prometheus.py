@@ -1,4 +1,4 @@
-"""Policies' queries, put to Prometheus. Each has its own task, so one that fails or hangs holds up no other."""
+"""Runs policies' queries on Prometheus. Each has its own task, so one that fails or hangs delays no other."""
 
 import asyncio
 import logging
@@ -20,6 +20,8 @@ from sublet_policy.engine.evaluator import Evaluator, Row
 
 log = logging.getLogger(__name__)
 
+_FORM = "application/x-www-form-urlencoded"
+
 
 class _Series(Struct):
     metric: dict[str, str]
@@ -36,46 +38,45 @@ class _Reply(Struct):
 class Prometheus:
     def __init__(self, settings: Policies) -> None:
         self._settings = settings
-        self._tls = http_client.trusting(settings.ca_file)
-        self._token()
+        self._tls = http_client.tls_context(settings.ca_file)
+        self._token()  # a bad file stops the service at its start
 
-    async def serve(self, judge: Evaluator, changed: Callable[[], None]) -> None:
-        asking: dict[str, asyncio.Task[None]] = {}
+    async def serve(self, evaluator: Evaluator, changed: Callable[[], None]) -> None:
+        running: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
             while True:
-                asking = {name: task for name, task in asking.items() if not task.done()}
-                for policy in judge.policies.values():
-                    if policy.query and policy.name not in asking:
-                        asking[policy.name] = group.create_task(self._consult(judge, policy, changed))
+                running = {name: task for name, task in running.items() if not task.done()}
+                for policy in evaluator.policies.values():
+                    if policy.query and policy.name not in running:
+                        running[policy.name] = group.create_task(self._evaluate(evaluator, policy, changed))
                 await asyncio.sleep(self._settings.query_interval)
 
-    async def _consult(self, judge: Evaluator, policy: Policy, changed: Callable[[], None]) -> None:
+    async def _evaluate(self, evaluator: Evaluator, policy: Policy, changed: Callable[[], None]) -> None:
         try:
-            rows = await in_thread(partial(self._ask, policy.query or ""))
+            rows = await in_thread(partial(self._query, policy.query or ""))
         except SubletError as error:
             telemetry.QUERY_FAILURES.labels(policy.name).inc()
             problem = f"its query failed: {error}"[:400]
-            if judge.failures.get(policy.name) != problem and judge.policies.get(policy.name) == policy:
+            if (
+                evaluator.failures.get(policy.name) != problem
+                and evaluator.policies.get(policy.name) == policy
+            ):
                 log.warning("a query failed", extra={"policy": policy.name, "error": str(error)})
-                judge.failures[policy.name] = problem
+                evaluator.failures[policy.name] = problem
         else:
-            judge.answered(policy, rows, now().wall)
+            evaluator.observe_query(policy, rows, now().wall)
             changed()
 
     def _token(self) -> str | None:
-        return http_client.secret("policy.prometheus_token_file", self._settings.prometheus_token_file)
+        return http_client.read_secret("policy.prometheus_token_file", self._settings.prometheus_token_file)
 
-    def _ask(self, query: str) -> list[Row]:
+    def _query(self, query: str) -> list[Row]:
         if not self._settings.prometheus:
             raise SubletError("there is no Prometheus to ask; set policy.prometheus")
-        url, body = (
-            f"{self._settings.prometheus.rstrip('/')}/api/v1/query",
-            urlencode({"query": query}).encode(),
-        )
+        url = f"{self._settings.prometheus.rstrip('/')}/api/v1/query"
+        body = urlencode({"query": query}).encode()
         try:
-            status, data = http_client.post(
-                url, body, "application/x-www-form-urlencoded", self._token(), self._tls
-            )
+            status, data = http_client.post(url, body, _FORM, self._token(), self._tls)
         except Unreachable as error:
             raise SubletError(f"Prometheus does not answer ({error}); check policy.prometheus") from None
         try:

@@ -1,4 +1,4 @@
-"""Recorded use, in CSV."""
+"""Reads recorded usage from a CSV file, for `sublet policy replay`."""
 
 import math
 import re
@@ -17,17 +17,22 @@ _KEYS = ("time_s", "host", "user")
 _AMOUNTS = ("cpu_cores", "memory_bytes", "gpus", "idle_gpus", "gpu_memory_bytes")
 _COLUMNS = (*_KEYS, *_AMOUNTS, "kind", "groups", "program")
 _UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
+# Like 1,234,567 or 1'234, where the marks cannot be a decimal point.
+_WITH_THOUSANDS_MARKS = (
+    r"[1-9]\d{0,2}(?:([,.' \u00a0\u202f])\d{3})(?:\1\d{3})+|[1-9]\d{0,2}[' \u00a0\u202f]\d{3}"
+)
 
 _Amounts = dict[str, float | None]
 
 
 def read(path: Path, policies: Sequence[Policy], say: Callable[[str], None]) -> list[Sample]:
-    """With no `kind` column, a row counts for policies of either kind."""
+    """Read the file's samples. With no `kind` column, a row counts for policies of either kind."""
     needed: dict[str, str] = {
         ("gpus" if key == "gpu_hours" else key): it.name for it in policies for key in it.above
     }
     table = csv_tables.Table(path, "usage file", _KEYS)
-    for name in sorted(needed.keys() - set(table.columns)):
+    if missing := needed.keys() - set(table.columns):
+        name = min(missing)
         raise SubletError(f"{path} has no column {name}, which policy {needed[name]!r} needs; add it")
     columns, separator = [it for it in _COLUMNS if it in table.columns], table.separator
     kinds = sorted({it.kind for it in policies}) or ["login"]
@@ -88,9 +93,7 @@ def _number(column: str, text: str, separator: str) -> float | None:
     if text.lower() in _UNKNOWN:
         return None
     plain = text
-    if re.fullmatch(
-        r"[1-9]\d{0,2}(?:([,.' \u00a0\u202f])\d{3})(?:\1\d{3})+|[1-9]\d{0,2}[' \u00a0\u202f]\d{3}", text
-    ):
+    if re.fullmatch(_WITH_THOUSANDS_MARKS, text):
         plain = re.sub(r"\D", "", text)
     elif re.fullmatch(r"[1-9]\d{0,2},\d{3}" if separator != ";" else r"[1-9]\d{0,2}[,.]\d{3}", text):
         raise ValueError(

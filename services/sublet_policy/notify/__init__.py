@@ -1,1 +1,1 @@
-"""Telling people of violations, by mail or webhook."""
+"""Notices of violations, by mail or webhook."""

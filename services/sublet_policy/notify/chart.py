@@ -11,7 +11,7 @@ from sublet.units import format_size
 WIDTH = 640
 # Drawn at twice the size that it is shown at, for dense screens.
 _SCALE = 2
-_ROW, _NAMES, _PANEL, _BAR = 26, 170, 235, 155
+_ROW, _NAMES, _PANEL, _BAR = 26, 170, 235, 155  # a row's height and three widths, in pixels
 _INK, _RULE, _CPU, _MEMORY = "#1f2328", "#d0d7de", "#0969da", "#bf5b04"
 
 

@@ -1,6 +1,5 @@
-"""What people are told. Names of users, hosts and programs come from hosts, and stay plain text throughout."""
+"""The text and mail of a notice. Names of users, hosts and programs are untrusted, so they are always escaped."""
 
-import re
 from datetime import UTC, datetime
 from email.message import EmailMessage
 from email.utils import formatdate, parseaddr
@@ -15,15 +14,17 @@ _ADVICE = {
     "on a machine that is meant for heavy work.",
     "guest": "Ask only for the GPUs that a job uses, and cancel the jobs that you no longer need: sublet cancel ID",
 }
+_REACH = {"login": "on every host that the policy covers", "guest": "for jobs that have yet to start"}
 _HEADINGS = ("Program", "Processes", "Cores", "Memory")
-_CHART = "chart@sublet"
+_CHART_ID = "chart@sublet"
+_HTML_START = '<!doctype html><html><body style="font-family:sans-serif">'
 
 
-def _plain(text: str) -> str:
+def _printable(text: str) -> str:
     return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
-def _when(moment: float) -> str:
+def _local_time(moment: float) -> str:
     return datetime.fromtimestamp(moment, UTC).astimezone().strftime("%a %d %b %Y, %H:%M:%S %Z")
 
 
@@ -32,10 +33,9 @@ def announce(violation: Violation, event: Event, policy: Policy | None) -> Annou
     if event == "ended":
         text = f"{violation.user}: the violation of policy {violation.policy}{where} has ended"
     else:
-        limited = (
-            "" if violation.limits == Tier() else f", and is limited to {describe.limits(violation.limits)}"
-        )
-        text = f"{violation.user} broke policy {violation.policy}{where}{limited}"
+        text = f"{violation.user} broke policy {violation.policy}{where}"
+        if violation.limits != Tier():
+            text += f", and is limited to {describe.limits(violation.limits)}"
     png = None
     if event == "started" and violation.programs:
         from sublet_policy.notify import chart
@@ -43,95 +43,85 @@ def announce(violation: Violation, event: Event, policy: Policy | None) -> Annou
         png = chart.draw(violation.programs)
     advice = (policy and policy.advice) or _ADVICE[violation.kind]
     key = f"{violation.id}.{violation.start_s:.3f}.{event}"
-    return Announcement(key, event, _plain(text), advice, violation, png)
+    return Announcement(key, event, _printable(text), advice, violation, png)
 
 
-def _facts(news: Announcement) -> list[tuple[str, str]]:
-    it = news.violation
-    reach = (
-        "on every host that the policy covers" if it.kind == "login" else "for jobs that have yet to start"
-    )
+def _facts(notice: Announcement) -> list[tuple[str, str]]:
+    it = notice.violation
+    reach = _REACH[it.kind]
     facts = [
         ("Who", it.user),
         ("Where", it.host or "the whole fleet"),
         ("What", it.reason),
         ("Policy", f"{it.policy}, offence {it.offence} (violation {it.id})"),
-        ("From", _when(it.start_s)),
+        ("From", _local_time(it.start_s)),
     ]
     if it.limits == Tier():
         facts.append(("Limits", "none: this is only a warning"))
     else:
-        facts.append(
-            ("Limits" if news.event == "started" else "Lifted", f"{describe.limits(it.limits)}, {reach}")
-        )
+        label = "Limits" if notice.event == "started" else "Lifted"
+        facts.append((label, f"{describe.limits(it.limits)}, {reach}"))
     if it.state != "active":
-        facts.append(("Ended", f"{_when(it.end_s)}, {it.state}" + (f" ({it.note})" if it.note else "")))
+        facts.append(("Ended", f"{_local_time(it.end_s)}, {it.state}" + (f" ({it.note})" if it.note else "")))
     elif it.limits != Tier():
-        facts.append(("Until", f"{_when(it.end_s)} ({format_duration(it.duration_s)})"))
-    return [(name, _plain(value)) for name, value in facts]
+        facts.append(("Until", f"{_local_time(it.end_s)} ({format_duration(it.duration_s)})"))
+    return [(name, _printable(value)) for name, value in facts]
 
 
-def _programs(news: Announcement) -> list[tuple[str, ...]]:
-    rows = [
-        (
-            _plain(it.path or it.name),
-            str(it.processes),
-            f"{it.cpu_cores:.2f}",
-            format_size(round(it.memory_bytes)),
-        )
-        for it in news.violation.programs
-    ]
-    return [_HEADINGS, *rows] if news.chart_png else []
+def _program_rows(notice: Announcement) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [_HEADINGS]
+    for it in notice.violation.programs:
+        memory = format_size(round(it.memory_bytes))
+        rows.append((_printable(it.path or it.name), str(it.processes), f"{it.cpu_cores:.2f}", memory))
+    return rows if notice.chart_png else []
 
 
-def _text(news: Announcement) -> str:
-    lines = [f"{news.text}.", "", *(f"{name + ':':8}{value}" for name, value in _facts(news))]
-    if rows := _programs(news):
+def _text(notice: Announcement) -> str:
+    lines = [f"{notice.text}.", "", *(f"{name + ':':8}{value}" for name, value in _facts(notice))]
+    if rows := _program_rows(notice):
         lines += ["", "Top programs, on average:", ""]
         lines += [f"{cores:>7} {memory:>11} {count:>10}  {name}" for name, count, cores, memory in rows]
-    return "\n".join([*lines, "", "How to avoid this:", news.advice, ""])
+    return "\n".join([*lines, "", "How to avoid this:", notice.advice, ""])
 
 
-def _html(news: Announcement) -> str:
-    def row(cells: tuple[str, ...], tags: str, aligned: str) -> str:
-        styled = (
-            f'<t{tag} style="padding:2px 14px 2px 0;text-align:{aligned if column else "left"}">{escape(cell)}</t{tag}>'
-            for column, (tag, cell) in enumerate(zip(tags, cells, strict=True))
-        )
-        return f"<tr>{''.join(styled)}</tr>"
+def _html_row(cells: tuple[str, ...], tags: list[str], align: str) -> str:
+    """The first cell is always aligned left, and the others by `align`."""
+    styled = (
+        f'<{tag} style="padding:2px 14px 2px 0;text-align:{align if column else "left"}">{escape(cell)}</{tag}>'
+        for column, (tag, cell) in enumerate(zip(tags, cells, strict=True))
+    )
+    return f"<tr>{''.join(styled)}</tr>"
 
-    parts = [
-        f"<p>{escape(news.text)}.</p><table>",
-        *(row(it, "hd", "left") for it in _facts(news)),
-        "</table>",
-    ]
-    if rows := _programs(news):
+
+def _html(notice: Announcement) -> str:
+    facts = (_html_row(it, ["th", "td"], "left") for it in _facts(notice))
+    parts = [_HTML_START, f"<p>{escape(notice.text)}.</p><table>", *facts, "</table>"]
+    if rows := _program_rows(notice):
         parts += [
             "<h3>Top programs, on average</h3>",
-            f'<img src="cid:{_CHART}" width="640" style="max-width:100%" alt="A chart of the table below"><table>',
-            *(row(it, "dddd" if number else "hhhh", "right") for number, it in enumerate(rows)),
+            f'<img src="cid:{_CHART_ID}" width="640" style="max-width:100%" alt="A chart of the table below"><table>',
+            _html_row(rows[0], ["th"] * 4, "right"),
+            *(_html_row(it, ["td"] * 4, "right") for it in rows[1:]),
             "</table>",
         ]
-    parts.append(f'<h3>How to avoid this</h3><p style="white-space:pre-line">{escape(news.advice)}</p>')
-    return (
-        '<!doctype html><html><body style="font-family:sans-serif">\n' + "\n".join(parts) + "\n</body></html>"
-    )
+    parts.append(f'<h3>How to avoid this</h3><p style="white-space:pre-line">{escape(notice.advice)}</p>')
+    return "\n".join([*parts, "</body></html>"])
 
 
-def mail(news: Announcement, sender: str, to: list[str]) -> EmailMessage:
+def mail(notice: Announcement, sender: str, to: list[str]) -> EmailMessage:
     message = EmailMessage()
-    # The library, and mail clients, would decode a name that is written like an encoded word.
-    message["Subject"] = re.sub(r"=\?", "= ?", f"[Sublet] {news.text}")
+    # `email` and mail clients would decode a name that looks like a MIME encoded word.
+    message["Subject"] = f"[Sublet] {notice.text}".replace("=?", "= ?")
     message["From"], message["To"] = sender, ", ".join(to)
     message["Date"] = formatdate(localtime=True)
-    message["Message-ID"] = f"<sublet.{news.id}@{parseaddr(sender)[1].rpartition('@')[2]}>"
+    message["Message-ID"] = f"<sublet.{notice.id}@{parseaddr(sender)[1].rpartition('@')[2]}>"
     message["Auto-Submitted"] = "auto-generated"
-    message.set_content(_text(news), cte="quoted-printable")
+    message.set_content(_text(notice), cte="quoted-printable")
     page = EmailMessage()
-    page.set_content(_html(news), subtype="html", cte="quoted-printable")
-    if news.chart_png:
+    page.set_content(_html(notice), subtype="html", cte="quoted-printable")
+    if notice.chart_png:
         page.add_related(
-            news.chart_png, "image", "png", cid=f"<{_CHART}>", filename="usage.png", disposition="inline"
+            notice.chart_png, "image", "png", cid=f"<{_CHART_ID}>", filename="usage.png", disposition="inline"
         )
     message.make_alternative()
     message.attach(page)

@@ -1,4 +1,4 @@
-"""Working through the notices that are pending. Each channel has its own task, and no limit waits for either."""
+"""Sends pending notices, with retries. Each channel has its own task, and no limit waits for a notice."""
 
 import asyncio
 import logging
@@ -16,16 +16,16 @@ from sublet_policy.notify.senders import Senders, Undeliverable
 
 log = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _FIRST_RETRY_SECONDS = 1
 _LAST_RETRY_SECONDS = 900
 _GIVE_UP_SECONDS = 3 * 86400
 
-_Key = tuple[int, float, Event, Channel]
+_Key = tuple[int, float, Event, Channel]  # it begins with the violation's id and start
 
 
 class PendingNotices:
-    """It outlasts connections to the broker, so that losing one in the middle of a send does not repeat the send."""
+    """The sends in progress. They outlast a broker connection, so that losing it does not repeat a send."""
 
     def __init__(self, senders: Senders) -> None:
         self._senders = senders
@@ -40,34 +40,33 @@ class PendingNotices:
     async def serve(
         self,
         channel: Channel,
-        judge: Evaluator,
+        evaluator: Evaluator,
         committed: Callable[[], Awaitable[None]],
         stopping: asyncio.Event,
     ) -> None:
         self._sending.discard(channel)
-        for key in [
-            it for it in (*self._sends, *self._due_at) if it[0] not in judge.pending_notices
-        ]:  # another leader's work
-            self._sends.pop(key, None)
-            self._due_at.pop(key, None)
+        for key in {*self._sends, *self._due_at}:
+            if key[0] not in evaluator.pending_notices:  # another leader has dealt with it
+                self._sends.pop(key, None)
+                self._due_at.pop(key, None)
         while True:
-            for violation_id in list(judge.pending_notices):
-                violation = judge.violations.get(violation_id)
-                if violation and (notice := _next(violation, channel)) and not stopping.is_set():
+            for violation_id in list(evaluator.pending_notices):
+                violation = evaluator.violations.get(violation_id)
+                if violation and (notice := _next_notice(violation, channel)) and not stopping.is_set():
                     key = (violation.id, violation.start_s, notice.event, channel)
                     if self._due_at.get(key, 0) <= now().clock:
                         self._sending.add(channel)
                         await committed()  # the violation is stored, and this is still the leader
-                        outcome = await self._try(key, judge, notice)
-                        judge.noted(violation.id, outcome)
+                        outcome = await self._try_sending(key, evaluator, notice)
+                        evaluator.record_notice(violation.id, outcome)
                         await committed()
                         del self._sends[key]
                         self._sending.remove(channel)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _try(self, key: _Key, judge: Evaluator, notice: Notice) -> Notice:
-        violation = judge.violations[key[0]]
-        policy = judge.policies.get(violation.policy)
+    async def _try_sending(self, key: _Key, evaluator: Evaluator, notice: Notice) -> Notice:
+        violation = evaluator.violations[key[0]]
+        policy = evaluator.policies.get(violation.policy)
 
         def send() -> None:
             self._senders.send(notice.channel, message.announce(violation, notice.event, policy))
@@ -79,13 +78,13 @@ class PendingNotices:
         outcome = replace(notice, state="sent", tries=notice.tries + 1, error=None)
         if error := self._sends[key].exception():
             age = now().wall - (violation.start_s if notice.event == "started" else violation.end_s)
-            hopeless = isinstance(error, Undeliverable) or age > _GIVE_UP_SECONDS
-            outcome = replace(outcome, state="failed" if hopeless else "pending", error=str(error)[:300])
-            if not hopeless:
+            give_up = isinstance(error, Undeliverable) or age > _GIVE_UP_SECONDS
+            outcome = replace(outcome, state="failed" if give_up else "pending", error=str(error)[:300])
+            if not give_up:
                 delay = min(_FIRST_RETRY_SECONDS * 2 ** min(notice.tries, 20), _LAST_RETRY_SECONDS)
                 self._due_at[key] = now().clock + delay
             log.warning(
-                "gave up on a notice" if hopeless else "will send a notice again",
+                "gave up on a notice" if give_up else "will send a notice again",
                 extra={"violation": violation.id, "channel": notice.channel, "error": str(error)},
                 exc_info=None if isinstance(error, SubletError) else error,
             )
@@ -93,6 +92,6 @@ class PendingNotices:
         return outcome
 
 
-def _next(violation: Violation, channel: Channel) -> Notice | None:
-    """News of an end waits for that of the start."""
+def _next_notice(violation: Violation, channel: Channel) -> Notice | None:
+    """The channel's first pending notice, so that the notice of an end waits for that of the start."""
     return next((it for it in violation.notices if (it.channel, it.state) == (channel, "pending")), None)
