@@ -18,7 +18,7 @@ def wants_json(flag: bool) -> bool:
 
 
 def inert(text: str) -> str:
-    """Users' text, with what a terminal would obey written out as an escape."""
+    """Escape the control characters in untrusted text, so that a terminal shows them and does not act on them."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -35,8 +35,8 @@ def fail(text: str, as_json: bool) -> None:
 
 
 def exit_code_of(command: Callable[[], int | None], as_json: bool) -> int:
-    """Run a command. This is the one place where its errors become messages."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":  # names need not be
+    """Run a command, and return its exit code. This is the one place where its errors become messages."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":  # names may not be ASCII
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         code = command()
@@ -53,7 +53,7 @@ def exit_code_of(command: Callable[[], int | None], as_json: bool) -> int:
 
 
 class StatusLine:
-    """One line on standard error that is rewritten on a terminal. In a file, only new wording is added."""
+    """One line on standard error that is rewritten on a terminal. A file gets a line when more than numbers change."""
 
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
@@ -63,7 +63,7 @@ class StatusLine:
         if self._live:
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
             print(f"\r\x1b[K{f'sublet: {inert(text)}'[: width - 1]}", end="", file=sys.stderr, flush=True)
-        elif _wording(text) != _wording(self._shown):
+        elif _without_numbers(text) != _without_numbers(self._shown):
             note(text)
         self._shown = text
 
@@ -73,5 +73,5 @@ class StatusLine:
         self._shown = ""
 
 
-def _wording(text: str) -> str:
+def _without_numbers(text: str) -> str:
     return re.sub(r"(\d[\d.]*(ms|[dhms])?)+", "#", text)

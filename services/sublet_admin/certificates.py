@@ -30,14 +30,14 @@ class Authority:
         self.pem = self._sign(self._name, self._key, x509.BasicConstraints(True, 0), signs_certificates)
 
     def issue(self, host: str) -> tuple[bytes, bytes]:
-        """A broker's certificate and key. It is a client too, of the other brokers."""
+        """Return a broker's certificate and key. They serve a client too, since brokers connect to each other."""
         key = ec.generate_private_key(ec.SECP256R1())
         hosts = x509.SubjectAlternativeName(map(_host, dict.fromkeys([host, "localhost", "127.0.0.1"])))
         uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
-        secret = key.private_bytes(
+        key_pem = key.private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
-        return self._sign(_name("Sublet broker"), key, hosts, uses), secret
+        return self._sign(_name("Sublet broker"), key, hosts, uses), key_pem
 
     def _sign(
         self, name: x509.Name, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType

@@ -1,10 +1,9 @@
-"""`sublet doctor`: what is wrong with this host's part in a cluster, and how to mend it."""
+"""`sublet doctor`: checks of this host and its cluster, each with advice on how to mend a fault."""
 
 import asyncio
 import os
 import re
 import shutil
-import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -27,7 +26,7 @@ _SKEW_SECONDS = 2.0
 _LOW_DISK_BYTES = 2**30
 
 
-async def _driver(config: Config, is_node: bool) -> Check:
+async def _check_driver(config: Config, is_node: bool) -> Check:
     if config.node.simulate:
         return Check("driver", "ok", plural(config.node.simulate, "simulated GPU"))
     try:
@@ -37,7 +36,7 @@ async def _driver(config: Config, is_node: bool) -> Check:
         return Check("driver", "fail" if is_node else "warn", problem, f"a node needs NVIDIA's driver; {fix}")
 
 
-def _host(config: Config, is_node: bool) -> Iterator[Check]:
+def _check_host(config: Config, is_node: bool) -> Iterator[Check]:
     if not nvml.in_private_pid_namespace():
         yield Check("pid namespace", "ok", "the host's")
     elif config.node.simulate or config.harvest.lend_in_pid_namespace:
@@ -54,9 +53,8 @@ def _host(config: Config, is_node: bool) -> Iterator[Check]:
         else:
             yield Check("cgroups", "ok", "guests are contained and capped")
     else:
-        yield Check(
-            "cgroups", "warn", "none may be made here, so keepers alone contain and cap guests", delegate
-        )
+        detail = "none may be made here, so keepers alone contain and cap guests"
+        yield Check("cgroups", "warn", detail, delegate)
     if is_node and config.harvest.allow_exec:
         try:
             accounts.GuestAccounts(config, personal=False, on_a_bus=True, secret_files=())
@@ -69,57 +67,51 @@ def judge_brokers(found: Sequence[BrokerInfo], expected: int) -> Iterator[Check]
     names = ", ".join(f"{it.name} {it.version}" for it in found)
     old = [it for it in found if tuple(map(int, re.findall(r"\d+", it.version)[:3])) < OLDEST_FOR_A_CLUSTER]
     if len(found) < expected:
-        majority = 2 * len(found) > expected
+        has_majority = 2 * len(found) > expected
         fix = "start the others with sublet broker, and open their route ports (each broker's port plus 2000) to each other"
-        yield Check(
-            "broker", "warn" if majority else "fail", f"{len(found)} of {expected} answer: {names}", fix
-        )
+        detail = f"{len(found)} of {expected} answer: {names}"
+        yield Check("broker", "warn" if has_majority else "fail", detail, fix)
     elif old and expected > 1:
-        yield Check(
-            "broker", "fail", names, "upgrade to 2.10.23 or newer: some before it lose streams when killed"
-        )
+        fix = "upgrade to 2.10.23 or newer: some before it lose streams when killed"
+        yield Check("broker", "fail", names, fix)
     else:
         yield Check("broker", "ok", names)
-    if off := [it.name for it in found if not it.storing]:
-        yield Check(
-            "fsync", "fail", f"{', '.join(off)} stores nothing", "free its disk; it then restarts by itself"
-        )
-    elif lazy := [it.name for it in found if not it.syncs_each_write]:
-        detail = f"a power cut would lose jobs that {', '.join(lazy)} acknowledged"
+    if not_storing := [it.name for it in found if not it.storing]:
+        fix = "free its disk; it then restarts by itself"
+        yield Check("fsync", "fail", f"{', '.join(not_storing)} stores nothing", fix)
+    elif not_syncing := [it.name for it in found if not it.syncs_each_write]:
+        detail = f"a power cut would lose jobs that {', '.join(not_syncing)} acknowledged"
         yield Check("fsync", "fail", detail, "set jetstream { sync_interval: always }, as sublet broker does")
     elif found:
         yield Check("fsync", "ok", "every write is synced")
-    for worst in sorted(found, key=lambda it: abs(it.clock_skew_seconds))[-1:]:
+    if found:
+        worst = max(found, key=lambda it: abs(it.clock_skew_seconds))
         detail = f"{format_duration(abs(worst.clock_skew_seconds))} from {worst.name}"
         if abs(worst.clock_skew_seconds) > _SKEW_SECONDS:
-            yield Check(
-                "clock", "warn", detail, "run chrony or another NTP client; only the times shown are affected"
-            )
+            fix = "run chrony or another NTP client; only the times shown are affected"
+            yield Check("clock", "warn", detail, fix)
         else:
             yield Check("clock", "ok", detail)
 
 
-async def _cluster(credentials: Credentials, file: str | None) -> list[Check]:
+async def _check_cluster(credentials: Credentials, file: str | None) -> list[Check]:
     try:
         bus = await Bus.connect(credentials, "doctor")
     except SubletError as error:
         problem, _, fix = str(error).partition("; ")
         if fix:
             return [Check("credentials", "fail", problem, fix)]
-        return [
-            Check("broker", "fail", problem, "start it with sublet broker or sublet up, and open its port")
-        ]
+        fix = "start it with sublet broker or sublet up, and open its port"
+        return [Check("broker", "fail", problem, fix)]
     try:
-        checks = [
-            Check(
-                "credentials", "ok", f"{credentials.user}, {'over TLS' if credentials.ca else 'without TLS'}"
-            )
-        ]
-        if file and stat.S_IMODE(os.stat(file).st_mode) & 0o077:
-            checks = [Check("credentials", "fail", f"others can read {file}", f"chmod 600 {file}")]
+        if file and os.stat(file).st_mode & 0o077:
+            login = Check("credentials", "fail", f"others can read {file}", f"chmod 600 {file}")
         elif not bus.authenticated:
-            checks = [Check("credentials", "fail", "the broker asks for none", "set it up with sublet init")]
-        checks += judge_brokers(await server_info.survey(bus), bus.replicas)
+            login = Check("credentials", "fail", "the broker asks for none", "set it up with sublet init")
+        else:
+            transport = "over TLS" if credentials.ca else "without TLS"
+            login = Check("credentials", "ok", f"{credentials.user}, {transport}")
+        checks = [login, *judge_brokers(await server_info.survey(bus), bus.replicas)]
     finally:
         await bus.close()
     if (credentials.user or "").startswith(logins.USER_PREFIX):
@@ -131,22 +123,25 @@ async def _cluster(credentials: Credentials, file: str | None) -> list[Check]:
     return checks
 
 
-def _disk(folder: Path) -> Check:
+def _check_disk(folder: Path) -> Check:
     free = shutil.disk_usage(folder).free
     detail = f"{format_size(free)} free in {folder}"
-    return (
-        Check("disk", "ok", detail) if free > _LOW_DISK_BYTES else Check("disk", "warn", detail, "free some")
-    )
+    if free > _LOW_DISK_BYTES:
+        return Check("disk", "ok", detail)
+    return Check("disk", "warn", detail, "free some")
 
 
 async def examine(
     config: Config, credentials: Credentials | None, file: str | None, store: Path | None
 ) -> list[Check]:
     is_node = config.harvest.enabled
-    checks = [await _driver(config, is_node), *await asyncio.to_thread(lambda: list(_host(config, is_node)))]
+    checks = [
+        await _check_driver(config, is_node),
+        *await asyncio.to_thread(lambda: list(_check_host(config, is_node))),
+    ]
     if credentials:
-        checks += await _cluster(credentials, file)
+        checks += await _check_cluster(credentials, file)
     else:
         fix = "give --config, set SUBLET_CREDENTIALS, or start one with sublet up"
         checks.append(Check("credentials", "warn", "there is no cluster to check", fix))
-    return checks + ([_disk(store)] if store and store.is_dir() else [])
+    return checks + ([_check_disk(store)] if store and store.is_dir() else [])

@@ -1,4 +1,4 @@
-"""The command table."""
+"""Builds the argument parser from a table of commands, and runs it."""
 
 import importlib
 
@@ -6,6 +6,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 from sublet import __version__, console
 
+# By heading in `--help`, and then by module in `commands`: the commands' functions.
 _COMMANDS = {
     "Run jobs": {
         "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"]
@@ -16,7 +17,7 @@ _COMMANDS = {
         "cluster": ["up", "status", "gpus"],
         "fleet": ["doctor", "drain", "undrain", "backup", "restore"],
     },
-    "See the whole": {"web": ["web"], "report": ["report"]},
+    "See the whole fleet": {"web": ["web"], "report": ["report"]},
     "Plan": {"replay": ["export_trace", "replay"]},
     "Keep use fair": {"policies": ["policy", "violations", "pardon"]},
     "Check GPUs": {"health": ["health", "pulse", "pulses", "quarantine"]},
@@ -46,19 +47,18 @@ Start with `sublet up --simulate 4`, then in another terminal `sublet run -- pyt
 
 
 def build(wanted: str = "") -> App:
-    """With a command's name, only that command is loaded."""
+    """Build the parser. If `wanted` names a command, only that command is loaded."""
     app = App(
         name="sublet",
         help=_HELP,
         version=__version__,
-        default_parameter=Parameter(negative=(), show_default=_unless_off),
+        default_parameter=Parameter(negative=(), show_default=_shown_default),
         result_action="return_int_as_exit_code_else_zero",
     )
     groups = {title: Group.create_ordered(title) for title in _COMMANDS}
     every = [(title, module, name) for title, by in _COMMANDS.items() for module in by for name in by[module]]
-    for order, (title, module, name) in enumerate(
-        [row for row in every if row[2] == wanted.replace("-", "_")] or every
-    ):
+    chosen = [row for row in every if row[2] == wanted.replace("-", "_")]
+    for order, (title, module, name) in enumerate(chosen or every):
         function = getattr(importlib.import_module(f"sublet_cli.commands.{module}"), name)
         usage = f"Usage: sublet {name.replace('_', '-')} [OPTIONS] {_ARGUMENTS.get(name, '')}"
         if isinstance(function, App):
@@ -69,7 +69,7 @@ def build(wanted: str = "") -> App:
     return app
 
 
-def _unless_off(default: object) -> str | None:
+def _shown_default(default: object) -> str | None:
     return None if default is None or default is False else str(default)
 
 

@@ -1,4 +1,4 @@
-"""The entry point. What people wait on most, a claim above all, starts without loading the parser."""
+"""The entry point. Claims, Slurm's hooks and `sublet jobs` must start quickly, so they skip the parser."""
 
 import gc
 import sys

@@ -6,7 +6,7 @@ from sublet.console import wants_json
 
 
 def show(data: object, flag: bool, view: str = "") -> None:
-    """`view` picks among the ways that some data has of being shown as text."""
+    """Print a result, as JSON if `flag` or SUBLET_JSON asks. Where it has several text forms, `view` picks one."""
     if wants_json(flag):
         print(msgspec.json.format(msgspec.json.encode(data)).decode())
     else:

@@ -107,7 +107,7 @@ async def test_a_large_fleet_is_listed_less_often_than_the_queue_and_at_once_aft
     client.down = False
     await reader.read()
     assert client.listings == 4
-    assert [feed.rest_seconds(took) for took in (0.25, 9)] == [5, 30]
+    assert [feed.pause_seconds(took) for took in (0.25, 9)] == [5, 30]
 
 
 def spans(record, now=130):

@@ -1,4 +1,4 @@
-"""The savings report: a timeline and the attempts in it, summed."""
+"""Builds the savings report, by summing the GPUs' timeline and the attempts that ran in it."""
 
 import csv
 import io
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from statistics import median
 from typing import get_args
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from sublet.accounting.timeline import Timeline
 from sublet.contracts.accounting import Handback, HandbackTimes, Hours, Report
@@ -16,17 +16,6 @@ from sublet.contracts.leases import OwnerSignal
 from sublet.contracts.scheduler_api import Caller, Uses
 from sublet.formats.csv_tables import as_cell
 from sublet.units import format_duration, plural
-
-_HANDBACK_COLUMNS = (
-    "at",
-    "job_id",
-    "job_name",
-    "attempt",
-    "user",
-    "gpu_indices",
-    "signal",
-    "handback_seconds",
-)
 
 # GPU-seconds, by a GPU's state or an attempt's outcome.
 _Seconds = defaultdict[str, float]
@@ -47,30 +36,30 @@ def build(timeline: Timeline, uses: Uses, caller: Caller, price: float | None = 
             seconds[use.outcome] += max(ran, 0) * len(use.gpus)
     handbacks = _handbacks(uses, timeline.since)
     gaps = tuple(_gaps(timeline, uses))
-    simulated = timeline.simulated_nodes
+    notes = list(gaps)
+    if not caller.admin:
+        notes.append(f"Lent hours and hand-backs are only those of {caller.user}'s jobs.")
+    if simulated := timeline.simulated_nodes:
+        notes.append("These figures include simulated GPUs.")
     return Report(
         since=timeline.since,
         until=timeline.until,
         user=None if caller.admin else caller.user,
         price=price,
-        total=_of_gpus("total", total, price, sizes.total(), bool(simulated)),
+        total=_gpu_hours("total", total, price, sizes.total(), bool(simulated)),
         nodes=tuple(
-            _of_gpus(name, nodes[name], price, sizes[name], name in simulated)
+            _gpu_hours(name, nodes[name], price, sizes[name], name in simulated)
             for name in sorted({*nodes, *sizes})
         ),
-        users=tuple(_of_jobs(name, seconds, price) for name, seconds in sorted(users.items())),
+        users=tuple(_lent_hours(name, seconds, price) for name, seconds in sorted(users.items())),
         handback_times=tuple(_handback_times(handbacks)),
         handbacks=handbacks,
         complete=not gaps,
-        notes=(
-            *gaps,
-            *[f"Lent hours and hand-backs are only those of {caller.user}'s jobs."] * (not caller.admin),
-            *["These figures include simulated GPUs."] * bool(simulated),
-        ),
+        notes=tuple(notes),
     )
 
 
-def _of_jobs(name: str, seconds: _Seconds, price: float | None) -> Hours:
+def _lent_hours(name: str, seconds: _Seconds, price: float | None) -> Hours:
     useful = seconds["succeeded"] / 3600
     return Hours(
         name=name,
@@ -81,10 +70,10 @@ def _of_jobs(name: str, seconds: _Seconds, price: float | None) -> Hours:
     )
 
 
-def _of_gpus(name: str, seconds: _Seconds, price: float | None, gpus: int, simulated: bool) -> Hours:
+def _gpu_hours(name: str, seconds: _Seconds, price: float | None, gpus: int, simulated: bool) -> Hours:
     harvestable = seconds["harvestable"] / 3600
     return replace(
-        _of_jobs(name, seconds, price),
+        _lent_hours(name, seconds, price),
         gpus=gpus,
         simulated=simulated,
         idle_gpu_hours=seconds["idle"] / 3600 + harvestable,
@@ -139,12 +128,13 @@ def _gaps(timeline: Timeline, uses: Uses) -> Iterator[str]:
 
 
 def as_csv(report: Report) -> str:
-    """One table. `kind` says whether a row is the total, a node, a user or a hand-back."""
+    """The report as one table. The column `kind` says whether a row is the total, a node, a user or a hand-back."""
+    extra = ("at", "job_id", "job_name", "attempt", "user", "gpu_indices", "signal", "handback_seconds")
     text = io.StringIO()
-    writer = csv.DictWriter(text, ("kind", *Hours.__struct_fields__, *_HANDBACK_COLUMNS), lineterminator="\n")
+    writer = csv.DictWriter(text, ("kind", *Hours.__struct_fields__, *extra), lineterminator="\n")
     writer.writeheader()
     rows: list[dict[str, object]] = [
-        {"kind": kind, **dict(zip(Hours.__struct_fields__, astuple(it), strict=True))}
+        {"kind": kind, **asdict(it)}
         for kind, each in (("total", (report.total,)), ("node", report.nodes), ("user", report.users))
         for it in each
     ]
@@ -152,7 +142,7 @@ def as_csv(report: Report) -> str:
         at = datetime.fromtimestamp(it.at, UTC).isoformat(timespec="milliseconds")
         indices = " ".join(map(str, it.gpus))
         cells = (at, it.job_id, it.job_name, it.attempt, it.user, indices, it.signal, it.seconds)
-        named = dict(zip(_HANDBACK_COLUMNS, cells, strict=True))
+        named = dict(zip(extra, cells, strict=True))
         rows.append({"kind": "handback", "name": it.node, "gpus": len(it.gpus), **named})
     writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
     return text.getvalue()

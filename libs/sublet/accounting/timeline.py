@@ -1,4 +1,4 @@
-"""What each GPU was doing over a period, from the sensors' events. Leases are not events, and are not here."""
+"""What each GPU was doing over a period, from the sensors' events. Those do not include leases."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,12 +20,12 @@ class Stretch(NamedTuple):
 class Timeline(NamedTuple):
     since: float
     until: float
-    # By node and index. In order, and with no stretch for time of which nothing is known.
+    # By node and GPU index, in order. Time in which a GPU's state is unknown has no stretch.
     stretches: dict[Place, list[Stretch]]
     simulated_nodes: frozenset[str]
-    # When the oldest event that is kept came.
+    # The time of the oldest event that is kept.
     recorded_since: float
-    # How many GPUs were idle when they fell silent. Nobody knows how long that last stretch was.
+    # How many GPUs were idle when they stopped reporting. The length of that last stretch is unknown.
     cut_short: int
 
 
@@ -36,7 +36,7 @@ def of_fleet(
     until: float,
     recorded_since: float | None = None,
 ) -> Timeline:
-    """For a part of the fleet, give the whole's `recorded_since`."""
+    """Build the timeline. For only a part of the fleet, pass the whole fleet's `recorded_since`."""
     current = {(it.node, it.index): it for it in gpus}
     events: dict[Place, list[Transition]] = {place: [] for place in current}
     for event in transitions:
@@ -69,7 +69,7 @@ def of_fleet(
 def _stretches(
     events: Sequence[Transition], gpu: Gpu | None, recorded_since: float, now: float
 ) -> Iterator[Stretch]:
-    """The last event holds until now only if the GPU still reports: nobody knows when a silent one stopped."""
+    """Yield one GPU's stretches. If it no longer reports, the last is left out, since its end is unknown."""
     if gpu and gpu.state != "unknown":
         latest = Transition(gpu.node, gpu.index, now, gpu.unlent_state, gpu.idle_seconds)
         events = [*(events or [_unchanged_since(latest, recorded_since)]), latest]
@@ -85,7 +85,7 @@ def _stretches(
 
 
 def _unchanged_since(latest: Transition, recorded_since: float) -> Transition:
-    """A GPU of which no event is kept has been as it is for as long as any are, or as its idle clock allows."""
+    """Date a GPU's state when it has no events: from `recorded_since`, or when it became idle if that is later."""
     if latest.idle_seconds is None:
         return replace(latest, at=recorded_since)
     unchanged = min(latest.at - recorded_since, latest.idle_seconds)

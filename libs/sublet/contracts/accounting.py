@@ -1,4 +1,4 @@
-"""What GPUs did, and what lending came to. All hours are GPU-hours, and all times Unix seconds."""
+"""The savings report, and the history that it is made from. All hours are GPU-hours, and all times Unix seconds."""
 
 from typing import Literal
 
@@ -10,7 +10,7 @@ from sublet.contracts.leases import OwnerSignal
 
 
 class Hours(Struct, frozen=True, kw_only=True):
-    """Each of the first three includes the next. Useful and wasted hours are parts of the lent ones."""
+    """One row of the report. Idle hours include harvestable, which include lent, which include useful and wasted."""
 
     name: str
     # These are null for a user.
@@ -35,7 +35,7 @@ class Handback(Struct, frozen=True, kw_only=True):
     attempt: int
     user: str
     signal: OwnerSignal
-    # From the signal until the memory was back. Null if the node has not said so.
+    # From the signal until the memory was back. Null if the node has not confirmed that.
     seconds: float | None
 
 
@@ -70,7 +70,7 @@ UseOutcome = Literal["running", "succeeded", "evicted", "stopped"]
 
 
 class Transition(Struct, frozen=True, array_like=True):
-    """A GPU's event, in short."""
+    """A change of one GPU's state, in compact form."""
 
     node: str
     index: int
@@ -80,10 +80,10 @@ class Transition(Struct, frozen=True, array_like=True):
 
 
 class Use(Struct, frozen=True, array_like=True):
-    """An attempt's time on one node, in short."""
+    """The time that one attempt ran on one node, in compact form."""
 
     job_id: str
-    # Like the last two fields, given once for an attempt across nodes.
+    # For an attempt on several nodes, this and the last two fields are given only once.
     job_name: str | None
     attempt: int
     user: str
@@ -92,6 +92,6 @@ class Use(Struct, frozen=True, array_like=True):
     started_at: float
     ended_at: float | None
     outcome: UseOutcome
-    # Of an attempt across nodes, only on the node whose owner came back.
+    # For an attempt on several nodes, these are given on the node whose owner came back.
     owner_signal: OwnerSignal | None = None
     handback_seconds: float | None = None

@@ -1,4 +1,4 @@
-"""What commands print that no service sends: checks, members, `sublet top` and `sublet trace`."""
+"""Results that commands build themselves: checks, members, `sublet top` and `sublet trace`."""
 
 from typing import Literal
 
@@ -39,11 +39,11 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 
 class Span(Struct, frozen=True, kw_only=True):
-    """`forgotten` is the time before the oldest attempt that the record keeps."""
+    """One phase of a job. `forgotten` is the time before the oldest attempt that the job's record keeps."""
 
     phase: Phase
     attempt: int | None = None
-    # From the submission.
+    # When it began, counted from the job's submission.
     offset_seconds: float
     seconds: float
     ongoing: bool = False

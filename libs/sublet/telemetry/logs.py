@@ -4,9 +4,9 @@ import atexit
 import json
 import logging
 import logging.handlers
-import queue
 import time
 from datetime import UTC, datetime
+from queue import SimpleQueue
 
 _BACKLOG_RECORDS = 10_000
 _GATHER_SECONDS = 0.05
@@ -35,37 +35,33 @@ class _Formatter(logging.Formatter):
         return " ".join([*head.values(), *pairs])
 
 
-class _Handoff(logging.handlers.QueueHandler):
-    """Formats and writes in another thread, and drops records rather than wait for a stalled disk."""
+class _DroppingHandler(logging.handlers.QueueHandler):
+    """Queues records for the writer's thread, and drops them rather than wait for a stalled disk."""
 
-    def __init__(self, backlog: queue.SimpleQueue[logging.LogRecord]) -> None:
-        super().__init__(backlog)
-        self._backlog = backlog
+    queue: SimpleQueue[logging.LogRecord]
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._backlog.qsize() < _BACKLOG_RECORDS:
-            self._backlog.put(record)
+        if self.queue.qsize() < _BACKLOG_RECORDS:
+            self.queue.put(record)
 
 
 class _Writer(logging.handlers.QueueListener):
-    """Waking costs more than a line does, so it rests once it has caught up."""
+    """Formats and writes records. Waking costs more than a line does, so it sleeps once it has caught up."""
 
-    def __init__(self, backlog: queue.SimpleQueue[logging.LogRecord], handler: logging.Handler) -> None:
-        super().__init__(backlog, handler)
-        self._backlog = backlog
+    queue: SimpleQueue[logging.LogRecord]
 
     def handle(self, record: logging.LogRecord) -> None:
         super().handle(record)
-        if self._backlog.empty():
+        if self.queue.empty():
             time.sleep(_GATHER_SECONDS)
 
 
 def start(service: str, level: str, log_format: str) -> None:
     writer = logging.StreamHandler()
     writer.setFormatter(_Formatter(service, log_format == "json"))
-    backlog: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    backlog: SimpleQueue[logging.LogRecord] = SimpleQueue()
     listener = _Writer(backlog, writer)
     listener.start()
     atexit.register(listener.stop)
-    logging.basicConfig(level=level.upper(), handlers=[_Handoff(backlog)], force=True)
+    logging.basicConfig(level=level.upper(), handlers=[_DroppingHandler(backlog)], force=True)
     logging.captureWarnings(True)

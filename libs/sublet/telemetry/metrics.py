@@ -12,12 +12,12 @@ from prometheus_client import make_wsgi_app
 from sublet.host import tcp_listener
 
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
-_MOST_CONNECTIONS = 16
+_MAX_CONNECTIONS = 16
 _ACCEPT_AGAIN_SECONDS = 0.2
 
 
 class _Server(ThreadingMixIn, WSGIServer):
-    """Connections beyond a few wait in the kernel's queue, where they take none of the service's descriptors."""
+    """Accepts only a few connections at once. The rest wait in the kernel, and use no file descriptors."""
 
     daemon_threads = True
 
@@ -27,31 +27,31 @@ class _Server(ThreadingMixIn, WSGIServer):
         self.socket = sock
         self.server_name, self.server_port = sock.getsockname()[:2]
         self.setup_environ()
-        self._room = threading.Semaphore(_MOST_CONNECTIONS)
+        self._slots = threading.Semaphore(_MAX_CONNECTIONS)
 
     def get_request(self) -> tuple[socket.socket, Any]:
-        self._room.acquire()
+        self._slots.acquire()
         try:
             return super().get_request()
         except OSError:
-            self._room.release()
+            self._slots.release()
             time.sleep(_ACCEPT_AGAIN_SECONDS)  # with no descriptor to spare, it would otherwise spin
             raise
 
     def close_request(self, request: Any) -> None:
         super().close_request(request)
-        self._room.release()
+        self._slots.release()
 
 
 class _Handler(WSGIRequestHandler):
     timeout = 10
 
     def log_message(self, *_: object) -> None:
-        """A scrape is not news."""
+        """Scrapes are not logged."""
 
 
 def serve(host: str, port: int, token: str | None) -> str:
-    """Listen, on any free port if this one is taken. Beyond loopback the token is required. Returns the URL."""
+    """Serve metrics, on any free port if `port` is taken, and return the URL. Beyond loopback it needs the token."""
     token = tcp_listener.guard("metrics_host", host, token)
     metrics = make_wsgi_app()
 

@@ -32,9 +32,8 @@ class _ChosenIds(IdGenerator, threading.local):
 
 
 def _span_exporter() -> SpanExporter:
-    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get(
-        "OTEL_EXPORTER_OTLP_PROTOCOL"
-    )
+    general = os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or general
     if protocol != "grpc":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 
@@ -85,6 +84,6 @@ class Exporter:
         self._provider.shutdown()
 
     def _flush_briefly(self) -> None:
-        """The SDK retries a dead collector for many seconds, and a command must not wait for that."""
+        """Flush at exit, with a short wait, since the SDK retries a dead collector for many seconds."""
         self._flush.set()
         self._flusher.join(_EXIT_FLUSH_SECONDS)

@@ -1,4 +1,4 @@
-"""One trace per job.
+"""OpenTelemetry tracing, with one trace for each job.
 
 A span is recorded after the fact, from times and ids that the caller already has, so a span can
 begin in one process and be recorded by its replacement. A position in a trace is a W3C
@@ -40,9 +40,8 @@ def child(parent: str, key: str) -> str:
 def _exporter(service: str) -> "Exporter | None":
     choice = os.environ.get("OTEL_TRACES_EXPORTER", "").lower()
     endpoint = any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
-    if os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
-        return None
-    if "otlp" not in choice if choice else not endpoint:
+    wanted = "otlp" in choice if choice else endpoint
+    if not wanted or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return None
     from sublet.telemetry.otlp import Exporter
 

@@ -12,8 +12,10 @@ JsonFlag = Annotated[
     bool, Parameter(name="--json", help="Print JSON, errors included. SUBLET_JSON=1 does the same.")
 ]
 CommandWords = Annotated[str, Parameter(help="The program and its arguments, after `--`.")]
-ConfigFile = Annotated[Path | None, Parameter(metavar="FILE", help="Settings, in TOML or JSON.")]
-Gpus = Annotated[str | None, Parameter(metavar="LIST", help="Indices, like 0,1. Default: the whole node.")]
+ConfigFile = Annotated[Path | None, Parameter(metavar="FILE", help="A settings file, in TOML or JSON.")]
+Gpus = Annotated[
+    str | None, Parameter(metavar="LIST", help="GPU indices, like 0,1. Default: the whole node.")
+]
 Simulate = Annotated[
     int | None, Parameter(metavar="N", help="Use this many simulated GPUs, and no real ones.")
 ]

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-OWN_COMMAND = {
+# For each shell, what completes the user's own command after `--`.
+_OWN_COMMAND = {
     "bash": """
 _sublet_or_command() {
   local i
@@ -48,6 +49,5 @@ def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Parameter(help="
     For bash, add to ~/.bashrc: `source <(sublet completion bash)`
     """
     from sublet_cli import app
-    from sublet_cli.commands.completion import OWN_COMMAND
 
-    print(app.build().generate_completion(shell=shell) + OWN_COMMAND[shell])
+    print(app.build().generate_completion(shell=shell) + _OWN_COMMAND[shell])

@@ -1,4 +1,4 @@
-"""Commands that try placement on a record of owners' activity."""
+"""`sublet export-trace` and `sublet replay`, which try placement on a record of owners' activity."""
 
 import time
 from pathlib import Path
@@ -25,25 +25,27 @@ def _write(path: Path, text: str) -> None:
 
 
 def replay(
-    trace: Annotated[Path, Parameter(help="CSV, as from sublet export-trace.")],
+    trace: Annotated[Path, Parameter(help="When owners held their GPUs, in CSV from sublet export-trace.")],
     /,
     *,
-    policy: Annotated[PolicyName, Parameter(help="Which job gets which GPU.")] = "survival",
-    load: Annotated[float, Parameter(help="Guests' work on offer, over the idle GPU-hours.")] = 0.8,
+    policy: Annotated[
+        PolicyName, Parameter(help="The rule that decides which job gets which GPU.")
+    ] = "survival",
+    load: Annotated[float, Parameter(help="Work submitted, as a fraction of the idle GPU-hours.")] = 0.8,
     warmup: Annotated[
-        str, Parameter(metavar="DURATION", help="Only learn for this long, and score nothing.")
+        str, Parameter(metavar="DURATION", help="Learn from this much of the trace, and do not score it.")
     ] = "0",
-    seed: Annotated[int, Parameter(help="For the guests' arrivals.")] = 1,
-    declared: Annotated[Declared, Parameter(help="What jobs say of their lengths.")] = "exact",
+    seed: Annotated[int, Parameter(help="The seed for the jobs' random arrivals.")] = 1,
+    declared: Annotated[Declared, Parameter(help="What jobs declare about their run times.")] = "exact",
     idle_window: Annotated[
         str, Parameter(metavar="DURATION", help="How long a GPU must be idle before it is lent.")
     ] = "5m",
-    chart: Annotated[Path | None, Parameter(metavar="FILE.svg", help="Also draw it.")] = None,
+    chart: Annotated[Path | None, Parameter(metavar="FILE.svg", help="Also draw a chart.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """See what lending would yield on a trace. It needs no cluster.
+    """Simulate lending on a trace of owners' activity. It needs no cluster.
 
-    Guests of 10 minutes, 1 hour and 4 hours arrive at random, and are placed by the scheduler's own code.
+    Jobs of 10 minutes, 1 hour and 4 hours arrive at random, and are placed by the scheduler's own code.
     """
     from sublet_scheduler.placement.simulator import Settings, replay
 
@@ -71,7 +73,7 @@ def replay(
 
 
 async def export_trace(
-    file: Annotated[Path | None, Parameter(help="Default: standard output.")] = None,
+    file: Annotated[Path | None, Parameter(help="Where to write. Default: standard output.")] = None,
     /,
     *,
     since: Since = "30d",
@@ -83,4 +85,7 @@ async def export_trace(
     if not gpus:
         raise SubletError("no node has reported any GPUs yet; see: sublet status")
     text = owner_activity.as_csv(owner_activity.from_events(events, gpus, now - seconds, now))
-    _write(file, text) if file else print(text, end="")
+    if file:
+        _write(file, text)
+    else:
+        print(text, end="")

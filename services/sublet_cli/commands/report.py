@@ -1,4 +1,4 @@
-"""`sublet report`: what lending came to."""
+"""`sublet report`: the GPU-hours that were idle, lent and wasted."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from sublet.errors import SubletError
 from sublet_cli import output
 from sublet_cli.commands.arguments import JsonFlag, duration
 
-Since = Annotated[str, Parameter(metavar="DURATION", help="How far back. 30 days are kept.")]
+Since = Annotated[str, Parameter(metavar="DURATION", help="How far back to look. 30 days are kept.")]
 
 
 def period(since: str) -> float:
@@ -22,7 +22,7 @@ def period(since: str) -> float:
 async def report(
     *,
     since: Since = "7d",
-    price: Annotated[float | None, Parameter(help="Of one GPU-hour, in any currency.")] = None,
+    price: Annotated[float | None, Parameter(help="The price of one GPU-hour, in any currency.")] = None,
     csv: Annotated[bool, Parameter(help="Print CSV, with every hand-back.")] = False,
     json: JsonFlag = False,
 ) -> None:

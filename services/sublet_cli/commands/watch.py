@@ -16,7 +16,7 @@ from sublet_cli.commands.arguments import JsonFlag, duration
 from sublet_cli.commands.jobs import JobId
 
 _SHORTEST_INTERVAL_SECONDS = 0.1
-# What a frame may fill when no terminal sets its size.
+# The size of a frame when the output is not a terminal.
 _PAGE = os.terminal_size((140, 120))
 
 
@@ -29,16 +29,16 @@ async def top(
 ) -> None:
     """Watch the GPUs and the queue, live. Press q to leave.
 
-    It shows each GPU if they fit, else each node, else each model and the GPUs in trouble.
+    It shows each GPU if they all fit. If not, it shows each node, or else each model and the unhealthy GPUs.
 
     Parameters
     ----------
     node
-        Only the GPUs of nodes with such a name, like gpu1 or 'rack2-*'.
+        Show only the GPUs of nodes whose names match, like gpu1 or 'rack2-*'.
     interval
-        Between readings. A large fleet or a slow scheduler is read less often.
+        The time between readings. A large fleet or a slow scheduler is read less often.
     once
-        Print one frame. So does --json, or output that is not a terminal.
+        Print one frame and exit, as it also does with --json, or when the output is not a terminal.
     """
     from sublet_cli.render import tables
     from sublet_cli.top import frame

@@ -19,9 +19,8 @@ class Screen:
         self._began = time.monotonic()
 
     def say(self, text: str, style: str = "") -> None:
-        self._console.print(
-            Text.assemble((f"{time.monotonic() - self._began:4.1f}s  ", "dim"), (text, style))
-        )
+        elapsed = f"{time.monotonic() - self._began:4.1f}s  "
+        self._console.print(Text.assemble((elapsed, "dim"), (text, style)))
 
     def print(self, text: str, style: str = "") -> None:
         self._console.print(Text(text, style))
@@ -31,19 +30,14 @@ class Screen:
             [gpu.index, f"{(gpu.memory_used_bytes or 0) / 2**30:.0f} GiB", state(gpu.state), gpu.reason]
             for gpu in gpus
         )
-        job_rows = (
-            [
-                job.id,
-                job.name,
-                state(job.state),
-                " then ".join(str(it.gpus[0]) for it in job.attempts) or None,
-                progress.get(job.id),
-            ]
-            for job in jobs
-        )
         parts: list[RenderableType] = [
             Text(),
             table(["SIMULATED GPU", "MEMORY", "STATE", "REASON"], gpu_rows),
         ]
-        parts += [Text(), table(["JOB", "NAME", "STATE", "GPU", "OUTPUT"], job_rows)] if jobs else []
+        job_rows = []
+        for job in jobs:
+            ran_on = " then ".join(str(it.gpus[0]) for it in job.attempts)
+            job_rows.append([job.id, job.name, state(job.state), ran_on or None, progress.get(job.id)])
+        if jobs:
+            parts += [Text(), table(["JOB", "NAME", "STATE", "GPU", "OUTPUT"], job_rows)]
         self.live.update(Group(*parts), refresh=True)

@@ -50,7 +50,7 @@ class Story:
         self._progress: dict[str, str] = {}
 
     async def play(self) -> list[str]:
-        """Returns the summary."""
+        """Run the demo, and return the lines of its summary."""
         say = self._screen.say
         await self._until(lambda: all(gpu.state == "harvestable" for gpu in self._gpus))
         say(f"Found {len(self._gpus)} idle GPUs, and watched them for the idle window.")
@@ -58,9 +58,8 @@ class Story:
         work = [sys.executable, "-P", "-m", "sublet_cli.demo.work"]
         async with asyncio.TaskGroup() as readers:
             for rate in _LEARNING_RATES:
-                readers.create_task(
-                    self._read(await self._client.submit([*work, str(rate)], name=f"lr={rate}"))
-                )
+                job_id = await self._client.submit([*work, str(rate)], name=f"lr={rate}")
+                readers.create_task(self._follow_progress(job_id))
             await self._until(lambda: self._epoch() >= 20)
             evicted_id = self._gpus[_OWNERS_GPU].job_id
             say(f"The owner of GPU {_OWNERS_GPU} returns, and claims it from job {evicted_id}.", "magenta")
@@ -105,12 +104,13 @@ class Story:
             f"{format_duration(seconds['preempted'])} lost to the eviction",
         ]
 
-    async def _read(self, job_id: str) -> None:
-        async with aclosing(self._client.watch(job_id)) as news:
-            async for item in news:
+    async def _follow_progress(self, job_id: str) -> None:
+        async with aclosing(self._client.watch(job_id)) as updates:
+            async for item in updates:
                 if isinstance(item, LogChunk) and item.stream == "stdout":
-                    whole = [line for line in item.text.splitlines() if line.startswith("epoch ")]
-                    self._progress.update({job_id: whole[-1]} if whole else {})
+                    for line in item.text.splitlines():
+                        if line.startswith("epoch "):
+                            self._progress[job_id] = line
 
     async def _until(self, happened: Callable[[], bool]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""`sublet claim`: take the GPUs back, then become the owner's command."""
+"""`sublet claim`: take the GPUs back, then replace this process with the owner's command."""
 
 import sys
 
@@ -7,12 +7,12 @@ from sublet.host import processes
 from sublet.owner.claim import DEFAULT_TIMEOUT_SECONDS, claim
 from sublet.units import parse_duration
 
-# As `env` and `timeout` do when it is they that fail, not the command.
+# The exit code that `env` and `timeout` use when they fail themselves, and never run the command.
 EXIT_NOT_RUN = 125
 
 
 def run(command: list[str], gpus: str | None, timeout: float, strict: bool) -> int:
-    """Returns only if the command did not run."""
+    """Claim the GPUs and run the command. Returns an exit code only if the command did not run."""
     try:
         held = claim(gpus, timeout=timeout, strict=strict).acquire(across_exec=True)
     except ClaimError as error:
@@ -26,7 +26,7 @@ def run(command: list[str], gpus: str | None, timeout: float, strict: bool) -> i
 
 
 def run_if_plain(arguments: list[str]) -> int | None:
-    """Run a well-formed command line. None leaves help and mistakes to the full parser."""
+    """Run a well-formed command line. Returns None for help and for mistakes, which the full parser handles."""
     if "--" not in arguments[:-1]:
         return None
     split = arguments.index("--")

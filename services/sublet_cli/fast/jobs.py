@@ -1,4 +1,4 @@
-"""`sublet jobs`. People run it again and again, so in its plain forms it starts without the parser."""
+"""`sublet jobs`. People run it often, so with no flag but `--json` it starts without the parser."""
 
 import asyncio
 from collections.abc import Iterable

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable
 from html import escape
-from typing import TYPE_CHECKING
 
 from sublet.console import inert
 from sublet.contracts.placement import Replay
 from sublet.units import format_duration
 from sublet_cli.render.report import gpu_hours
-
-if TYPE_CHECKING:
-    from sublet_scheduler.placement.simulator import Course
+from sublet_scheduler.placement.simulator import Course
 
 GREY, BLUE, ORANGE = "#b8bec7", "#2a6fc9", "#e07b00"
 
@@ -29,7 +26,7 @@ def picture(width: int, height: int, title: str, parts: Iterable[str]) -> str:
     return "\n".join([head, box(0, 0, width, height, "white"), heading, *parts, "</svg>\n"])
 
 
-def replay(name: str, result: Replay, course: "Course") -> str:
+def replay(name: str, result: Replay, course: Course) -> str:
     left, top, width, height = 64, 72, 860, 300
     layers = (
         ("held by owners", course.owner, GREY),
@@ -46,17 +43,16 @@ def replay(name: str, result: Replay, course: "Course") -> str:
             for at, it in enumerate(levels)
         ]
 
-    for place, (label, seconds, colour) in enumerate(layers):
+    for legend_x, (label, seconds, colour) in zip((0, 150, 410), layers, strict=True):
         ceiling = [below + it / course.step for below, it in zip(floor, seconds, strict=True)]
         parts.append(f'<polygon points="{" ".join(points(ceiling) + points(floor)[::-1])}" fill="{colour}"/>')
-        parts += [box(x := left + (0, 150, 410)[place], 44, 12, 12, colour), text(x + 18, 55, label)]
+        parts += [box(left + legend_x, 44, 12, 12, colour), text(left + legend_x + 18, 55, label)]
         floor = ceiling
     parts += [box(left + 640, 44, 12, 12, "#f3f4f6"), text(left + 658, 55, "unused")]
     for quarter in range(5):
-        parts.append(
-            text(left - 8, top + height * (1 - quarter / 4) + 4, f"{result.gpus * quarter / 4:,.7g}", "end")
-        )
-        when = format_duration(result.hours * 900 * quarter) if quarter else "0"
+        gpus = f"{result.gpus * quarter / 4:,.7g}"
+        parts.append(text(left - 8, top + height * (1 - quarter / 4) + 4, gpus, "end"))
+        when = format_duration(result.hours * 3600 * quarter / 4) if quarter else "0"
         parts.append(text(left + width * quarter / 4, top + height + 18, when, "middle"))
     parts.append(text(left + width / 2, top + height + 40, "GPUs, against time since the warm-up", "middle"))
     return picture(960, 430, f"{name}: {result.policy} at load {result.load:g}", parts)

@@ -1,7 +1,7 @@
-"""A job's record as a run of spans.
+"""Turns a job's record into consecutive spans, for `sublet trace`.
 
 The record's times come from the scheduler's clock and from each node's, which may disagree. So each span
-is measured by itself and laid after the last: none is negative, and time spent running is the node's own.
+is measured alone and placed after the previous one. None is negative, and running time is by the node's clock.
 """
 
 from sublet.contracts.base import trace_id
@@ -43,18 +43,14 @@ def of(job: Job, now: float) -> Lifecycle:
             add("queued", it.number, since or it.granted_at, it.granted_at)
         end = f"{it.status}: {it.detail}" if it.ended_at else ""
         if it.started_at is None:
-            add("starting", it.number, it.granted_at, it.ended_at, f"on {it.place}" + (end and f"; {end}"))
+            detail = f"on {it.place}; {end}" if end else f"on {it.place}"
+            add("starting", it.number, it.granted_at, it.ended_at, detail)
         else:
             add("starting", it.number, it.granted_at, it.started_at, f"on {it.place}")
             add("running", it.number, it.started_at, it.ended_at, end)
         if it.handback_seconds is not None:
-            add(
-                "hand-back",
-                it.number,
-                0,
-                it.handback_seconds,
-                f"after {_SIGNALS.get(it.owner_signal or '', 'an owner came')}",
-            )
+            cause = _SIGNALS.get(it.owner_signal or "", "an owner came")
+            add("hand-back", it.number, 0, it.handback_seconds, f"after {cause}")
         since = it.ended_at
     if since is not None and not (job.attempts and job.ended_at == since):
         add("queued", None, since, job.ended_at, job.reason)

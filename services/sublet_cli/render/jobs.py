@@ -19,25 +19,26 @@ _COMMAND_COLUMNS = 32
 
 
 def _ran_for(attempt: Attempt) -> str | None:
-    return (
-        format_duration((attempt.ended_at or time.time()) - attempt.started_at)
-        if attempt.started_at
-        else None
-    )
+    if not attempt.started_at:
+        return None
+    return format_duration((attempt.ended_at or time.time()) - attempt.started_at)
 
 
 def job_name(job: Job) -> str:
-    return job.name or " ".join([job.command[0].rpartition("/")[2], *job.command[1:]] if job.command else "-")
+    if job.name or not job.command:
+        return job.name or "-"
+    return " ".join([job.command[0].rpartition("/")[2], *job.command[1:]])
 
 
 def job_row(job: Job) -> list[object]:
     name = Text(inert(job_name(job)))
     name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
     last = job.attempts[-1] if job.attempts else None
+    never_tried = None if job.array else 0  # an array's tasks have tries, and it has none of its own
     return [
         f"{job.id}[{job.array.size}]" if job.array else job.id,
         state(job.state),
-        last.number if last else None if job.array else 0,
+        last.number if last else never_tried,
         _ran_for(last) if last else None,
         name,
         job.reason,
@@ -110,13 +111,8 @@ def plan_table(plan: Plan) -> list[Table | str]:
 
 def _attempt_row(attempt: Attempt) -> list[object]:
     back = f"; handed back in {format_duration(attempt.handback_seconds)}" if attempt.handback_seconds else ""
-    return [
-        attempt.number,
-        state(attempt.status),
-        _ran_for(attempt),
-        attempt.place,
-        attempt.detail + back or None,
-    ]
+    end = attempt.detail + back
+    return [attempt.number, state(attempt.status), _ran_for(attempt), attempt.place, end or None]
 
 
 def explanation_parts(why: Explanation) -> list[Table | str]:

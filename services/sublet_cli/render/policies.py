@@ -1,4 +1,4 @@
-"""Policies, violations and a user's standing, as text for a person."""
+"""Policies, violations and the limits on a user, as text for a person."""
 
 import time
 from typing import Any
@@ -14,9 +14,8 @@ from sublet_policy.engine import describe
 def parts(data: Any, view: str) -> list[Table | str]:
     match data:
         case [Policy(), *_]:
-            return [
-                table(["POLICY", "FOR", "HOSTS", "RULE"], ([*_policy(it), describe.rule(it)] for it in data))
-            ]
+            rules = ([*_policy(it), describe.rule(it)] for it in data)
+            return [table(["POLICY", "FOR", "HOSTS", "RULE"], rules)]
         case Policies(policies=[_, *_]):
             rows = (
                 [*_policy(it.policy), it.hosts_reporting, describe.rule(it.policy)] for it in data.policies
@@ -61,9 +60,8 @@ def _held(it: Held) -> list[object]:
 
 def _standing(standing: Standing) -> list[Table | str]:
     held = table(["WHERE", "LIMITS", "FOR", "POLICIES", "STATUS"], map(_held, standing.limits))
-    findings = table(
-        ["POLICY", "HOST", "FINDING"], ([it.policy, it.host, it.reason] for it in standing.findings)
-    )
+    rows = ([it.policy, it.host, it.reason] for it in standing.findings)
+    findings = table(["POLICY", "HOST", "FINDING"], rows)
     return [
         held if standing.limits else f"no limit holds on {standing.user}",
         *(["", findings] if standing.findings else ["no policy is in force"]),

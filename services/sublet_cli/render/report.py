@@ -5,24 +5,26 @@ from rich.table import Table
 from sublet.contracts.accounting import Hours, Report
 from sublet.contracts.placement import Replay
 from sublet.units import format_duration, plural
-from sublet_cli.render.tables import date_and_time, table
+from sublet_cli.render.tables import comma_separated, date_and_time, table
 
 
 def parts(report: Report) -> list[Table | str]:
     priced = report.price is not None
     # A cluster that is minutes old has only thousandths of an hour to show.
-    places = 1 if (idle := report.total.idle_gpu_hours or 0) >= 100 else 2 if idle >= 1 else 4
+    idle_hours = report.total.idle_gpu_hours or 0
+    places = 1 if idle_hours >= 100 else 2 if idle_hours >= 1 else 4
 
     def lending(it: Hours) -> list[str]:
         hours = (it.lent_gpu_hours, it.useful_gpu_hours, it.wasted_gpu_hours)
-        return [*(f"{value:,.{places}f}" for value in hours), *[f"{it.useful_value or 0:,.2f}"] * priced]
+        cells = [f"{value:,.{places}f}" for value in hours]
+        return [*cells, f"{it.useful_value or 0:,.2f}"] if priced else cells
 
     def node(it: Hours) -> list[object]:
         idle = (f"{value or 0:,.{places}f}" for value in (it.idle_gpu_hours, it.harvestable_gpu_hours))
         label = " (simulated)" if it.simulated and it is not report.total else ""
         return [it.name + label, it.gpus, *idle, *lending(it)]
 
-    lent = ["LENT", "USEFUL", "WASTED", *["SAVED"] * priced]
+    lent = ["LENT", "USEFUL", "WASTED", "SAVED"] if priced else ["LENT", "USEFUL", "WASTED"]
     sections: list[Table | str] = [
         f"GPU-hours from {date_and_time(report.since)} to {date_and_time(report.until)}",
         table(["NODE", "GPUS", "IDLE", "HARVESTABLE", *lent], map(node, (*report.nodes, report.total))),
@@ -31,29 +33,21 @@ def parts(report: Report) -> list[Table | str]:
         sections.append(table(["USER", *lent], ([it.name, *lending(it)] for it in report.users)))
     sections += _handbacks(report) if report.handbacks else ["No owner had to take a GPU back from a guest."]
     spaced: list[Table | str] = [part for section in sections for part in ("", section)][1:]
-    closing = list(report.notes)
+    if priced or report.notes:
+        spaced.append("")
     if priced:
-        closing.insert(
-            0,
+        spaced.append(
             f"At {report.price:,.2f} a GPU-hour, useful work saved {report.total.useful_value:,.2f}. "
-            f"All the harvestable hours were worth {report.total.harvestable_value:,.2f}.",
+            f"All the harvestable hours were worth {report.total.harvestable_value:,.2f}."
         )
-    return [*spaced, *[""] * bool(closing), *closing]
+    return [*spaced, *report.notes]
 
 
 def _handbacks(report: Report) -> list[Table]:
-    each = (
-        [
-            date_and_time(it.at),
-            it.node,
-            ",".join(map(str, it.gpus)),
-            it.job_id,
-            it.user,
-            it.signal,
-            _took(it.seconds),
-        ]
-        for it in report.handbacks
-    )
+    each = []
+    for it in report.handbacks:
+        gpus = comma_separated(it.gpus)
+        each.append([date_and_time(it.at), it.node, gpus, it.job_id, it.user, it.signal, _took(it.seconds)])
     summed = (
         [it.signal, it.count, _took(it.median_seconds), _took(it.slowest_seconds)]
         for it in report.handback_times

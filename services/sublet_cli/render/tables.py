@@ -1,4 +1,4 @@
-"""Tables and the cells that all of them use."""
+"""Builds and prints tables, and formats the cells that many of them share."""
 
 import sys
 import time
@@ -13,43 +13,29 @@ from rich.text import Text
 from sublet.console import inert
 from sublet.units import format_duration
 
-COLOURS = {
-    "harvestable": "green",
-    "succeeded": "green",
-    "released": "green",
-    "ok": "green",
-    "passed": "green",
-    "suspect": "yellow",
-    "could_not_run": "yellow",
-    "warn": "yellow",
-    "leased": "cyan",
-    "running": "cyan",
-    "idle": "yellow",
-    "queued": "yellow",
-    "preempted": "yellow",
-    "busy": "magenta",
-    "claimed": "magenta",
+_COLOURS = {
+    **dict.fromkeys(["harvestable", "succeeded", "released", "ok", "passed"], "green"),
+    **dict.fromkeys(["suspect", "could_not_run", "warn", "idle", "queued", "preempted"], "yellow"),
+    **dict.fromkeys(["leased", "running"], "cyan"),
+    **dict.fromkeys(["busy", "claimed"], "magenta"),
     "cancelled": "dim",
 }
 _LEAST_WRAPPED_COLUMNS = 12
 
 
 def state(word: str) -> Text:
-    return Text(word, COLOURS.get(word, "red"))
+    return Text(word, _COLOURS.get(word, "red"))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """Only the last column wraps. Cells are text, never markup."""
+    """Build a table in which only the last column wraps. Cells are text, never markup."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
-    cells = [
-        [cell if isinstance(cell, Text) else Text("-" if cell is None else inert(str(cell))) for cell in row]
-        for row in rows
-    ]
     for heading in headings[:-1]:
         grid.add_column(heading, no_wrap=True)
     grid.add_column(headings[-1], overflow="fold")
-    for row in cells:
-        grid.add_row(*row)
+    for row in rows:
+        cells = (it if isinstance(it, Text) else Text("-" if it is None else inert(str(it))) for it in row)
+        grid.add_row(*cells)
     return grid
 
 
@@ -61,7 +47,7 @@ def put(part: RenderableType, width_in_a_file: int = 10_000) -> None:
 
 
 def _laid_out(grid: Table, console: Console) -> Iterator[Segment]:
-    """Rich's own layout takes seconds over a large fleet, and on a narrow terminal cuts figures and drops columns."""
+    """Lay a table out. Rich takes seconds over a large fleet, and cuts figures and columns on a narrow terminal."""
     columns = [[Text(str(it.header), "bold"), *cast(Iterable[Text], it.cells)] for it in grid.columns]
     widths = [max(cell.cell_len for cell in column) + 2 for column in columns[:-1]]
     room = console.width - sum(widths)

@@ -16,30 +16,25 @@ _BARS = {
 }
 # The columns before the bars, and the gaps.
 _FIXED_COLUMNS = 27
-_BAR_COLUMNS = (12, 60)
+_MIN_BAR_COLUMNS, _MAX_BAR_COLUMNS = 12, 60
 
 
 def draw(life: Lifecycle, width: int) -> Group:
-    columns = max(_BAR_COLUMNS[0], min((width - _FIXED_COLUMNS) * 9 // 20, _BAR_COLUMNS[1]))
+    columns = max(_MIN_BAR_COLUMNS, min((width - _FIXED_COLUMNS) * 9 // 20, _MAX_BAR_COLUMNS))
     whole = max(it.offset_seconds + it.seconds for it in life.spans)
     axis = "0" + format_duration(whole).rjust(columns - 1)
-    rows = (
-        [
-            it.attempt,
-            it.phase,
-            format_duration(it.seconds) + "+" * it.ongoing,
-            _bar(it, columns / whole if whole else 0, columns),
-            it.detail,
-        ]
-        for it in life.spans
-    )
+    rows = []
+    for it in life.spans:
+        length = format_duration(it.seconds) + ("+" if it.ongoing else "")
+        bar = _bar(it, columns / whole if whole else 0, columns)
+        rows.append([it.attempt, it.phase, length, bar, it.detail])
     took = format_duration(life.seconds) + (" so far" if life.spans[-1].ongoing else " in all")
     heading = Text.assemble(f"job {life.id}: ", state(life.state), f", {took}; trace {life.trace_id}")
     return Group(heading, Text(), table(["TRY", "PHASE", "TIME", axis, "DETAIL"], rows))
 
 
 def _bar(span: Span, per_second: float, columns: int) -> Text:
-    """However short a span is, it gets one column."""
+    """Draw one span's bar, which is at least one column wide."""
     start = min(round(span.offset_seconds * per_second), columns - 1)
     end = round((span.offset_seconds + span.seconds) * per_second)
     mark, colour = _BARS[span.phase]

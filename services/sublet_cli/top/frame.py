@@ -14,7 +14,7 @@ from sublet.contracts.jobs import Job
 from sublet.units import format_duration, plural
 from sublet_cli.render.fleet import gpu_row
 from sublet_cli.render.jobs import job_name
-from sublet_cli.render.tables import state, table
+from sublet_cli.render.tables import comma_separated, state, table
 
 MARKS: dict[GpuState, str] = {
     "busy": "#",
@@ -29,15 +29,16 @@ _NAME_COLUMNS = 20
 _BAR_COLUMNS = 40
 _WIDE_COLUMNS = 110
 
-_Part = tuple[RenderableType, int]  # with its height
+_Part = tuple[RenderableType, int]  # a part of the frame, and its height
 
 
 def draw(view: Overview, width: int, height: int, lost: str | None = None) -> Group:
-    """`lost` is why the cluster cannot be read any more."""
-    head = [*_warning(view, lost), _heading(view), *_packed(_legend(view.gpus), width), Text()]
+    """Draw a frame. `lost` is the error, if the cluster can no longer be read."""
+    head = [*_warning(view, lost), _heading(view), *_wrap(_legend(view.gpus), width), Text()]
     room = height - len(head) - 2  # less the gap, and the jobs' tally
     jobs = len(view.running) + len(view.queued)
-    fleet = _fleet(view.gpus, width, max(room - min(jobs and jobs + 1, room // 2), 2))
+    job_lines = min(jobs + 1 if jobs else 0, room // 2)
+    fleet = _fleet(view.gpus, width, max(room - job_lines, 2))
     queue = _queue(view, width, room - sum(lines for _, lines in fleet))
     return Group(*head, *(part for part, _ in fleet), Text(), *queue)
 
@@ -51,11 +52,11 @@ def _line(text: str | Text, style: str = "", columns: int | None = None) -> Text
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> _Part:
-    """With one line for each row."""
+    """A table in which no row wraps."""
     return table(headings, ([*row[:-1], _line(str(row[-1]))] for row in rows)), len(rows) + 1
 
 
-def _packed(cells: Sequence[Text], width: int) -> list[Text]:
+def _wrap(cells: Sequence[Text], width: int) -> list[Text]:
     lines: list[Text] = []
     used = width
     for cell in cells:
@@ -68,7 +69,7 @@ def _packed(cells: Sequence[Text], width: int) -> list[Text]:
     return lines
 
 
-def _by(key: Callable[[Gpu], str], gpus: Iterable[Gpu]) -> dict[str, list[Gpu]]:
+def _group_by(key: Callable[[Gpu], str], gpus: Iterable[Gpu]) -> dict[str, list[Gpu]]:
     groups = defaultdict(list)
     for gpu in gpus:
         groups[key(gpu)].append(gpu)
@@ -112,31 +113,28 @@ def _fleet(gpus: Sequence[Gpu], width: int, room: int) -> list[_Part]:
             headings, rows = [*headings[:2], *headings[3:]], [[*row[:2], *row[3:]] for row in rows]
         return [_table(headings, rows)]
     parts = _nodes(gpus, width, room) or _models(gpus, width, room)
-    return parts + _troubles(gpus, room - sum(lines for _, lines in parts))
+    return parts + _unhealthy(gpus, room - sum(lines for _, lines in parts))
 
 
 def _nodes(gpus: Sequence[Gpu], width: int, room: int) -> list[_Part]:
-    """Nothing, if they do not fit."""
-    nodes = {inert(name): its for name, its in _by(lambda it: it.node, gpus).items()}
+    """Show each node's GPUs as marks. Returns nothing if the nodes do not fit."""
+    nodes = {inert(name): its for name, its in _group_by(lambda it: it.node, gpus).items()}
     name_columns, most = max(map(len, nodes)), max(map(len, nodes.values()))
     if len(nodes) > (width + 2) // (name_columns + most + 3) * room:
         return []
-    cells = [
-        Text.assemble(
-            name.ljust(name_columns + 1), *(_marks(it.state) for it in its), " " * (most - len(its))
-        )
-        for name, its in nodes.items()
-    ]
-    return [(line, 1) for line in _packed(cells, width)]
+    cells = []
+    for name, its in nodes.items():
+        marks = (_marks(it.state) for it in its)
+        cells.append(Text.assemble(name.ljust(name_columns + 1), *marks, " " * (most - len(its))))
+    return [(line, 1) for line in _wrap(cells, width)]
 
 
 def _models(gpus: Sequence[Gpu], width: int, room: int) -> list[_Part]:
-    models = _by(lambda it: (it.model or "unread").removeprefix("NVIDIA "), gpus)
+    models = _group_by(lambda it: (it.model or "unread").removeprefix("NVIDIA "), gpus)
     kept = sorted(models.items(), key=lambda it: -len(it[1]))
     if len(kept) > (most := max(room // 2, 1)):
-        kept[most - 1 :] = [
-            (f"{len(kept) - most + 1} other models", [gpu for _, its in kept[most - 1 :] for gpu in its])
-        ]
+        others = kept[most - 1 :]
+        kept[most - 1 :] = [(f"{len(others)} other models", [gpu for _, its in others for gpu in its])]
     columns = max(min(width - _NAME_COLUMNS - 30, _BAR_COLUMNS), len(MARKS))
     rows = []
     for model, its in kept:
@@ -145,40 +143,36 @@ def _models(gpus: Sequence[Gpu], width: int, room: int) -> list[_Part]:
         while sum(sizes.values()) != columns:
             sizes[max(sizes, key=sizes.__getitem__)] += 1 if sum(sizes.values()) < columns else -1
         bar = Text.assemble(*(_marks(it, size) for it, size in sizes.items()))
-        rows.append(
-            [_line(model, columns=_NAME_COLUMNS), len(its), bar, counts["leased"], counts["harvestable"]]
-        )
+        name = _line(model, columns=_NAME_COLUMNS)
+        rows.append([name, len(its), bar, counts["leased"], counts["harvestable"]])
     return [_table(["MODEL", "GPUS", "STATES (for nodes: --node)", "LEASED", "HARVESTABLE"], rows)]
 
 
-def _troubles(gpus: Sequence[Gpu], room: int) -> list[_Part]:
-    troubled = sorted((it for it in gpus if it.state in ("quarantined", "unknown")), key=lambda it: it.state)
-    groups = list(_by(lambda it: f"{it.node} {it.state}", troubled).values())
+def _unhealthy(gpus: Sequence[Gpu], room: int) -> list[_Part]:
+    unhealthy = sorted((it for it in gpus if it.state in ("quarantined", "unknown")), key=lambda it: it.state)
+    groups = list(_group_by(lambda it: f"{it.node} {it.state}", unhealthy).values())
     if not groups or room < 4:
         return []
     shown = groups if len(groups) <= room - 2 else groups[: room - 3]
-    rows = [
-        [
-            _line(its[0].node, columns=_NAME_COLUMNS),
-            _line(",".join(str(it.index) for it in its), columns=15),
-            state(its[0].state),
-            its[0].reason,
-        ]
-        for its in shown
-    ]
+    rows = []
+    for its in shown:
+        indices = _line(comma_separated(it.index for it in its), columns=15)
+        rows.append([_line(its[0].node, columns=_NAME_COLUMNS), indices, state(its[0].state), its[0].reason])
     parts = [(Text(), 1), _table(["NODE", "GPUS", "STATE", "REASON"], rows)]
     if left_out := sum(map(len, groups[len(shown) :])):
         parts.append((_line(f"and {plural(left_out, 'GPU')} more; see: sublet health", "dim"), 1))
     return parts
 
 
+def _count(jobs: Sequence[Job], more: bool) -> str:
+    return f"{len(jobs)}+" if more else str(len(jobs))
+
+
 def _queue(view: Overview, width: int, room: int) -> list[RenderableType]:
     running, queued = view.running, view.queued
     if not (running or queued):
         return [_line("no job is running or queued", "bold")]
-    tally = (
-        f"jobs: {len(running)}{'+' * view.more_running} running, {len(queued)}{'+' * view.more_queued} queued"
-    )
+    tally = f"jobs: {_count(running, view.more_running)} running, {_count(queued, view.more_queued)} queued"
     rows = max(room - 1, 0)
     first = min(len(running), max(rows - len(queued), (rows + 1) // 2))
     shown = [*running[::-1][:first], *queued[::-1][: rows - first]]
