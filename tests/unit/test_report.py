@@ -1,5 +1,6 @@
 """The report's sums, and the scheduler's pages of attempts."""
 
+import msgspec
 from msgspec.structs import replace
 
 from sublet.accounting import report, timeline
@@ -125,3 +126,12 @@ def test_a_lane_covers_the_whole_period_however_often_or_seldom_its_gpu_changed(
     assert (often[0], often[-1][1]) == ((1000 * HOUR, 1009 * HOUR, "quarantined", ""), 10_000 * HOUR)
     assert len(often) == 1000
     assert seldom == [(0, 10_000 * HOUR, "busy", "")]
+
+
+def test_a_hand_back_with_a_newer_node_s_signal_is_counted():
+    sent = Uses((Use("1", None, 1, "alice", "n", (0,), 0, HOUR, "evicted", "telepathy", 0.5),))
+    result = report.build(
+        timeline.of_fleet([], [], 0, HOUR), msgspec.json.decode(encode(sent), type=Uses), ADMIN
+    )
+    assert [(it.signal, it.count) for it in result.handback_times] == [("telepathy", 1)]
+    assert msgspec.json.decode(encode(result), type=type(result)) == result

@@ -102,7 +102,8 @@ def _handbacks(uses: Uses, since: float) -> tuple[Handback, ...]:
 
 
 def _handback_times(handbacks: Sequence[Handback]) -> Iterator[HandbackTimes]:
-    for signal in get_args(OwnerSignal):
+    # A newer node may give a signal that this version does not know.
+    for signal in dict.fromkeys([*get_args(OwnerSignal), *(it.signal for it in handbacks)]):
         if own := [it.seconds for it in handbacks if it.signal == signal]:
             times = [it for it in own if it is not None]
             yield HandbackTimes(

@@ -7,6 +7,7 @@ from msgspec import Struct
 from sublet.contracts.base import Versioned
 from sublet.contracts.gpus import GpuState
 from sublet.contracts.leases import OwnerSignal
+from sublet.contracts.open_enum import Open
 
 
 class Hours(Struct, frozen=True, kw_only=True):
@@ -34,13 +35,13 @@ class Handback(Struct, frozen=True, kw_only=True):
     job_name: str | None
     attempt: int
     user: str
-    signal: OwnerSignal
+    signal: Open[OwnerSignal]
     # From the signal until the memory was back. Null if the node has not confirmed that.
     seconds: float | None
 
 
 class HandbackTimes(Struct, frozen=True, kw_only=True):
-    signal: OwnerSignal
+    signal: Open[OwnerSignal]
     count: int
     unconfirmed: int
     median_seconds: float | None
@@ -93,5 +94,5 @@ class Use(Struct, frozen=True, array_like=True):
     ended_at: float | None
     outcome: UseOutcome
     # For an attempt on several nodes, these are given on the node whose owner came back.
-    owner_signal: OwnerSignal | None = None
+    owner_signal: Open[OwnerSignal] | None = None
     handback_seconds: float | None = None
