@@ -26,8 +26,8 @@ from sublet.host.event_loop import first_of, in_thread
 from sublet_supervisor import log_files
 
 _STOP_SECONDS = 5
-# A warden lifts its limits as it stops, with a call to systemd for each.
-_LIFT_SECONDS = 45
+# A warden needs longer, since it lifts each of its limits with a call to systemd.
+_WARDEN_STOP_SECONDS = 45
 _LAST_LINES_SECONDS = 1
 _MAX_RESTART_DELAY_SECONDS = 5
 # The section of the settings that has each HTTP service's `listen`. The others listen only for metrics.
@@ -74,8 +74,8 @@ class Child(ABC):
                 reader, writer = os.pipe()
                 pipe_ends.callback(os.close, writer)
                 self._log_copy = in_thread(partial(log_files.copy, reader, self.log))
-                inherited = [reader] * self.holds_log_reader
-            # In a session of its own, Ctrl-C does not reach it: the supervisor chooses the order.
+                inherited = [reader] if self.holds_log_reader else []
+            # A session of its own keeps Ctrl-C from the child, so that the supervisor chooses the order of stopping.
             self.process = await asyncio.create_subprocess_exec(
                 *command,
                 stdin=subprocess.PIPE,
@@ -105,10 +105,10 @@ class Child(ABC):
                 await asyncio.wait_for(self.process.wait(), self.stop_seconds)
             except TimeoutError:
                 self.signal(signal.SIGKILL)
-                with suppress(TimeoutError):  # a call into the driver can outlast even that
+                with suppress(TimeoutError):  # a process that hangs in the GPU driver outlasts SIGKILL
                     await asyncio.wait_for(self.process.wait(), _STOP_SECONDS)
 
-    async def last_words(self) -> str:
+    async def exit_message(self) -> str:
         return f"{self.name} exited" + (f"; see {self.log}" if self.log else "")
 
     def describe(self, node: str | None) -> Service:
@@ -124,62 +124,62 @@ class Child(ABC):
 
 
 class SubletService(Child):
-    """One of Sublet's own. `sublet.daemon.main` is the other half of this."""
+    """One of Sublet's services. `sublet.daemon.main` reads its start-up message, and reports when it is ready."""
 
     holds_log_reader = False
 
     def __init__(
-        self, name: str, orders: StartupMessage, log: Path | None, guests_grace_seconds: float
+        self, name: str, startup: StartupMessage, log: Path | None, guests_grace_seconds: float
     ) -> None:
         super().__init__(name, log)
         self.url: str | None = None
         # The port to listen on in place of the configured one. A restart keeps the port that it had.
         self.port: int | None = None
-        self._orders = orders
+        self._startup = startup
         self._error: str | None = None
         if name == "executor":
             self.stop_seconds += guests_grace_seconds
         elif name == "warden":
-            self.stop_seconds = _LIFT_SECONDS
+            self.stop_seconds = _WARDEN_STOP_SECONDS
 
     async def start(self) -> None:
         # With -P, a file in the working folder cannot stand in for a module.
         package = "sublet_node_api" if self.name == "api" else f"sublet_{self.name}"
         process = await self.spawn([sys.executable, "-P", "-m", package])
         assert process.stdin
-        process.stdin.write(encode(self._orders_with_port()))
+        process.stdin.write(encode(self._startup_with_port()))
         process.stdin.close()
-        news = await self._hear()
-        if "metrics_url" not in news:
+        report = await self._read_report()
+        if "metrics_url" not in report:
             await process.wait()
-            raise SubletError(await self.last_words())
-        self.metrics_url, self.url = news["metrics_url"], news.get("url")
+            raise SubletError(await self.exit_message())
+        self.metrics_url, self.url = report["metrics_url"], report.get("url")
         self.port = urlsplit(self.metrics_url).port
 
-    def _orders_with_port(self) -> StartupMessage:
+    def _startup_with_port(self) -> StartupMessage:
         if not self.port:
-            return self._orders
-        config = json.loads(self._orders.config_json)
+            return self._startup
+        config = json.loads(self._startup.config_json)
         if section := _HTTP_SECTIONS.get(self.name):
             config[section]["listen"] = (
                 f"{tcp_listener.split_address(config[section]['listen'])[0]}:{self.port}"
             )
         else:
             config["ports"][self.name] = self.port
-        return replace(self._orders, config_json=json.dumps(config))
+        return replace(self._startup, config_json=json.dumps(config))
 
-    async def last_words(self) -> str:
-        await self._hear()
-        return self._error or await super().last_words()
+    async def exit_message(self) -> str:
+        await self._read_report()
+        return self._error or await super().exit_message()
 
-    async def _hear(self) -> dict[str, str]:
+    async def _read_report(self) -> dict[str, str]:
         assert self.process
         assert self.process.stdout
         async for line in self.process.stdout:
             if line.startswith(b'{"'):
-                news: dict[str, str] = json.loads(line)
-                self._error = news.get("error")
-                return news
+                report: dict[str, str] = json.loads(line)
+                self._error = report.get("error")
+                return report
         return {}
 
 
@@ -199,7 +199,7 @@ class Supervisor:
                 start.cancel()
 
     async def run(
-        self, bring_up: Callable[[], Awaitable[None]], *minders: Callable[[], Coroutine[Any, Any, None]]
+        self, bring_up: Callable[[], Awaitable[None]], *watchers: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
         """Bring everything up, and keep it up until a signal. A second signal does not wait for guests."""
         stopping = asyncio.Event()
@@ -213,7 +213,7 @@ class Supervisor:
 
         async def serve() -> None:
             await bring_up()
-            await first_of(*map(_keep_minding, minders), *map(self._keep_alive, self.children))
+            await first_of(*map(_retry_after_os_errors, watchers), *map(self._keep_alive, self.children))
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
@@ -236,7 +236,7 @@ class Supervisor:
                 await child.stop()
                 raise SubletError(f"cannot start {child.name}: {error}") from None
             except SubletError:
-                # One that was killed on its way up has said nothing against the settings.
+                # A child that was killed while starting is tried again. Any other failure is its own.
                 process = child.process
                 if not (process and process is not earlier and process.returncode == -signal.SIGKILL):
                     raise
@@ -250,31 +250,31 @@ class Supervisor:
             started_at = loop.time()
             code = await child.process.wait()
             if code == EXIT_FOR_GOOD:
-                raise SubletError(await child.last_words())
+                raise SubletError(await child.exit_message())
             child.ready = False
             child.restarts += 1
             self._on_change()
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             say(f"{child.name} {how}; starting it again" + (f" (log: {child.log})" if child.log else ""))
-            delay = 0.0 if loop.time() - started_at > 2 else _longer(delay)
+            delay = 0.0 if loop.time() - started_at > 2 else _back_off(delay)
             while not child.ready:
                 await asyncio.sleep(delay)
                 try:
                     await self._start(child)
                 except SubletError as error:
                     say(str(error))
-                    delay = _longer(delay)
+                    delay = _back_off(delay)
 
 
-def _longer(delay: float) -> float:
+def _back_off(delay: float) -> float:
     return min(max(delay * 2, 0.1), _MAX_RESTART_DELAY_SECONDS)
 
 
-async def _keep_minding(minder: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """A lost file or a lack of descriptors in a minder must not stop every service."""
+async def _retry_after_os_errors(watcher: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """A lost file or a lack of descriptors in a watcher must not stop every service."""
     while True:
         try:
-            return await minder()
+            return await watcher()
         except OSError as error:
             say(f"{error}; trying again")
         await asyncio.sleep(_MAX_RESTART_DELAY_SECONDS)

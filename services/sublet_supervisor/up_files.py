@@ -27,7 +27,7 @@ _OWN_NAMES = {"broker", "connect", "logs", "node", "ports", "secrets", "services
 
 
 class Secrets(Versioned, frozen=True):
-    """Kept from one run to the next, so that a saved URL or token goes on working."""
+    """The passwords and the token. They last from run to run, so that a saved URL or token goes on working."""
 
     hub: str
     node: str
@@ -69,7 +69,7 @@ class UpFiles:
             self._lock.hold()
             for private in ("broker", "logs"):
                 (state / private).mkdir(0o700, exist_ok=True)
-            self._withdraw()
+            self._remove_running_files()
         except BlockingIOError:
             raise SubletError(
                 f"a cluster is already running in {state}; use it, or give another --state"
@@ -85,8 +85,11 @@ class UpFiles:
         self.earlier_ports = (self._ports_file.read() or Ports({})).ports
 
     def secret_paths(self) -> tuple[str, ...]:
-        """What a sandbox hides. A file that is made again would show, so that is the whole folder too,
-        unless the user keeps other things in it."""
+        """The paths that a sandbox hides.
+
+        A file that is written again would reappear there, so the whole folder is hidden too, unless the user keeps
+        other things in it.
+        """
         shared = any(name.partition(".")[0] not in _OWN_NAMES for name in os.listdir(self._state))
         private = (self._state / name for name in (SECRETS_FILE, "broker", "logs", paths.CONNECT_FILE))
         return tuple(map(str, private if shared else (self._state, *private)))
@@ -109,7 +112,7 @@ class UpFiles:
         """Remove the files that say that a cluster runs."""
         with self._writing, suppress(OSError):
             self._closed = True
-            self._withdraw()
+            self._remove_running_files()
 
     def _write(self, contents: Contents) -> Sequence[str]:
         status, ports, connection = contents
@@ -134,6 +137,6 @@ class UpFiles:
                     problems.append(f"cannot use {error.filename or self._state}: {error.strerror}")
         return problems
 
-    def _withdraw(self) -> None:
+    def _remove_running_files(self) -> None:
         for file in (self._connect_file, self._services_file):
             file.path.unlink(missing_ok=True)

@@ -104,7 +104,7 @@ def _call(*command: str, cwd: str | None = None) -> str:
 
 
 def from_debian(suite: str) -> bytes:
-    """Through apt, which checks the signatures, with lists of its own so that it needs no root."""
+    """Fetch Debian's nats-server with apt, which checks the signatures. Private lists let it run without root."""
     sources = _call("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)")
     release = platform.freedesktop_os_release().get("VERSION_CODENAME", "")
     listed = [line.split() for line in sources.splitlines()]
@@ -116,7 +116,7 @@ def from_debian(suite: str) -> bytes:
             Path(scratch, folder).mkdir(parents=True)
         Path(scratch, "status").touch()
         Path(scratch, "sources.list").write_text(f"deb [signed-by={_DEBIAN_KEYRING}] {mirror} {suite} main\n")
-        # Read after the system's settings, so that proxies still apply and its update hooks do not run.
+        # apt reads this after the system's settings, so that proxies still apply and its update hooks do not run.
         Path(scratch, "apt.conf").write_text(
             f'Dir::Etc::sourcelist "{scratch}/sources.list"; Dir::Etc::sourceparts "{scratch}/parts";\n'
             f'Dir::State::lists "{scratch}/lists"; Dir::State::status "{scratch}/status";\n'

@@ -1,4 +1,4 @@
-"""The store of one broker of three.
+"""Watching the store of one broker of three for damage.
 
 A server does not copy from the others what its own files have lost, and may even be elected to lead with what is
 left. It does copy everything into an empty store. So a damaged store is refused, or else put aside whole.
@@ -13,7 +13,7 @@ from sublet.bus.connection import Bus
 from sublet.bus.streams import JOURNAL, SUBMISSIONS
 from sublet.errors import SubletError
 from sublet.host.event_loop import in_thread
-from sublet_supervisor.broker.single_store import LOOK_AGAIN_SECONDS, LOOKS_TO_CONFIRM, marks_file
+from sublet_supervisor.broker.single_store import CHECKS_TO_CONFIRM, RECHECK_SECONDS, marks_file
 from sublet_supervisor.broker.store_check import Marks
 from sublet_supervisor.broker.store_files import StoreFiles
 from sublet_supervisor.supervisor import say
@@ -21,7 +21,7 @@ from sublet_supervisor.write_failures import WriteFailures
 
 
 class ReplicaStore:
-    """Its marks hold only the sizes of all its files, and those that are damaged."""
+    """A replica's `Marks` hold only the size of each file, and the names of the damaged ones."""
 
     def __init__(self, path: Path, folder: Path) -> None:
         self.path = path
@@ -46,25 +46,25 @@ class ReplicaStore:
         self._marks = Marks()
         say(f"{cause}; copying everything from the other brokers, after which you can remove {aside}")
 
-    async def begin(self) -> None:
-        # Sizes that were left in the file would be held against a store that has since moved on.
+    async def before_start(self) -> None:
+        # Clear the saved sizes. After a crash they would be out of date, and a sound store would seem damaged.
         await self._marks_file.save(Marks())
         self._marks = Marks()
         await in_thread(self._files.begin_watch)
 
-    async def look(self, _: Bus) -> Path | None:
-        for _look in range(LOOKS_TO_CONFIRM):
+    async def find_damage(self, _: Bus) -> Path | None:
+        for _attempt in range(CHECKS_TO_CONFIRM):
             if not (damaged := await in_thread(partial(self._files.broken, (JOURNAL, SUBMISSIONS)))):
                 return None
-            await asyncio.sleep(LOOK_AGAIN_SECONDS)
+            await asyncio.sleep(RECHECK_SECONDS)
         names = {str((self._files.root / it).relative_to(self._data)) for it in damaged}
         self._marks = Marks(damaged=frozenset(names))
         return self._data / min(names)
 
-    async def last_look(self, bus: Bus) -> None:
-        await self.look(bus)
+    async def before_stop(self, bus: Bus) -> None:
+        await self.find_damage(bus)
 
-    async def stopped(self) -> None:
+    async def after_stop(self) -> None:
         self._marks = Marks(sizes=await in_thread(self._sizes), damaged=self._marks.damaged)
         with WriteFailures().reported():
             await self._marks_file.save(self._marks)

@@ -1,4 +1,4 @@
-"""Keeps a broker's accounts as the fleet's roster has them."""
+"""Keeps a broker's accounts in step with the fleet's roster of users and nodes."""
 
 import asyncio
 from contextlib import suppress
@@ -19,8 +19,8 @@ from sublet_supervisor.broker.server import Broker
 from sublet_supervisor.supervisor import say
 from sublet_supervisor.write_failures import WriteFailures
 
-_LOOK_SECONDS = 2
-_NOBODY = Roster((), revision=-1)
+_CHECK_SECONDS = 2
+_LOST_ROSTER = Roster((), revision=-1)
 
 
 class RosterFollower:
@@ -32,10 +32,10 @@ class RosterFollower:
         self._kept = StateFile(
             store / ROSTER_FILE, Roster, SetAside("the roster is taken from the fleet"), indented=True
         )
-        self._trouble = WriteFailures()
+        self._write_failures = WriteFailures()
         # In a store that has been used, the first roster could let in somebody who has since been removed.
         is_new = not (store / "jetstream").exists()
-        self.roster = self._kept.read() or (self._first() if is_new else _NOBODY)
+        self.roster = self._kept.read() or (self._first() if is_new else _LOST_ROSTER)
 
     async def follow(self, broker: Broker) -> None:
         async def session(bus: Bus) -> None:
@@ -44,12 +44,12 @@ class RosterFollower:
             await bus.subscribe(ROSTER_SUBJECT, lambda _: changed.set())
             while True:
                 newest = await self._newest(bus)
-                with self._trouble.reported():
+                with self._write_failures.reported():
                     await self._kept.save(newest)
                     if newest != self.roster:
                         await broker.admit(newest.members)
                         self.roster = newest
-                await pause(changed, _LOOK_SECONDS)
+                await pause(changed, _CHECK_SECONDS)
 
         await stay_connected(broker.hub, "broker's roster", session, quietly=True)
 
@@ -57,14 +57,14 @@ class RosterFollower:
         return credentials.read(self._first_file, Roster)
 
     async def _newest(self, bus: Bus) -> Roster:
-        """The fleet's, unless this broker's own is newer. Then that is stored in its place."""
+        """The roster in the stream. If this broker's own copy is newer, that is stored there and returned."""
         streams = Streams(bus)
         sequence = await streams.last_sequence(ROSTER)
         last = await streams.last(ROSTER, ROSTER_SUBJECT)
         if last and (stored := msgspec.json.decode(last[1], type=Roster)).revision >= self.roster.revision:
             return stored
         own = self.roster
-        if own is _NOBODY:
+        if own is _LOST_ROSTER:
             own = self._first()
             say(
                 f"{self._kept.path} and the fleet's roster are both lost; users and nodes are again as in {self._first_file}"

@@ -1,4 +1,4 @@
-"""A nats-server under the supervisor."""
+"""Starting, configuring, watching and stopping a nats-server."""
 
 import asyncio
 import json
@@ -25,7 +25,7 @@ from sublet_supervisor.write_failures import WriteFailures
 
 ANY_PORT = -1
 _ROOM_TO_RESTART_BYTES = 4 * 2**20
-_LOOK_SECONDS = 1.0
+_CHECK_SECONDS = 1.0
 _ANSWER_SECONDS = 3.0
 
 
@@ -46,10 +46,10 @@ class Broker(Child):
     ) -> None:
         super().__init__("nats", log)
         self.settings = settings
-        # A personal cluster's first start takes any free port if it has to. After that, everyone knows the port.
+        # Whether it may take another port if its own is in use. Only the first start of `sublet up` may.
         self.may_move = False
-        # Whether it goes on without acknowledged jobs that the store has lost. A lone one does on a restart, since a
-        # scheduler then has them in memory.
+        # Whether it starts although the store has lost acknowledged jobs. A single broker does so when it is
+        # restarted, since the running scheduler has those jobs in memory.
         self.accept_loss = False
         self._program = program
         self._members = roster.members
@@ -58,11 +58,11 @@ class Broker(Child):
         self._relay: asyncio.Task[None] | None = None
         self._stopping = asyncio.Lock()
         self._writing = threading.Lock()
-        self._trouble = WriteFailures()
+        self._write_failures = WriteFailures()
 
     @property
     def hub(self) -> Credentials:
-        """For this server alone."""
+        """The hub account's credentials, with this server as the only address."""
         return _hub_of(self.settings)
 
     async def start(self) -> None:
@@ -74,13 +74,13 @@ class Broker(Child):
             await self._check(self._store)
         else:
             await self._store.check(self.accept_loss)
-        await self._store.begin()
+        await self._store.before_start()
         port = await self._listen(await in_thread(self._write_config), self.settings.port)
         if port is None and self.may_move:
             self.settings = replace(self.settings, port=ANY_PORT)
             port = await self._listen(await in_thread(self._write_config), ANY_PORT)
         if port is None:
-            raise SubletError(await self.last_words())
+            raise SubletError(await self.exit_message())
         self.settings = replace(self.settings, port=port)
         self.may_move, self.accept_loss = False, isinstance(self._store, SingleStore)
         await self._start_relay()
@@ -94,16 +94,16 @@ class Broker(Child):
                 with suppress(TimeoutError, SubletError, OSError):
                     async with asyncio.timeout(_ANSWER_SECONDS):
                         bus = await until_stopped.enter_async_context(
-                            connected(self.hub, "broker's last look")
+                            connected(self.hub, "broker's last check")
                         )
                         if await self._is_storing(bus):
-                            await self._store.last_look(bus)
+                            await self._store.before_stop(bus)
             await super().stop()
             if was_serving:
                 with suppress(TimeoutError, OSError):
-                    await asyncio.wait_for(self._store.stopped(), _ANSWER_SECONDS)
+                    await asyncio.wait_for(self._store.after_stop(), _ANSWER_SECONDS)
 
-    async def last_words(self) -> str:
+    async def exit_message(self) -> str:
         await self.log_written()
         lines = []
         with suppress(OSError):
@@ -120,10 +120,10 @@ class Broker(Child):
                 if (cause := await self._why_restart(bus)) and self._has_room():
                     say(f"{cause}; restarting the broker")
                     restart.set()
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_CHECK_SECONDS)
 
         while True:
-            await first_of(stay_connected(self.hub, "broker's minder", watch, quietly=True), restart.wait())
+            await first_of(stay_connected(self.hub, "broker's watcher", watch, quietly=True), restart.wait())
             restart.clear()
             await self.stop()
 
@@ -140,30 +140,30 @@ class Broker(Child):
         if not await self._is_storing(bus):
             return "the broker stopped storing after a failed write, and its disk has room"
         with suppress(SubletError, OSError):
-            if damaged := await self._store.look(bus):
+            if damaged := await self._store.find_damage(bus):
                 return f"{damaged} is damaged"
         return None
 
     async def _is_storing(self, bus: Bus) -> bool:
-        """After a failed write, the server's account of its streams cannot be trusted either."""
+        """False after a failed write. What the server then reports of its streams cannot be trusted."""
         return all(it.storing for it in await server_info.survey(bus) if it.name == self.settings.name)
 
     def _has_room(self) -> bool:
-        """Without it, the server would not start again."""
+        """Whether the disk has the room that the server needs to start again."""
         try:
             return shutil.disk_usage(self._store.path).free > _ROOM_TO_RESTART_BYTES
         except OSError:
             return False
 
     async def _check(self, store: SingleStore) -> None:
-        """On a server of its own, so that nothing is acknowledged before the store is known to be sound."""
+        """Check the store on a private server, so that nothing is acknowledged until it is known to be sound."""
         if (check := await store.prepare_check()) is None:
             return
         private = replace(self.settings, listen="127.0.0.1", port=ANY_PORT, hub=replace(self.hub, ca=None))
         config = await in_thread(partial(self._write, "check.conf", private, ()))
         try:
             if (port := await self._listen(config, ANY_PORT)) is None:
-                raise SubletError(await self.last_words())
+                raise SubletError(await self.exit_message())
             async with connected(_hub_of(replace(private, port=port)), "store check") as bus:
                 await store.settle(check, bus, self.accept_loss)
         finally:
@@ -182,7 +182,7 @@ class Broker(Child):
         await pause(started, _ANSWER_SECONDS)
 
     async def _keep_config(self) -> None:
-        with self._trouble.reported():
+        with self._write_failures.reported():
             await in_thread(self._write_config)
 
     def _write_config(self) -> Path:
@@ -208,7 +208,7 @@ class Broker(Child):
         for old in folder.glob("*.ports"):
             await in_thread(partial(old.unlink, missing_ok=True))
         process = await self.spawn([str(self._program), "-c", str(config), "--ports_file_dir", str(folder)])
-        # It writes this file once it listens. Connecting would not tell it from another program.
+        # The server writes this file once it listens. A test connection might reach another program instead.
         while process.returncode is None:
             with suppress(StopIteration, OSError, ValueError, KeyError):
                 text = next(folder.glob("*.ports")).read_bytes()

@@ -1,4 +1,4 @@
-"""A lone broker's store, as its supervisor looks after it. docs/recovery.md says what a user sees."""
+"""Watching the store of a single broker for damage. docs/recovery.md says what a user sees."""
 
 import asyncio
 from contextlib import suppress
@@ -18,12 +18,12 @@ from sublet_supervisor.broker.store_files import StoreFiles
 from sublet_supervisor.supervisor import say
 from sublet_supervisor.write_failures import WriteFailures
 
-LOOKS_TO_CONFIRM = 3
-LOOK_AGAIN_SECONDS = 0.1
+CHECKS_TO_CONFIRM = 3
+RECHECK_SECONDS = 0.1
 
 
 def marks_file(store: Path, folder: Path) -> StateFile[Marks]:
-    """It is beside the store where that folder is Sublet's to write, so that the loss of the whole store shows too."""
+    """The file of `Marks`. Where Sublet may write beside the store it goes there, so it outlasts the store."""
     return StateFile(
         (folder if store.parent == folder else store) / "stored.json",
         Marks,
@@ -37,7 +37,7 @@ class SingleStore:
         self._files = StoreFiles(path)
         self._marks_file = marks_file(path, folder)
         self._marks = self._marks_file.read() or Marks()
-        self._trouble = WriteFailures()
+        self._write_failures = WriteFailures()
 
     async def prepare_check(self) -> StoreCheck | None:
         """Call this while the server is stopped. None if there is nothing to check."""
@@ -57,29 +57,23 @@ class SingleStore:
             raise SubletError("\n".join([*check.losses, advice]))
         self._marks = marks
         if check.losses:
-            say(
-                "; ".join(
-                    [
-                        *map(str.strip, check.losses),
-                        "but a scheduler that is still running puts back every job that it knew",
-                    ]
-                )
-            )
+            losses = "; ".join(loss.strip() for loss in check.losses)
+            say(f"{losses}; but a scheduler that is still running puts back every job that it knew")
         for note in check.notes:
             say(note)
 
-    async def begin(self) -> None:
-        """Call this just before the server starts for everyone."""
+    async def before_start(self) -> None:
+        """Call this just before the server starts to accept clients."""
         await in_thread(self._files.begin_watch)
         await self._save_marks()
 
-    async def look(self, bus: Bus) -> Path | None:
-        """Advance the marks. Returns a file of the running server's that is damaged, if there is one."""
+    async def find_damage(self, bus: Bus) -> Path | None:
+        """Bring the marks up to date, and return a damaged file of the running server, if it has one."""
         damaged = await self._advance(bus)
         await self._save_marks()
         return self._files.root / min(damaged) if damaged else None
 
-    async def last_look(self, bus: Bus) -> None:
+    async def before_stop(self, bus: Bus) -> None:
         """Call this just before the server stops, and keep the connection open until it has."""
 
         def count(_: object) -> None:
@@ -89,23 +83,23 @@ class SingleStore:
         damaged = await self._advance(bus)
         self._marks = replace(self._marks, sizes=self._files.sizes(), damaged=frozenset(damaged))
 
-    async def stopped(self) -> None:
+    async def after_stop(self) -> None:
         await self._save_marks()
 
     async def _save_marks(self) -> None:
-        with self._trouble.reported():
+        with self._write_failures.reported():
             await self._marks_file.save(self._marks)
 
     async def _advance(self, bus: Bus) -> set[str]:
         streams = Streams(bus)
-        for _ in range(LOOKS_TO_CONFIRM):
+        for _ in range(CHECKS_TO_CONFIRM):
             found = await streams.extents()
             marked = self._marks.streams.items()
             behind = {name: it for name, it in marked if found.get(name, Extent()).last < it.last}
             damaged = behind.keys() | await in_thread(partial(self._files.damaged, found))
             if not damaged:
                 break
-            await asyncio.sleep(LOOK_AGAIN_SECONDS)
+            await asyncio.sleep(RECHECK_SECONDS)
         head = self._marks.journal
         if JOURNAL not in behind and found.get(JOURNAL, Extent()).messages:
             # If the last message cannot be read, it may have held a change.

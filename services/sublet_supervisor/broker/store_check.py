@@ -1,4 +1,4 @@
-"""Finding what a lone broker's store has lost, and making it fit to use again.
+"""Finding what a single broker's store has lost, and making it fit to use again.
 
 nats-server drops what it cannot read and starts anyway, and may then give out the same sequence numbers again.
 So its supervisor keeps `Marks` outside the streams, and compares the store with them before any client is let in.
@@ -22,7 +22,7 @@ from sublet.contracts.journal import Head
 from sublet_scheduler.journal import Journal, Replayed, decode
 from sublet_supervisor.broker.store_files import StoreFiles
 
-# Reading these through at each start would take too long, so the server's index is trusted unless a file has changed.
+# Streams that are too large to read at each start. The server's index is trusted unless a file has changed.
 _LARGE = (names.LOGS, names.CHECKPOINTS, names.GPU_EVENTS)
 _RANGES_SHOWN = 10
 _CONSEQUENCES = {
@@ -38,14 +38,14 @@ _CONSEQUENCES = {
 
 
 class Marks(Versioned, frozen=True):
-    """How far the store had got. It is at most a second behind while the broker runs."""
+    """The last known position of each stream. While the broker runs, this is at most a second old."""
 
     streams: dict[str, Extent] = {}
     journal: Head | None = None
     # A job that is missing up to this id has been reported already.
     checked_until: int = 0
-    # The rest is set as the server stops: each block's size, the blocks that were seen to be damaged, and at most
-    # how many submissions came after the last look.
+    # The rest is set as the server stops: each block's size, the blocks that were seen to be damaged, and an upper
+    # bound on the number of submissions that came after the last check.
     sizes: dict[str, int] = {}
     damaged: frozenset[str] = frozenset()
     late_submissions: int = 0
@@ -57,7 +57,7 @@ async def journal_head(streams: Streams) -> Head | None:
 
 
 def _as_text(ranges: Sequence[tuple[int, int]]) -> str:
-    """Like `3, 7-9`."""
+    """Ranges of ids as text, like `3, 7-9`."""
     shown = [f"{first}" if first == last else f"{first}-{last}" for first, last in ranges[-_RANGES_SHOWN:]]
     return ", ".join(shown) + (" and earlier ones" if len(ranges) > _RANGES_SHOWN else "")
 
@@ -75,7 +75,7 @@ def _listed(ids: Iterable[int]) -> str:
 
 
 def _recounted(jobs: dict[str, Job]) -> dict[str, Job]:
-    """An unfinished array's counts are made to fit the tasks whose records are left, or it would never finish."""
+    """Count each unfinished array's tasks again from the records that are left, or it would never finish."""
     tasks = Counter((job.array_id, job.state) for job in jobs.values())
     for job in [*jobs.values()]:
         if job.array and not job.finished:
@@ -87,10 +87,10 @@ def _recounted(jobs: dict[str, Job]) -> dict[str, Job]:
 
 
 class StoreCheck:
-    """Make it while the server is stopped. Then call `examine` and `mend` on a server that nobody else can reach."""
+    """One check of the store. Make it while the server is stopped, then call `examine` and `mend` on a private one."""
 
     def __init__(self, files: StoreFiles, marks: Marks) -> None:
-        # Acknowledged jobs and outcomes that are gone, and lesser damage. Each is a sentence.
+        # Sentences for the admin: `losses` are acknowledged jobs or outcomes that are gone, and `notes` lesser damage.
         self.losses: list[str] = []
         self.notes: list[str] = []
         self._files = files
@@ -128,7 +128,7 @@ class StoreCheck:
                 await streams.drop_before(stream, marked.last + 1)
         if self._salvaged:
             await streams.ensure(JOURNAL)
-            # Under the last leader's name, so that it comes before any standby with what it has in memory.
+            # Write under the last leader's name, so that it leads again and puts back what it has in memory.
             leader = self._marks.journal.leader if self._marks.journal else ""
             await Journal(bus, streams, leader, await streams.last_sequence(JOURNAL)).replace_all(
                 self._salvaged
@@ -141,7 +141,7 @@ class StoreCheck:
         )
 
     async def _use_up_lost_ids(self, bus: Bus) -> None:
-        """The last lost id always gets a message, so that the scheduler learns how far the ids have got."""
+        """Keep lost ids from being given out again. The last one gets a message, so the scheduler learns of it."""
         streams, stored = Streams(bus), self._found.get(SUBMISSIONS, Extent())
         if stored.last < self._last_id:
             unread = stored.messages and stored.last > self._last_read

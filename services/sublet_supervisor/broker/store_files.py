@@ -1,4 +1,4 @@
-"""The files in which nats-server keeps its streams, looked at from outside.
+"""The files in which nats-server keeps its streams, read without the server.
 
 A running server does not notice that one was removed or cut short. It goes on acknowledging messages that it
 will not find at its next start. These checks only say where to look: the server's own checksums decide what is lost.
@@ -40,18 +40,18 @@ def _whole_until(block: Path, start: int) -> int:
 
 
 class StoreFiles:
-    """A block's name here is its path under the folder of streams, like JOURNAL/msgs/1.blk."""
+    """The blocks of all streams. A block is named by its path under `root`, like JOURNAL/msgs/1.blk."""
 
     def __init__(self, store: Path) -> None:
         self.root = store / "jetstream" / logins.HUB / "streams"
-        # How far each block was whole at the last look.
+        # How far each block was whole at the last check.
         self._whole: dict[str, int] = {}
 
     def streams(self) -> set[str]:
         return {path.name for path in self.root.glob("[!.]*/")}
 
     def sizes(self, stream: str = "*") -> dict[str, int]:
-        """In the order in which a stream's blocks were written."""
+        """Each block's size, in the order in which a stream's blocks were written."""
         sizes = {}
         for path in self.root.glob(f"{stream}/msgs/*.blk"):
             with suppress(FileNotFoundError):
@@ -68,7 +68,7 @@ class StoreFiles:
         return {name for name, size in last if _whole_until(self.root / name, 0) < size}
 
     def remove(self, stream: str, names: Iterable[str]) -> None:
-        """For the files that the server can make again."""
+        """Remove files of a stream that the server can make again."""
         for name in names:
             (self.root / stream / name).unlink(missing_ok=True)
 
@@ -76,11 +76,11 @@ class StoreFiles:
         self._whole = self.sizes()
 
     def damaged(self, extents: Mapping[str, Extent]) -> set[str]:
-        """What does not fit a running server's account of its streams. Look again: it may be in mid-write."""
+        """Blocks that do not match what a running server reports. Check twice, since it may be in mid-write."""
         return {name for stream, it in extents.items() for name in self._damaged_in(stream, it.size_bytes)}
 
     def broken(self, streams: Iterable[str]) -> set[str]:
-        """As `damaged`, with no account from the server. It finds only what the server's own work never looks like."""
+        """Like `damaged`, without the server's report. It finds only states that the server itself never leaves."""
         found = set()
         for stream in streams:
             sizes = self.sizes(stream)
