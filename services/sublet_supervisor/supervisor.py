@@ -14,14 +14,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
 from sublet import console
 from sublet.contracts.base import encode
 from sublet.contracts.scheduler_api import Service
 from sublet.daemon.main import EXIT_FOR_GOOD, StartupMessage
 from sublet.errors import SubletError
-from sublet.host import processes, tcp_listener
+from sublet.host import processes
 from sublet.host.event_loop import first_of, in_thread
 from sublet_supervisor import log_files
 
@@ -30,8 +28,6 @@ _STOP_SECONDS = 5
 _WARDEN_STOP_SECONDS = 45
 _LAST_LINES_SECONDS = 1
 _MAX_RESTART_DELAY_SECONDS = 5
-# The section of the settings that has each HTTP service's `listen`. The others listen only for metrics.
-_HTTP_SECTIONS = {"api": "node", "gateway": "gateway"}
 
 
 def say(text: str) -> None:
@@ -147,7 +143,9 @@ class SubletService(Child):
         package = "sublet_node_api" if self.name == "api" else f"sublet_{self.name}"
         process = await self.spawn([sys.executable, "-P", "-m", package])
         assert process.stdin
-        process.stdin.write(encode(self._startup_with_port()))
+        process.stdin.write(
+            encode(self._startup.with_port(self.name, self.port) if self.port else self._startup)
+        )
         process.stdin.close()
         report = await self._read_report()
         if "metrics_url" not in report:
@@ -155,18 +153,6 @@ class SubletService(Child):
             raise SubletError(await self.exit_message())
         self.metrics_url, self.url = report["metrics_url"], report.get("url")
         self.port = urlsplit(self.metrics_url).port
-
-    def _startup_with_port(self) -> StartupMessage:
-        if not self.port:
-            return self._startup
-        config = json.loads(self._startup.config_json)
-        if section := _HTTP_SECTIONS.get(self.name):
-            config[section]["listen"] = (
-                f"{tcp_listener.split_address(config[section]['listen'])[0]}:{self.port}"
-            )
-        else:
-            config["ports"][self.name] = self.port
-        return replace(self._startup, config_json=json.dumps(config))
 
     async def exit_message(self) -> str:
         await self._read_report()

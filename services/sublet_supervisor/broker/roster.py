@@ -4,14 +4,13 @@ import asyncio
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from sublet.auth import credentials
 from sublet.bus.connection import Bus, Fenced
 from sublet.bus.reconnect import stay_connected
 from sublet.bus.streams import ROSTER, ROSTER_SUBJECT, Streams
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Roster
+from sublet.contracts.stored import decode_stored
 from sublet.host.event_loop import pause
 from sublet.host.paths import ROSTER_FILE
 from sublet.host.state_file import SetAside, StateFile
@@ -61,7 +60,8 @@ class RosterFollower:
         streams = Streams(bus)
         sequence = await streams.last_sequence(ROSTER)
         last = await streams.last(ROSTER, ROSTER_SUBJECT)
-        if last and (stored := msgspec.json.decode(last[1], type=Roster)).revision >= self.roster.revision:
+        stored = decode_stored(last[1], Roster, "the fleet's roster") if last else None
+        if stored and stored.revision >= self.roster.revision:
             return stored
         own = self.roster
         if own is _LOST_ROSTER:
