@@ -1,4 +1,4 @@
-"""Carrying jobs, history, output and violations to another cluster. The format is `sublet.contracts.backup`."""
+"""Backing up and restoring jobs, history, output and violations. The format is `sublet.contracts.backup`."""
 
 import gzip
 import os
@@ -34,7 +34,7 @@ _TRIES = 10
 _LINE_BYTES = 2**27
 
 
-async def _jobs(bus: Bus) -> tuple[BackupStart, list[SavedJob], list[SavedSubmission]]:
+async def _read_jobs(bus: Bus) -> tuple[BackupStart, list[SavedJob], list[SavedSubmission]]:
     """The journal, and the submissions that it has not reached. Those are read first, since a scheduler drops them."""
     streams = Streams(bus)
     for _ in range(_TRIES):
@@ -60,7 +60,7 @@ async def _jobs(bus: Bus) -> tuple[BackupStart, list[SavedJob], list[SavedSubmis
 async def save(bus: Bus, path: Path) -> BackupEnd:
     if path.exists():
         raise SubletError(f"{path} exists; name a new file")
-    start, jobs, submissions = await _jobs(bus)
+    start, jobs, submissions = await _read_jobs(bus)
     records = await RecordStore(bus, "backup").read()
     draft, chunks = path.with_name(f".{path.name}.{os.urandom(4).hex()}"), 0
     try:
@@ -100,7 +100,7 @@ def lines(path: Path) -> Iterator[BackupLine]:
 
 
 async def restore(bus: Bus, path: Path) -> BackupEnd:
-    """The file is read to its end before anything is written. Any scheduler stands by meanwhile."""
+    """Load a backup into a new cluster, once the whole file has been checked. Any scheduler stands by meanwhile."""
     kept = [line for line in lines(path) if not isinstance(line, SavedOutput)]
     if not (kept and isinstance(start := kept[0], BackupStart) and isinstance(end := kept[-1], BackupEnd)):
         raise SubletError(f"{path} is not a whole backup; nothing was restored")
@@ -110,18 +110,16 @@ async def restore(bus: Bus, path: Path) -> BackupEnd:
         raise SubletError(
             "this cluster has had jobs of its own, whose ids would clash; restore into a new one"
         )
-    store, records = (
-        RecordStore(bus, "restore"),
-        [it.record for it in kept if isinstance(it, SavedPolicyRecord)],
-    )
+    store = RecordStore(bus, "restore")
+    records = [it.record for it in kept if isinstance(it, SavedPolicyRecord)]
     if records and any(isinstance(it, Violation) for it in await store.read()):
         raise SubletError(
             "this cluster has had violations of its own, whose ids would clash; restore into a new one"
         )
     try:
-        await _load(bus, start, kept, lines(path))
+        await _restore_jobs(bus, start, kept, lines(path))
         if records:  # any policy service stands by meanwhile, and then reads them
-            await store.mark()
+            await store.depose_leader()
             for record in records:
                 await store.write(record)
             await store.step_down()
@@ -133,26 +131,26 @@ async def restore(bus: Bus, path: Path) -> BackupEnd:
     return end
 
 
-async def _load(
-    bus: Bus, start: BackupStart, kept: Sequence[BackupLine], every: Iterator[BackupLine]
+async def _restore_jobs(
+    bus: Bus, start: BackupStart, kept: Sequence[BackupLine], all_lines: Iterator[BackupLine]
 ) -> None:
     streams = Streams(bus)
     while True:
         with suppress(Fenced):
             journal = Journal(bus, streams, "restore")
             await journal.prepare(time.time())
-            await journal.mark()
+            await journal.write_heartbeat()
             break
 
     await streams.open_submissions(start.last_submission)
     journal.learn(start.learned)
-    await journal.mark(start.last_submission)
+    await journal.write_heartbeat(start.last_submission)
     await journal.write([line.job for line in kept if isinstance(line, SavedJob)], start.nodes)
     for line in kept:
         if isinstance(line, SavedSubmission):
             await bus.store(line.subject, line.data)
-            await journal.mark()
+            await journal.write_heartbeat()
     await journal.step_down()
-    for piece in every:
-        if isinstance(piece, SavedOutput):
-            await bus.store(piece.subject, piece.data)
+    for line in all_lines:
+        if isinstance(line, SavedOutput):
+            await bus.store(line.subject, line.data)

@@ -1,12 +1,10 @@
-"""The journal: a stream of whole job records, with one writer.
+"""The journal: a stream of whole job records, written by the leading scheduler.
 
-Each message is stored only if it follows the last one that this writer knows of, which also shuts out
-a scheduler that has been replaced. A snapshot is no special thing: every record is written again, a
-few at a time between ordinary batches, and then all that came before the first of them is dropped.
-A batch that is too large for one message counts only if all of its messages were stored.
+To compact it, every record is written again, a few at a time between ordinary batches, and then all that came
+before the first of them is dropped. A batch that is too large for one message counts only if all of its messages
+were stored.
 """
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing
 from typing import NamedTuple, TypeVar
@@ -15,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sublet.bus.connection import Bus
+from sublet.bus.leader import FencedStream
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, SUBMISSIONS, Streams
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.jobs import Job
@@ -31,9 +30,9 @@ JOURNAL_HAS_GAPS = (
 _MESSAGE_BYTES = 2**19
 _NODES_PER_MESSAGE = 4
 _SUBMISSIONS_KEPT = 256
-_SNAPSHOT_STEP_JOBS = 500
-# A snapshot is due when the journal holds this many records, and three for each live one.
-_MIN_RECORDS_BEFORE_SNAPSHOT = 10_000
+_COMPACTION_STEP_JOBS = 500
+# A compaction is due when the journal holds this many records, and three for each live one.
+_MIN_RECORDS_BEFORE_COMPACTION = 10_000
 
 _H = TypeVar("_H", bound=Head)
 
@@ -64,11 +63,12 @@ def decode(data: bytes, sequence: int, kind: type[_H]) -> _H:
 
 
 def _shortened(job: Job) -> Job:
-    """An array's record is written again for each task, so what is long and never changes is written only once."""
+    """An array's record without its long, unchanging parts, since it is written again for each task."""
     return replace(job, lines=None, after=(), array=replace(job.array, indices="")) if job.array else job
 
 
 def _completed(job: Job, earlier: Job | None) -> Job:
+    """A shortened record with those parts put back from the earlier one."""
     if not (earlier and earlier.array and job.array):
         return job
     array = replace(job.array, indices=job.array.indices or earlier.array.indices)
@@ -87,35 +87,39 @@ def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
         yield tuple(jobs[start:])
 
 
-class Journal:
-    def __init__(self, bus: Bus, streams: Streams, leader: str, after: int = 0) -> None:
-        self.written_at = 0.0
+class Journal(FencedStream):
+    heartbeat_seconds = 1.0
+    term_seconds = 6.0
+
+    def __init__(self, bus: Bus, streams: Streams, writer: str, after: int = 0) -> None:
+        super().__init__(bus, writer, after)
         self.changes = 0
         self.in_doubt = 0
         self._whole_from = 1
-        self._leader = leader
         self._submissions_dropped = 0
-        self._bus = bus
         self._streams = streams
         self._epoch = 0
-        self._sequence = after
         self._last_submission = 0
         self._records = 0
         self._learned: Learned | None = None
         self._learned_is_written = True
-        self._snapshot_from: int | None = None
-        self._snapshot_jobs: list[str] = []
-        # Arrays that have a whole record which no snapshot under way will drop.
+        self._compaction_from: int | None = None
+        self._compaction_jobs: list[str] = []
+        # Arrays that have a whole record which no compaction under way will drop.
         self._arrays_written: set[str] = set()
 
     @property
-    def in_snapshot(self) -> bool:
-        return self._snapshot_from is not None
+    def compacting(self) -> bool:
+        return self._compaction_from is not None
+
+    async def last_write(self) -> tuple[int, str | None]:
+        sequence, data = await self._streams.last(JOURNAL, JOURNAL_SUBJECT) or (0, b"")
+        return sequence, decode(data, sequence, Head).leader if sequence else None
 
     async def replay(self) -> Replayed:
         jobs: dict[str, Job] = {}
         nodes: dict[str, NodeRecord | None] = {}
-        whole: list[Batch] = []
+        parts: list[Batch] = []
         unbroken_from = 1
         async with aclosing(self._streams.read(JOURNAL, JOURNAL_SUBJECT)) as messages:
             async for message in messages:
@@ -124,22 +128,22 @@ class Journal:
                         raise Unreachable("the journal was compacted while it was being read")
                     unbroken_from = message.sequence
                 batch = decode(message.data, message.sequence, Batch)
-                whole = [*(whole if batch.epoch == self._epoch else ()), batch]
+                parts = [*parts, batch] if batch.epoch == self._epoch else [batch]
                 self._epoch, self._learned = batch.epoch, batch.learned or self._learned
                 if not batch.more:
-                    for part in whole:
+                    for part in parts:
                         jobs.update((job.id, _completed(job, jobs.get(job.id))) for job in part.jobs)
                         nodes.update(part.nodes)
-                    whole, self._last_submission = [], max(self._last_submission, batch.last_submission)
+                    parts, self._last_submission = [], max(self._last_submission, batch.last_submission)
                 self.changes, self.in_doubt = batch.changes, batch.in_doubt
                 self._whole_from = batch.whole_from or (self._whole_from if self._sequence else unbroken_from)
                 self._sequence = message.sequence
                 self._records += 1 + len(batch.jobs)
-        return self.showing(jobs, nodes, self._last_submission)._replace(
+        return self.contents(jobs, nodes, self._last_submission)._replace(
             has_gaps=unbroken_from > self._whole_from
         )
 
-    def showing(
+    def contents(
         self, jobs: dict[str, Job], nodes: dict[str, NodeRecord | None], last_submission: int
     ) -> Replayed:
         """What a replay would give, once these are all of the journal's records."""
@@ -153,7 +157,7 @@ class Journal:
         return replayed._replace(epoch=self._epoch)
 
     async def replace_all(self, contents: Replayed) -> None:
-        """Write these in place of a journal that has lost messages. Until that is done, all its jobs are in doubt."""
+        """Replace a journal that has lost messages. Until that is done, all its jobs are in doubt."""
         start = self._sequence + 1
         self._epoch, self.changes = contents.epoch, contents.changes
         self.in_doubt = max(self.in_doubt, contents.in_doubt, contents.last_submission)
@@ -162,22 +166,17 @@ class Journal:
         self.in_doubt = contents.in_doubt
         await self._drop_before(start)
 
-    async def mark(self, last_submission: int = 0) -> None:
-        """Write no change, to show that this is still the writer."""
+    async def write_heartbeat(self, last_submission: int = 0) -> None:
         self._last_submission = max(self._last_submission, last_submission)
         await self._append((), {})
 
     def learn(self, learned: Learned | None) -> None:
-        """It goes with the next message."""
+        """Have what placement has learned written with the next message."""
         if learned != self._learned:
             self._learned, self._learned_is_written = learned, False
 
-    async def step_down(self) -> None:
-        self._leader = ""
-        await self.mark()
-
     async def drop_old_submissions(self) -> None:
-        """Often enough that the stream fills only while no scheduler is reading it."""
+        """Drop submissions that have become jobs, so that their stream fills only while no scheduler reads it."""
         if self._last_submission - self._submissions_dropped >= _SUBMISSIONS_KEPT:
             await self._streams.drop_before(SUBMISSIONS, self._last_submission + 1)
             self._submissions_dropped = self._last_submission
@@ -194,22 +193,22 @@ class Journal:
         for part in parts:
             await self._append(part, {}, more=part is not parts[-1])
 
-    def snapshot_step(self, jobs: Mapping[str, Job]) -> list[Job]:
-        """The records to write again after this batch, if a snapshot is due or under way."""
-        if not self.in_snapshot and self._records > max(_MIN_RECORDS_BEFORE_SNAPSHOT, 3 * len(jobs)):
-            self._snapshot_from, self._snapshot_jobs, self._records = self._sequence + 1, list(jobs), 0
+    def compaction_step(self, jobs: Mapping[str, Job]) -> list[Job]:
+        """The records to write again after this batch, if a compaction is due or under way."""
+        if not self.compacting and self._records > max(_MIN_RECORDS_BEFORE_COMPACTION, 3 * len(jobs)):
+            self._compaction_from, self._compaction_jobs, self._records = self._sequence + 1, list(jobs), 0
             self._arrays_written.clear()
-        step = self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
-        del self._snapshot_jobs[-_SNAPSHOT_STEP_JOBS:]
+        step = self._compaction_jobs[-_COMPACTION_STEP_JOBS:]
+        del self._compaction_jobs[-_COMPACTION_STEP_JOBS:]
         return [jobs[job_id] for job_id in step if job_id in jobs]
 
-    async def finish_snapshot(self, nodes: Mapping[str, NodeRecord | None]) -> None:
+    async def finish_compaction(self, nodes: Mapping[str, NodeRecord | None]) -> None:
         """Once every record has been written again, drop what they replace."""
-        if self._snapshot_from is not None and not self._snapshot_jobs:
+        if self._compaction_from is not None and not self._compaction_jobs:
             self._learned_is_written = False
             await self.write((), nodes)
-            await self._drop_before(self._snapshot_from)
-            self._snapshot_from = None
+            await self._drop_before(self._compaction_from)
+            self._compaction_from = None
 
     async def _drop_before(self, sequence: int) -> None:
         self._whole_from = sequence
@@ -219,13 +218,10 @@ class Journal:
     async def _append(
         self, jobs: tuple[Job, ...], nodes: dict[str, NodeRecord | None], more: bool = False
     ) -> None:
-        learned, self._learned_is_written = None if self._learned_is_written else self._learned, True
-        changes = self.changes + bool(jobs or nodes)
-        head = self._epoch, self._last_submission, self._leader, changes, self._whole_from, self.in_doubt
-        batch = Batch(*head, jobs, nodes, more, learned)
-        began = time.monotonic()
-        self._sequence = await self._bus.store(
-            JOURNAL_SUBJECT, encode(batch), after=self._sequence, timeout=3
-        )
-        self.written_at, self.changes = began, changes
+        learned = None if self._learned_is_written else self._learned
+        self._learned_is_written = True
+        changes = self.changes + 1 if jobs or nodes else self.changes
+        head = self._epoch, self._last_submission, self._writer, changes, self._whole_from, self.in_doubt
+        await self._store(JOURNAL_SUBJECT, encode(Batch(*head, jobs, nodes, more, learned)))
+        self.changes = changes
         self._records += 1 + len(jobs)

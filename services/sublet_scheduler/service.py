@@ -1,4 +1,4 @@
-"""The scheduler's shell. Each connection to the broker is one term: replay the journal, then serve."""
+"""The scheduler's process: it stands by, replays the journal, and then leads for as long as its connection lasts."""
 
 import asyncio
 import logging
@@ -8,11 +8,12 @@ from contextlib import aclosing, suppress
 import msgspec
 
 from sublet.bus.connection import Bus, Incoming, Refused
+from sublet.bus.leader import CommitBarrier, Leader
 from sublet.bus.reconnect import stay_connected
 from sublet.bus.streams import FLEET, FLEET_SUBJECTS, LIMITS, SUBMISSIONS, Stored, Streams
 from sublet.config.schema import Config
 from sublet.contracts import subjects
-from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.base import DECODE_ERRORS, Now, encode
 from sublet.contracts.gpus import NodeReport
 from sublet.contracts.journal import NodeRecord
 from sublet.contracts.leases import Grant, LeaseEvent
@@ -26,7 +27,6 @@ from sublet_scheduler.api.checkpoint_store import CheckpointStore
 from sublet_scheduler.api.job_events import JobEvents
 from sublet_scheduler.api.queries import without_secrets
 from sublet_scheduler.api.routes import Routes
-from sublet_scheduler.election import HEARTBEAT_SECONDS, Standby
 from sublet_scheduler.jobs.quotas import RateLimiter
 from sublet_scheduler.journal import JOURNAL_HAS_GAPS, Journal, Replayed
 from sublet_scheduler.nodes.view import QUIET_SECONDS
@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.25
 _PENALTIES_SECONDS = 1.0
 _FIRST_TERM_TRIES = 5
+_NODE_CHECK_SECONDS = 1.0
+_STEP_DOWN_SECONDS = 2
 _IN_DOUBT = (
     "the broker's store lost part of the journal, so this job may have run; to run it again: sublet retry"
 )
@@ -47,18 +49,21 @@ _decode_event = msgspec.json.Decoder(LeaseEvent).decode
 
 
 class Term:
-    def __init__(self, context: Context, bus: Bus, streams: Streams, journal: Journal, state: State) -> None:
+    """One unbroken time as the leader."""
+
+    def __init__(
+        self, context: Context, bus: Bus, journal: Journal, state: State, commits: CommitBarrier
+    ) -> None:
         self._bus = bus
-        self._streams = streams
+        self._streams = streams = Streams(bus)
+        self._commits = commits
         self._journal = journal
         self._state = state
         self._telemetry = telemetry.Telemetry(context.tracer, state.jobs.values())
         self._routes = Routes(
-            bus, streams, state, RateLimiter(context.config.scheduler.requests_per_second), self._committed
+            bus, streams, state, RateLimiter(context.config.scheduler.requests_per_second), commits.committed
         )
-        self._checkpoint_store = CheckpointStore(bus, state, context.config.checkpoints, self._committed)
-        self._work = asyncio.Event()
-        self._next_commit = asyncio.Event()
+        self._checkpoint_store = CheckpointStore(bus, state, context.config.checkpoints, commits.committed)
         self._new_node = asyncio.Event()
         self._subscriptions: list[Callable[[], Awaitable[None]]] = []
         self._subscribed_at = 0.0
@@ -66,8 +71,9 @@ class Term:
         self._stopping = context.stopping
 
     async def run(self) -> None:
-        for job in list(self._state.jobs.values()) if self._journal.in_doubt else ():
-            self._cancel_if_in_doubt(job.id)
+        if self._journal.in_doubt:
+            for job_id in list(self._state.jobs):
+                self._cancel_if_in_doubt(job_id)
         await self._listen_to_nodes()
         await self._read_penalties()
         submissions = f"{subjects.SUBMIT}.*"
@@ -76,7 +82,7 @@ class Term:
             self._streams.follow(SUBMISSIONS, submissions, self._state.last_submission, self._on_submission),
             self._routes.serve(),
             self._checkpoint_store.serve(),
-            self._look_after_nodes(),
+            self._maintain_nodes(),
             self._follow_penalties(),
         )
 
@@ -89,7 +95,7 @@ class Term:
             await self._read_penalties()
 
     async def _read_penalties(self) -> None:
-        """Placement does not wait long for a bucket that cannot be read."""
+        """Read users' penalties, but give up soon: placement must not wait for a bucket that cannot be read."""
         with suppress(Unreachable, Refused, TimeoutError, *DECODE_ERRORS):
             async with asyncio.timeout(_PENALTIES_SECONDS):
                 found = await self._streams.last(LIMITS, subjects.limits_key(None))
@@ -98,7 +104,7 @@ class Term:
             )
 
     async def _listen_to_nodes(self) -> None:
-        """The bucket's subjects are watched directly: a KV watcher goes quiet without saying so."""
+        """Subscribe afresh to nodes' reports and events. A KV watcher would go quiet without saying so."""
         for unsubscribe in self._subscriptions:
             await unsubscribe()
         self._subscriptions = [
@@ -107,8 +113,8 @@ class Term:
         ]
         self._subscribed_at = now().clock
 
-    async def _look_after_nodes(self) -> None:
-        """Slow requests to the broker that placement must not wait for."""
+    async def _maintain_nodes(self) -> None:
+        """Make the slow requests to the broker about nodes, which placement must not wait for."""
         with suppress(Unreachable, Refused):  # without it, each node is heard within a heartbeat
             async with aclosing(self._streams.read(FLEET, FLEET_SUBJECTS)) as entries:
                 async for entry in entries:
@@ -127,7 +133,7 @@ class Term:
                 not self._state.nodes or any(it.silence(now().clock) for it in self._state.nodes.values())
             ):
                 await self._listen_to_nodes()
-            await pause(self._new_node, HEARTBEAT_SECONDS)
+            await pause(self._new_node, _NODE_CHECK_SECONDS)
 
     def _cancel_if_in_doubt(self, job_id: str) -> None:
         if int(job_id.partition("_")[0]) <= self._journal.in_doubt:
@@ -144,7 +150,7 @@ class Term:
         traceparent = traceparent or tracing.new_trace()
         self._state.submit(message.sequence, user, message.data, traceparent, message.stored_at, now())
         self._cancel_if_in_doubt(str(message.sequence))
-        self._work.set()
+        self._commits.wake()
 
     def _on_report(self, message: Incoming | Stored) -> None:
         try:
@@ -156,7 +162,7 @@ class Term:
         if name not in self._state.nodes:
             self._new_node.set()
         self._state.report(name, report, now())
-        self._work.set()
+        self._commits.wake()
 
     def _on_lease_event(self, message: Incoming) -> None:
         try:
@@ -165,15 +171,10 @@ class Term:
             log.warning("ignored an event", extra={"subject": message.subject, "error": str(error)})
             return
         self._state.lease_event(subjects.name_in(message.subject, 2), event, now())
-        self._work.set()
-
-    async def _committed(self) -> None:
-        """Wait until all that has been decided so far is in the journal."""
-        self._work.set()
-        await self._next_commit.wait()
+        self._commits.wake()
 
     async def _commit_until_stopped(self) -> None:
-        """What arrives while one batch is being stored makes the next."""
+        """Store decisions a batch at a time. What arrives while one batch is being stored makes the next."""
         ticked_at = 0.0
         while not self._stopping.is_set():
             moment = now()
@@ -182,39 +183,40 @@ class Term:
                 self._state.tick(moment)
                 self._journal.learn(self._state.matcher.idle_forecast.learned)
                 self._telemetry.note_breaker(self._state.overruled)
-            commit, self._next_commit = self._next_commit, asyncio.Event()
-            decisions = self._state.take(moment)
-            last_submission = self._state.last_submission
-            changed = {change.after.id: change.after for change in decisions.changes}
-            again = self._journal.snapshot_step(self._state.jobs)
-            if changed or again or decisions.nodes:
-                with telemetry.JOURNAL_WRITE.time():
-                    await self._journal.write([*changed.values(), *again], decisions.nodes, last_submission)
-            if last_submission >= self._journal.in_doubt:
-                self._journal.in_doubt = 0
-            if now().clock - self._journal.written_at >= HEARTBEAT_SECONDS:
-                await self._journal.mark(last_submission)
-            await self._act(decisions)
-            for job in self._job_events.due(changed, moment.clock):
-                await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
-            commit.set()
+            with self._commits.committing():
+                decisions = await self._commit(moment)
             for change in decisions.changes:
                 self._telemetry.note(change, moment.wall)
                 if change.after.finished and change.before and change.before.checkpoint:
                     self._checkpoint_store.sweep_due.set()
             await self._journal.drop_old_submissions()
-            if self._journal.in_snapshot:
-                await self._journal.finish_snapshot(_node_records(self._state))
+            if self._journal.compacting:
+                await self._journal.finish_compaction(_node_records(self._state))
             elif not self._state.more_to_place:
-                await pause(self._work, _TICK_SECONDS)
+                await self._commits.wait_for_work(_TICK_SECONDS)
         await self._journal.step_down()
 
-    async def _act(self, decisions: Decisions) -> None:
+    async def _commit(self, moment: Now) -> Decisions:
+        """Store what has been decided, and only then tell nodes and users."""
+        decisions = self._state.take(moment)
+        last_submission = self._state.last_submission
+        changed = {change.after.id: change.after for change in decisions.changes}
+        rewritten = self._journal.compaction_step(self._state.jobs)
+        if changed or rewritten or decisions.nodes:
+            with telemetry.JOURNAL_WRITE.time():
+                await self._journal.write([*changed.values(), *rewritten], decisions.nodes, last_submission)
+        if last_submission >= self._journal.in_doubt:
+            self._journal.in_doubt = 0
+        if self._journal.heartbeat_due:
+            await self._journal.write_heartbeat(last_submission)
         for node, command in decisions.commands:
             headers = None
             if isinstance(command, Grant) and (job := self._state.jobs.get(command.launch.job_id)):
                 headers = {tracing.HEADER: telemetry.lease_span(job, command.lease_id)}
             await self._bus.publish(subjects.lease_command(node), encode(command), headers)
+        for job in self._job_events.due(changed, moment.clock):
+            await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
+        return decisions
 
 
 def _node_records(state: State) -> dict[str, NodeRecord | None]:
@@ -236,16 +238,13 @@ def _rules(config: Config) -> SchedulerRules:
 
 
 class Scheduler:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, leader: Leader) -> None:
         self._context = context
-        # A supervisor gives each restart the same name, so that it need not wait out its own term.
-        self._standby = Standby(context.supervisor_id)
+        self._leader = leader
         self._started = False
         self._failed_starts = 0
         # All that it knew when its last term ended, in case the broker comes back with less.
         self._remembered: Replayed | None = None
-        self._not_leading = asyncio.Event()
-        self._not_leading.set()
 
     async def session(self, bus: Bus) -> None:
         streams = Streams(bus)
@@ -253,15 +252,14 @@ class Scheduler:
             # A cluster keeps its streams, and asking after them would wait for each one's own election.
             if not self._started or bus.replicas == 1:
                 await streams.create(self._context.config.scheduler.log_storage)
-            if (
-                not self._context.personal
-            ):  # under `sublet up` there is no standing by, and ready means leading
+            # Under `sublet up` there is no standing by, and ready means leading.
+            if not self._context.personal:
                 self._say_ready()
             while not self._context.stopping.is_set():
-                await self._standby.wait_for_doubt(streams)
-                await self._stand(bus, streams)
+                await self._try_to_lead(bus, streams)
         except (Unreachable, Refused) as error:
-            self._failed_starts += self._context.personal and not self._started
+            if self._context.personal and not self._started:
+                self._failed_starts += 1
             if self._failed_starts >= _FIRST_TERM_TRIES:
                 raise SubletError(f"the scheduler cannot use the broker's store: {error}") from None
             raise
@@ -271,17 +269,12 @@ class Scheduler:
             self._started = True
             self._context.ready()
 
-    async def wind_down(self) -> None:
-        """A leader says that it is going, so that a standby takes over at once."""
-        await self._context.stopping.wait()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._not_leading.wait(), 2)
-
-    async def _stand(self, bus: Bus, streams: Streams) -> None:
-        """Being fenced ends the session too, and with it this term's subscriptions."""
-        if self._standby.leader != self._standby.name:
+    async def _try_to_lead(self, bus: Bus, streams: Streams) -> None:
+        journal = Journal(bus, streams, self._leader.name)
+        await self._leader.wait_for_doubt(journal)
+        if not self._leader.led_last:
             self._remembered = None
-        journal, remembered = Journal(bus, streams, self._standby.name), self._remembered
+        remembered = self._remembered
         replayed = await journal.prepare(now().wall, remembered.epoch if remembered else 0)
         lost = remembered and (
             replayed.has_gaps or replayed.in_doubt or replayed.changes < remembered.changes
@@ -293,26 +286,28 @@ class Scheduler:
         state = State(replayed.epoch, _rules(self._context.config), now(), replayed.learned)
         state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
         await streams.open_submissions(state.last_submission)
-        if not await self._standby.wait_for_turn(streams) or self._context.stopping.is_set():
+        if not await self._leader.wait_for_turn(journal):
             return
         if lost:
             log.warning("the journal has lost changes; writing it again from memory")
             await journal.replace_all(replayed)
         self._remembered = None
-        del replayed, remembered
-        self._not_leading.clear()
-        try:
-            await journal.mark()
-            self._say_ready()
-            log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
-            telemetry.LEADER.set(1)
-            await Term(self._context, bus, streams, journal, state).run()
-        finally:
-            self._remembered = journal.showing(state.jobs, _node_records(state), state.last_submission)
-            self._not_leading.set()
-            telemetry.stepped_down()
+        del replayed, remembered  # or these would keep old copies of every job for the whole term
+        with self._leader.leading() as commits:
+            try:
+                await journal.write_heartbeat()
+                self._say_ready()
+                log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
+                telemetry.LEADER.set(1)
+                await Term(self._context, bus, journal, state, commits).run()
+            finally:
+                self._remembered = journal.contents(state.jobs, _node_records(state), state.last_submission)
+                telemetry.stepped_down()
 
 
 async def serve(context: Context) -> None:
-    scheduler = Scheduler(context)
-    await first_of(stay_connected(context.credentials, "scheduler", scheduler.session), scheduler.wind_down())
+    leader = Leader(context.supervisor_id, context.stopping)
+    session = Scheduler(context, leader).session
+    await first_of(
+        stay_connected(context.credentials, "scheduler", session), leader.stopped(_STEP_DOWN_SECONDS)
+    )

@@ -36,8 +36,8 @@ _T = TypeVar("_T")
 
 _FETCH_BYTES = 2**19
 _API_SECONDS = 3
-_INSIST_SECONDS = 0.4
-_INSIST_TRIES = 25
+_ASK_AGAIN_SECONDS = 0.4
+_ASK_TRIES = 25
 _SUBMISSIONS_BYTES = 2**28
 _NO_MESSAGE = 10037
 _DAY = 86400
@@ -129,7 +129,7 @@ def _configs(log_bytes: int = -1, checkpoint_bytes: int = -1) -> dict[str | None
     return {config.name: config for config in configs}
 
 
-async def _insist(bus: Bus, ask: Callable[[], Awaitable[_T]]) -> _T:
+async def _ask_repeatedly(bus: Bus, ask: Callable[[], Awaitable[_T]]) -> _T:
     """The first answer to a request that is safe to repeat.
 
     A cluster drops requests while it elects, and may put a new consumer on a server that has just died.
@@ -139,15 +139,15 @@ async def _insist(bus: Bus, ask: Callable[[], Awaitable[_T]]) -> _T:
         return await ask()
     tries: set[asyncio.Future[_T]] = set()
     try:
-        for _ in range(_INSIST_TRIES):
+        for _ in range(_ASK_TRIES):
             tries.add(asyncio.ensure_future(ask()))
             done, tries = await asyncio.wait(
-                tries, timeout=_INSIST_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                tries, timeout=_ASK_AGAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED
             )
             for result in sorted(done, key=lambda it: it.exception() is not None):
                 if not isinstance(result.exception(), TimeoutError | ServiceUnavailableError):
                     return result.result()
-            await asyncio.sleep(_INSIST_SECONDS if done else 0)
+            await asyncio.sleep(_ASK_AGAIN_SECONDS if done else 0)
         raise TimeoutError
     finally:
         for spare in tries:
@@ -187,7 +187,7 @@ class Streams:
         config = config.evolve(num_replicas=self._bus.replicas)
         with self._bus.translating():
             try:
-                found = await _insist(self._bus, lambda: self._js.stream_info(config.name or ""))
+                found = await _ask_repeatedly(self._bus, lambda: self._js.stream_info(config.name or ""))
             except NotFoundError:
                 return await self._js.add_stream(config)
             if update and found.config.max_bytes != (config.max_bytes or -1):
@@ -206,7 +206,7 @@ class Streams:
         """The newest message's sequence number and body, from the stream's leader."""
         with self._bus.translating():
             try:
-                message = await _insist(self._bus, lambda: self._js.get_last_msg(stream, subject))
+                message = await _ask_repeatedly(self._bus, lambda: self._js.get_last_msg(stream, subject))
             except NotFoundError as error:
                 if error.err_code != _NO_MESSAGE:
                     raise
@@ -251,7 +251,7 @@ class Streams:
             num_replicas=1,
         )
         with self._bus.translating():
-            consumer = await _insist(self._bus, lambda: self._js.add_consumer(stream, config))
+            consumer = await _ask_repeatedly(self._bus, lambda: self._js.add_consumer(stream, config))
             puller = await self._js.pull_subscribe_bind(consumer.name, stream)
             try:
                 left, delivered, batch, largest = consumer.num_pending or 0, 0, 4, 1
@@ -305,7 +305,7 @@ class Streams:
         with self._bus.translating():
             # Each try has a subject of its own. Only the one that is then listened to delivers.
             inbox = self._bus.nats.new_inbox
-            made = await _insist(
+            made = await _ask_repeatedly(
                 self._bus, lambda: self._js.add_consumer(stream, config.evolve(deliver_subject=inbox()))
             )
             await self._bus.nats.subscribe(made.config.deliver_subject or "", cb=deliver)
