@@ -11,7 +11,7 @@ from sublet.config import load
 from sublet.config.schema import Config
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import Pulse
-from sublet.contracts.health_api import GetHealth, NodeHealth
+from sublet.contracts.health_api import GetHealth
 from sublet.daemon.main import StartupMessage
 from sublet.errors import SubletError
 from sublet.host.event_loop import first_of
@@ -32,7 +32,7 @@ async def _let_cool(config: Config, gpus: Sequence[int]) -> None:
 
     line = console.StatusLine()
     while True:
-        found = await asyncio.to_thread(local_sensor.ask, config.node.directory, GetHealth(), NodeHealth)
+        found = await asyncio.to_thread(local_sensor.ask, config.node.directory, GetHealth())
         if hot := next(filter(undecided, found.gpus), None):
             limit = format_duration(config.health.cool_down)
             line.set(

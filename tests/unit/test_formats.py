@@ -1,6 +1,10 @@
 """What is published or stored: schemas stay current, and stored records of every version still open."""
 
+import gzip
 import json
+import re
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import jsonschema
@@ -8,8 +12,16 @@ import msgspec
 import pytest
 
 from sublet import SubletError
-from sublet.contracts.base import encode
+from sublet.contracts.backup import BackupLine, SavedPolicyRecord
+from sublet.contracts.base import Message, encode
+from sublet.contracts.credentials import BrokerSettings, Credentials, Roster
+from sublet.contracts.jobs import Job
 from sublet.contracts.journal import Batch
+from sublet.contracts.leases import LeaseEnded, SetDrains
+from sublet.contracts.policies import Leader, PolicySet, Record
+from sublet.contracts.stored import NewerRecord, decode_stored
+from sublet.contracts.usage import HostLimits
+from sublet_admin import backup
 from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
 from sublet_scheduler.journal import decode
 from sublet_warden.saved_limits import Saved
@@ -58,7 +70,7 @@ async def test_saved_outcomes_of_version_1_open_whole():
 
 def test_a_wardens_file_of_version_1_opens_whole():
     stored = (STORED / "v1/warden.json").read_bytes()
-    assert contains(json.loads(encode(msgspec.json.decode(stored, type=Saved))), json.loads(stored))
+    assert contains(json.loads(encode(decode_stored(stored, Saved, "it"))), json.loads(stored))
 
 
 @pytest.mark.parametrize(
@@ -67,3 +79,79 @@ def test_a_wardens_file_of_version_1_opens_whole():
 def test_a_journal_that_cannot_be_read_stops_the_scheduler_with_the_cause(data, message):
     with pytest.raises(SubletError, match=message):
         decode(data, 5, Batch)
+
+
+KINDS = {
+    "journal": Batch,
+    "policy": Record | Leader,
+    "backup": BackupLine,
+    "roster": Roster,
+    "credentials": Credentials,
+    "broker": BrokerSettings,
+    "outcomes": LeaseEnded,
+    "limits": HostLimits,
+    "drains": SetDrains,
+}
+# The first release wrote these from its own types, with every field set, and every end reason.
+EVERY_FIELD = [json.loads(line) for line in (STORED / "v1/every_field.jsonl").read_text().splitlines()]
+
+
+def first(name):
+    return json.loads(json.dumps(next(record for kind, record in EVERY_FIELD if kind == name)))
+
+
+@pytest.mark.parametrize(("name", "record"), EVERY_FIELD)
+def test_every_field_of_version_1_opens_whole(name, record):
+    opened = decode_stored(json.dumps(record).encode(), KINDS[name], "it")
+    assert contains(json.loads(encode(opened)), record)
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(("change", "sign"), [({"v": 99}, "version 99"), ({"warp": None}, "`$.warp`")])
+def test_each_kind_of_newer_record_is_refused_by_name(name, change, sign):
+    with pytest.raises(NewerRecord, match=rf"the {name} was written by a newer Sublet .*{re.escape(sign)}"):
+        decode_stored(encode(first(name) | change), KINDS[name], f"the {name}")
+
+
+@pytest.mark.parametrize(
+    ("steps", "field", "sign"),
+    [
+        (["jobs", 0], "warp", "`$.jobs[0].warp`"),
+        (["jobs", 0, "attempts", 0, "parts", 0, "outcome"], "warp", ".parts[0].outcome.warp`"),
+        (["nodes", "x", "drains", 0], "warp", "`$.nodes.x.drains[0].warp`"),
+        (["jobs", 0], "state", "'new' - at `$.jobs[0].state`"),
+    ],
+)
+def test_a_journal_with_an_unknown_field_or_value_at_any_depth_is_refused(steps, field, sign):
+    batch = first("journal")
+    reduce(getitem, steps, batch)[field] = "new"
+    with pytest.raises(NewerRecord, match=f"journal record 5 .*{re.escape(sign)}"):
+        decode(encode(batch), 5, Batch)
+
+
+def test_a_client_reads_a_job_with_a_field_that_it_does_not_know():
+    (job,) = first("journal")["jobs"]
+    assert msgspec.convert(job | {"warp": 9}, Job) == msgspec.convert(job, Job)
+
+
+class Raised(Message, frozen=True, kw_only=True):
+    v: int = 2
+
+
+class Kept(Message, frozen=True):
+    pass
+
+
+def test_raising_one_kinds_version_leaves_the_others_alone():
+    assert (Raised().v, Kept().v) == (2, 1)
+    for record in (Raised(v=1), Raised(), Kept()):
+        assert decode_stored(encode(record), Raised | Kept, "it") == record
+    for data in (encode(Raised(v=3)), encode(Kept(v=2)), b'{"type": "another"}'):
+        with pytest.raises(NewerRecord):
+            decode_stored(data, Raised | Kept, "it")
+
+
+def test_a_backup_that_holds_a_newer_policy_record_is_refused(tmp_path):
+    (tmp_path / "backup.gz").write_bytes(gzip.compress(encode(SavedPolicyRecord(PolicySet(v=2))) + b"\n"))
+    with pytest.raises(NewerRecord, match=r"backup\.gz was written by a newer Sublet"):
+        list(backup.lines(tmp_path / "backup.gz"))

@@ -34,7 +34,7 @@ def write(path: Path, record: Versioned) -> None:
 
 
 def from_url(url: str) -> Credentials:
-    """One URL or several between commas. The first may hold a user and password."""
+    """Credentials from one URL, or several between commas. The first may hold a user and password."""
     try:
         parts = [
             urlsplit(one if "://" in one else f"nats://{one}") for one in url.replace(" ", "").split(",")
@@ -51,8 +51,9 @@ def from_url(url: str) -> Credentials:
 
 
 def resolve(url: str | None, file: str | os.PathLike[str] | None) -> Credentials | None:
-    """What the URL says outranks what the file says."""
-    found, given = read(file, Credentials) if file else None, from_url(url) if url else None
+    """Credentials from a URL, a file or both. What the URL says outranks what the file says."""
+    found = read(file, Credentials) if file else None
+    given = from_url(url) if url else None
     if not (found and given):
         return found or given
     return replace(
@@ -66,7 +67,7 @@ def usual_file() -> str | None:
 
 
 def of_this_user(url: str | None = None, file: str | os.PathLike[str] | None = None) -> Credentials | None:
-    """What the caller names, else NATS_URL and SUBLET_CREDENTIALS, else the file in the config folder."""
+    """The credentials that the caller names, else NATS_URL and SUBLET_CREDENTIALS, else the config folder's file."""
     url = url or (None if file else os.environ.get("NATS_URL"))
     if not (file or "@" in (url or "")):
         file = usual_file()

@@ -67,7 +67,7 @@ def addresses(credentials: Credentials) -> str:
 
 
 @cache
-def _trusting(ca: str) -> ssl.SSLContext:
+def _tls_context(ca: str) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cadata=ca)
     except (ssl.SSLError, TypeError):
@@ -84,7 +84,7 @@ class Bus:
 
     @classmethod
     async def connect(cls, credentials: Credentials, name: str, seconds: float = CONNECT_SECONDS) -> Self:
-        """To any of the brokers. Each gets a head start on the next, so a dead one costs little."""
+        """Connect to any of the brokers. Each gets a head start on the next, so a dead one costs little."""
         urls = random.sample(credentials.urls, len(credentials.urls))
         dials = [
             asyncio.ensure_future(cls._dial(url, credentials, name, turn * _HEAD_START_SECONDS, seconds))
@@ -109,7 +109,7 @@ class Bus:
 
     @classmethod
     async def _dial(cls, url: str, credentials: Credentials, name: str, delay: float, seconds: float) -> Self:
-        """A broker that is reloading its accounts turns away whoever is logging in, so ask twice."""
+        """Log in after a delay, trying twice: a broker that is reloading its accounts turns logins away."""
         await asyncio.sleep(delay)
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
@@ -131,7 +131,7 @@ class Bus:
                     name=name,
                     user=credentials.user,
                     password=credentials.password,
-                    tls=_trusting(credentials.ca) if credentials.ca else None,
+                    tls=_tls_context(credentials.ca) if credentials.ca else None,
                     connect_timeout=math.ceil(seconds),
                     allow_reconnect=False,
                     max_reconnect_attempts=1,
@@ -162,7 +162,7 @@ class Bus:
         return bus
 
     async def survey(self, subject: str, expected: int, seconds: float) -> list[bytes]:
-        """The answers to a request that several may answer."""
+        """Send a request that several may answer, and collect the answers until all have come or time is up."""
         answers: list[bytes] = []
         inbox = self.nats.new_inbox()
         await self.subscribe(inbox, lambda message: answers.extend([message.data] if message.data else []))
@@ -181,7 +181,7 @@ class Bus:
 
     @property
     def own_address(self) -> str:
-        """This host's, on the network that leads to the broker."""
+        """This host's address on the network that leads to the broker."""
         writer = getattr(self.nats._transport, "_io_writer", None)
         return str(writer.get_extra_info("sockname")[0]) if writer else "127.0.0.1"
 
@@ -256,6 +256,7 @@ class Bus:
 
     @contextmanager
     def translating(self) -> Iterator[None]:
+        """Turn nats-py's errors into `Unreachable` and `Refused`."""
         try:
             yield
         except (nats.errors.NoRespondersError, nats.js.errors.ServiceUnavailableError):
@@ -283,7 +284,7 @@ class Bus:
 
 
 def call(handler: Callable[[_T], None], message: _T) -> None:
-    """nats-py swallows what a handler raises. Hand it to the event loop, like any callback's error."""
+    """Call a handler, and give any error to the event loop as a callback's, since nats-py would swallow it."""
     try:
         handler(message)
     except Exception as error:

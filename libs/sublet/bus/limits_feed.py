@@ -1,4 +1,4 @@
-"""A host's own key in the `limits` bucket."""
+"""Following a host's own key in the `limits` bucket."""
 
 import asyncio
 import json
@@ -14,8 +14,8 @@ from sublet.errors import Unreachable
 from sublet.host.event_loop import pause
 
 _ANSWER_SECONDS = 2.0
-_FIRST_LOOK_SECONDS = 0.01
-_LAST_LOOK_SECONDS = 10.0
+_FIRST_POLL_SECONDS = 0.01
+_LAST_POLL_SECONDS = 10.0
 _NO_BUCKET_SECONDS = 1.0
 
 
@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     sequence: int
     # Empty if the key was deleted.
     data: bytes
-    # Both by the brokers' clocks.
+    # These two go by the brokers' clocks.
     stored_at: float
     age_seconds: float
 
@@ -53,28 +53,28 @@ async def follow_limits(bus: Bus, host: str, handler: Callable[[Entry | None], N
     the key often for a while.
     """
     written = asyncio.Event()
-    delay = _FIRST_LOOK_SECONDS
+    delay = _FIRST_POLL_SECONDS
 
     def on_write(_: object) -> None:
         nonlocal delay
-        delay = _FIRST_LOOK_SECONDS
+        delay = _FIRST_POLL_SECONDS
         written.set()
 
     await bus.subscribe(subjects.limits_key(host), on_write)
     loop = asyncio.get_running_loop()
     known: Entry | None = None
-    looked_at = -math.inf
+    polled_at = -math.inf
     while True:
         longest, asked_at = _NO_BUCKET_SECONDS, loop.time()
         with suppress(Unreachable):  # the scheduler may not have made the bucket yet
             entry = await _get(bus, host)
             if entry is None:
-                if known or looked_at < 0:
+                if known or polled_at < 0:
                     handler(known := None)
             elif not known or entry.sequence > known.sequence or entry.stored_at > known.stored_at:
-                # Brokers' clocks may differ too, but it was not there at the last look.
-                age = min(await _broker_time(bus) - entry.stored_at, loop.time() - looked_at)
+                # Brokers' clocks may differ, but the entry is no older than the last poll, which lacked it.
+                age = min(await _broker_time(bus) - entry.stored_at, loop.time() - polled_at)
                 handler(known := entry._replace(age_seconds=max(age, 0)))
-            longest, looked_at = _LAST_LOOK_SECONDS, asked_at
+            longest, polled_at = _LAST_POLL_SECONDS, asked_at
         delay = min(delay * 2, longest)
         await pause(written, delay)

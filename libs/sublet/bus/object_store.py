@@ -1,4 +1,4 @@
-"""JetStream's object store, a piece at a time. nats-py's own calls want a whole object, and block on its file."""
+"""Writing and reading JetStream's object store a piece at a time. nats-py's own calls want a whole object."""
 
 import base64
 import json
@@ -12,12 +12,12 @@ _PIECES = f"$O.{CHECKPOINT_BUCKET}.C."
 _API_SECONDS = 5
 
 
-def _about(name: str) -> str:
+def _metadata_subject(name: str) -> str:
     return f"$O.{CHECKPOINT_BUCKET}.M.{base64.urlsafe_b64encode(name.encode()).decode()}"
 
 
 class ObjectStore:
-    """A name is one token of a subject, and is used once."""
+    """The checkpoints' bucket. An object's name is one token of a subject, and is used once."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -28,7 +28,7 @@ class ObjectStore:
 
     async def seal(self, name: str, size: int, pieces: int, sha256: str) -> None:
         digest = f"SHA-256={base64.urlsafe_b64encode(bytes.fromhex(sha256)).decode()}"
-        about = {
+        metadata = {
             "name": name,
             "bucket": CHECKPOINT_BUCKET,
             "nuid": name,
@@ -36,10 +36,10 @@ class ObjectStore:
             "chunks": pieces,
             "digest": digest,
         }
-        await self._bus.store(_about(name), json.dumps(about).encode())
+        await self._bus.store(_metadata_subject(name), json.dumps(metadata).encode())
 
     async def piece(self, name: str, after: int) -> tuple[int, bytes] | None:
-        """The next one, and its place."""
+        """The sequence number and bytes of an object's next piece, or None after its last."""
         request = json.dumps({"seq": after + 1, "next_by_subj": _PIECES + name}).encode()
         answer = json.loads(
             await self._bus.request(f"$JS.API.STREAM.MSG.GET.{CHECKPOINTS}", request, _API_SECONDS)
@@ -60,5 +60,5 @@ class ObjectStore:
 
     async def delete(self, name: str) -> None:
         with self._bus.translating():
-            for subject in (_about(name), _PIECES + name):
+            for subject in (_metadata_subject(name), _PIECES + name):
                 await self._js.purge_stream(CHECKPOINTS, subject=subject)

@@ -1,4 +1,4 @@
-"""A service's life on the bus: one session after another."""
+"""Keeping a service connected to the broker. A session is its work on one connection."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ async def stay_connected(
     if credentials is None:  # a node can do without a broker
         return await asyncio.Future()
     loop = asyncio.get_running_loop()
-    delay, complaint = _FIRST_RETRY_SECONDS, ""
+    delay, last_logged = _FIRST_RETRY_SECONDS, ""
     while True:
         began = loop.time()
         try:
@@ -47,9 +47,9 @@ async def stay_connected(
         except (Unreachable, Refused) as error:
             problem = str(error)
         if loop.time() - began > 2 * _LAST_RETRY_SECONDS:
-            delay, complaint = _FIRST_RETRY_SECONDS, ""
-        if problem != complaint and not quietly:
+            delay, last_logged = _FIRST_RETRY_SECONDS, ""
+        if problem != last_logged and not quietly:
             log.warning("off the bus", extra={"error": problem})
-            complaint = problem
+            last_logged = problem
         await asyncio.sleep(delay)
         delay = min(delay * 2, _LAST_RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""The hub's streams: what they are, and reading them. Only the hub account may use this."""
+"""Defining, creating and reading the hub's streams. Only the hub account may use this."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
@@ -129,6 +129,18 @@ def _configs(log_bytes: int = -1, checkpoint_bytes: int = -1) -> dict[str | None
     return {config.name: config for config in configs}
 
 
+def _reader_config(subject: str, after: int) -> api.ConsumerConfig:
+    """A throwaway consumer, which delivers each message after this one once."""
+    return api.ConsumerConfig(
+        filter_subject=subject,
+        deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
+        opt_start_seq=after + 1,
+        ack_policy=api.AckPolicy.NONE,
+        mem_storage=True,
+        num_replicas=1,
+    )
+
+
 async def _ask_repeatedly(bus: Bus, ask: Callable[[], Awaitable[_T]]) -> _T:
     """The first answer to a request that is safe to repeat.
 
@@ -195,7 +207,7 @@ class Streams:
             return found
 
     async def extents(self) -> dict[str, Extent]:
-        """Of every stream that is kept on disk."""
+        """The extent of every stream that is kept on disk."""
         with self._bus.translating():
             found = await self._js.streams_info()
         return {
@@ -241,15 +253,7 @@ class Streams:
 
     async def read(self, stream: str, subject: str, after: int = 0) -> AsyncGenerator[Stored, None]:
         """What the stream holds now on a subject, oldest first. Close it if you stop early."""
-        config = api.ConsumerConfig(
-            filter_subject=subject,
-            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=after + 1,
-            ack_policy=api.AckPolicy.NONE,
-            inactive_threshold=30,
-            mem_storage=True,
-            num_replicas=1,
-        )
+        config = _reader_config(subject, after).evolve(inactive_threshold=30)
         with self._bus.translating():
             consumer = await _ask_repeatedly(self._bus, lambda: self._js.add_consumer(stream, config))
             puller = await self._js.pull_subscribe_bind(consumer.name, stream)
@@ -292,16 +296,7 @@ class Streams:
             else:
                 broken.set()
 
-        config = api.ConsumerConfig(
-            filter_subject=subject,
-            deliver_policy=api.DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=after + 1,
-            ack_policy=api.AckPolicy.NONE,
-            flow_control=True,
-            idle_heartbeat=1,
-            mem_storage=True,
-            num_replicas=1,
-        )
+        config = _reader_config(subject, after).evolve(flow_control=True, idle_heartbeat=1)
         with self._bus.translating():
             # Each try has a subject of its own. Only the one that is then listened to delivers.
             inbox = self._bus.nats.new_inbox

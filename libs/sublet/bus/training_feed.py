@@ -18,7 +18,7 @@ _RETRY_SECONDS = 0.25
 
 
 async def follow_training(bus: Bus, node: str, handler: Callable[[bytes, float], None]) -> None:
-    """Call `handler` with each event's body and its age in seconds, both ends by the broker's clock."""
+    """Call `handler` with each event's body and its age in seconds by the broker's clock."""
     consumer = f"{subjects.TRAINING_STREAM}.{subjects.token(node)}"
     prefix = f"{subjects.HUB_API_PREFIX}.CONSUMER"
     pull = json.dumps({"batch": 1000, "expires": _PULL_SECONDS * 10**9}).encode()
@@ -26,7 +26,7 @@ async def follow_training(bus: Bus, node: str, handler: Callable[[bytes, float],
     inbox = bus.nats.new_inbox()
 
     async def broker_time() -> float | None:
-        """None until the scheduler has made the consumer."""
+        """The broker's time, or None until the scheduler has made the consumer."""
         info = json.loads(await bus.request(f"{prefix}.INFO.{consumer}", b"", _PULL_SECONDS))
         return None if "error" in info else datetime.fromisoformat(info["ts"]).timestamp()
 

@@ -1,4 +1,4 @@
-"""A backup is these, one JSON object a line, compressed with gzip: a start, the saved things, and an end."""
+"""The lines of a backup: a start, the saved records, and an end. Each is a JSON object, and the file is gzipped."""
 
 from sublet.contracts.base import Message
 from sublet.contracts.jobs import Job
@@ -18,7 +18,7 @@ class SavedJob(Message, frozen=True):
 
 
 class SavedSubmission(Message, frozen=True):
-    """One that was acknowledged but is not yet a job. They come in order, from `last_submission` on."""
+    """A submission that was acknowledged but is not yet a job. They come in order, from `last_submission` on."""
 
     subject: str
     data: bytes

@@ -1,4 +1,4 @@
-"""What all messages share."""
+"""The base types of all messages and stored records."""
 
 import re
 from typing import Annotated, NamedTuple

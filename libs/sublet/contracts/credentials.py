@@ -1,4 +1,4 @@
-"""Who may connect to a fleet. These records hold secrets, and are stored at mode 0600."""
+"""A fleet's members, credentials and broker settings. These records hold secrets, and are stored at mode 0600."""
 
 from typing import Literal
 

@@ -9,7 +9,7 @@ from sublet.contracts.placement import Learned
 
 
 class Hardware(Struct, frozen=True):
-    """What a GPU is, whatever it is doing."""
+    """The facts about a GPU that never change."""
 
     model: str | None
     memory_bytes: int | None
@@ -21,7 +21,7 @@ class NodeRecord(Struct, frozen=True):
     hardware: tuple[Hardware, ...] = ()
     drains: tuple[Drain, ...] = ()
     cores: int = 0
-    # Null until its executor has been heard.
+    # Null until the scheduler has heard from its executor.
     limits: NodeLimits | None = None
 
 
@@ -45,8 +45,8 @@ class Batch(Head, frozen=True):
     """One message of the journal. It holds whole records, and a later record replaces an earlier one."""
 
     jobs: tuple[Job, ...] = ()
-    # Null is a node that was removed.
+    # Null means that the node was removed.
     nodes: dict[str, NodeRecord | None] = {}
-    # It counts only together with the next message, which must be of the same epoch.
+    # If true, this message counts only together with the next, which must be of the same epoch.
     more: bool = False
     learned: Learned | None = None

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import msgspec
 from msgspec import Struct
 
+from sublet import __version__
 from sublet.contracts.credentials import Credentials
 from sublet.errors import SubletError
 from sublet.host.event_loop import first_of
@@ -128,7 +129,7 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
         facts = (
             {} if port is None else {"metrics_url": metrics.serve(config.metrics_host, port, config.token())}
         )
-        ready = partial(_tell_supervisor, **facts)
+        ready = partial(_tell_supervisor, version=__version__, **facts)
         context = Context(
             config,
             orders.credentials,

@@ -13,12 +13,12 @@ from sublet.units import plural
 _TITLE_LINES = 50
 
 
-def _column(cell: str) -> str:
+def _column_name(cell: str) -> str:
     return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
 
 
 class Table:
-    """CSV, as a script or a spreadsheet saves it. Its header names each of `required`, and may come below a title."""
+    """A CSV file, as a script or a spreadsheet saves it. Its header names each of `required`, and may come below a title."""
 
     def __init__(self, path: Path, kind: str, required: Sequence[str]) -> None:
         self._path = path
@@ -27,7 +27,7 @@ class Table:
             (number, separator, names)
             for number, line in enumerate(self._lines[:_TITLE_LINES], 1)
             for separator in ",;\t|"
-            if set(required) <= set(names := [_column(cell) for cell in line.split(separator)])
+            if set(required) <= set(names := [_column_name(cell) for cell in line.split(separator)])
         )
         if not (header := next(headers, None)):
             raise SubletError(
@@ -36,9 +36,9 @@ class Table:
         self._header_line, self.separator, self.columns = header
 
     def rows(self, wanted: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-        """Each row's place, for an error, and its cells in these of its `columns`."""
-        for name in (it for it in wanted if self.columns.count(it) > 1):
-            raise SubletError(f"{self._path} has two columns named {name}; delete one")
+        """Each row's file and line, for use in errors, and its cells in the wanted columns."""
+        if repeated := [name for name in wanted if self.columns.count(name) > 1]:
+            raise SubletError(f"{self._path} has two columns named {repeated[0]}; delete one")
         places = [self.columns.index(name) for name in wanted]
         body = self._lines[self._header_line :]
         reader = csv.reader(body, delimiter=self.separator, skipinitialspace=True, strict=True)
@@ -57,7 +57,7 @@ class Table:
                         f"{len(self.columns)}; mend the row, or delete it"
                     )
                 # Files that have been joined repeat the header.
-                if any(_column(cells[at]) != self.columns[at] for at in places):
+                if any(_column_name(cells[at]) != self.columns[at] for at in places):
                     yield where(), [cells[at] for at in places]
         except csv.Error as error:
             raise SubletError(f"{where()}: {error}; check its quotes") from None
@@ -68,9 +68,6 @@ def read_rows(path: Path, kind: str, columns: Sequence[str]) -> Iterator[tuple[s
 
 
 def as_cell(text: str) -> str:
-    """Users' text, such that no spreadsheet takes it for a formula."""
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-        else text
-    )
+    """A user's text, escaped so that no spreadsheet takes it for a formula."""
+    like_a_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if like_a_formula else text
