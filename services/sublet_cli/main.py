@@ -1,11 +1,13 @@
 """The entry point. Claims, Slurm's hooks and `sublet jobs` must start quickly, so they skip the parser."""
 
+import atexit
 import gc
 import sys
 
 
 def main() -> None:
     gc.set_threshold(10_000, 20, 100)  # collecting during imports takes a tenth of the start-up
+    atexit.register(gc.freeze)  # collecting at exit takes a fifth of a command's time
     arguments = sys.argv[1:]
     if arguments[:1] == ["claim"]:
         from sublet_cli.fast import claim
