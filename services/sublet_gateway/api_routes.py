@@ -1,4 +1,4 @@
-"""The coordinator's routes. Whoever has the token acts as the one user whose credentials the gateway has."""
+"""The routes of TrainPulse's coordinator. Whoever has the token acts as the user whose credentials the gateway has."""
 
 from itertools import groupby
 

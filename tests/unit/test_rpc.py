@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import json
 import socket
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -11,8 +13,10 @@ from msgspec.structs import replace
 
 import sublet
 from sublet.bus.connection import Incoming, Refused
+from sublet.client.watch import Watch
 from sublet.contracts import checkpoints, health_api, policies, scheduler_api
 from sublet.contracts.base import Message, encode
+from sublet.contracts.jobs import Job
 from sublet.contracts.owner_api import Denied
 from sublet.contracts.rpc import PAGE_BYTES, Failure, Request, all_pages, fill_page, unwrap
 from sublet.daemon.rpc import Limits, Router, as_denied
@@ -20,8 +24,11 @@ from sublet.errors import JobNotFound, SubletError, Unreachable
 from sublet_policy import routes as policy_routes
 from sublet_scheduler.api import routes as scheduler_routes
 from sublet_scheduler.api.checkpoint_store import CheckpointStore
+from sublet_scheduler.api.queries import Queries
 from sublet_scheduler.jobs.quotas import RateLimiter
+from sublet_scheduler.state import SchedulerRules, State
 from sublet_sensor import routes as sensor_routes
+from tests.support.samples import TRACE, at, status
 from tools.schemas import requests_in
 
 
@@ -179,6 +186,26 @@ def test_a_reply_that_cannot_be_read_says_to_upgrade_the_client(data, kind):
     assert raised.type is kind
 
 
+async def test_a_job_in_an_unknown_state_says_to_upgrade_in_a_reply_and_in_a_live_message():
+    job = Job(id="1", user="alice", state="queued", submitted_at=0, traceparent=TRACE, command=("true",))
+    newer = replace(job, state="hibernating")
+    replies = iter([job, newer])
+
+    class Connection:
+        async def ask(self, request):
+            return unwrap(request.read_reply(encode(scheduler_api.Jobs((next(replies),)))))
+
+        @asynccontextmanager
+        async def listening(self, hear, *_):
+            hear(Incoming("out.job.1", encode(newer), {}, ""))
+            yield SimpleNamespace(closed=asyncio.Event())
+
+    updates = Watch(Connection(), "1", output=False).to_the_end()
+    assert await anext(updates) == job
+    with pytest.raises(SubletError, match="newer Sublet; upgrade this client"):
+        await anext(updates)
+
+
 def test_a_reply_may_have_new_fields():
     assert Count().read_reply(b'{"type": "numbers", "numbers": [1], "new": 1}') == Numbers((1,))
 
@@ -289,6 +316,14 @@ def test_every_request_has_a_route(contract, server, for_admins, monkeypatch):
     routes = server(*(MagicMock() for _ in inspect.signature(server).parameters)).router.routes
     assert {it.kind for it in routes.values()} == set(requests_in(contract))
     assert {tag for tag, it in routes.items() if it.admin} == for_admins
+
+
+@pytest.mark.parametrize("version", ["0.7.1", None])
+def test_a_nodes_services_show_the_version_that_it_reports(version):
+    state = State(1, SchedulerRules(60, 100, 100), at(0))
+    state.lease_event("n1", replace(status(), version=version), at(0))
+    shown = Queries(state, "alice", False, at(0)).node_services()
+    assert [(it.name, it.version) for it in shown] == [("sensor", version), ("executor", version)]
 
 
 def test_the_blocking_client_has_every_method_of_the_asyncio_one():

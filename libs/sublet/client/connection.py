@@ -26,7 +26,8 @@ _RETRY_SECONDS = 0.05
 # Long enough for a service that died to be started again.
 _ABSENT_SCHEDULER_SECONDS = 1.0
 _ABSENT_POLICY_SECONDS = 2.0
-_NO_POLICY_SERVICE = (
+_SILENT_POLICY = "the policy service did not answer; see its log, and try again"
+_ABSENT_POLICY = (
     "no policy service is running; on a fleet start one with: sublet policy serve, "
     "and for sublet up set policy.enabled"
 )
@@ -64,9 +65,8 @@ class ClusterConnection:
                 try:
                     self._bus = await Bus.connect(credentials, "client")
                 except Unreachable as error:
-                    raise Unreachable(
-                        f"{error}; {'see: sublet doctor' if fleet else 'start it with: sublet up'}"
-                    ) from None
+                    advice = "see: sublet doctor" if fleet else "start it with: sublet up"
+                    raise Unreachable(f"{error}; {advice}") from None
             return self._bus
 
     async def move_on(self) -> None:
@@ -81,29 +81,26 @@ class ClusterConnection:
     async def ask(self, request: Request[Reply]) -> Reply:
         """Send a request and return its reply. A service that is restarting, or says "too fast", is waited for."""
         to_policy = isinstance(request, PolicyRequest)
+        send = _send if to_policy else _send_and_ping
         clock = asyncio.get_running_loop().time
         began = clock()
         while True:
             bus = await self.bus()
             try:
-                reply = request.read_reply(await (_send if to_policy else _send_and_ping)(bus, request))
+                reply = request.read_reply(await send(bus, request))
                 too_fast = isinstance(reply, Failure) and reply.code == "too_fast"
                 if not too_fast or clock() - began > _REQUEST_SECONDS:
                     break
             except NoResponders:
                 if clock() - began > (_ABSENT_POLICY_SECONDS if to_policy else _ABSENT_SCHEDULER_SECONDS):
                     if to_policy:  # a fleet may well have none, which is no reason to leave the broker
-                        raise Unreachable(_NO_POLICY_SERVICE) from None
+                        raise Unreachable(_ABSENT_POLICY) from None
                     await self.move_on()
                     absent = f"the broker at {bus.address} is up, but the scheduler is not"
                     raise Unreachable(f"{absent}; see: sublet status") from None
             except Unreachable as error:
                 await self.move_on()
-                if to_policy:
-                    raise Unreachable(
-                        "the policy service did not answer; see its log, and try again"
-                    ) from None
-                raise Unreachable(f"{error}; see: sublet status") from None
+                raise Unreachable(_SILENT_POLICY if to_policy else f"{error}; see: sublet status") from None
             await asyncio.sleep(_RETRY_SECONDS)
         if isinstance(reply, Failure) and reply.code == "not_found" and not to_policy:
             raise JobNotFound(reply.error)

@@ -52,9 +52,9 @@ def _describe_as(wrapper: Callable[..., object], method: Callable[..., object]) 
 def _serve(client: AsyncClient, loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
     async def until_stopped() -> None:
         await stop.wait()
-        # Interrupted calls may be tidying up, as `run` does when it cancels its job.
-        if tidying := [task for task in asyncio.all_tasks() if task.cancelling()]:
-            await asyncio.wait(tidying, timeout=2)
+        # Interrupted calls may be cleaning up, as `run` does when it cancels its job.
+        if interrupted := [task for task in asyncio.all_tasks() if task.cancelling()]:
+            await asyncio.wait(interrupted, timeout=2)
         await client.close()
 
     with asyncio.Runner(loop_factory=lambda: loop) as runner:

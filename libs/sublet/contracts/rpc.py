@@ -58,13 +58,9 @@ class Request(Message, Generic[Reply], frozen=True):
             check_version(data, kinds, "it")
             reply: Reply | Failure | Denied = msgspec.json.decode(data, type=kinds)
         except (NewerRecord, msgspec.ValidationError):
-            return Failure(
-                "bad_request", f"the answer comes from a newer version of Sublet; upgrade {reader}"
-            )
+            return Failure("bad_request", f"the answer comes from a newer Sublet; upgrade {reader}")
         except DECODE_ERRORS:
-            return Failure(
-                "unavailable", f"the answer is cut short or garbled; try again, or upgrade {reader}"
-            )
+            return Failure("unavailable", f"the answer is garbled; try again, or upgrade {reader}")
         return Failure("bad_request", reply.error) if isinstance(reply, Denied) else reply
 
     def next_page(self, page: Reply) -> Self | None:

@@ -52,7 +52,7 @@ class LeaseRequest(Struct, frozen=True):
     ttl_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
 
     def __post_init__(self) -> None:
-        Submission(command=self.command)  # a command is judged alike wherever it comes in
+        Submission(command=self.command)  # this checks the command as a job's is checked
 
 
 class Lease(Struct, frozen=True, kw_only=True):

@@ -34,7 +34,7 @@ class Problem(Struct):
 
 
 class Endpoint(NamedTuple):
-    """A handler takes the request and the decoded body, and returns the reply's type or a `Response`."""
+    """One HTTP route. Its handler takes the request and the decoded body, and returns a `reply` or a `Response`."""
 
     method: str
     path: str
@@ -44,7 +44,7 @@ class Endpoint(NamedTuple):
     body: Any = None
     query: tuple[str, ...] = ()
     status: int = 200
-    # The handler sees to the token and the body itself.
+    # If set, the handler checks the token and reads the body itself.
     unguarded: bool = False
     # Whether it is part of the API, and so of the OpenAPI document.
     listed: bool = True
@@ -55,27 +55,26 @@ def timestamp(unix_seconds: float) -> str:
 
 
 def from_a_browser(request: Request) -> bool:
-    """A page can make its visitor's browser send requests to loopback, but cannot hide that it did."""
+    """Whether a web page sent this. A page can make a browser call loopback, but cannot hide that it did."""
     return "origin" in request.headers or request.headers.get("sec-fetch-site", "none") != "none"
 
 
-def unauthorized() -> HTTPException:
-    return HTTPException(
-        401, "send auth_token as: Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"}
-    )
+def unauthorized(advice: str = "send auth_token as: Authorization: Bearer TOKEN") -> HTTPException:
+    return HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
 
 
 def authorize(request: Request, token: str | None) -> None:
-    """With no token configured, the listener is on loopback, and serves this machine's own programs."""
-    if token:
-        if not tcp_listener.bears(request.headers.get("authorization"), token):
-            raise unauthorized()
-    else:
-        host = request.headers.get("host", "")
-        if from_a_browser(request) or not tcp_listener.is_loopback(
-            host.rpartition(":")[0].strip("[]") or host
-        ):
-            raise HTTPException(403, "with no auth_token, only programs that ask for localhost are served")
+    """Check the token. With none configured, the listener is on loopback and serves this machine's own programs."""
+    header = request.headers.get("host", "")
+    host = header.rpartition(":")[0].strip("[]") or header
+    if token and not tcp_listener.bears(request.headers.get("authorization"), token):
+        raise unauthorized()
+    if not token and (from_a_browser(request) or not tcp_listener.is_loopback(host)):
+        raise HTTPException(403, "with no auth_token, only programs that ask for localhost are served")
+
+
+def not_valid(what: str, error: Exception) -> HTTPException:
+    return HTTPException(400, f"the {what} is not valid: {ascii(str(error))[1:-1][:300]}")
 
 
 async def read_body(request: Request) -> bytes:
@@ -105,9 +104,7 @@ def _route(endpoints: Sequence[Endpoint], token: str | None) -> Route:
                 try:
                     body = msgspec.json.decode(await read_body(request), type=endpoint.body)
                 except DECODE_ERRORS as error:
-                    raise HTTPException(
-                        400, f"the body is not valid: {ascii(str(error))[1:-1][:300]}"
-                    ) from None
+                    raise not_valid("body", error) from None
         reply = await endpoint.handler(request, body)
         if isinstance(reply, str):
             return PlainTextResponse(reply, endpoint.status)
@@ -116,19 +113,17 @@ def _route(endpoints: Sequence[Endpoint], token: str | None) -> Route:
     return Route(endpoints[0].path, handle, methods=[it.method for it in endpoints])
 
 
-async def _explain(_: Request, error: Exception) -> Response:
+async def _error_response(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _json(Problem(error.detail), error.status_code, error.headers)
     codes = {JobNotFound: 404, JobRejected: 422, Unreachable: 503}
-    return _json(
-        Problem(str(error)), next((code for kind, code in codes.items() if isinstance(error, kind)), 400)
-    )
+    status = next((code for kind, code in codes.items() if isinstance(error, kind)), 400)
+    return _json(Problem(str(error)), status)
 
 
 def openapi(title: str, endpoints: Sequence[Endpoint]) -> dict[str, Any]:
-    kinds = list(
-        dict.fromkeys([Problem, *(kind for it in endpoints for kind in (it.body, it.reply) if kind)])
-    )
+    used = [kind for it in endpoints for kind in (it.body, it.reply) if kind]
+    kinds = list(dict.fromkeys([Problem, *used]))
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
 
     def content(kind: Any) -> dict[str, Any]:
@@ -160,7 +155,7 @@ def openapi(title: str, endpoints: Sequence[Endpoint]) -> dict[str, Any]:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the service's shell has them
+        yield  # `sublet.daemon.main` handles signals
 
     async def main_loop(self) -> None:
         """Sleep until cancelled. uvicorn's own wakes ten times a second, to refresh a header that is not sent."""
@@ -187,7 +182,7 @@ async def serve(
     ]
     app = Starlette(
         routes=[_route([it for it in every if it.path == path], token) for path in {it.path for it in every}],
-        exception_handlers={HTTPException: _explain, SubletError: _explain},
+        exception_handlers={HTTPException: _error_response, SubletError: _error_response},
     )
     logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
     config = uvicorn.Config(

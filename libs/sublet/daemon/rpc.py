@@ -41,7 +41,7 @@ class Limits(NamedTuple):
     rate: Callable[[str, float], bool] = lambda *_: True
     # How many requests from the bus are handled at once. The others wait in order.
     at_once: int = sys.maxsize
-    # How many may be unanswered. Any more are dropped, so that a flood costs no replies.
+    # How many from the bus may be unanswered. Any more are dropped, so that a flood costs no replies.
     per_caller: int = sys.maxsize
     in_all: int = sys.maxsize
 
@@ -87,14 +87,14 @@ class Router:
 
     async def serve_bus(self, bus: Bus, *, users: str | None = None, admins: str | None = None) -> None:
         """Serve these subjects until cancelled. The broker puts the caller's name at a subject's first `*`."""
-        turns = asyncio.Semaphore(self._limits.at_once)
+        limits, turns = self._limits, asyncio.Semaphore(self._limits.at_once)
 
         def on_message(tokens: list[str], admin: bool, message: Incoming) -> None:
             caller = subjects.name_in(message.subject, tokens.index("*")) if "*" in tokens else ""
-            if message.reply:
-                self._accept(
-                    Envelope(caller, admin), message.data, partial(bus.publish, message.reply), turns
-                )
+            room = self._unanswered[caller] < limits.per_caller and len(self._tasks) < limits.in_all
+            if message.reply and room:
+                send = partial(bus.publish, message.reply)
+                self._accept(turns, send, Envelope(caller, admin), message.data)
 
         try:
             for subject, admin in ((users, False), (admins, True)):
@@ -108,37 +108,24 @@ class Router:
 
     def serve_connection(self, sock: socket.socket) -> None:
         """Answer a connection's lines in order. The socket's mode decides who may connect, so each is an admin."""
-        turns = asyncio.Semaphore(1)
 
         async def send(reply: bytes) -> None:
             lines.send(reply)
 
-        lines = LineSocket(
-            sock, lambda line: self._accept(Envelope("", True), line, send, turns), lambda: None
-        )
+        on_line = partial(self._accept, asyncio.Semaphore(1), send, Envelope("", admin=True))
+        lines = LineSocket(sock, on_line, lambda: None)
 
-    def _accept(self, envelope: Envelope, body: bytes, send: _Send, turns: asyncio.Semaphore) -> None:
-        if (
-            self._unanswered[envelope.caller] < self._limits.per_caller
-            and len(self._tasks) < self._limits.in_all
-        ):
-            self._unanswered[envelope.caller] += 1
-            self._tasks.add(task := asyncio.create_task(self._reply(envelope, body, send, turns)))
-            task.add_done_callback(self._tasks.discard)
+    def _accept(self, turns: asyncio.Semaphore, send: _Send, envelope: Envelope, body: bytes) -> None:
+        self._unanswered[envelope.caller] += 1
+        self._tasks.add(task := asyncio.create_task(self._reply(turns, send, envelope, body)))
+        task.add_done_callback(self._tasks.discard)
 
-    async def _reply(self, envelope: Envelope, body: bytes, send: _Send, turns: asyncio.Semaphore) -> None:
+    async def _reply(self, turns: asyncio.Semaphore, send: _Send, envelope: Envelope, body: bytes) -> None:
         async with turns:
             try:
                 reply = self._encode(await self._dispatch(envelope, body))
-            except JobNotFound as error:
-                reply = self._encode(Failure("not_found", str(error)))
-            except (Unreachable, Refused, TimeoutError) as error:
-                text = f"{self._name} cannot answer just now ({error}); try again"
-                reply = self._encode(Failure("unavailable", text))
             except Exception as error:
-                self._report(error)
-                text = f"{self._name} failed on this request ({ascii(error)[:200]}); see its log"
-                reply = self._encode(Failure("unavailable", text))
+                reply = self._encode(self._failure(error))
             self._unanswered[envelope.caller] -= 1
             with suppress(Unreachable):
                 try:
@@ -175,11 +162,16 @@ class Router:
         line = encode(self._refusal(reply) if isinstance(reply, Failure) else reply)
         return line + b"\n" + attachment if self._attachments else line
 
-    def _report(self, error: Exception) -> None:
+    def _failure(self, error: Exception) -> Failure:
+        if isinstance(error, JobNotFound):
+            return Failure("not_found", str(error))
+        if isinstance(error, Unreachable | Refused | TimeoutError):
+            return Failure("unavailable", f"{self._name} cannot answer just now ({error}); try again")
         if self._survives_errors:
             log.error("a request failed", exc_info=error)
         else:  # `sublet.daemon.main` ends the process, as it does for any callback's error
             self._broken.set()
-            asyncio.get_running_loop().call_exception_handler(
-                {"message": "a request failed", "exception": error}
-            )
+            details = {"message": "a request failed", "exception": error}
+            asyncio.get_running_loop().call_exception_handler(details)
+        text = f"{self._name} failed on this request ({ascii(error)[:200]}); see its log"
+        return Failure("unavailable", text)

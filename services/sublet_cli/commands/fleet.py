@@ -198,7 +198,7 @@ async def undrain(node: NodeName, /, *, gpu: Gpus = None, json: JsonFlag = False
 
 
 def _hub(fleet: Path | None) -> Credentials:
-    """The fleet's if there is one here, else the personal cluster's."""
+    """The hub's credentials: the fleet's if its folder is here, or else the personal cluster's."""
     from sublet_supervisor import up
 
     folder = FleetFolder(fleet)
@@ -227,13 +227,14 @@ async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:
     from sublet.config.load import load
     from sublet_admin.doctor import examine
 
-    settings, line = load(config, say=console.note), ClusterConnection(None, None, None)
+    settings, cluster = load(config, say=console.note), ClusterConnection(None, None, None)
     file, store = settings.nats.credentials, None
     if not (found := credentials.resolve(settings.nats.url, file)):
-        file = credentials.usual_file() if line.fleet() else None
-        found, store = line.fleet(), None if line.fleet() else line.state / "broker"
-        if not found and state_folder.has_cluster(line.state):
-            found = line.personal()
+        if found := cluster.fleet():
+            file = credentials.usual_file()
+        else:
+            file, store = None, cluster.state / "broker"
+            found = cluster.personal() if state_folder.has_cluster(cluster.state) else None
     checks = await examine(settings, found, file, store)
     output.show(checks, json)
     return int(any(check.status == "fail" for check in checks))

@@ -27,11 +27,11 @@ def web(
     """
     if gateway and not gateway.startswith(("http://", "https://")):
         raise SubletError(f"{gateway!r} is not a URL; write it like https://sublet.example.org")
-    line = ClusterConnection(None, None, None)
-    if fleet := line.fleet():
+    cluster = ClusterConnection(None, None, None)
+    if fleet := cluster.fleet():
         token = web_tokens.token_of(fleet)
     else:
-        connect = state_folder.connection_to_gateway(line.state)
+        connect = state_folder.connection_to_gateway(cluster.state)
         gateway, token = gateway or connect.gateway_url, connect.token
         if not gateway:
             raise SubletError(

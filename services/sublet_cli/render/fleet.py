@@ -15,9 +15,8 @@ def gpu_row(gpu: Gpu) -> list[object]:
     memory = None if used is None or total is None else f"{used / 2**30:.0f}/{total / 2**30:.0f} GiB"
     use = None if gpu.utilization_pct is None else f"{gpu.utilization_pct}%"
     model = gpu.model and gpu.model.removeprefix("NVIDIA ")
-    shown_only = "".join(
-        f"; not enforced: {it.text}" for it in gpu.health.faults[:1] if not gpu.health.quarantine
-    )
+    faults = gpu.health.faults
+    shown_only = f"; not enforced: {faults[0].text}" if faults and not gpu.health.quarantine else ""
     return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason + shown_only]
 
 
@@ -28,13 +27,8 @@ def pulse_finding(gpu: GpuPulse) -> str:
 def pulse_row(gpu: GpuPulse) -> list[object]:
     speeds = [it.gb_per_second or 0 for it in gpu.copies]
     model = gpu.model and gpu.model.removeprefix("NVIDIA ")
-    return [
-        gpu.index,
-        model,
-        state(gpu.outcome),
-        f"{median(speeds):.3g} GB/s" if speeds else None,
-        pulse_finding(gpu),
-    ]
+    speed = f"{median(speeds):.3g} GB/s" if speeds else None
+    return [gpu.index, model, state(gpu.outcome), speed, pulse_finding(gpu)]
 
 
 def health_row(gpu: Gpu) -> list[object]:
@@ -55,12 +49,14 @@ def health_row(gpu: Gpu) -> list[object]:
     word = "quarantined" if health.quarantine else "suspect" if health.faults else "ok"
     if gpu.state == "unknown":
         word, details = "unknown", [gpu.reason, *details]
+    temperature = None if health.temperature_c is None else f"{health.temperature_c} °C"
+    pulsed = f"{time_since(last.at)} ago" if last else None
     return [
         gpu.node,
         gpu.index,
         state(word),
-        None if health.temperature_c is None else f"{health.temperature_c} °C",
-        f"{time_since(last.at)} ago" if last else None,
+        temperature,
+        pulsed,
         "; ".join([*details, *health.notes]) or None,
     ]
 

@@ -6,13 +6,13 @@ from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
 
-# An answer that was slow to get is kept for longer, so that no question takes over a fifth of the time.
+# An answer that was slow to get is kept for longer, so that no query takes over a fifth of the time.
 _REST_FACTOR = 4
 _LONGEST_SECONDS = 60.0
 
 
 class Cache(Generic[_T]):
-    """Callers that overlap share one fetch, and its failure. An answer is dropped when it goes stale."""
+    """A cache in which overlapping callers share one fetch, and its failure. An answer is dropped when it goes stale."""
 
     def __init__(self, fresh_seconds: float) -> None:
         self.fresh_seconds = fresh_seconds

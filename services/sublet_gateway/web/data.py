@@ -1,4 +1,4 @@
-"""The page's data. What every user may list is fetched once for all, and the rest as the visitor."""
+"""The page's data. What every user may list is fetched once for all, and the rest with each user's own login."""
 
 import asyncio
 import time
@@ -20,14 +20,14 @@ from sublet_gateway.web.sessions import Session
 
 _LARGE_FLEET_GPUS = 200
 _LONGEST_SECONDS = 30 * 86400
-# More than the broker keeps.
+# This is more than the broker keeps.
 _EVENTS_KEPT = 2**19
 _JOBS_LISTED = 200
 _VIOLATIONS_LISTED = 50
 
 
 class View(Struct, frozen=True):
-    """What a visitor has chosen to look at."""
+    """What a user has chosen to look at."""
 
     seconds: Annotated[int, Meta(ge=1, le=_LONGEST_SECONDS)] = 86400
     node: Annotated[str, Meta(max_length=64)] = ""
@@ -115,12 +115,12 @@ class PageData:
         )
 
     async def _history(self) -> dict[str, list[Transition]]:
-        """By node. Only the events that are new are asked for."""
+        """Every node's transitions. Only the new ones are fetched."""
 
         async def fetch() -> dict[str, list[Transition]]:
-            news = await self._client.transitions_after(self._cursor)
-            self._cursor = news.cursor
-            self._events += news.transitions
+            page = await self._client.transitions_after(self._cursor)
+            self._cursor = page.cursor
+            self._events += page.transitions
             by_node = defaultdict(list)
             for event in self._events:
                 by_node[event.node].append(event)

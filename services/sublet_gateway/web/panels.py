@@ -1,4 +1,4 @@
-"""What each part of the page is sent: as little as it takes to draw it."""
+"""The data that each panel of the page is sent, cut down to what it draws."""
 
 import shlex
 from collections.abc import Iterable, Sequence
@@ -30,7 +30,7 @@ class Fleet:
         self.gpus = gpus
         self.nodes = {name: list(own) for name, own in groupby(gpus, lambda it: it.node)}
         self.layout = [(name, len(own), any(it.simulated for it in own)) for name, own in self.nodes.items()]
-        # One letter a GPU, since no two states begin alike.
+        # One letter a GPU, since no two states have the same first letter.
         self.states = "".join(it.state[0] for it in gpus)
         self.unwell = [it for it in gpus if it.health.faults or it.state == "quarantined"]
 
@@ -94,16 +94,18 @@ def lanes(timeline: Timeline, gpus: Iterable[Gpu], uses: Iterable[Use]) -> dict[
         "lanes": [
             {
                 "gpu": gpu,
-                "stretches": _thinned(((*it, "") for it in timeline.stretches[gpu.node, gpu.index]), finest),
-                "guests": _thinned(guests[gpu.node, gpu.index], finest),
+                "stretches": _join_short(
+                    ((*it, "") for it in timeline.stretches[gpu.node, gpu.index]), finest
+                ),
+                "guests": _join_short(guests[gpu.node, gpu.index], finest),
             }
             for gpu in gpus
         ],
     }
 
 
-def _thinned(spans: Iterable[_Span], finest: float) -> list[_Span]:
-    """Neighbours too short to be drawn apart are joined, and name no job. Trouble is never hidden by that."""
+def _join_short(spans: Iterable[_Span], finest: float) -> list[_Span]:
+    """Join neighbours too short to draw apart. A joined span names no job, and still shows an eviction or quarantine."""
     drawn: list[_Span] = []
     for span in spans:
         if drawn and span[1] - drawn[-1][0] < finest:

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from sublet.accounting import report
 from sublet.client.aio import AsyncClient
 from sublet.contracts.jobs import Job
-from sublet.daemon.http import Endpoint
+from sublet.daemon.http import Endpoint, not_valid
 from sublet.host.event_loop import first_of
 from sublet_gateway.web import panels
 from sublet_gateway.web.data import PageData, View
@@ -70,7 +69,7 @@ class PageRoutes:
 
     async def _stream(self, source: _Source, request: Request, _: object) -> Response:
         async def run(emit: Emit) -> None:
-            async with self._sessions.admit(_authorization(request)) as session:
+            async with self._sessions.admit(request) as session:
                 await source(request, session, emit)
 
         if task := asyncio.current_task():
@@ -79,11 +78,11 @@ class PageRoutes:
         return EventStream(lambda emit: first_of(run(emit), self._stopping.wait()))
 
     async def _fleet(self, request: Request, session: Session, emit: Emit) -> None:
-        """Any failure ends the stream. The page then dials again, and its token is judged anew."""
+        """Stream every panel. Any failure ends the stream; the page then connects again, and its token is checked again."""
         page_data, view = self._page_data, _view(request)
         await emit("hello", {"caller": session.caller, "trace_url": self._trace_url, "now": time.time()})
 
-        async def keep(name: str, seconds: float, fetch: Callable[[], Awaitable[object]]) -> None:
+        async def poll(name: str, seconds: float, fetch: Callable[[], Awaitable[object]]) -> None:
             sent = None
             while True:
                 if (data := await fetch()) != sent:
@@ -103,19 +102,19 @@ class PageRoutes:
             return panels.hours(await page_data.report(session, view))
 
         await first_of(
-            keep("states", 0.5, states),
-            keep("jobs", 0.5, lambda: page_data.jobs(session, view)),
-            keep("lanes", 2, lambda: page_data.lanes(session, view)),
-            keep("hours", 2, hours),
-            keep("health", 2, lambda: page_data.health(view)),
-            keep("violations", 2, lambda: page_data.violations(session)),
+            poll("states", 0.5, states),
+            poll("jobs", 0.5, lambda: page_data.jobs(session, view)),
+            poll("lanes", 2, lambda: page_data.lanes(session, view)),
+            poll("hours", 2, hours),
+            poll("health", 2, lambda: page_data.health(view)),
+            poll("violations", 2, lambda: page_data.violations(session)),
         )
 
     async def _job(self, request: Request, session: Session, emit: Emit) -> None:
         job = await session.client.job(request.query_params.get("id", ""))
         await emit("job", panels.job_detail(job))
-        async with aclosing(session.client.watch(job.id)) as news:
-            async for item in news:
+        async with aclosing(session.client.watch(job.id)) as updates:
+            async for item in updates:
                 if isinstance(item, Job):
                     await emit("job", panels.job_detail(item))
                 else:
@@ -123,12 +122,12 @@ class PageRoutes:
         await emit("end", None)
 
     async def _cancel(self, request: Request, _: object) -> list[str]:
-        async with self._sessions.admit(_authorization(request)) as session:
+        async with self._sessions.admit(request) as session:
             job = await session.client.job(request.query_params.get("id", ""))
             return await session.client.cancel(job.id, reason="from the web page")
 
     async def _csv(self, request: Request, _: object) -> Response:
-        async with self._sessions.admit(_authorization(request)) as session:
+        async with self._sessions.admit(request) as session:
             whole = await self._page_data.report(session, _view(request))
         return Response(await asyncio.to_thread(report.as_csv, whole), 200, _HEADERS, "text/csv")
 
@@ -137,12 +136,8 @@ async def _file(file: Path, *_: object) -> Response:
     return Response(file.read_bytes(), 200, _HEADERS, _TYPES[file.suffix])
 
 
-def _authorization(request: Request) -> str:
-    return request.headers.get("authorization", "")
-
-
 def _view(request: Request) -> View:
     try:
         return msgspec.convert(dict(request.query_params), View, strict=False)
     except msgspec.ValidationError as error:
-        raise HTTPException(400, f"the query is not valid: {ascii(str(error))[1:-1][:300]}") from None
+        raise not_valid("query", error) from None

@@ -12,7 +12,7 @@ from sublet.errors import SubletError
 from sublet.host.event_loop import first_of
 
 # The page takes a silence of several of these for a lost connection.
-_BEAT_SECONDS = 3.0
+_HEARTBEAT_SECONDS = 3.0
 _HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store"),
@@ -24,7 +24,7 @@ Emit = Callable[[str, object], Awaitable[None]]
 
 
 class EventStream(Response):
-    """Runs `source` until it returns or the browser leaves. Until its first event it may raise an HTTP error."""
+    """A response that runs `source` until it returns or the browser leaves. It may raise before its first event."""
 
     def __init__(self, source: Callable[[Emit], Coroutine[Any, Any, None]]) -> None:
         super().__init__()
@@ -43,9 +43,9 @@ class EventStream(Response):
         async def emit(name: str, data: object) -> None:
             await write(b"event: %s\ndata: %s\n\n" % (name.encode(), encode(data)))
 
-        async def beat() -> None:
+        async def heartbeat() -> None:
             while True:
-                await asyncio.sleep(_BEAT_SECONDS)
+                await asyncio.sleep(_HEARTBEAT_SECONDS)
                 if started:
                     await write(b":\n\n")
 
@@ -54,7 +54,7 @@ class EventStream(Response):
                 pass
 
         try:
-            await first_of(self._source(emit), beat(), until_gone())
+            await first_of(self._source(emit), heartbeat(), until_gone())
         except SubletError as error:
             if not started:
                 raise

@@ -130,7 +130,7 @@ class Queries:
                 ("executor", node.status.pid if node.status else None, node.status_heard_at),
             ):
                 running = pid is not None and self._now.clock - heard_at <= QUIET_SECONDS
-                yield api.Service(name=service, pid=pid, running=running, node=name)
+                yield api.Service(name=service, pid=pid, running=running, node=name, version=node.version)
 
     def _shown(self, job: Job) -> Job:
         job = self._state.table.current(job)
@@ -144,35 +144,29 @@ class Queries:
     def _verdicts(self, job: Job) -> list[GpuStanding]:
         needs, now = Needs.of(job), self._now.clock
 
-        def kept_from_it(node: str) -> choose.Obstacle | None:
+        def reservation_on(node: str) -> choose.Obstacle | None:
             kept = self._state.reservations.bars(needs, node, now)
-            if (
-                kept is None
-                or (other := self._state.jobs.get(kept.job_id)) is None
-                or Needs.of(other) == needs
-            ):
+            other = kept and self._state.jobs.get(kept.job_id)
+            if not (kept and other) or Needs.of(other) == needs:
                 return None
-            short = (
-                f"; a job with --time under {format_duration(left)} may run first"
-                if (left := kept.due_at - now) >= 1
-                else ""
-            )
+            left = kept.due_at - now
+            short = f"; a job with --time under {format_duration(left)} may run first" if left >= 1 else ""
             return choose.Obstacle(
                 choose.ObstacleKind.RESERVED, f"is kept for job {kept.job_id}, which is larger{short}"
             )
 
-        return explain.verdicts(needs, self._state.nodes.values(), now, kept_from_it)
+        return explain.verdicts(needs, self._state.nodes.values(), now, reservation_on)
 
     def _why_waiting(self, job: Job) -> str:
         if job.waiting_for:
             return f"it runs after {'job' if len(job.waiting_for) == 1 else 'jobs'} {', '.join(job.waiting_for[:10])}"
-        array = (
-            self._state.jobs[job.array_id].array if job.array_id and job.id not in self._state.jobs else None
-        )
-        if array:
-            return "its turn in the array has not come" + (
-                f" ({array.limit} run at once)" if array.limit else ""
-            )
+        if (
+            job.array_id
+            and job.id not in self._state.jobs
+            and (array := self._state.jobs[job.array_id].array)
+        ):
+            limit = f" ({array.limit} run at once)" if array.limit else ""
+            return f"its turn in the array has not come{limit}"
         if resting := self._state.table.waiting.resting.get(job.id):
             left = format_duration(max(resting[0] - self._now.clock, 0.1))
             return (
