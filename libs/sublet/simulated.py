@@ -1,7 +1,7 @@
 """Using a simulated GPU, as a CUDA program would use a real one.
 
-Each GPU is a folder, and a use of it is a locked file there. So SIGKILL frees the memory, and a
-forked child keeps it under its dead parent's PID, as on hardware.
+Each GPU is a folder, and each use of it is a locked file there. So, as on hardware, SIGKILL frees the
+memory, and a forked child keeps it in use under its dead parent's PID.
 """
 
 import fcntl

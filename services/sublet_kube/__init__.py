@@ -1,1 +1,1 @@
-"""On a Kubernetes node: mirrors its GPUs' health to the Node, and turns its GPU pods into a claim."""
+"""Runs on a Kubernetes node. It shows the GPUs' health on the Node, and claims GPUs for the node's pods."""

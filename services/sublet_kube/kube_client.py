@@ -1,4 +1,4 @@
-"""The API server. This is the only code that imports the client library."""
+"""Calls to the Kubernetes API server. This is the only code that imports the client library."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-# A connection that died without a word looks like a quiet watch, so none is trusted for longer than this.
+# A connection that died silently looks like a quiet watch, so each watch is restarted after this long.
 _RELIST_SECONDS = 120
 _LONGEST_RETRY_SECONDS = 5
 _ADVICE = {
@@ -35,11 +35,11 @@ _ADVICE = {
 
 
 class Stale(Unreachable):
-    """A write or a watch began from a version that is no longer current. Read again."""
+    """A write or a watch began from a version that is no longer current. The caller should read again."""
 
 
 class Retries:
-    """Paces the tries at something that fails, and logs each new cause once."""
+    """Backs off between tries at something that fails, and logs each new cause once."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -58,16 +58,15 @@ class Retries:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except httpx2.HTTPStatusError as error:
         status = error.status if isinstance(error, ApiError) else None
         code = (status.code or 0) if status else error.response.status_code
         said = f"the API server answered {code}" + (f": {status.message}" if status else "")
-        raise (Stale if code in (409, 410) else Unreachable)(
-            f"{said}; {_ADVICE[code]}" if code in _ADVICE else said
-        ) from None
+        kind = Stale if code in (409, 410) else Unreachable
+        raise kind(f"{said}; {_ADVICE[code]}" if code in _ADVICE else said) from None
     except (httpx2.HTTPError, OSError, msgspec.DecodeError) as error:
         raise Unreachable(f"the API server does not answer ({str(error) or type(error).__name__})") from None
 
@@ -78,37 +77,34 @@ def _node(found: core_v1.Node | core_v1.NodeStatus) -> KubeNode:
     conditions = {it["type"]: it for it in status.get("conditions", ())}
     ready, ours = conditions.get("Ready", {}), conditions.get(node_status.CONDITION)
     since = datetime.fromisoformat(ready.get("lastTransitionTime") or data["metadata"]["creationTimestamp"])
+    condition = Condition(ours["status"], ours.get("reason", ""), ours.get("message", "")) if ours else None
     return KubeNode(
         version=data["metadata"]["resourceVersion"],
         boot_id=status.get("nodeInfo", {}).get("bootID", ""),
         ready_since=since.timestamp() if ready.get("status") == "True" else None,
         validated=data["metadata"].get("annotations", {}).get(node_status.VALIDATED),
         taints=tuple(data.get("spec", {}).get("taints", ())),
-        condition=Condition(ours["status"], ours.get("reason", ""), ours.get("message", ""))
-        if ours
-        else None,
+        condition=condition,
     )
 
 
 def _pod(found: core_v1.Pod) -> Pod:
     data: dict[str, Any] = found.to_dict()
     meta, spec = data["metadata"], data["spec"]
+    containers = *spec["containers"], *spec.get("initContainers", ())
     # A device's request always equals its limit.
-    limits = (
-        it.get("resources", {}).get("limits", {})
-        for it in (*spec["containers"], *spec.get("initContainers", ()))
-    )
+    limits = (it.get("resources", {}).get("limits", {}) for it in containers)
     return Pod(
         uid=meta["uid"],
         name=f"{meta['namespace']}/{meta['name']}",
         phase=data.get("status", {}).get("phase", "Pending"),
         resources=frozenset(name for it in limits for name, amount in it.items() if amount != "0"),
-        dynamic=bool(spec.get("resourceClaims")),
+        has_resource_claims=bool(spec.get("resourceClaims")),
     )
 
 
 class KubeClient:
-    """As one node sees it. Every failure is `Unreachable`."""
+    """The API calls that one node needs. Every failure raises `Unreachable`."""
 
     def __init__(self, node_name: str) -> None:
         self.node_name = node_name
@@ -116,7 +112,7 @@ class KubeClient:
             named = os.environ.get("KUBECONFIG")
             config = KubeConfig.from_file(named) if named else KubeConfig.from_service_account()
             self._client = AsyncClient(config, field_manager="sublet")
-        except Exception as error:  # the library passes on whatever a malformed file makes it trip over
+        except Exception as error:  # a malformed file makes the library raise errors of any type
             raise SubletError(
                 f"no credentials for Kubernetes ({error}); run in a pod with a service account, or set KUBECONFIG"
             ) from None
@@ -125,66 +121,63 @@ class KubeClient:
         await self._client.close()
 
     async def node(self) -> KubeNode:
-        with _explained():
+        with _translate_errors():
             return _node(await self._client.get(core_v1.Node, self.node_name))
 
-    async def fleet(self) -> list[KubeNode]:
-        with _explained():
+    async def all_nodes(self) -> list[KubeNode]:
+        with _translate_errors():
             return [_node(it) async for it in self._client.list(core_v1.Node, chunk_size=200)]
 
     async def set_condition(self, node: KubeNode, condition: Condition) -> KubeNode:
-        """Conditions merge by type, so the kubelet's are left alone."""
+        """Write Sublet's condition. Conditions merge by type, so the kubelet's are left alone."""
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         entry = {"type": node_status.CONDITION, "lastHeartbeatTime": now, **msgspec.structs.asdict(condition)}
         if not node.condition or node.condition.status != condition.status:
             entry["lastTransitionTime"] = now
         patch = {"status": {"conditions": [entry]}}
-        with _explained():
+        with _translate_errors():
             return _node(await self._client.patch(core_v1.NodeStatus, self.node_name, patch))
 
     async def set_taints(
         self, node: KubeNode, taints: Sequence[Mapping[str, object]], validated: str | None
     ) -> KubeNode:
-        """Raises `Stale` if anyone has written the Node since it was read."""
+        """Write the taints and Sublet's annotation. Raises `Stale` if the Node has changed since it was read."""
         patch = {
             "metadata": {"resourceVersion": node.version, "annotations": {node_status.VALIDATED: validated}},
             "spec": {"taints": taints},
         }
-        with _explained():
-            return _node(
-                await self._client.patch(core_v1.Node, self.node_name, patch, patch_type=PatchType.MERGE)
-            )
+        with _translate_errors():
+            found = await self._client.patch(core_v1.Node, self.node_name, patch, patch_type=PatchType.MERGE)
+            return _node(found)
 
-    async def follow_node(self, tell: Callable[[list[KubeNode]], None]) -> None:
-        await self._follow(core_v1.Node, _node, tell, fields={"metadata.name": self.node_name})
+    async def follow_node(self, report: Callable[[list[KubeNode]], None]) -> None:
+        await self._follow(core_v1.Node, _node, report, fields={"metadata.name": self.node_name})
 
-    async def follow_pods(self, tell: Callable[[list[Pod]], None]) -> None:
-        await self._follow(
-            core_v1.Pod, _pod, tell, namespace=ALL_NS, fields={"spec.nodeName": self.node_name}
-        )
+    async def follow_pods(self, report: Callable[[list[Pod]], None]) -> None:
+        fields = {"spec.nodeName": self.node_name}
+        await self._follow(core_v1.Pod, _pod, report, namespace=ALL_NS, fields=fields)
 
     async def _follow(
-        self, kind: Any, read: Callable[[Any], _T], tell: Callable[[list[_T]], None], **scope: Any
+        self, kind: Any, read: Callable[[Any], _T], report: Callable[[list[_T]], None], **scope: Any
     ) -> None:
-        """Tell all that there is, at first and at each change. A failure tells nothing, and never "none"."""
+        """Report the whole list, at first and after each change. A failure is never reported as an empty list."""
         retries = Retries(f"watch {kind.__name__}s")
         while True:
             try:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_RELIST_SECONDS):
-                        with _explained():
+                        with _translate_errors():
                             listing = self._client.list(kind, **scope)
                             known = {it.metadata.uid: read(it) async for it in listing}
-                            tell(list(known.values()))
+                            report(list(known.values()))
                             version = listing.resourceVersion
-                            async for change, it in self._client.watch(
-                                kind, resource_version=version, **scope
-                            ):
+                            changes = self._client.watch(kind, resource_version=version, **scope)
+                            async for change, it in changes:
                                 retries.succeeded()
                                 known[it.metadata.uid] = read(it)
                                 if change == "DELETED":
                                     del known[it.metadata.uid]
-                                tell(list(known.values()))
+                                report(list(known.values()))
                 retries.succeeded()
             except Unreachable as error:
                 await retries.failed(error)

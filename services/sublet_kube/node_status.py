@@ -1,6 +1,6 @@
-"""What a Node should show: the condition says what the sensor found, and the taint acts on it.
+"""Decides what a Node should show. The condition says what the sensor found, and the taint keeps pods off.
 
-All that must outlast a restart is on the Node itself, so each decision starts from what is there.
+All that must outlast a restart is stored on the Node itself, so each decision starts from what is there.
 """
 
 import re
@@ -18,11 +18,11 @@ TAINT_KEY, TAINT_EFFECT = "sunk.coreweave.com/zombie-quarantine", "NoSchedule"
 CONDITION = "GPUStraggler"
 VALIDATED = "sublet/validated"
 
-# A node first seen this long after it turned Ready is in service, and installing Sublet must not stop that.
+# A node first seen this long after it turned Ready is already in service, and installing Sublet must not taint it.
 _FRESH_SECONDS = 300
-# With no fault, a GPU is quarantined while a process on it will not die.
+# A GPU can be quarantined without a fault, while a process on it will not die.
 _IN_DOUBT = ("unknown", "quarantined")
-# Other nodes read these two parts of a message, for the breaker.
+# Other nodes parse these two parts of a condition's message, to count for the breaker.
 _OBSERVING = "Observing only."
 _FAULT_LINE = re.compile(r"^GPU \d+ \[(\w+)\]", re.MULTILINE)
 
@@ -36,16 +36,16 @@ class Condition(Struct, frozen=True):
 class KubeNode(Struct, frozen=True, kw_only=True):
     version: str = ""
     boot_id: str = ""
-    # Null while it is not Ready.
+    # None while the Node is not Ready.
     ready_since: float | None = None
-    # The last `edge` that was dealt with.
+    # The last `ready_period` that was validated or adopted.
     validated: str | None = None
     taints: tuple[Mapping[str, object], ...] = ()
     condition: Condition | None = None
 
     @property
-    def edge(self) -> str | None:
-        """Names this spell of being Ready. A quick reboot changes only the boot's id."""
+    def ready_period(self) -> str | None:
+        """A name for the current period of being Ready. It has the boot's id, since a quick reboot changes only that."""
         return None if self.ready_since is None else f"{self.boot_id}/{self.ready_since:.0f}"
 
     @property
@@ -58,23 +58,23 @@ def _is_ours(taint: Mapping[str, object]) -> bool:
 
 
 def taints(node: KubeNode, tainted: bool) -> list[Mapping[str, object]]:
-    """The Node's whole list, which can only be written whole."""
+    """The Node's taints, with Sublet's added or removed. The API can only write the whole list."""
     if tainted == node.tainted:
         return list(node.taints)
     others = [it for it in node.taints if not _is_ours(it)]
     return [*others, {"key": TAINT_KEY, "effect": TAINT_EFFECT}] if tainted else others
 
 
-def arrival(node: KubeNode, done: str | None, wall: float) -> Literal["validate", "adopt"] | None:
-    """What a Node needs for having turned Ready. `done` is an edge dealt with, but perhaps not yet recorded."""
-    if node.ready_since is None or node.edge in (done, node.validated):
+def action_on_ready(node: KubeNode, done: str | None, wall: float) -> Literal["validate", "adopt"] | None:
+    """What a Node needs after turning Ready. `done` is a period that was handled, but perhaps not yet recorded."""
+    if node.ready_since is None or node.ready_period in (done, node.validated):
         return None
     in_service = not (done or node.validated or node.tainted) and wall - node.ready_since > _FRESH_SECONDS
     return "adopt" if in_service else "validate"
 
 
 def _faults(health: NodeHealth) -> list[tuple[Gpu, Fault]]:
-    """Those that quarantine come first."""
+    """All faults on the node, those that quarantine first."""
     found = [(gpu, fault) for gpu in health.gpus for fault in gpu.health.faults]
     return sorted(found, key=lambda it: not it[1].enforced)
 
@@ -102,7 +102,7 @@ def _clean_line(gpu: Gpu) -> str:
 def condition(node: KubeNode, health: NodeHealth, validating: bool, overruled: Collection[str]) -> Condition:
     faults = _faults(health)
     if not (faults or health.checked) and node.condition and node.condition.status == "True":
-        return node.condition  # a sensor that has just started has yet to show what it has kept
+        return node.condition  # a sensor that has just started has not shown its saved faults yet
     if not faults and (validating or not health.checked):
         return Condition("Unknown", "validating", "The GPUs are being checked.")
     if not faults:
@@ -118,7 +118,7 @@ def condition(node: KubeNode, health: NodeHealth, validating: bool, overruled: C
     return Condition("True", faults[0][1].reason, "\n".join(lines))
 
 
-def tainted(node: KubeNode, health: NodeHealth, validating: bool, overruled: Collection[str]) -> bool:
+def should_taint(node: KubeNode, health: NodeHealth, validating: bool, overruled: Collection[str]) -> bool:
     if not health.enforcing:
         return False
     quarantined = any(it.enforced and it.check not in overruled for _, it in _faults(health))
@@ -126,7 +126,7 @@ def tainted(node: KubeNode, health: NodeHealth, validating: bool, overruled: Col
 
 
 def without_sensor(node: KubeNode) -> tuple[Condition, bool]:
-    """The condition and the taint once the sensor has long been silent. A known fault stands, and a hold ends."""
+    """The condition and taint after a long silence of the sensor. A known fault stays; a validation's taint ends."""
     if node.condition and node.condition.status == "True":
         return node.condition, node.tainted
     advice = "The node's sensor gives no verdict; see the log of Sublet's node container."
@@ -139,12 +139,12 @@ def may_be_overruled(health: NodeHealth) -> frozenset[str]:
     return frozenset(THRESHOLD_CHECKS.intersection(enforced))
 
 
-def overruled(fleet: Iterable[KubeNode], breaker_pct: float) -> frozenset[str]:
-    """The checks that too many Nodes fail. One that is down, or only observes, has no say."""
+def overruled(all_nodes: Iterable[KubeNode], breaker_pct: float) -> frozenset[str]:
+    """The checks that too many Nodes fail. A Node that is down, or only observes, is not counted."""
     messages = [
         it.condition.message
-        for it in fleet
-        if it.condition and it.edge and not it.condition.message.startswith(_OBSERVING)
+        for it in all_nodes
+        if it.condition and it.ready_period and not it.condition.message.startswith(_OBSERVING)
     ]
     failing = Counter(check for message in messages for check in set(_FAULT_LINE.findall(message)))
     return frozenset(

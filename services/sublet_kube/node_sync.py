@@ -24,7 +24,7 @@ _OVERRULED = Gauge(
 )
 
 _ASK_AGAIN_SECONDS = 0.2
-# Each failing node lists every Node. It waits one poll for each so many, which bounds the load of them all.
+# Each failing node lists every Node. It then waits one poll per this many Nodes, which bounds the total load.
 _NODES_PER_POLL = 5
 
 
@@ -36,7 +36,7 @@ class NodeSync:
         self._node: KubeNode | None = None
         self._outdated = True
         self._heard_at = now().clock
-        # The edge being validated, and the last one that was.
+        # The Ready period that is being validated, and the last one that was.
         self._validating: str | None = None
         self._done: str | None = None
         self._validation_wanted = asyncio.Event()
@@ -48,7 +48,7 @@ class NodeSync:
         await first_of(self._api.follow_node(self._on_node), self._keep_in_step(), self._validate_on_demand())
 
     def _on_node(self, found: list[KubeNode]) -> None:
-        """An event may be older than the reply to a write, so it is only a cue to read."""
+        """Have the Node read again. An event may be older than the reply to a write, so its content is not used."""
         if found != [self._node]:
             self._outdated = True
             self._wake.set()
@@ -70,29 +70,30 @@ class NodeSync:
             self._outdated = False
             self._node = await self._api.node()
         node = self._node
-        match node_status.arrival(node, self._done, now().wall):
+        match node_status.action_on_ready(node, self._done, now().wall):
             case "adopt":
-                self._done = node.edge
+                self._done = node.ready_period
             case "validate" if not self._validating:
-                self._validating = node.edge
-        # Before the sensor is asked: an answer from before a validation's end must not lift its hold.
+                self._validating = node.ready_period
+        # Read these before asking the sensor. An answer from before a validation's end must not lift the taint.
         validating, done = bool(self._validating), self._done or node.validated
         health = await self._health()
         if health and health.checked:
             self._heard_at = now().clock
         if now().clock - self._heard_at >= self._config.kube.hold_limit:
             condition, tainted = node_status.without_sensor(node)
-            await self._show(condition)
-            await self._taint(tainted, done)
+            await self._write_condition(condition)
+            await self._write_taint(tainted, done)
         elif health:
-            # A fault is shown before the others' are counted, so that of many that fail at once, the later see it.
-            await self._show(node_status.condition(self._node, health, validating, self._overruled))
-            await self._count(node_status.may_be_overruled(health))
-            await self._show(node_status.condition(self._node, health, validating, self._overruled))
-            await self._taint(node_status.tainted(self._node, health, validating, self._overruled), done)
+            # Write the fault before counting other Nodes' faults. Then of many that fail at once, the later see it.
+            await self._write_health(health, validating)
+            await self._update_breaker(node_status.may_be_overruled(health))
+            await self._write_health(health, validating)
+            tainted = node_status.should_taint(self._node, health, validating, self._overruled)
+            await self._write_taint(tainted, done)
         if validating and self._validating:
             self._validation_wanted.set()
-        if self._node.edge != node.edge:  # seen in the reply to a write
+        if self._node.ready_period != node.ready_period:  # the reply to a write showed a new Ready period
             self._wake.set()
 
     async def _health(self) -> NodeHealth | None:
@@ -102,14 +103,18 @@ class NodeSync:
             log.debug("no word from the sensor", extra={"error": str(error)})
             return None
 
-    async def _show(self, condition: node_status.Condition) -> None:
+    async def _write_health(self, health: NodeHealth, validating: bool) -> None:
+        assert self._node
+        await self._write_condition(node_status.condition(self._node, health, validating, self._overruled))
+
+    async def _write_condition(self, condition: node_status.Condition) -> None:
         assert self._node
         if condition != self._node.condition:
             self._node = await self._api.set_condition(self._node, condition)
             fields = {"status": condition.status, "reason": condition.reason, "detail": condition.message}
             log.info("condition set", extra=fields)
 
-    async def _taint(self, tainted: bool, validated: str | None) -> None:
+    async def _write_taint(self, tainted: bool, validated: str | None) -> None:
         assert self._node
         was = self._node
         if (tainted, validated) != (was.tainted, was.validated):
@@ -118,13 +123,13 @@ class NodeSync:
             log.info("taint set" if tainted else "taint cleared")
         _TAINTED.set(tainted)
 
-    async def _count(self, checks: frozenset[str]) -> None:
+    async def _update_breaker(self, checks: frozenset[str]) -> None:
         if not checks:
             self._overruled = frozenset()
         elif checks != self._counted or now().clock >= self._count_again_at:
-            fleet, rules = await self._api.fleet(), self._config.health
-            self._overruled = checks & node_status.overruled(fleet, rules.breaker_pct)
-            self._count_again_at = now().clock + rules.poll * math.ceil(len(fleet) / _NODES_PER_POLL)
+            all_nodes, rules = await self._api.all_nodes(), self._config.health
+            self._overruled = checks & node_status.overruled(all_nodes, rules.breaker_pct)
+            self._count_again_at = now().clock + rules.poll * math.ceil(len(all_nodes) / _NODES_PER_POLL)
         self._counted = checks
         _OVERRULED.set(len(self._overruled))
 
@@ -144,7 +149,7 @@ class NodeSync:
             self._wake.set()
 
     async def _validate(self) -> str:
-        """Have the sensor look. What it finds reaches the Node as every other fault does."""
+        """Have the sensor check the GPUs. What it finds reaches the Node as every other fault does."""
         while True:
             health = await self._health()
             if health and health.checked:

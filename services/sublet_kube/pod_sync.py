@@ -24,7 +24,7 @@ class PodSync:
         self._config = config
         self._claim = PodsClaim(config.node.directory)
         self._wake = asyncio.Event()
-        # Until the API server has said, a claim that an earlier run left must stand.
+        # None until the API server has listed the pods. Until then, a claim that an earlier run left must stay.
         self._owners: list[Pod] | None = None
 
     async def run(self) -> None:
@@ -48,7 +48,7 @@ class PodSync:
 
     def _step(self, owners: list[Pod]) -> None:
         if owners:
-            uuids = pods.owed(owners, self._config.kube.resources, self._checkpoint())
+            uuids = pods.gpus_needed(owners, self._config.kube.resources, self._checkpoint())
             if self._claim.hold(uuids):
                 fields = {"pods": [it.name for it in owners], "gpus": sorted(uuids) if uuids else "all"}
                 log.info("claimed for pods", extra=fields)

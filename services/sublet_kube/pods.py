@@ -1,4 +1,4 @@
-"""Which GPUs the node's pods are owed. The kubelet chooses them after the binding, so until then it is all."""
+"""Decides which GPUs to claim for the node's pods. It is all of them until the kubelet has chosen a pod's."""
 
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
@@ -13,10 +13,10 @@ class Pod(Struct, frozen=True, kw_only=True):
     uid: str
     name: str
     phase: str = "Pending"
-    # What any of its containers asks for a non-zero amount of.
+    # The resources of which any of its containers asks for a non-zero amount.
     resources: frozenset[str] = frozenset()
     # It has ResourceClaims, whose devices may be GPUs.
-    dynamic: bool = False
+    has_resource_claims: bool = False
 
 
 class _Allocation(Struct):
@@ -38,27 +38,27 @@ def _gpu_resources(pod: Pod, patterns: Collection[str]) -> list[str]:
 
 
 def is_owner(pod: Pod, patterns: Collection[str]) -> bool:
-    """One that is being deleted still is, until the kubelet has stopped it."""
-    return pod.phase not in ("Succeeded", "Failed") and bool(pod.dynamic or _gpu_resources(pod, patterns))
+    """Whether a pod needs GPUs. One that is being deleted still does, until the kubelet has stopped it."""
+    wants_gpus = pod.has_resource_claims or bool(_gpu_resources(pod, patterns))
+    return wants_gpus and pod.phase not in ("Succeeded", "Failed")
 
 
-def owed(owners: Iterable[Pod], patterns: Collection[str], checkpoint: bytes) -> frozenset[str] | None:
-    """UUIDs, or None for every GPU. `checkpoint` is the kubelet's own record of the devices that it gave out."""
+def gpus_needed(owners: Iterable[Pod], patterns: Collection[str], checkpoint: bytes) -> frozenset[str] | None:
+    """The pods' GPUs by UUID, or None for all. `checkpoint` is the kubelet's record of the devices it gave out."""
     try:
         allocations = msgspec.json.decode(checkpoint, type=_Checkpoint).data.entries or []
     except DECODE_ERRORS:
         allocations = []
     uuids: set[str] = set()
     for pod in owners:
-        # The record grows a container at a time, and is whole once the pod runs.
-        if pod.dynamic or pod.phase != "Running":
+        # The record grows one container at a time, and is complete once the pod runs.
+        if pod.has_resource_claims or pod.phase != "Running":
             return None
         for resource in _gpu_resources(pod, patterns):
             own = (it for it in allocations if (it.pod_uid, it.resource) == (pod.uid, resource))
             # A share of a time-sliced GPU is named UUID::N.
-            given = {
-                name.partition("::")[0] for it in own for ids in it.by_numa_node.values() for name in ids
-            }
+            names = (name for it in own for ids in it.by_numa_node.values() for name in ids)
+            given = {name.partition("::")[0] for name in names}
             if not given or not all(name.startswith("GPU-") for name in given):
                 return None
             uuids |= given

@@ -1,4 +1,4 @@
-"""The one claim that stands for all of the node's pods.
+"""The one claim that covers all of the node's pods.
 
 Pods outlive this process, so the claim names PID 1 as its holder, and lasts until the executor is told to end it.
 """
@@ -33,7 +33,7 @@ class PodsClaim:
             claim_id = _PREFIX + os.urandom(4).hex()
             self._request = TakeClaim(id=claim_id, pid=1, view=view, start_ticks=processes.start_ticks(1))
             self._mark(markers.for_claim(markers.key(self._node_dir), self._node_dir, claim_id))
-        # Each of these is done again until it has worked, since the executor or the disk may be away.
+        # Each call repeats these steps until they have worked, since the executor or the disk may be unavailable.
         try:
             if not (file := self._folder / self._request.id).exists():
                 self._tell(self._request)
@@ -64,9 +64,8 @@ class PodsClaim:
                     file.unlink()
                     ended = True
         with suppress(OSError, msgspec.DecodeError):
-            answer = unix_sockets.ask(
-                self._node_dir, paths.OWNER_SOCKET, encode(ListClaims()), _ANSWER_SECONDS
-            )
+            request = encode(ListClaims())
+            answer = unix_sockets.ask(self._node_dir, paths.OWNER_SOCKET, request, _ANSWER_SECONDS)
             for claim in msgspec.json.decode(answer, type=Claims).claims:
                 if claim.id.startswith(_PREFIX) and claim.id != but:
                     self._tell(EndClaim(claim.id))

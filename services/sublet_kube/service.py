@@ -1,4 +1,4 @@
-"""The service's two halves, which share only the connection to the API server."""
+"""The kube process. It runs `NodeSync` and `PodSync`, which share only the connection to the API server."""
 
 import logging
 import os

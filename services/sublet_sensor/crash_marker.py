@@ -1,4 +1,4 @@
-"""When the sensor last watched its GPUs. After a crash, this keeps the time since from counting as idle."""
+"""A file that records when the sensor last watched its GPUs, so that time after a crash is not counted as idle."""
 
 import os
 from contextlib import suppress
@@ -6,18 +6,18 @@ from pathlib import Path
 
 
 class CrashMarker:
-    """An empty file's modification time. The file is there from a sensor's start until it has signed off."""
+    """An empty file that exists until the sensor stops cleanly. Its modification time is the record."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / "watching"
-        self.broken_off_at: float | None = None
+        self.crashed_at: float | None = None
         with suppress(OSError):
-            self.broken_off_at = os.stat(self._path).st_mtime
+            self.crashed_at = os.stat(self._path).st_mtime
 
-    def mark(self) -> None:
+    def touch(self) -> None:
         with suppress(OSError):
             self._path.touch()
 
-    def close(self) -> None:
+    def remove(self) -> None:
         with suppress(OSError):
             self._path.unlink()

@@ -14,17 +14,17 @@ _SETTLE_SECONDS = 2.0
 class PausedOwner:
     def __init__(self, threshold_pct: float) -> None:
         self._threshold_pct = threshold_pct
-        # The least memory that each process has had since it last stirred.
+        # The least memory that each process has had since it last showed a sign of work.
         self._memory: dict[int, int] = {}
         self._offer: Offered | None = None
 
     def forget(self) -> None:
         self._memory = {}
 
-    def stirring(
+    def sign_of_work(
         self, owners: Sequence[Process], utilization_pct: int | None, offer: Offered | None, now: float
     ) -> str | None:
-        """What shows that the owner is at work. `utilization_pct` is the GPU's, if no guest has a part in it."""
+        """What shows that the owner is working, if anything. Pass no `utilization_pct` if a guest shares in it."""
         if any(process.memory_bytes is None or not process.exists for process in owners):
             return "the driver does not report its memory"
         memory = {process.pid: process.memory_bytes or 0 for process in owners}

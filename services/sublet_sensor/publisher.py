@@ -1,4 +1,4 @@
-"""The sensor on the bus: the node's key in the fleet bucket, and events."""
+"""Publishes the node's report in the fleet bucket, and its events, on the bus."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ _PULSE_BYTES = 2**19
 
 
 def within_a_message(pulse: Pulse) -> Pulse:
-    """Of a very long pulse, the verdicts travel and the raw measurements do not."""
+    """The pulse, without its raw measurements if they make it too large for one message."""
     if len(encode(pulse)) <= _PULSE_BYTES:
         return pulse
     bare = (replace(it, runs=(), copies=(), confirming_runs=(), confirming_copies=()) for it in pulse.gpus)
@@ -41,8 +41,8 @@ class Publisher:
     def report_soon(self) -> None:
         self._changed.set()
 
-    def announce(self, kind: str, news: Gpu | Pulse, at: float | None = None) -> None:
-        event = GpuEvent(news, at or now().wall) if isinstance(news, Gpu) else within_a_message(news)
+    def announce(self, kind: str, about: Gpu | Pulse, at: float | None = None) -> None:
+        event = GpuEvent(about, at or now().wall) if isinstance(about, Gpu) else within_a_message(about)
         self._events.append((subjects.gpu_event(kind, self._node), os.urandom(12).hex(), event))
         self._new_event.set()
         self.all_sent.clear()
@@ -51,7 +51,7 @@ class Publisher:
         while True:
             try:
                 await first_of(self._report(bus), self._send_events(bus))
-            except NoResponders:  # the scheduler makes the streams, and has not yet
+            except NoResponders:  # the scheduler has not made the streams yet
                 await asyncio.sleep(_RETRY_SECONDS)
 
     async def _report(self, bus: Bus) -> None:

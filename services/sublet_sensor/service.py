@@ -1,4 +1,4 @@
-"""The sensor's shell: looks go into the idle clocks and the ward, and what they say goes to the executor and the fleet."""
+"""The sensor process. It feeds polls to the idle clocks and health tracker, and tells the executor and the fleet."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ from sublet.host.event_loop import first_of, in_thread, now, pause
 from sublet.host.line_socket import LineSocket
 from sublet.owner import markers
 from sublet_sensor import telemetry
+from sublet_sensor.attribution import IdleRules
 from sublet_sensor.crash_marker import CrashMarker
 from sublet_sensor.drivers.interface import Driver
 from sublet_sensor.drivers.poller import DETACHED, Poll, Poller
@@ -35,7 +36,7 @@ from sublet_sensor.health import thresholds
 from sublet_sensor.health.node_health import HealthTracker
 from sublet_sensor.health.pulse_schedule import PulseSchedule
 from sublet_sensor.health.saved_health import SavedHealth
-from sublet_sensor.idle import IdleClock, IdleRules
+from sublet_sensor.idle import IdleClock
 from sublet_sensor.publisher import Publisher
 from sublet_sensor.routes import Routes
 
@@ -50,8 +51,8 @@ _POLL_LEASED_SECONDS = 0.1
 _POLL_IDLE_SECONDS = 0.5
 _POLL_BUSY_SECONDS = 1.0
 # The fleet hears of a change this much later than the executor, so as not to compete with a hand-back.
-_SHOW_DELAY_SECONDS = 0.005
-_SHOW_EVERY_SECONDS = 0.05
+_PUBLISH_DELAY_SECONDS = 0.005
+_PUBLISH_EVERY_SECONDS = 0.05
 _OPEN_SECONDS = 60
 _SAVE_SECONDS = 2
 _CRASH_MARKER_SECONDS = 10
@@ -76,63 +77,54 @@ def _idle_rules(config: Config) -> IdleRules:
     )
 
 
-def rules_of_health(config: Config) -> thresholds.Thresholds:
+def health_thresholds(config: Config) -> thresholds.Thresholds:
     given = vars(config.health)
+    off = (key.removeprefix("check_") for key, on in given.items() if key.startswith("check_") and not on)
     return thresholds.Thresholds(
         enforcing=config.health.mode == "enforce",
         pulses=config.pulses,
         idle_window=config.harvest.idle_window,
-        off=frozenset(
-            key.removeprefix("check_") for key, on in given.items() if key.startswith("check_") and not on
-        ),
+        off=frozenset(off),
         **{key: given[key] for key in thresholds.Thresholds.__struct_fields__ if key in given},
     )
 
 
 class Sensor:
     def __init__(self, config: Config, driver: Driver, count: int) -> None:
-        rules, health, name = _idle_rules(config), rules_of_health(config), config.node.name
+        rules, health, name = _idle_rules(config), health_thresholds(config), config.node.name
         self._config = config
         self._folder = config.node.directory
         self._link: LineSocket | None = None
-        self._guests_marker = markers.for_guests(
-            markers.key(self._folder),
-            self._folder,
-            markers.SIMULATED if config.node.simulate else markers.REAL,
-        )
+        gpu_kind = markers.SIMULATED if config.node.simulate else markers.REAL
+        self._guests_marker = markers.for_guests(markers.key(self._folder), self._folder, gpu_kind)
         self._clocks = [IdleClock(name, index, rules, time.monotonic()) for index in range(count)]
         self._store = SavedHealth(config)
-        self._tracker = HealthTracker(
-            PulseSchedule(name, health, os.urandom(4).hex()),
-            health,
-            self._clocks,
-            processes.boot_id(),
-            self._store.saved,
-        )
+        schedule = PulseSchedule(name, health, os.urandom(4).hex())
+        self._tracker = HealthTracker(schedule, health, self._clocks, processes.boot_id(), self._store.saved)
         self.routes = Routes(config, self._tracker, self._store, self.gpus, self._advance, self._use)
         self._publisher = Publisher(name, self.gpus)
-        self._news = Events(self._publisher)
+        self._events = Events(self._publisher)
         self._crash_marker = CrashMarker(self._store.folder)
-        if self._crash_marker.broken_off_at:
-            self._news.of_crash(self.gpus(), self._crash_marker.broken_off_at)
-        self._poller = Poller(driver, count, config.health.poll, self._on_looks)
+        if self._crash_marker.crashed_at:
+            self._events.sensor_crashed(self.gpus(), self._crash_marker.crashed_at)
+        self._poller = Poller(driver, count, config.health.poll, self._on_polls)
         self._quiet = self._poller.per_process = rules.quiet
-        self._show_timer: asyncio.TimerHandle | None = None
-        self._shown_at = 0.0
+        self._publish_timer: asyncio.TimerHandle | None = None
+        self._next_publish_at = 0.0
         self._health_changed = asyncio.Event()
 
     async def sign_off(self, stopping: asyncio.Event) -> None:
-        """Say that the GPUs are no longer watched, or the report would count the time until a restart as idle."""
+        """On stopping, announce that the GPUs are not watched, so that reports do not count the gap as idle."""
         await stopping.wait()
-        self._news.of_stop(self.gpus())
+        self._events.sensor_stopping(self.gpus())
         await self._publisher.all_sent.wait()
-        await in_thread(self._crash_marker.close)
+        await in_thread(self._crash_marker.remove)
 
     async def keep_crash_marker(self) -> None:
-        """It is not marked before the fleet has been told of an earlier crash."""
+        """Keep the crash marker fresh, but only once any earlier crash has been announced."""
         await self._publisher.all_sent.wait()
         while True:
-            await in_thread(self._crash_marker.mark)
+            await in_thread(self._crash_marker.touch)
             await asyncio.sleep(_CRASH_MARKER_SECONDS)
 
     def gpus(self) -> tuple[Gpu, ...]:
@@ -152,8 +144,9 @@ class Sensor:
             try:
                 await self._store.save(self._tracker.kept)
             except SubletError as error:
-                if problem != (problem := str(error)):
-                    log.warning("cannot save the GPUs' health", extra={"error": problem})
+                if str(error) != problem:
+                    log.warning("cannot save the GPUs' health", extra={"error": str(error)})
+                problem = str(error)
             else:
                 problem = None
 
@@ -172,31 +165,27 @@ class Sensor:
             self._on_holds(None)
 
     async def notice_hangs(self) -> None:
-        """A GPU that hangs delivers nothing, so its change of state has to be looked for."""
+        """Report on unreadable GPUs from a timer, because a GPU that hangs delivers no poll."""
         while True:
             await asyncio.sleep(_POLL_BUSY_SECONDS)
-            self._tell(
-                gpu.index for gpu in self.gpus() if gpu.utilization_pct is None or gpu.state == "unknown"
-            )
+            unread = [gpu for gpu in self.gpus() if gpu.utilization_pct is None or gpu.state == "unknown"]
+            self._send_readings(gpu.index for gpu in unread)
 
-    def _on_looks(self, looks: list[Poll]) -> None:
-        # The executor names a guest before the guest runs. Hear that before judging what was seen.
+    def _on_polls(self, polls: list[Poll]) -> None:
+        # The executor names a guest before the guest runs. Read that first, or the guest would look like an owner.
         if self._link:
             self._link.catch_up()
         moment = now()
-        for look in looks:
-            clock = self._clocks[look.gpu_index]
-            clock.identify(look.identity or clock.identity)
-            clock.observe(look.sample, look.read_at)
-            health = clock.health
-            self._tracker.look(
-                look.gpu_index, look.vitals, moment, lost=look.lost, detached=look.sample == DETACHED
-            )
-            if clock.health.faults != health.faults:
+        for poll in polls:
+            clock = self._clocks[poll.gpu_index]
+            clock.identify(poll.identity or clock.identity)
+            clock.observe(poll.sample, poll.read_at)
+            faults, detached = clock.health.faults, poll.sample == DETACHED
+            self._tracker.observe(poll.gpu_index, poll.vitals, moment, lost=poll.lost, detached=detached)
+            if clock.health.faults != faults:
                 self._health_changed.set()
-        self._tell(
-            (look.gpu_index for look in looks), checked=[look.gpu_index for look in looks if look.vitals]
-        )
+        checked = [poll.gpu_index for poll in polls if poll.vitals]
+        self._send_readings((poll.gpu_index for poll in polls), checked)
         if any(clock.shows_a_guest for clock in self._clocks):
             self._guests_marker.show()
         else:
@@ -211,7 +200,7 @@ class Sensor:
 
     def _on_holds(self, holds: Holds | None) -> None:
         moment = time.monotonic()
-        look_now: list[int] = []
+        poll_now: list[int] = []
         changed: list[int] = []
         for index, clock in enumerate(self._clocks):
             before = clock.guest
@@ -219,63 +208,59 @@ class Sensor:
                 guest = clock.guest
                 if guest and guest.failed:
                     self._poller.want_vitals(index)
-                gone = guest and guest.phase == "returning" and guest != before
-                (look_now if gone or (clock.offer and not guest) else changed).append(index)
+                just_exited = guest and guest.phase == "returning" and guest != before
+                if just_exited or (clock.offer and not guest):
+                    poll_now.append(index)
+                else:
+                    changed.append(index)
         self._poller.per_process = self._quiet or bool(holds and holds.offered)
-        if holds:  # while the executor is away, what was let go stays so
+        if holds:  # while the executor is away, detached GPUs stay detached
             self._poller.detached = frozenset(n for n, clock in enumerate(self._clocks) if clock.may_detach)
             self._tracker.overrule(holds.overruled)
-        self._tell(changed)
-        self._poller.ask(at_once=look_now)
+        self._send_readings(changed)
+        self._poller.poll_due(at_once=poll_now)
 
     def _advance(self) -> None:
         changed, start = self._tracker.advance(now())
         if changed:
             self._health_changed.set()
-            self._tell(changed)
+            self._send_readings(changed)
         if start and self._link:
-            timeout, simulated = (
-                math.ceil(self._config.health.pulse_timeout),
-                bool(self._config.node.simulate),
-            )
-            self._link.send(encode(replace(start, timeout_seconds=timeout, simulated=simulated)))
+            timeout = math.ceil(self._config.health.pulse_timeout)
+            start = replace(start, timeout_seconds=timeout, simulated=bool(self._config.node.simulate))
+            self._link.send(encode(start))
         for pulse in self._tracker.schedule.take_finished():
-            self._news.of_pulse(pulse)
+            self._events.pulse_finished(pulse)
 
-    def _tell(self, indices: Iterable[int], checked: Collection[int] = ()) -> None:
+    def _send_readings(self, indices: Iterable[int], checked: Collection[int] = ()) -> None:
         moment, lines = time.monotonic(), []
         for index in indices:
             clock = self._clocks[index]
-            self._poller.pace(index, _poll_interval(clock))
+            self._poller.set_interval(index, _poll_interval(clock))
             if clock.guest and clock.guest.failed:
                 self._poller.want_vitals(index)
             if reading := clock.reading(len(self._clocks), moment, index in checked):
                 lines.append(encode(reading))
         if lines and self._link:
             self._link.send(b"\n".join(lines))
-        self._show_soon()
+        self._publish_soon()
 
-    def _show_soon(self) -> None:
-        if self._show_timer is None:
-            self._show_timer = asyncio.get_running_loop().call_later(
-                max(_SHOW_DELAY_SECONDS, self._shown_at + _SHOW_EVERY_SECONDS - time.monotonic()),
-                self._show_all,
-            )
+    def _publish_soon(self) -> None:
+        if self._publish_timer is None:
+            delay = max(_PUBLISH_DELAY_SECONDS, self._next_publish_at - time.monotonic())
+            self._publish_timer = asyncio.get_running_loop().call_later(delay, self._publish)
 
-    def _show_all(self) -> None:
+    def _publish(self) -> None:
         self._advance()
-        self._show_timer, self._shown_at = None, time.monotonic()
+        self._publish_timer, self._next_publish_at = None, time.monotonic() + _PUBLISH_EVERY_SECONDS
         for gpu in self.gpus():
-            self._news.of_gpu(gpu)
+            self._events.gpu_updated(gpu)
 
 
 def _poll_interval(clock: IdleClock) -> float:
     if guest := clock.guest:
-        return (
-            _POLL_RETURNING_SECONDS
-            if guest.phase == "returning" and not guest.stuck
-            else _POLL_LEASED_SECONDS
-        )
+        returning = guest.phase == "returning" and not guest.stuck
+        return _POLL_RETURNING_SECONDS if returning else _POLL_LEASED_SECONDS
     return _POLL_BUSY_SECONDS if clock.in_owners_use else _POLL_IDLE_SECONDS
 
 
@@ -297,7 +282,7 @@ async def open_driver(driver: Driver, seconds: float = _OPEN_SECONDS) -> int:
         raise SubletError(f"the NVIDIA driver did not answer in {seconds:g}s; check nvidia-smi") from None
 
 
-async def _sense(context: Context) -> None:
+async def _run(context: Context) -> None:
     config = context.config
     driver = _driver(config)
     sensor = Sensor(config, driver, await open_driver(driver))
@@ -315,8 +300,8 @@ async def _sense(context: Context) -> None:
 
 
 async def serve(context: Context) -> None:
-    async def out_of_time() -> None:
+    async def stop_deadline() -> None:
         await context.stopping.wait()
         await asyncio.sleep(_SIGN_OFF_SECONDS)
 
-    await first_of(_sense(context), out_of_time())
+    await first_of(_run(context), stop_deadline())

@@ -17,7 +17,7 @@ _PER_GPU = {
 }
 
 _PULSES = Counter("sublet_pulses", "Pulses of one GPU", ["outcome"])
-# Under the names that dashboards for GPU validators already use.
+# These three have the names that dashboards for GPU validators already use.
 _PULSE_SECONDS = Histogram(
     "gpu_validator_pulse_duration_seconds",
     "The mean time of one matrix product in a pulse",
@@ -40,19 +40,14 @@ def note_fault(fault: Fault) -> None:
     _DETECTED.labels(fault.reason).inc()
 
 
+def _per_gpu(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"sublet_gpu_{name}", text, labels=["gpu", "uuid", "simulated", *labels])
+
+
 def _health(gpus: tuple[Gpu, ...], simulated: str) -> Iterator[Metric]:
-    about = ["gpu", "uuid", "simulated"]
-    heat = GaugeMetricFamily("sublet_gpu_temperature_celsius", "Temperature", labels=about)
-    faults = GaugeMetricFamily(
-        "sublet_gpu_fault",
-        "1 for each fault; an enforced one quarantines",
-        labels=[*about, "check", "reason", "enforced"],
-    )
-    measured = GaugeMetricFamily(
-        "sublet_gpu_fault_measured",
-        "The values and limits behind a fault",
-        labels=[*about, "check", "quantity"],
-    )
+    heat = _per_gpu("temperature_celsius", "Temperature")
+    faults = _per_gpu("fault", "1 for each fault; an enforced one quarantines", "check", "reason", "enforced")
+    measured = _per_gpu("fault_measured", "The values and limits behind a fault", "check", "quantity")
     for gpu in gpus:
         labels = [str(gpu.index), gpu.uuid, simulated]
         if gpu.health.temperature_c is not None:
@@ -76,8 +71,7 @@ class _GpuCollector(Collector):
             by_state.add_metric([state, simulated], sum(gpu.state == state for gpu in gpus))
         yield by_state
         for field, text in _PER_GPU.items():
-            name = f"sublet_gpu_{field}".replace("_pct", "_percent")
-            family = GaugeMetricFamily(name, text, labels=["gpu", "uuid", "simulated"])
+            family = _per_gpu(field.replace("_pct", "_percent"), text)
             for gpu in gpus:
                 if (value := getattr(gpu, field)) is not None:
                     family.add_metric([str(gpu.index), gpu.uuid, simulated], value)

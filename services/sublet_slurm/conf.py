@@ -1,4 +1,4 @@
-"""How Slurm numbers a node's GPUs, read from its own files, since a prolog must not call its commands.
+"""Works out from Slurm's files how it numbers a node's GPUs. A prolog must not call Slurm's commands.
 
 SLURM_JOB_GPUS holds positions in slurmd's list of the node's GPUs. That list has the files of gres.conf as
 they are written, grouped by type as the node's `Gres=` in slurm.conf is. AutoDetect sorts it by device
@@ -16,7 +16,7 @@ Line = dict[str, str]
 
 
 def numbering(node: str) -> dict[str, object]:
-    """Fields of `sublet.contracts.sensor_link.SlurmGpus`. Raises `OSError` or `ValueError` if they cannot be known."""
+    """The fields of a `SlurmGpus` message. Raises `OSError` or `ValueError` if they cannot be known."""
     main = os.environ.get("SLURM_CONF") or next(filter(os.path.exists, _USUAL_FILES), _USUAL_FILES[0])
     settings, gres = _read(main), _read(os.path.join(os.path.dirname(main), "gres.conf"))
     lines = [line for line in gres if "nodename" not in line or node in expand(line["nodename"])]
@@ -27,7 +27,7 @@ def numbering(node: str) -> dict[str, object]:
     files = _gpu_files(lines, counts)
     if detect == "off" and not files:
         raise ValueError(f"gres.conf names no GPU's File for {node}")
-    for shared in ("shard", "mps"):  # a job with a share of a GPU is given its place in that list instead
+    for shared in ("shard", "mps"):  # a job with a share of a GPU gets an index into that list instead
         if [minor for _, minor in _files(lines, shared)] not in ([], files):
             raise ValueError(f"gres.conf lists other files for {shared} than for gpu")
     return {
@@ -91,7 +91,7 @@ def _files(lines: list[Line], resource: str) -> list[tuple[str, int]]:
 
 
 def _constrains_devices(main: str) -> bool:
-    """In doubt it does not, which claims more."""
+    """Whether cgroup.conf hides other GPUs from a job. In doubt the answer is no, which claims more GPUs."""
     try:
         cgroups = _read(os.path.join(os.path.dirname(main), "cgroup.conf"))
     except OSError:

@@ -1,7 +1,7 @@
 """Whether a node should be drained in Slurm.
 
-Nothing is stored. A drain is Sublet's if its reason says so, and the other nodes' reasons are the
-breaker's count, so it works where there is no broker.
+Nothing is stored. A drain is Sublet's if its reason says so, and the breaker counts the other nodes'
+reasons, so this works without a broker.
 """
 
 import re
@@ -14,7 +14,7 @@ from sublet.contracts.health import THRESHOLD_CHECKS, trips_breaker
 from sublet.contracts.health_api import NodeHealth
 
 _OURS = re.compile(r"sublet: (\w+) on GPU \d+: ")
-# A node in one of these is in somebody else's hands, whatever its reason says.
+# Somebody else has taken a node in one of these states out of service, whatever its reason says.
 _TAKEN_OUT = frozenset(("down", "fail", "reboot_requested", "reboot_issued"))
 
 
@@ -25,13 +25,13 @@ class SlurmNode(NamedTuple):
 
     @property
     def drained_for(self) -> str | None:
-        """The check, if it was Sublet that drained it."""
+        """The check for which Sublet drained the node, or None if Sublet did not."""
         found = _OURS.match(self.reason)
         return found[1] if found and "drain" in self.states else None
 
 
 class Verdict(Struct, frozen=True):
-    """What `sublet slurm health-check --json` prints. A `held_back` node is at fault, but spared by the breaker."""
+    """What `sublet slurm health-check --json` prints. `held_back` means that the breaker spared a faulty node."""
 
     node: str
     action: Literal["drain", "resume", "held_back", "none"]
@@ -39,12 +39,12 @@ class Verdict(Struct, frozen=True):
 
 
 def by_name(rows: Iterable[Sequence[str]]) -> dict[str, SlurmNode]:
-    return {
-        name: SlurmNode(
-            frozenset(re.findall(r"\w+", state.lower())), bool(re.search(r"\bgpu\b", gres)), reason
-        )
-        for name, state, gres, reason in rows
-    }
+    """Parse the rows of `scontrol.nodes`."""
+    nodes = {}
+    for name, state, gres, reason in rows:
+        states = frozenset(re.findall(r"\w+", state.lower()))
+        nodes[name] = SlurmNode(states, bool(re.search(r"\bgpu\b", gres)), reason)
+    return nodes
 
 
 def judge(name: str, health: NodeHealth, nodes: Mapping[str, SlurmNode], breaker_pct: float) -> Verdict:
@@ -60,9 +60,8 @@ def judge(name: str, health: NodeHealth, nodes: Mapping[str, SlurmNode], breaker
         head = f"sublet: {fault.check} on GPU {index}: "
         reason = head + " ".join("".join(it if it.isprintable() else " " for it in fault.text).split())
         if fault.check in THRESHOLD_CHECKS and _one_too_many(name, fault.check, nodes, breaker_pct):
-            spared = (
-                spared or f"too many nodes are drained for {fault.check}; see health.breaker_pct ({reason})"
-            )
+            why = f"too many nodes are drained for {fault.check}; see health.breaker_pct ({reason})"
+            spared = spared or why
         elif ours and node.reason.startswith(head):
             return Verdict(name, "none", f"it stays drained: {node.reason}")
         else:
@@ -71,11 +70,13 @@ def judge(name: str, health: NodeHealth, nodes: Mapping[str, SlurmNode], breaker
     if not health.checked:
         return Verdict(name, "none", "its GPUs have not been checked yet")
     why = spared or ("no GPU is quarantined" if health.enforcing else "health.mode is observe")
-    return Verdict(name, "resume" if ours else "held_back" if spared else "none", why)
+    if ours:
+        return Verdict(name, "resume", why)
+    return Verdict(name, "held_back" if spared else "none", why)
 
 
 def _one_too_many(name: str, check: str, nodes: Mapping[str, SlurmNode], breaker_pct: float) -> bool:
-    """Nodes that drained themselves at the same moment can overshoot. Those last by name then step back."""
+    """Whether draining this node trips the breaker. If too many drained at once, the last by name are resumed."""
     drained = sorted(other for other, node in nodes.items() if node.drained_for == check)
     place = (drained.index(name) if name in drained else len(drained)) + 1
     return trips_breaker(place, sum(node.has_gpus for node in nodes.values()), place, breaker_pct)

@@ -1,4 +1,4 @@
-"""The prolog and the epilog. A failure in either would drain the node, so each only warns.
+"""Slurm's prolog and epilog. A failure in either would drain the node, so each only warns.
 
 A claim lasts as long as a process, and Slurm waits for the prolog to exit. So the prolog leaves a process behind
 to hold the claim: until the epilog stops it, or Slurm says that the job is over, or the machine restarts.
@@ -19,10 +19,10 @@ from sublet.owner.claim import Claim, warn
 from sublet.units import parse_duration
 from sublet_slurm import conf
 
-# Under Slurm's MessageTimeout and BatchStartTimeout, which are 10 s by default.
+# This is below Slurm's MessageTimeout and BatchStartTimeout, which are 10 s by default.
 _WAIT_SECONDS = 8.0
 _ASK_SLURM_SECONDS = 300.0
-_LAST_WORDS_SECONDS = 0.5
+_GRACE_SECONDS = 0.5
 
 
 def node_name() -> str:
@@ -34,7 +34,10 @@ def run(hook: str) -> int:
         job = os.environ.get("SLURM_JOB_ID", "")
         if not (job.isascii() and job.isdigit()):
             raise SubletError(f"there is no SLURM_JOB_ID; name this as the {hook.title()} in slurm.conf")
-        {"prolog": _prolog, "epilog": _epilog}[hook](job)
+        if hook == "prolog":
+            _prolog(job)
+        else:
+            _epilog(job)
     except (OSError, SubletError) as error:
         warn(f"{error}; carrying on")
     return 0
@@ -52,29 +55,29 @@ def _prolog(job: str) -> None:
         os.close(reader)
         _become_holder(job, folder, wait, writer)
     os.close(writer)
-    deadline = time.monotonic() + wait + _LAST_WORDS_SECONDS
+    deadline = time.monotonic() + wait + _GRACE_SECONDS
     while select.select([reader], [], [], max(deadline - time.monotonic(), 0))[0]:
-        if not (said := os.read(reader, 65536)):
+        if not (output := os.read(reader, 65536)):
             return
-        sys.stderr.buffer.write(said)
+        sys.stderr.buffer.write(output)
     warn(f"the claim was not met in {wait:g}s; carrying on")
 
 
 def _epilog(job: str) -> None:
     for name in markers.names(f"claim/{markers.key(paths.own_node_dir())}/{_id_prefix(job)}"):
-        # Anyone may take such a name, so only a holder of this account's is stopped.
+        # Anyone may take such a name, so only a holder that runs as this account is stopped.
         if (found := markers.taken_by(name)) and found[0] and found[1] == os.geteuid():
             with processes.Handle(found[0]) as holder:
                 holder.signal(signal.SIGTERM)
-                holder.wait(_LAST_WORDS_SECONDS)
+                holder.wait(_GRACE_SECONDS)
 
 
 def _become_holder(job: str, folder: str, wait: float, to_prolog: int) -> None:
-    """Never returns. Closing `to_prolog` lets the job start."""
+    """Hold the job's claim, and exit when it ends. Closing `to_prolog` lets the job start."""
     os.setsid()  # Slurm kills the prolog's process group
     os.chdir("/")
-    nowhere = os.open(os.devnull, os.O_RDWR)
-    for source, target in ((nowhere, 0), (nowhere, 1), (to_prolog, 2)):
+    devnull = os.open(os.devnull, os.O_RDWR)
+    for source, target in ((devnull, 0), (devnull, 1), (to_prolog, 2)):
         os.dup2(source, target)
     os.close(to_prolog)
     lend_after = _seconds("SUBLET_SLURM_LEND_IDLE_AFTER", float("inf"))
@@ -86,7 +89,7 @@ def _become_holder(job: str, folder: str, wait: float, to_prolog: int) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         claim.acquire_as(claim_id, _view(job), nodes.Nodes([folder], folder == paths.FLEET_NODE_DIR))
-        os.dup2(nowhere, 2)
+        os.dup2(devnull, 2)
         until = time.monotonic() + lend_after
         while (left := until - time.monotonic()) > 0:
             time.sleep(min(left, ask_every))
@@ -98,12 +101,12 @@ def _become_holder(job: str, folder: str, wait: float, to_prolog: int) -> None:
 
 
 def _is_over(job: str) -> bool:
-    """While Slurm cannot be asked, the job may well be running."""
+    """Whether Slurm says that the job has ended. While Slurm cannot be asked, the job may well be running."""
     try:
         from sublet_slurm import scontrol
 
         return not scontrol.has_job(job, node_name())
-    except (ImportError, SubletError):  # the first if Sublet was upgraded under this process
+    except (ImportError, SubletError):  # the import fails if Sublet was upgraded under this process
         return False
 
 
@@ -130,7 +133,7 @@ def _id_prefix(job: str) -> str:
 
 
 def _seconds(variable: str, default: float) -> float:
-    """A mistake in a setting must not cost a job its claim."""
+    """A duration from the environment. A mistake in it only warns, since it must not cost a job its claim."""
     try:
         return parse_duration(os.environ[variable]) if os.environ.get(variable) else default
     except ValueError as error:

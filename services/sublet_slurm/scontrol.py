@@ -1,4 +1,4 @@
-"""Slurm's controller, through its commands. Each raises `SubletError` if it gets no answer."""
+"""Calls to Slurm's controller, through its commands. Each raises `SubletError` if it gets no answer."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ def has_job(job: str, node: str) -> bool:
 
 
 def nodes() -> list[list[str]]:
-    """Name, state, generic resources and reason. A node is listed once for each of its partitions."""
+    """Each node's name, state, generic resources and reason. A node is listed once for each partition."""
     lines = _run("sinfo", "-ahN", "--Format=NodeList:|,StateComplete:|,Gres:|,Reason:")
     return [row for line in lines if len(row := line.split("|", 3)) == 4]
 
@@ -34,21 +34,20 @@ def drain(node: str, reason: str) -> None:
 
 
 def undrain(node: str) -> None:
-    """Unlike RESUME, this cannot bring back a node that has gone down meanwhile."""
+    """End a drain. Unlike RESUME, UNDRAIN cannot bring back a node that has gone down meanwhile."""
     _run("scontrol", "update", f"NodeName={node}", "State=UNDRAIN")
 
 
 def _run(*command: str) -> list[str]:
-    # These would filter the listings.
+    # These variables would filter the listings.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SINFO_", "SQUEUE_"))}
     try:
         done = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECONDS
         )
     except OSError as error:
-        raise SubletError(
-            f"cannot run {command[0]}: {error.strerror}; put Slurm's commands on PATH"
-        ) from None
+        advice = "put Slurm's commands on PATH"
+        raise SubletError(f"cannot run {command[0]}: {error.strerror}; {advice}") from None
     except subprocess.TimeoutExpired:
         raise SubletError(f"{command[0]} got no answer in {_ANSWER_SECONDS:g}s; see: scontrol ping") from None
     if done.returncode:

@@ -1,4 +1,4 @@
-"""What /proc says of a process. Nothing read here waits for its memory map, or touches its file systems."""
+"""Reads a process's use from /proc. No read here waits for its memory map, or touches its file systems."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ from sublet_warden.usage import Process
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-# These say nothing about whether the thing asked for is there.
+# These errors do not show whether the file is there.
 _NO_ANSWER = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 
 
@@ -26,8 +26,8 @@ def unless_gone() -> Iterator[None]:
             raise
 
 
-def text(name: str | bytes) -> str:
-    """A name that a user chose, fit to be sent."""
+def safe_text(name: str | bytes) -> str:
+    """A name that a user chose, as valid text that is short enough for a message."""
     return os.fsencode(name).decode(errors="replace")[:MAX_TEXT_CHARACTERS]
 
 
@@ -37,7 +37,7 @@ def _link(path: str) -> str | None:
     return None
 
 
-_OWN_USERS = _link("/proc/self/ns/user")
+_OWN_USER_NAMESPACE = _link("/proc/self/ns/user")
 
 
 def read(pid: int) -> Process | None:
@@ -47,12 +47,12 @@ def read(pid: int) -> Process | None:
         return None
     path = (_link(f"/proc/{pid}/exe") or "").removesuffix(" (deleted)")
     # In a user namespace of their own, anybody can mount any file at any path.
-    trusted = path and len(path) <= MAX_TEXT_CHARACTERS and _link(f"/proc/{pid}/ns/user") == _OWN_USERS
+    same_namespace = path and _link(f"/proc/{pid}/ns/user") == _OWN_USER_NAMESPACE
     return Process(
         pid=pid,
         started_at=int(fields[19]) / _TICKS,
-        path=text(path) if trusted else None,
-        name=text(os.path.basename(path) or head.partition(b"(")[2]),
+        path=safe_text(path) if same_namespace and len(path) <= MAX_TEXT_CHARACTERS else None,
+        name=safe_text(os.path.basename(path) or head.partition(b"(")[2]),
         cpu_seconds=(int(fields[11]) + int(fields[12])) / _TICKS,
         reaped_cpu_seconds=(int(fields[13]) + int(fields[14])) / _TICKS,
         memory_bytes=max(int(pages[1]) - int(pages[2]), 0) * _PAGE_BYTES,

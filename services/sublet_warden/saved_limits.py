@@ -1,4 +1,4 @@
-"""What a warden remembers, in one file: the limits that it was given, and the values that they replaced."""
+"""warden.json, which holds the limits that a warden was given and the values that they replaced."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from sublet.host import paths, processes
 from sublet.host.folder_lock import FolderLock
 from sublet.host.state_file import Refuse, StateFile
 from sublet_warden import wanted_limits
-from sublet_warden.wanted_limits import Order, Resource
+from sublet_warden.wanted_limits import Resource, TimedLimit
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +24,13 @@ _IF_DAMAGED = Refuse("delete it, and lift by hand any limit that is still set")
 _WRITE_SECONDS = 2.0
 
 
-class Earlier(Struct, frozen=True, kw_only=True):
-    """What was set on a slice before the warden changed it."""
+class OriginalValue(Struct, frozen=True, kw_only=True):
+    """The value that a slice had before the warden changed it."""
 
     uid: int
     resource: Resource
     value: int | None
-    # Null where systemd owns the slice, since its settings outlast the cgroup.
+    # The cgroup's inode. Null where systemd owns the slice, since systemd's settings outlast the cgroup.
     inode: int | None = None
     had_drop_in: bool = False
 
@@ -38,22 +38,23 @@ class Earlier(Struct, frozen=True, kw_only=True):
 class Saved(Versioned, frozen=True, kw_only=True):
     root: str
     boot_id: str
-    # When it was written.
+    # When the file was written.
     clock: float = 0
     wall: float = 0
     # The sequence number and the broker's time of the entry that `orders` came from.
     revision: tuple[int, float] | None = None
-    orders: tuple[Order, ...] = ()
-    earlier: tuple[Earlier, ...] = ()
+    orders: tuple[TimedLimit, ...] = ()
+    # The original values, to be restored when the limits end.
+    earlier: tuple[OriginalValue, ...] = ()
 
 
 def now() -> Now:
-    """This clock runs on while the host is suspended."""
+    """The time, on a clock that keeps running while the host is suspended."""
     return Now(time.clock_gettime(time.CLOCK_BOOTTIME), time.time())
 
 
 def usual_folder(node_dir: str) -> str:
-    """Root's is its own, since a broker on the same host owns the fleet's usual one."""
+    """The default folder. Root gets a separate one, since a broker on the same host owns the fleet's."""
     if node_dir == paths.FLEET_NODE_DIR and os.geteuid() == 0:
         return f"{paths.FLEET_KEPT_DIR}-warden"
     return paths.kept_dir(node_dir)
@@ -77,10 +78,9 @@ class SavedLimits:
             ) from None
         boot_id = processes.boot_id()
         self.saved = self._stamped = self._file.read() or Saved(root=root, boot_id=boot_id)
-        if self.saved.boot_id != boot_id:  # the boot has put back every earlier value
-            orders = wanted_limits.after_reboot(
-                self.saved.orders, Now(self.saved.clock, self.saved.wall), now()
-            )
+        if self.saved.boot_id != boot_id:  # the reboot has restored every original value
+            written_at = Now(self.saved.clock, self.saved.wall)
+            orders = wanted_limits.after_reboot(self.saved.orders, written_at, now())
             self.saved = Saved(root=root, boot_id=boot_id, orders=orders)
         elif self.saved.root != root:
             if self.saved.earlier:
@@ -90,7 +90,7 @@ class SavedLimits:
     def flush(self) -> None:
         """Make the file equal to `saved`, even if it was deleted or damaged. Raises `SubletError`.
 
-        It gives up on a disk that does not answer, since no limit's end may wait for one.
+        It gives up on a disk that does not answer, since lifting a limit must never wait for a disk.
         """
         written: Future[None] = Future()
         if not (self._writer and self._writer.is_alive()):

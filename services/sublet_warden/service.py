@@ -1,4 +1,4 @@
-"""The warden's shell. Reporting and enforcing each have a loop, and neither waits for the other or the broker."""
+"""The warden process. Reporting and enforcing each have a loop, and neither waits for the other or the broker."""
 
 import asyncio
 import logging
@@ -30,34 +30,35 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-# The longest that drift lasts, or a limit on a user who has just become an owner.
+# The longest that a changed value goes uncorrected, or a limit stays on a user who has just become an owner.
 _RECONCILE_SECONDS = 2.0
 _LONGEST_INTERVAL_SECONDS = 86400
 _RETRY_SECONDS = 0.5
 
 
-async def _once_readable(work: Callable[[], _T]) -> _T:
+async def _retry_until_readable(work: Callable[[], _T]) -> _T:
     """Run one round in a thread. A round that cannot read the host is skipped, and soon run again."""
-    said = None
+    logged_errno = None
     while True:
         try:
             return await asyncio.to_thread(work)
         except OSError as error:
-            if error.errno != said:
+            if error.errno != logged_errno:
                 log.warning("cannot read this host; trying again", extra={"error": str(error)})
-            said = error.errno
+            logged_errno = error.errno
         await asyncio.sleep(_RETRY_SECONDS)
 
 
 class Warden:
     def __init__(self, config: Config) -> None:
-        own, folder = config.warden, config.node.directory
+        settings, folder = config.warden, config.node.directory
         self.metrics = Metrics(config.node.name)
         self._config = config
-        self._slices = Slices(own.root, own.min_uid)
+        self._slices = Slices(settings.root, settings.min_uid)
         self._accounts = UserLookup()
-        kept = saved_limits.SavedLimits(own.directory or saved_limits.usual_folder(folder), own.root)
-        self._enforcer = Enforcer(self._slices, self._accounts, GpuUsers(folder), kept, own)
+        store_folder = settings.directory or saved_limits.usual_folder(folder)
+        store = saved_limits.SavedLimits(store_folder, settings.root)
+        self._enforcer = Enforcer(self._slices, self._accounts, GpuUsers(folder), store, settings)
         self._bus: Bus | None = None
         self._heard: list[tuple[Entry | None, float]] = []
         self._wake = asyncio.Event()
@@ -71,33 +72,33 @@ class Warden:
 
     async def keep_reporting(self) -> None:
         config = self._config
-        look_around = partial(host_scan.look, self._slices, self._accounts, GpuUsers(config.node.directory))
-        last = await _once_readable(look_around)
+        scan = partial(host_scan.scan, self._slices, self._accounts, GpuUsers(config.node.directory))
+        last = await _retry_until_readable(scan)
         while True:
-            # On a host so crowded that a look takes the whole interval, the warden still rests.
+            # Sleep for at least half an interval, even on a host so crowded that a scan takes a whole one.
             interval = config.warden.interval
             await asyncio.sleep(max(last.clock + interval - saved_limits.now().clock, interval / 2))
-            look = await _once_readable(look_around)
+            latest = await _retry_until_readable(scan)
             report = HostUsage(
-                interval_seconds=min(look.clock - last.clock, _LONGEST_INTERVAL_SECONDS),
-                users=usage.between(last, look, config.harvest.idle_utilization_pct),
+                interval_seconds=min(latest.clock - last.clock, _LONGEST_INTERVAL_SECONDS),
+                users=usage.between(last, latest, config.harvest.idle_utilization_pct),
                 enforcing=config.warden.enforce,
                 applied=self._enforcer.applied,
             )
-            last = look
-            self.metrics.show(report)
+            last = latest
+            self.metrics.update(report)
             if self._bus:
                 with suppress(SubletError):  # the session ends by itself, and says why
                     await self._bus.publish(subjects.usage(config.node.name), usage.encoded(report))
 
     async def keep_enforcing(self, stopping: asyncio.Event) -> None:
-        """Until it is stopped. Nothing would then end a limit, so each is lifted until the next start."""
+        """Enforce until stopped, and then lift every limit, since nothing would end one before the next start."""
         while not stopping.is_set():
-            await _once_readable(self._reconcile)
+            await _retry_until_readable(self._reconcile)
             left = (self._enforcer.next_end or math.inf) - saved_limits.now().clock
             seconds = max(min(self._config.warden.interval, _RECONCILE_SECONDS, left), 0)
             await first_of(pause(self._wake, seconds), stopping.wait())
-        await _once_readable(self._enforcer.lift_all)
+        await _retry_until_readable(self._enforcer.lift_all)
 
     def _reconcile(self) -> None:
         while self._heard:

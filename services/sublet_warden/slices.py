@@ -1,5 +1,6 @@
-"""Login users' slices beneath the root, on cgroup v2, v1 or a mixture. A slice may go at any moment."""
+"""Reads and limits login users' slices, on cgroup v2, v1 or a mixture. A slice may vanish at any moment."""
 
+import errno
 import os
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ from sublet.host import cgroups, processes
 from sublet_warden.process_stats import unless_gone
 from sublet_warden.wanted_limits import CORE, Resource
 
-# What v1 shows for no limit is this, or a little less.
+# cgroup v1 shows "no limit" as a number at least this large.
 _ENDLESS_BYTES = 2**62
 _LEAST_QUOTA_MICROSECONDS = 1000
 
@@ -43,15 +44,13 @@ class Slices:
         for root in self._roots:
             with unless_gone():
                 names += os.listdir(root)
-        found = {
-            int(it[1]) for name in names if (it := re.fullmatch(r"user-(0|[1-9][0-9]{0,9})\.slice", name))
-        }
-        return sorted(uid for uid in found if uid >= self._min_uid)
+        matches = (re.fullmatch(r"user-(0|[1-9][0-9]{0,9})\.slice", name) for name in names)
+        return sorted(uid for uid in {int(it[1]) for it in matches if it} if uid >= self._min_uid)
 
     def pids(self, uid: int) -> set[int]:
         folder = next((it for root in self._roots if (it := root / unit_of(uid)).is_dir()), None)
         found: set[int] = set()
-        # Not by recursion: a user may nest their own cgroups as deep as they like.
+        # A loop and not recursion, since users may nest their own cgroups to any depth.
         waiting = [str(folder)] if folder else []
         while waiting:
             path = waiting.pop()
@@ -61,8 +60,8 @@ class Slices:
                 waiting += [it.path for it in entries if it.is_dir()]
         return found - {0}
 
-    def identity(self, uid: int, resource: Resource) -> int | None:
-        """Differs once the slice has been removed and made again."""
+    def inode(self, uid: int, resource: Resource) -> int | None:
+        """The inode of the slice's folder, which changes if the slice is removed and made again."""
         with unless_gone():
             return self._file(uid, resource, ".").stat().st_ino
         return None
@@ -75,16 +74,15 @@ class Slices:
         return None if used is None else used / 1e6
 
     def memory_bytes(self, uid: int) -> int | None:
-        """Without page cache. Files in tmpfs count, since they cannot be dropped."""
+        """The slice's memory without page cache. Files in tmpfs count, since they cannot be dropped."""
         stat = self._memory_stat(uid)
         return stat.get("anon", stat.get("rss", 0)) + stat.get("shmem", 0) if stat else None
 
-    def pinned_bytes(self, uid: int) -> int | None:
-        """All that the kernel could not take back at once, its own memory included."""
+    def unreclaimable_bytes(self, uid: int) -> int | None:
+        """The memory that the kernel could not reclaim at once, including the kernel's own."""
         stat = self._memory_stat(uid)
-        charged = self._words(
-            uid, "memory", "memory.usage_in_bytes" if "memory" in self._v1 else "memory.current"
-        )
+        usage_file = "memory.usage_in_bytes" if "memory" in self._v1 else "memory.current"
+        charged = self._words(uid, "memory", usage_file)
         if not (stat and charged):
             return None
         cached = sum(stat.get(name, 0) for name in ("active_file", "inactive_file", "slab_reclaimable"))
@@ -98,7 +96,7 @@ class Slices:
         return int(words[0]) if resource == "memory" else round(int(words[0]) * CORE / self._period(uid))
 
     def set_limit(self, uid: int, resource: Resource, value: int | None) -> None:
-        """Raises `OSError`."""
+        """Write a limit to the slice's file, or remove it for None. Raises `OSError`."""
         if value is not None and resource == "cpu":
             value = max(round(value * self._period(uid) / CORE), _LEAST_QUOTA_MICROSECONDS)
         endless = b"-1" if resource in self._v1 else b"max"
@@ -126,7 +124,7 @@ class Slices:
     def _file(self, uid: int, controller: str, name: str) -> Path:
         if root := self._v1.get(controller, self._v2):
             return root / unit_of(uid) / name
-        raise FileNotFoundError(2, f"no hierarchy has the {controller} controller")
+        raise FileNotFoundError(errno.ENOENT, f"no hierarchy has the {controller} controller")
 
     def _words(self, uid: int, controller: str, name: str) -> list[str]:
         with unless_gone():

@@ -1,4 +1,4 @@
-"""Setting a limit through systemd, which would undo a write to the files of a slice that it owns."""
+"""Sets limits through systemd, which would undo a direct write to the files of a slice that it owns."""
 
 import os
 import subprocess
@@ -13,12 +13,12 @@ _ANSWER_SECONDS = 10
 
 
 def owns(root: str) -> bool:
-    """A unit's name fixes its place, so under any other root `user-N.slice` is not systemd's."""
+    """Whether systemd manages the slices under this root. A unit's name fixes its place, so only one root can be."""
     return root == "/user.slice" and os.path.isdir("/run/systemd/system")
 
 
 def set_limit(uid: int, resource: Resource, value: int | None) -> None:
-    """Until the next boot, and whether or not the user is logged in. Raises `OSError`."""
+    """Set a limit until the next boot, whether or not the user is logged in. Raises `OSError`."""
     if resource == "cpu":
         text = "" if value is None else f"{value * 100 / CORE:.2f}".removesuffix(".00") + "%"
     else:
@@ -42,7 +42,7 @@ def has_drop_in(uid: int, resource: Resource) -> bool:
 
 
 def remove_drop_in(uid: int, resource: Resource) -> None:
-    """Left behind, it would override whatever an admin later writes in the slice's own files."""
+    """Delete the file that `set_limit` made. It would override what an admin later writes in the slice's unit."""
     with suppress(OSError):
         _drop_in(uid, resource).unlink()
         _drop_in(uid, resource).parent.rmdir()

@@ -1,4 +1,4 @@
-"""The warden's Prometheus metrics. Policies' queries name them, so they are as stable as a message."""
+"""The warden's Prometheus metrics. Policies query them by name, so they must stay as stable as messages."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         return iter(self._families)
 
-    def show(self, report: HostUsage) -> None:
+    def update(self, report: HostUsage) -> None:
         cpu = CounterMetricFamily("sublet_user_cpu_seconds", "CPU time used", labels=_LABELS)
         users = _gauges("user", _PER_USER, _LABELS)
         programs = _gauges("program", _PER_PROGRAM, [*_LABELS, "program", "path"])

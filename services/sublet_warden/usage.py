@@ -1,4 +1,4 @@
-"""Two looks at the host become each user's use between them."""
+"""Computes each user's use between two scans of the host."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ class Process(NamedTuple):
     path: str | None
     name: str
     cpu_seconds: float
-    # Of the children that it has waited for.
+    # The CPU time of the children that it has waited for.
     reaped_cpu_seconds: float
     memory_bytes: int
 
@@ -32,8 +32,8 @@ class GpuShare(NamedTuple):
     memory_bytes: int | None
 
 
-class Party(NamedTuple):
-    """A login user's slice, or one lease's guest."""
+class Consumer(NamedTuple):
+    """What one login user's slice, or one lease's guest, is using."""
 
     kind: Literal["login", "guest"]
     user: str
@@ -49,7 +49,7 @@ class Party(NamedTuple):
 class HostScan(NamedTuple):
     clock: float
     # By slice or lease.
-    parties: dict[str, Party]
+    consumers: dict[str, Consumer]
 
 
 def total(values: Iterable[int | None]) -> int | None:
@@ -67,38 +67,39 @@ def shares_of(pids: set[int], gpus: Iterable[GpuLoad]) -> tuple[GpuShare, ...]:
 
 def between(earlier: HostScan, later: HostScan, idle_utilization_pct: float) -> tuple[UserUse, ...]:
     seconds = later.clock - earlier.clock
-    seen = {(it.pid, it.started_at): it.cpu_seconds for p in earlier.parties.values() for it in p.processes}
+    seen = {(it.pid, it.started_at): it.cpu_seconds for c in earlier.consumers.values() for it in c.processes}
 
     def spent(process: Process) -> float:
-        # One that is older than the last look, and was not in it, has been moved here with its past.
+        # A process that is older than the last scan, but was not in it, was moved here. Its past is not counted.
         unseen = 0 if process.started_at >= earlier.clock - 0.02 else process.cpu_seconds
         return max(process.cpu_seconds - seen.get((process.pid, process.started_at), unseen), 0)
 
     def spent_by(key: str) -> float:
-        party, before = later.parties[key], earlier.parties.get(key)
-        listed = sum(map(spent, party.processes))
-        if party.cpu_seconds is None or before is None or before.cpu_seconds is None:
+        consumer, before = later.consumers[key], earlier.consumers.get(key)
+        listed = sum(map(spent, consumer.processes))
+        if consumer.cpu_seconds is None or before is None or before.cpu_seconds is None:
             return listed
         # A total that has fallen belongs to a slice that was made again.
-        return listed if party.cpu_seconds < before.cpu_seconds else party.cpu_seconds - before.cpu_seconds
+        growth = consumer.cpu_seconds - before.cpu_seconds
+        return listed if growth < 0 else growth
 
     keys_of: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for key, party in later.parties.items():
-        if party.processes:
-            keys_of[party.kind, party.user].append(key)
+    for key, consumer in later.consumers.items():
+        if consumer.processes:
+            keys_of[consumer.kind, consumer.user].append(key)
     users = []
     for _, keys in sorted(keys_of.items()):
-        parties = [later.parties[key] for key in keys]
-        gpus = [gpu for party in parties for gpu in party.gpus]
+        consumers = [later.consumers[key] for key in keys]
+        gpus = [gpu for consumer in consumers for gpu in consumer.gpus]
         users.append(
             UserUse(
-                kind=parties[0].kind,
-                user=parties[0].user,
-                uid=parties[0].uid,
-                groups=parties[0].groups[:_MOST_GROUPS],
+                kind=consumers[0].kind,
+                user=consumers[0].user,
+                uid=consumers[0].uid,
+                groups=consumers[0].groups[:_MOST_GROUPS],
                 cpu_cores=sum(map(spent_by, keys)) / seconds,
-                memory_bytes=total(party.memory_bytes for party in parties),
-                programs=_programs([(it, spent(it) / seconds) for p in parties for it in p.processes]),
+                memory_bytes=total(consumer.memory_bytes for consumer in consumers),
+                programs=_programs([(it, spent(it) / seconds) for c in consumers for it in c.processes]),
                 gpus=len(gpus),
                 idle_gpus=total(
                     None if it.utilization_pct is None else it.utilization_pct <= idle_utilization_pct
@@ -130,7 +131,7 @@ def _programs(processes: Sequence[tuple[Process, float]]) -> tuple[ProgramUse, .
 
 
 def encoded(report: HostUsage) -> bytes:
-    """Within one message. What goes first is the detail of the quietest users, and then those users."""
+    """Encode a report to fit one message. It drops the quietest users' programs first, and then those users."""
     users = sorted(report.users, key=lambda it: -(it.cpu_cores or 0))[:_MOST_USERS]
     report, detailed = replace(report, applied=report.applied[:_MOST_USERS]), len(users)
     while len(data := encode(replace(report, users=tuple(users)))) > _MOST_REPORT_BYTES:

@@ -1,9 +1,10 @@
-"""Which limits hold on a user, and what to set. None is no limit.
+"""Decides which limits apply to a user, and what values to set. None means no limit.
 
-No deadline compares two hosts' clocks. A limit's length comes from two readings of its writer's clock, its
-age from two of the broker's, and what is left is counted on this host's own.
+No deadline compares two hosts' clocks. A limit's length comes from two readings of its writer's clock, and
+its age from two readings of the broker's. The time that is left is counted on this host's clock.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from sublet.contracts.base import Now
 from sublet.contracts.usage import HostLimits, Limit
 
-# Microseconds of CPU time a second, and bytes.
+# CPU limits are in microseconds of CPU time a second, and memory limits in bytes.
 Resource = Literal["cpu", "memory"]
 RESOURCES: tuple[Resource, ...] = ("cpu", "memory")
 CORE = 1_000_000
@@ -33,27 +34,27 @@ class Account(NamedTuple):
     groups: tuple[str, ...] = ()
 
 
-class Order(Struct, frozen=True):
+class TimedLimit(Struct, frozen=True):
     limit: Limit
     # On this boot's clock.
     ends_at: float | None
 
 
-def take(asked: HostLimits, age_seconds: float, clock: float) -> tuple[Order, ...]:
+def with_deadlines(asked: HostLimits, age_seconds: float, clock: float) -> tuple[TimedLimit, ...]:
     return tuple(
-        Order(it, None if it.until is None else clock + it.until - asked.written_at - age_seconds)
+        TimedLimit(it, None if it.until is None else clock + it.until - asked.written_at - age_seconds)
         for it in asked.limits
     )
 
 
-def after_reboot(orders: Iterable[Order], saved: Now, now: Now) -> tuple[Order, ...]:
-    """Only the wall clock spans a reboot. If it has gone back, no time is taken to have passed."""
+def after_reboot(limits: Iterable[TimedLimit], saved: Now, now: Now) -> tuple[TimedLimit, ...]:
+    """Move deadlines to the new boot's clock, by way of the wall clock. If that went back, no time has passed."""
     shift = now.clock - saved.clock - max(now.wall - saved.wall, 0)
-    return tuple(it if it.ends_at is None else replace(it, ends_at=it.ends_at + shift) for it in orders)
+    return tuple(it if it.ends_at is None else replace(it, ends_at=it.ends_at + shift) for it in limits)
 
 
-def live(orders: Iterable[Order], clock: float) -> tuple[Order, ...]:
-    return tuple(it for it in orders if it.ends_at is None or clock < it.ends_at)
+def unexpired(limits: Iterable[TimedLimit], clock: float) -> tuple[TimedLimit, ...]:
+    return tuple(it for it in limits if it.ends_at is None or clock < it.ends_at)
 
 
 def covers(limit: Limit, account: Account) -> bool:
@@ -62,7 +63,8 @@ def covers(limit: Limit, account: Account) -> bool:
     return meant and set(account.groups).isdisjoint(limit.but_groups)
 
 
-def least(limits: Sequence[Limit]) -> dict[Resource, int]:
+def lowest(limits: Sequence[Limit]) -> dict[Resource, int]:
+    """The lowest limit on each resource, rounded to a value that can be set exactly."""
     found: dict[Resource, int] = {}
     if cores := [it.cpu_cores for it in limits if it.cpu_cores is not None]:
         found["cpu"] = max(round(max(min(*cores, _MOST_CORES), 0) * CORE / _CPU_STEP), 1) * _CPU_STEP
@@ -71,13 +73,13 @@ def least(limits: Sequence[Limit]) -> dict[Resource, int]:
     return found
 
 
-def wanted(limits: Sequence[Limit], shield: str | None) -> tuple[dict[Resource, int], str | None]:
-    """What to set, and why that is not what was asked. `shield` is what marks the user as an owner at work."""
-    asked = least(limits)
-    allowed = least([it for it in limits if it.named]) if shield else asked
+def wanted(limits: Sequence[Limit], exemption: str | None) -> tuple[dict[Resource, int], str | None]:
+    """The values to set, and why they differ from those asked for. `exemption` says why the user is an owner."""
+    asked = lowest(limits)
+    allowed = lowest([it for it in limits if it.named]) if exemption else asked
     if allowed == asked:
         return asked, None
-    return allowed, f"{shield}, so only a policy that names this host and this user limits them"
+    return allowed, f"{exemption}, so only a policy that names this host and this user limits them"
 
 
 def tighter(one: int | None, other: int | None) -> int | None:
@@ -92,13 +94,14 @@ class Peaks:
         self._samples: dict[int, list[tuple[float, int]]] = {}
 
     def note(self, uid: int, size: int, clock: float) -> int:
+        """Record a user's use, and return their peak within the window."""
         higher = [it for it in self._samples.get(uid, ()) if it[0] > clock and it[1] > size]
         self._samples[uid] = [*higher, (clock + self._window_seconds, size)]
         return self._samples[uid][0][1]
 
 
-def harmless_memory(goal: int, present: int | None, pinned_bytes: int) -> int:
-    """The nearest limit to `goal` that kills nothing. On its way there it never rises, however use grows."""
-    room = max(pinned_bytes // 10, _LEAST_HEADROOM_BYTES)
-    floor = -(-(pinned_bytes + room) // _HEADROOM_STEP) * _HEADROOM_STEP
+def harmless_memory(goal: int, present: int | None, unreclaimable_bytes: int) -> int:
+    """The limit nearest to `goal` that kills nothing. It never rises above `present`, however use grows."""
+    room = max(unreclaimable_bytes // 10, _LEAST_HEADROOM_BYTES)
+    floor = math.ceil((unreclaimable_bytes + room) / _HEADROOM_STEP) * _HEADROOM_STEP
     return max(goal, floor if present is None else min(present, floor))

@@ -1,8 +1,8 @@
-"""A node's health in virtual time: real idle clocks, records and clinic, and made-up measurements."""
+"""A node's health in virtual time: real idle clocks, records and pulse schedule, and made-up measurements."""
 
 from msgspec.structs import replace
 
-from sublet.config.schema import Config, Health
+from sublet.config.schema import Config, Harvest, Health
 from sublet.contracts.base import encode
 from sublet.contracts.health import Conditions, Copy, Run, Vitals
 from sublet.contracts.sensor_link import Guest, Holds, PulseEnded
@@ -11,7 +11,7 @@ from sublet_sensor.health.node_health import HealthTracker
 from sublet_sensor.health.pulse_schedule import PulseSchedule
 from sublet_sensor.idle import IdleClock
 from sublet_sensor.pulse.protocol import Began, Copied, Measured
-from sublet_sensor.service import rules_of_health
+from sublet_sensor.service import health_thresholds
 from tests.support.samples import GIB, at, idle_rules
 
 SOUND = Vitals(
@@ -27,7 +27,9 @@ EMPTY = Sample(
 
 
 def health_rules(**settings):
-    return rules_of_health(Config(health=Health(**{"pulse": True} | settings), harvest={"idle_window": 5}))
+    return health_thresholds(
+        Config(health=Health(**{"pulse": True} | settings), harvest=Harvest(idle_window=5))
+    )
 
 
 class Host:
@@ -58,7 +60,7 @@ class Host:
     def wait(self, seconds):
         for _ in range(seconds):
             self.clock += 1
-            self._look()
+            self._poll()
             started = 0
             while start := self.tracker.advance(at(self.clock))[1]:
                 assert (started := started + 1) < 20, "one pulse follows another without end"
@@ -67,7 +69,7 @@ class Host:
                         lease_id=start.lease_id, job_id="pulse", gpus=start.gpus, phase="running", pulse=True
                     )
                 )
-                self._look()
+                self._poll()
                 self.hold()
                 self.tracker.pulse_ended(self.run(start), at(self.clock))
             self.pulses += self.tracker.schedule.take_finished()
@@ -100,10 +102,10 @@ class Host:
         gpus = map(self.gpu, range(len(self.clocks)))
         return [it.health.quarantine.reason if it.health.quarantine else it.state for it in gpus]
 
-    def _look(self):
+    def _poll(self):
         for index, it in enumerate(self.clocks):
             if index in self.hung:
                 continue
             it.observe(self.samples[index], self.clock)
-            self.tracker.look(index, self.vitals[index], at(self.clock), lost=False, detached=False)
+            self.tracker.observe(index, self.vitals[index], at(self.clock), lost=False, detached=False)
             self.set(index, xids=())

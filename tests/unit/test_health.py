@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from sublet import SubletError
-from sublet.config.schema import Config
+from sublet.config.schema import Config, Node
 from sublet.contracts.base import encode
 from sublet.contracts.health import Conditions, Vitals
 from sublet.contracts.health_api import ClearQuarantine, RequestPulse
@@ -332,7 +332,7 @@ def test_clearing_a_gpu_that_the_driver_will_not_name_lasts():
 
 def test_clearing_a_lost_gpu_that_never_had_a_name_outlasts_a_restart():
     def lost(host):
-        host.tracker.look(1, None, at(host.clock), lost=True, detached=False)
+        host.tracker.observe(1, None, at(host.clock), lost=True, detached=False)
         return host
 
     host = lost(Host(hung=[1]))
@@ -353,7 +353,7 @@ def test_a_fault_stays_with_its_card_when_that_is_moved_or_replaced():
 
 
 def test_stored_health_opens_whole_and_a_damaged_or_newer_file_is_never_overwritten(tmp_path):
-    config, file = Config(node={"directory": str(tmp_path)}), tmp_path / "health.json"
+    config, file = Config(node=Node(directory=str(tmp_path))), tmp_path / "health.json"
     stored = (Path(__file__).parents[1] / "stored/v1/health.json").read_bytes()
     file.write_bytes(stored)
     kept = SavedHealth(config).saved

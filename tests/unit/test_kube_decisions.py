@@ -38,14 +38,14 @@ def showing(*checks, **options):
         (READY, None, 1301, "adopt"),
         (HELD, None, 9000, "validate"),
         (replace(READY, ready_since=None), None, 1001, None),
-        (READY, READY.edge, 1001, None),
-        (replace(READY, validated=READY.edge), None, 1001, None),
-        (replace(READY, validated=READY.edge, ready_since=2000), None, 9000, "validate"),
-        (replace(READY, validated=READY.edge, boot_id="b2"), None, 9000, "validate"),
+        (READY, READY.ready_period, 1001, None),
+        (replace(READY, validated=READY.ready_period), None, 1001, None),
+        (replace(READY, validated=READY.ready_period, ready_since=2000), None, 9000, "validate"),
+        (replace(READY, validated=READY.ready_period, boot_id="b2"), None, 9000, "validate"),
     ],
 )
 def test_a_node_is_validated_once_for_each_boot_or_edge(node, done, wall, expected):
-    assert node_status.arrival(node, done, wall) == expected
+    assert node_status.action_on_ready(node, done, wall) == expected
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_node_is_validated_once_for_each_boot_or_edge(node, done, wall, expect
     ],
 )
 def test_when_a_node_is_tainted(node, found, validating, overruled, expected):
-    assert node_status.tainted(node, found, validating, overruled) is expected
+    assert node_status.should_taint(node, found, validating, overruled) is expected
 
 
 def test_only_our_key_with_our_effect_is_touched():
@@ -121,8 +121,8 @@ def test_the_breaker_counts_each_threshold_over_the_nodes_that_report(fleet, exp
     assert node_status.overruled(fleet, 25) == expected
 
 
-def pod(*resources, uid="p", phase="Running", dynamic=False):
-    return Pod(uid=uid, name=uid, phase=phase, resources=frozenset(resources), dynamic=dynamic)
+def pod(*resources, uid="p", phase="Running", **fields):
+    return Pod(uid=uid, name=uid, phase=phase, resources=frozenset(resources), **fields)
 
 
 def checkpoint(**given):
@@ -135,7 +135,11 @@ def checkpoint(**given):
 
 
 def test_which_pods_are_owners():
-    owners = [pod("nvidia.com/gpu.shared"), pod("nvidia.com/mig-1g.10gb", phase="Unknown"), pod(dynamic=True)]
+    owners = [
+        pod("nvidia.com/gpu.shared"),
+        pod("nvidia.com/mig-1g.10gb", phase="Unknown"),
+        pod(has_resource_claims=True),
+    ]
     others = [
         pod("cpu", "nvidia.com/hostdev"),
         *(pod("nvidia.com/gpu", phase=it) for it in ("Succeeded", "Failed")),
@@ -146,14 +150,14 @@ def test_which_pods_are_owners():
 def test_running_pods_are_owed_what_the_kubelet_gave_them():
     owners = [pod("nvidia.com/gpu", "cpu"), pod("nvidia.com/gpu", uid="q")]
     record = checkpoint(p=["GPU-a", "GPU-b"], q=["GPU-c::2"], gone=["GPU-d"])
-    assert pods.owed(owners, PATTERNS, record) == {"GPU-a", "GPU-b", "GPU-c"}
+    assert pods.gpus_needed(owners, PATTERNS, record) == {"GPU-a", "GPU-b", "GPU-c"}
 
 
 @pytest.mark.parametrize(
     ("owner", "record"),
     [
         (pod("nvidia.com/gpu", phase="Pending"), checkpoint(p=["GPU-a"])),
-        (pod("nvidia.com/gpu", dynamic=True), checkpoint(p=["GPU-a"])),
+        (pod("nvidia.com/gpu", has_resource_claims=True), checkpoint(p=["GPU-a"])),
         (pod("nvidia.com/gpu", "nvidia.com/gpu.shared"), checkpoint(p=["GPU-a"])),
         (pod("nvidia.com/gpu"), checkpoint(p=["GPU-a", "MIG-b"])),
         (pod("nvidia.com/gpu"), checkpoint(q=["GPU-a"])),
@@ -163,4 +167,4 @@ def test_running_pods_are_owed_what_the_kubelet_gave_them():
     ],
 )
 def test_in_doubt_every_gpu_is_owed(owner, record):
-    assert pods.owed([owner], PATTERNS, record) is None
+    assert pods.gpus_needed([owner], PATTERNS, record) is None

@@ -16,8 +16,8 @@ from sublet_warden import saved_limits, usage, user_lookup, wanted_limits
 from sublet_warden.enforcer import Enforcer
 from sublet_warden.gpu_users import GpuUsers
 from sublet_warden.slices import Slices
-from sublet_warden.usage import GpuShare, HostScan, Party, Process
-from sublet_warden.wanted_limits import Account, Order
+from sublet_warden.usage import Consumer, GpuShare, HostScan, Process
+from sublet_warden.wanted_limits import Account, TimedLimit
 from tests.support.cluster import until
 
 MIB = 2**20
@@ -30,14 +30,15 @@ def limit(user="alice", **values):
 @pytest.mark.parametrize("writers_clock", [0, 1e9, 9e10])
 def test_a_limit_lasts_its_length_less_its_age_whatever_the_writers_clock(writers_clock):
     asked = HostLimits(writers_clock, (limit(until=writers_clock + 60), limit()))
-    orders = wanted_limits.take(asked, age_seconds=20, clock=500)
-    assert (wanted_limits.live(orders, 539.9), wanted_limits.live(orders, 540)) == (orders, orders[1:])
+    orders = wanted_limits.with_deadlines(asked, age_seconds=20, clock=500)
+    assert wanted_limits.unexpired(orders, 539.9) == orders
+    assert wanted_limits.unexpired(orders, 540) == orders[1:]
 
 
 @pytest.mark.parametrize(("wall", "left"), [(1030, 70), (2000, -900), (5, 100)])
 def test_a_reboot_takes_off_the_time_that_it_took_and_never_adds_any(wall, left):
     orders = wanted_limits.after_reboot(
-        [Order(limit(), 600), Order(limit(), None)], Now(500, 1000), Now(7, wall)
+        [TimedLimit(limit(), 600), TimedLimit(limit(), None)], Now(500, 1000), Now(7, wall)
     )
     assert [it.ends_at for it in orders] == [7 + left, None]
 
@@ -67,8 +68,11 @@ def test_limits_combine_as_the_least_and_only_named_ones_hold_on_an_owner():
 
 
 def test_absurd_limits_become_ones_that_the_kernel_takes():
-    assert wanted_limits.least([limit(cpu_cores=-1e308, memory_bytes=-5)]) == {"cpu": 10_000, "memory": 2**16}
-    assert wanted_limits.least([limit(cpu_cores=1e308, memory_bytes=10**30)]) == {
+    assert wanted_limits.lowest([limit(cpu_cores=-1e308, memory_bytes=-5)]) == {
+        "cpu": 10_000,
+        "memory": 2**16,
+    }
+    assert wanted_limits.lowest([limit(cpu_cores=1e308, memory_bytes=10**30)]) == {
         "cpu": 10**11,
         "memory": 2**60,
     }
@@ -76,8 +80,8 @@ def test_absurd_limits_become_ones_that_the_kernel_takes():
 
 def test_a_memory_limit_follows_use_down_and_never_up():
     present, steps = None, []
-    for pinned in (1000, 1090, 500, 540, 10, 90):
-        present = wanted_limits.harmless_memory(100 * MIB, present, pinned * MIB)
+    for unreclaimable in (1000, 1090, 500, 540, 10, 90):
+        present = wanted_limits.harmless_memory(100 * MIB, present, unreclaimable * MIB)
         steps.append(present // MIB)
     assert steps == [1104, 1104, 552, 552, 100, 100]
 
@@ -93,7 +97,7 @@ def process(pid, cpu_seconds, started_at=0, path="/bin/a"):
 
 
 def login(cpu_seconds, *processes):
-    return {"slice": Party("login", "alice", processes, cpu_seconds, MIB)}
+    return {"slice": Consumer("login", "alice", processes, cpu_seconds, MIB)}
 
 
 @pytest.mark.parametrize(
@@ -111,10 +115,10 @@ def test_cores_between_two_looks(before, after, cores):
 
 def test_a_users_guests_are_summed_and_an_unread_gpu_is_not_idle():
     def guests(*gpus):
-        parties = {
-            str(n): Party("guest", "bob", (process(n, 0),), 0, MIB, (it,)) for n, it in enumerate(gpus)
+        consumers = {
+            str(n): Consumer("guest", "bob", (process(n, 0),), 0, MIB, (it,)) for n, it in enumerate(gpus)
         }
-        (use,) = usage.between(HostScan(0, {}), HostScan(1, parties | login(0)), 5)
+        (use,) = usage.between(HostScan(0, {}), HostScan(1, consumers | login(0)), 5)
         return use.memory_bytes, use.programs[0].processes, use.gpus, use.idle_gpus, use.gpu_memory_bytes
 
     assert guests(GpuShare(5, 10), GpuShare(6, 20)) == (2 * MIB, 2, 2, 1, 30)
@@ -152,7 +156,7 @@ def test_a_directory_server_that_hangs_or_forgets_holds_nothing_up():
     def look_up(uid):
         return next(answers, None) if uid == 1000 else thaw.wait() and None
 
-    with mock.patch.multiple(user_lookup, _look_up=look_up, _FRESH_SECONDS=0, _PATIENCE_SECONDS=0.01):
+    with mock.patch.multiple(user_lookup, _look_up=look_up, _FRESH_SECONDS=0, _WAIT_SECONDS=0.01):
         known = user_lookup.UserLookup()
         until(lambda: known.of([1000]))
         assert known.of([1000, 1001]) == {1000: alice}

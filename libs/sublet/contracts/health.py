@@ -41,7 +41,7 @@ REASONS: dict[Check, FaultReason] = {
     "completion": "pulse_error",
     "manual": "manual",
 }
-# These rest on a number that somebody chose, so a breaker may overrule them. The rest are the hardware's own word.
+# These checks depend on a number that somebody chose, so a breaker may overrule them. The hardware reports the rest.
 THRESHOLD_CHECKS: frozenset[Check] = frozenset(
     ("lifetime_ecc", "temperature", "latency", "variance", "clock", "copy", "completion")
 )
@@ -49,7 +49,7 @@ MAX_RUNS = 100
 
 
 def trips_breaker(failing: int, total: int, failing_nodes: int, breaker_pct: float) -> bool:
-    """Whether so much fails one check that the check is likelier to be wrong than the hardware."""
+    """Whether so many GPUs or nodes fail one check that the check is likelier to be wrong than the hardware."""
     return failing_nodes >= 2 and failing * 100 > total * breaker_pct
 
 
@@ -57,14 +57,14 @@ class Fault(Struct, frozen=True, kw_only=True):
     check: Check
     reason: FaultReason
     detail: Text
-    # The values and the limits behind it. Each name ends in its unit.
+    # The values and limits behind the fault. Each name ends in its unit.
     measured: Annotated[dict[Id, float], Meta(max_length=8)] = {}
     since: UnixTime = 0
-    # What it waits for. A fault that waited for a reset, or for a reading to change, then waits for passes.
+    # What clears the fault. Once the reset has happened, or the bad reading has ended, this becomes `passes`.
     clears: Literal["passes", "reset", "person"] = "passes"
     # False while the node only observes, or the breaker overrules this check.
     enforced: bool = True
-    # For a copy: the GPUs at the other end.
+    # For a failed copy: the GPUs at the other end.
     peers: Annotated[tuple[Id, ...], Meta(max_length=64)] = ()
 
     @property
@@ -81,10 +81,10 @@ class LastPulse(Struct, frozen=True):
 
 
 class Health(Struct, frozen=True, kw_only=True):
-    """A GPU is quarantined while it has a fault that is enforced."""
+    """A GPU's health. The GPU is quarantined while it has a fault that is enforced."""
 
     faults: Annotated[tuple[Fault, ...], Meta(max_length=16)] = ()
-    # Worth knowing, and no reason not to lend.
+    # Observations that are worth knowing, but do not stop lending.
     notes: Annotated[tuple[Text, ...], Meta(max_length=8)] = ()
     temperature_c: int | None = None
     last_pulse: LastPulse | None = None
@@ -107,12 +107,12 @@ class Vitals(Struct, frozen=True, kw_only=True):
     recovery_action: int | None = None
     temperature_c: int | None = None
     clock_reasons: int | None = None
-    # Those that came since the last reading.
+    # The Xid errors since the last reading.
     xids: tuple[int, ...] | None = None
 
 
 class Run(Struct, frozen=True, kw_only=True):
-    """Five timed passes. A pass is `products` matrix products, and its time is that of one."""
+    """Five timed passes. A pass is `products` matrix products, and its time is the time per product."""
 
     passes_ms: Annotated[tuple[Annotated[float, Meta(gt=0)], ...], Meta(min_length=2)]
     products: int = 1
@@ -137,12 +137,12 @@ class Conditions(Struct, frozen=True, kw_only=True):
     cupy: str | None = None
     max_sm_clock_mhz: int | None = None
     power_limit_watts: float | None = None
-    # A vGPU shares its hardware, so its times say nothing.
+    # A vGPU shares its hardware, so its times say nothing about its health.
     shared: bool = False
 
 
 class GpuPulse(Struct, frozen=True, kw_only=True):
-    """One GPU's part in a pulse: the verdict, and all that it rests on."""
+    """One GPU's result in a pulse: the verdict, and the measurements behind it."""
 
     index: int
     uuid: Id
@@ -152,7 +152,7 @@ class GpuPulse(Struct, frozen=True, kw_only=True):
     serial: str | None = None
     vbios: str | None = None
     outcome: PulseOutcome
-    # The first fault's, if it failed.
+    # The reason of the first fault, if the GPU failed.
     reason: FaultReason | None = None
     detail: str = ""
     faults: tuple[Fault, ...] = ()
@@ -161,7 +161,7 @@ class GpuPulse(Struct, frozen=True, kw_only=True):
     cv: float | None = None
     sm_clock_mhz: float | None = None
     limits: dict[str, float] = {}
-    # Checks that were switched off, or had nothing to go on.
+    # Checks that were switched off, or had no measurement to check.
     skipped: tuple[Check, ...] = ()
     conditions: Conditions | None = None
     vitals: Vitals | None = None

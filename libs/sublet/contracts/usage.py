@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from sublet.contracts.base import Text, UnixTime, Versioned
 
 LIMITS_BUCKET = "limits"
-# The scheduler's key in it. A host's is `host.<name>`.
+# The scheduler's key in that bucket. A host's key is `host.<name>`.
 GPU_LIMITS_KEY = "gpus"
 
 _Amount = Annotated[float, Meta(ge=0, le=1e18)]
@@ -27,7 +27,7 @@ class ProgramUse(Struct, frozen=True, kw_only=True):
 class UserUse(Struct, frozen=True, kw_only=True):
     """One user on one host, averaged over the report's interval. A value that could not be read is null."""
 
-    # A login user's slice, by the account's name; or all of a Sublet user's guests.
+    # `login` is an account's slice, and `user` is the account's name. `guest` is all of a Sublet user's guests.
     kind: Literal["login", "guest"]
     user: Text
     uid: int | None = None
@@ -35,43 +35,43 @@ class UserUse(Struct, frozen=True, kw_only=True):
     cpu_cores: _Amount | None
     # Without page cache.
     memory_bytes: _Amount | None
-    # The busiest and the largest.
+    # The programs that use the most CPU and the most memory.
     programs: Annotated[tuple[ProgramUse, ...], Meta(max_length=32)] = ()
-    # GPUs that it has leased, or for a login user has a process on; those of them that do no work; and their memory.
+    # GPUs that guests have leased or a login user has a process on, how many of them are idle, and their memory.
     gpus: _Amount = 0
     idle_gpus: _Amount | None = 0
     gpu_memory_bytes: _Amount | None = 0
 
 
 class Limit(Struct, frozen=True, kw_only=True):
-    """For a login user's slice. Several combine as the least of each property."""
+    """A limit on login users' slices. Where several apply, the lowest value of each resource counts."""
 
-    # Null is every login user but those in `but_users`. Nobody in `but_groups` is limited.
+    # Null means every login user except `but_users`. Members of `but_groups` are never limited.
     user: str | None
     cpu_cores: float | None = None
     memory_bytes: int | None = None
-    # By the writer's clock, as `written_at` is. Null lasts for as long as it is asked for.
+    # The end, on the same clock as `written_at`. With null the limit lasts for as long as it is listed.
     until: UnixTime | None = None
     policy: str
-    # The policy names this host and this user, so the limit holds even over work on a GPU.
+    # The policy names this host and this user, so the limit applies even while the user works on a GPU.
     named: bool = False
     but_users: tuple[str, ...] = ()
     but_groups: tuple[str, ...] = ()
 
 
 class Applied(Struct, frozen=True, kw_only=True):
-    """What a warden has made of the limits on one user."""
+    """The limits that a warden has actually set on one user."""
 
     user: Text
-    # As set now. Memory may be above what was asked for, while the user has more than that in use.
+    # The values now set. Memory may be above what was asked for, while the user has more than that in use.
     cpu_cores: _Amount | None = None
     memory_bytes: _Amount | None = None
-    # Why it is not as asked, if it is not.
+    # Why the limits differ from what was asked for, if they do.
     obstacle: Text | None = None
 
 
 class HostUsage(Versioned, frozen=True, kw_only=True):
-    """Users with nothing running are left out."""
+    """A warden's report for one interval. Users with nothing running are left out."""
 
     interval_seconds: Annotated[float, Meta(gt=0, le=86400)]
     users: Annotated[tuple[UserUse, ...], Meta(max_length=4096)]
@@ -81,16 +81,16 @@ class HostUsage(Versioned, frozen=True, kw_only=True):
 
 
 class HostLimits(Versioned, frozen=True):
-    """A host's desired state. The policy service is its only writer."""
+    """The limits that a host should have. The policy service is their only writer."""
 
     written_at: UnixTime
     limits: tuple[Limit, ...] = ()
 
 
 class GpuPenalty(Struct, frozen=True, kw_only=True):
-    """Of several, the lowest cap and the lowest share count. Jobs that already run are left alone."""
+    """A restriction on a user's new jobs. Where several apply, the lowest cap and the lowest share count."""
 
-    # Null is every user but those in `but_users`.
+    # Null means every user except `but_users`.
     user: str | None
     but_users: tuple[str, ...] = ()
     max_gpus: int | None = None

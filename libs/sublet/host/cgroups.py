@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-# Where Sublet's own processes go when their cgroup has to pass controllers down.
+# The child cgroup to which Sublet's own processes move when their cgroup has to pass controllers down.
 SERVICES = "sublet-services"
 
 
@@ -18,7 +18,7 @@ class Mount(NamedTuple):
 
 
 def _path(field: bytes) -> Path:
-    """The kernel writes a space or a backslash in a path as an octal escape."""
+    """Decode a path in mountinfo, where the kernel writes a space or a backslash as an octal escape."""
     return Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda found: bytes([int(found[1], 8)]), field)))
 
 
@@ -32,11 +32,10 @@ def mounts() -> list[Mount]:
 
 
 def folder_of(cgroup: Path, controller: str = "") -> Path | None:
-    """`cgroup` is as /proc/PID/cgroup gives it, and need not exist. None if no mount shows it."""
+    """The folder of a cgroup, or None if no mount shows it. `cgroup` is as in /proc/PID/cgroup, and need not exist."""
     for point, root, kind, options in mounts():
-        if cgroup.is_relative_to(root) and (
-            kind == "cgroup" and controller in options if controller else kind == "cgroup2"
-        ):
+        right_hierarchy = (kind == "cgroup" and controller in options) if controller else kind == "cgroup2"
+        if right_hierarchy and cgroup.is_relative_to(root):
             return point / cgroup.relative_to(root)
     return None
 

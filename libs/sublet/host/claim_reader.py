@@ -1,4 +1,4 @@
-"""Reading the claims folder, where any local user can put anything. A function that cannot tell raises `OSError`."""
+"""Reads the claims folder, where any local user can put anything. A function that cannot tell raises `OSError`."""
 
 import fcntl
 import os
@@ -15,11 +15,11 @@ MAX_REQUEST_BYTES = 2**16
 
 
 class ClaimFile(NamedTuple):
-    # None if the file does not hold one.
+    # None if the file does not hold a valid request.
     request: TakeClaim | None
     uid: int
     since: float
-    # The file is locked, or its user does not let it be read. Either keeps it in force.
+    # The file is locked, or its user does not let it be read. Either keeps the claim in force.
     locked: bool
 
 
@@ -40,7 +40,7 @@ def follows_a_process(request: TakeClaim) -> bool:
 
 
 def read(node_dir: str, claim_id: str) -> ClaimFile | None:
-    """None if there is no such plain file."""
+    """Read a claim's file. Returns None if there is no such plain file."""
     path = claim_writer.path_of(node_dir, claim_id)
     try:
         info = os.lstat(path)

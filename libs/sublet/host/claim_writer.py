@@ -1,7 +1,7 @@
-"""A claim's file. It says which GPUs are meant, to an executor that was not there to be asked.
+"""Writes and removes a claim's file, which tells an executor that was not running which GPUs are claimed.
 
-A shell in the background writes and removes it. While any thread waits for a frozen disk, its process can neither
-execute a command nor exit, and a fork would run the handlers of the owner's libraries.
+A shell in the background does the work, because a thread that waits for a frozen disk would keep its process
+from executing a command or exiting, and a fork would run the handlers of the owner's libraries.
 """
 
 import os

@@ -1,18 +1,13 @@
 """Helpers for asyncio: the clock, waiting, threads and racing tasks."""
 
-from __future__ import annotations
-
 import asyncio
 import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from sublet.contracts.base import Now
-
-if TYPE_CHECKING:
-    pass
 
 _T = TypeVar("_T")
 _CANCEL_AGAIN_SECONDS = 3
@@ -23,7 +18,7 @@ def now() -> Now:
 
 
 async def pause(wake: asyncio.Event, seconds: float) -> None:
-    """Sleep, but no longer than until `wake` is set. Clears it."""
+    """Sleep for `seconds`, or until `wake` is set. Clears `wake`."""
     timer = asyncio.get_running_loop().call_later(seconds, wake.set)
     try:
         await wake.wait()
@@ -33,7 +28,7 @@ async def pause(wake: asyncio.Event, seconds: float) -> None:
 
 
 def in_thread(work: Callable[[], _T]) -> asyncio.Future[_T]:
-    """A thread of its own, so that a call that hangs holds up no other, nor the service's exit."""
+    """Run `work` in a thread of its own, so that if it hangs it holds up neither other calls nor the exit."""
     future: Future[_T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -21,13 +21,13 @@ _SECOND_TRY_SECONDS = 0.05
 
 
 def _socket_name(path: Path) -> bytes:
-    """A path means one file only within one mount namespace, so the name has both."""
+    """The name of the lock's socket. It covers the mount namespace, since only there does a path mean one file."""
     place = os.readlink("/proc/self/ns/mnt") + os.path.realpath(path)
     return b"\0sublet-" + hashlib.sha256(os.fsencode(place)).hexdigest().encode()
 
 
 def _socket_is_held(path: Path) -> bool:
-    """Any account can take any name, so only a socket of this user's counts."""
+    """Whether this user holds the lock's socket. Any account can take any name, so another user's does not count."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
         if sock.connect_ex(_socket_name(path)):
             return False
@@ -81,7 +81,7 @@ class FolderLock:
     def _hold_socket(self) -> None:
         if self._socket:
             with suppress(BlockingIOError):
-                while True:  # each look at the socket leaves a connection in its queue
+                while True:  # each check by `is_held` leaves a connection in the queue
                     self._socket.accept()[0].close()
             return
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)

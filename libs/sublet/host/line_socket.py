@@ -1,4 +1,4 @@
-"""Lines over a Unix socket, with plain callbacks: nothing on a node's safety path waits for a task."""
+"""Lines over a Unix socket. It uses plain callbacks, so that nothing on a node's safety path waits for a task."""
 
 import asyncio
 import select
@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 _MAX_BACKLOG_BYTES = 4 * 2**20
 _READ_BYTES = 2**16
-# This is more than the kernel holds for a socket, so only a peer that keeps writing outlasts it.
+# These reads take more than the kernel buffers for a socket, so only a peer that keeps writing has more.
 _CATCH_UP_READS = 16
 
 
 class LineSocket:
-    """Never blocks. A peer that stops reading, or sends an endless line, is cut off."""
+    """A connection that never blocks. A peer that stops reading, or sends an endless line, is cut off."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class LineSocket:
             self._loop.remove_writer(self.sock.fileno())
 
     def _read(self) -> bool:
-        """Whether there may be more to read."""
+        """Read once and deliver any whole lines. Returns whether there may be more to read."""
         try:
             data = self.sock.recv(_READ_BYTES)
         except BlockingIOError:

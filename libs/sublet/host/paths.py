@@ -6,6 +6,10 @@ FLEET_NODE_DIR = "/run/sublet"
 # For what a fleet's node must remember across a reboot.
 FLEET_KEPT_DIR = "/var/lib/sublet"
 
+# In a fleet's folder.
+BROKER_FILE = "broker.json"
+ROSTER_FILE = "roster.json"
+
 # In a state folder.
 CONNECT_FILE = "connect.json"
 SERVICES_FILE = "services.json"
@@ -41,15 +45,15 @@ def cache_dir() -> str:
 
 
 def own_node_dir() -> str:
-    """Where a node runs unless it is told. It need not exist: a Slurm job can start before Sublet does."""
+    """This machine's default node folder. It need not exist, since a Slurm job can start before Sublet does."""
     return os.path.join(state_dir(), NODE_DIR) if os.environ.get("SUBLET_STATE") else FLEET_NODE_DIR
 
 
 def node_dirs(state: str | os.PathLike[str] | None = None) -> list[str]:
     """The folders of the nodes on this machine that a caller means. Never empty.
 
-    A state folder that was named, and has a node, is the only answer. Otherwise both kinds count,
-    so that a personal cluster tried once does not hide the fleet's node from its user for ever.
+    If the caller named a state folder and it has a node, that is the only one. Otherwise the fleet's and the
+    personal folder both count, so that a personal cluster tried once does not hide the fleet's node for ever.
     """
     personal = os.path.join(state_dir(state), NODE_DIR)
     if (state or os.environ.get("SUBLET_STATE")) and has_a_node(personal):
@@ -63,12 +67,10 @@ def has_a_node(node_dir: str) -> bool:
 
 
 def kept_dir(node_dir: str) -> str:
-    """A fleet's node works in /run, which is memory. What is large or must outlast a reboot goes here, if it may."""
-    return (
-        FLEET_KEPT_DIR
-        if node_dir == FLEET_NODE_DIR and (os.geteuid() == 0 or os.access(FLEET_KEPT_DIR, os.W_OK))
-        else node_dir
-    )
+    """The folder for what is large or must outlast a reboot. A fleet's node folder is in /run, which is memory."""
+    if node_dir == FLEET_NODE_DIR and (os.geteuid() == 0 or os.access(FLEET_KEPT_DIR, os.W_OK)):
+        return FLEET_KEPT_DIR
+    return node_dir
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o600) -> None:
@@ -89,12 +91,9 @@ def write_atomically(path: str | os.PathLike[str], data: bytes, mode: int = 0o60
 
 
 def sync_folder(folder: str | os.PathLike[str]) -> None:
-    """Make the folder's names last: a rename is not on the disk until its folder is."""
+    """Flush a folder to the disk. A rename does not survive a power cut until its folder has been flushed."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-BROKER_FILE, ROSTER_FILE = "broker.json", "roster.json"

@@ -21,11 +21,11 @@ _PR_SET_CHILD_SUBREAPER = 36
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _GONE_OR_HIDDEN = (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError)
 _PF_EXITING = 4
-_loaded: list[Any] = []
+_libc_cache: list[Any] = []
 
 
 def read(path: str, one_record: bool = False) -> bytes:
-    """A file under /proc, or nothing if it has gone or is not ours to read."""
+    """Read a file under /proc. Returns no bytes if it has gone or is not ours to read."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except _GONE_OR_HIDDEN:
@@ -38,9 +38,7 @@ def read(path: str, one_record: bool = False) -> bytes:
                 break
         return data
     except OSError as error:
-        if (
-            isinstance(error, _GONE_OR_HIDDEN) or error.errno == errno.ENODEV
-        ):  # the second of a removed cgroup
+        if isinstance(error, _GONE_OR_HIDDEN) or error.errno == errno.ENODEV:  # ENODEV: a removed cgroup
             return b""
         raise
     finally:
@@ -51,8 +49,8 @@ def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
-def _stat(pid: int) -> list[bytes]:
-    """The fields of /proc/PID/stat from the state on. The name before them may hold anything."""
+def _stat(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat, starting at the state. The name before it may hold any character."""
     return read(f"/proc/{pid}/stat", one_record=True).rpartition(b")")[2].split()
 
 
@@ -62,13 +60,13 @@ def parent(pid: int) -> int | None:
 
 
 def start_ticks(pid: int) -> int | None:
-    """When a living process started. With the PID, this names one process for the whole boot."""
+    """When a living process started. Together with the PID, this identifies one process for the whole boot."""
     fields = _stat(pid)
     return int(fields[19]) if fields and fields[0] not in (b"Z", b"X") else None
 
 
 def exists(pid: int) -> bool:
-    """True also for other users' processes where /proc hides them."""
+    """Whether a process exists, even one of another user's that /proc hides."""
     if not 0 < pid <= _PID_LIMIT:
         return False
     try:
@@ -89,16 +87,16 @@ def program(pid: int) -> str:
 
 
 def ancestors(pid: int) -> list[int]:
-    """Parent first. When one exits during the walk, the walk starts again from the new parent."""
-    line: list[int] = []
+    """A process's ancestors, parent first. If one exits during the walk, the walk starts again."""
+    chain: list[int] = []
     for _ in range(5):
-        line, above = [], parent(pid)
+        chain, above = [], parent(pid)
         while above:
-            line.append(above)
+            chain.append(above)
             above = parent(above)
-        if above == 0 or not line:
+        if above == 0 or not chain:
             break
-    return line
+    return chain
 
 
 def all_pids() -> list[int]:
@@ -123,11 +121,13 @@ def children(pid: int) -> list[int]:
 
 
 def thread_states(pid: int) -> set[str]:
-    """Which of `dead`, `exiting` and `living` the process's threads are."""
-    stats = (read(f"/proc/{pid}/task/{it}/stat", True).rpartition(b")")[2].split() for it in _threads(pid))
-    return {
-        "dead" if it[0] == b"Z" else "exiting" if int(it[6]) & _PF_EXITING else "living" for it in stats if it
-    }
+    """The states of a process's threads, each of which is `dead`, `exiting` or `living`."""
+    states = set()
+    for thread in _threads(pid):
+        if fields := _stat(f"{pid}/task/{thread}"):
+            exiting = int(fields[6]) & _PF_EXITING
+            states.add("dead" if fields[0] == b"Z" else "exiting" if exiting else "living")
+    return states
 
 
 def descendants(pid: int) -> list[int]:
@@ -169,7 +169,7 @@ class Handle:
             os.close(self._descriptor)
 
     def signal(self, number: int) -> bool:
-        """False if this user may not signal the process."""
+        """Send a signal. Returns False only if this user may not signal the process."""
         try:
             if self._descriptor is None:
                 os.kill(self._pid, number)
@@ -186,7 +186,7 @@ class Handle:
 
 
 def kill_children(pid: int) -> None:
-    """The quick first blow: the children of a process that has one thread, and nothing below them."""
+    """Send SIGKILL to the direct children of a single-threaded process. It is quick, since it walks no tree."""
     handles = {child: Handle(child) for child in children_of_thread(pid, pid)}
     try:
         for child in children_of_thread(pid, pid):
@@ -198,7 +198,7 @@ def kill_children(pid: int) -> None:
 
 
 def hurry(pid: int) -> None:
-    """Give a session's leader back its usual priority, as far as this user may. It needs the CPU to die."""
+    """Give a session's leader back its usual priority, as far as this user may. A process needs CPU time to exit."""
     try:
         os.setpriority(os.PRIO_PGRP, pid, 0)
         descriptor = os.open(f"/proc/{pid}/autogroup", os.O_WRONLY)
@@ -229,14 +229,14 @@ def signal_descendants(root: int, number: int, spare: frozenset[int] = frozenset
 
 
 def libc() -> Any:
-    """Loaded once, and only when needed: it takes a few milliseconds that a claim should not pay."""
-    if not _loaded:
+    """The C library. It is loaded only when needed, since that takes milliseconds that a claim should not pay."""
+    if not _libc_cache:
         import ctypes
 
-        _loaded.append(ctypes.CDLL(None, use_errno=True))
-        _loaded[0].prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
-        _loaded[0].syscall.argtypes = [ctypes.c_long] * 4
-    return _loaded[0]
+        _libc_cache.append(ctypes.CDLL(None, use_errno=True))
+        _libc_cache[0].prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+        _libc_cache[0].syscall.argtypes = [ctypes.c_long] * 4
+    return _libc_cache[0]
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,4 +1,4 @@
-"""What commands read in the state folder of `sublet up`.
+"""Reads the state folder of `sublet up`, for commands.
 
 A running cluster writes a lost or damaged file again within a second, so a reader waits for that.
 """
@@ -19,7 +19,7 @@ _V = TypeVar("_V", bound=Versioned)
 _T = TypeVar("_T")
 
 _WAIT_SECONDS = 5.0
-_LOOK_SECONDS = 0.05
+_RETRY_SECONDS = 0.05
 WRITTEN_AGAIN = Refuse("sublet up writes it again when it can")
 
 
@@ -61,7 +61,7 @@ def services(state: Path) -> Status:
 def connection_to_gateway(state: Path) -> Connection:
     """Like `connection`, but waits until the gateway, if there is one, listens at the URL given."""
 
-    def look() -> Connection:
+    def read_once() -> Connection:
         found = _read_once(state / paths.CONNECT_FILE, Connection)
         listed = _read_once(state / paths.SERVICES_FILE, Status).services
         url = found.gateway_url
@@ -70,7 +70,7 @@ def connection_to_gateway(state: Path) -> Connection:
         return found
 
     _check_running(state)
-    return _wait_for(state, look)
+    return _wait_for(state, read_once)
 
 
 def _read_once(path: Path, kind: type[_V]) -> _V:
@@ -79,16 +79,16 @@ def _read_once(path: Path, kind: type[_V]) -> _V:
     raise SubletError(f"{path} is missing; it is still starting, or cannot write to its disk")
 
 
-def _wait_for(state: Path, look: Callable[[], _T]) -> _T:
+def _wait_for(state: Path, read_once: Callable[[], _T]) -> _T:
     deadline = time.monotonic() + _WAIT_SECONDS
     while True:
         try:
-            return look()
+            return read_once()
         except SubletError as error:
             _check_running(state)
             if time.monotonic() > deadline:
                 raise Unreachable(f"the cluster in {state} is running, but {error}") from None
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_RETRY_SECONDS)
 
 
 def _check_running(state: Path) -> None:

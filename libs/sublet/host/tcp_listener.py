@@ -26,7 +26,7 @@ def is_loopback(host: str) -> bool:
 
 
 def guard(setting: str, host: str, token: str | None) -> str | None:
-    """The token that a listener on this host must demand: none on loopback."""
+    """The token that a listener on this host must demand, or None on loopback. Raises if one is needed but unset."""
     if is_loopback(host):
         return None
     if not token:
@@ -35,11 +35,13 @@ def guard(setting: str, host: str, token: str | None) -> str | None:
 
 
 def bears(authorization: str | None, token: str) -> bool:
+    """Whether an Authorization header carries this bearer token."""
     scheme, _, given = (authorization or "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), token.encode())
 
 
 def bind(host: str, port: int, or_any: bool) -> socket.socket:
+    """Listen on an address. With `or_any`, a port that is taken is replaced by any free one."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, UnicodeError) as error:

@@ -60,7 +60,7 @@ class Listener:
 
 
 class FolderListener(Listener):
-    """A socket with a name in the node's folder. If that cannot be made now, `keep_in_place` makes it when it can."""
+    """A socket file in the node's folder. If it cannot be made now, `keep_in_place` makes it when it can."""
 
     def __init__(
         self, folder: str, name: str, mode: int, on_connection: Callable[[socket.socket], None]

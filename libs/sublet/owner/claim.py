@@ -1,4 +1,4 @@
-"""`with sublet.claim():`. The messages are those of `sublet.contracts.sensor_link`, written without msgspec."""
+"""`with sublet.claim():`. It writes the messages of `sublet.contracts.owner_api` by hand, without msgspec."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ if TYPE_CHECKING:
     from typing import Any
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
-# A working executor speaks several times a second while a claim waits.
+# A working executor sends a line several times a second while a claim waits.
 _SILENCE_SECONDS = 2.0
 _REDIAL_SECONDS = 0.02
-# However short the timeout, a node has this long for its first word.
+# However short the timeout, a node has this long for its first reply.
 _GRACE_SECONDS = 0.2
 _MAX_REPLY_BYTES = 2**16
 _NO_ANSWER = {"held": ["a guest or its memory remains, and the executor does not answer"]}
 
 
 def _printable(text: str) -> str:
-    """Any account can run a node, so what one says must not steer the owner's terminal."""
+    """Blank out control characters. Any account can run a node, so its text must not steer the owner's terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -45,17 +45,12 @@ def device_view(gpus: list[str] | None) -> dict[str, object]:
         names, dev_filesystem = os.listdir("/dev"), os.stat("/dev").st_dev
     except OSError:
         names, dev_filesystem = [], None
+    nvidia = (name for name in names if name.startswith("nvidia") and name[6:].isdigit())
     return {
         "gpus": gpus,
         "cuda_visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "cuda_device_order": os.environ.get("CUDA_DEVICE_ORDER"),
-        "minor_numbers": [
-            int(name[6:])
-            for name in names
-            if name.startswith("nvidia")
-            and name[6:].isdigit()
-            and os.access(f"/dev/{name}", os.R_OK | os.W_OK)
-        ],
+        "minor_numbers": [int(name[6:]) for name in nvidia if os.access(f"/dev/{name}", os.R_OK | os.W_OK)],
         "dev_filesystem": dev_filesystem,
         "in_slurm": "SLURM_JOB_ID" in os.environ,
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
@@ -63,7 +58,7 @@ def device_view(gpus: list[str] | None) -> dict[str, object]:
 
 
 def _parse(line: bytes) -> dict[str, Any]:
-    """A reply, with only the fields of its kind. Raises `ValueError` for anything else."""
+    """Parse a node's reply, keeping only the fields of its type. Raises `ValueError` for anything else."""
     try:
         reply = json.loads(line)
         if reply["type"] == "claim_waiting":
@@ -76,8 +71,8 @@ def _parse(line: bytes) -> dict[str, Any]:
         raise ValueError(error) from None
 
 
-def _last_word(sock: socket.socket, asked_at: float, deadline: float) -> dict[str, Any] | None:
-    """A node's answer, or what it said last by the deadline. None if it hung up or fell silent before that."""
+def _read_reply(sock: socket.socket, asked_at: float, deadline: float) -> dict[str, Any] | None:
+    """A node's final reply, or its latest by the deadline. None if it hung up or fell silent before that."""
     last, received, heard_at = None, b"", asked_at
     while len(received) < _MAX_REPLY_BYTES:
         try:
@@ -139,7 +134,7 @@ class Claim:
         *,
         across_exec: bool = False,
     ) -> Claim:
-        """`acquire`, for GPUs as somebody else sees them. `view` is a `DeviceView`, or None for this process's."""
+        """`acquire`, for GPUs as another process sees them. `view` is a `DeviceView`, or None for this process's."""
         if self._nodes:  # it is held already
             return self
         began = time.monotonic()
@@ -148,12 +143,11 @@ class Claim:
         try:
             try:
                 self._nodes = on or nodes.find(self._state)
-                replies = self._ask(
-                    self._nodes, view, across_exec, began + max(self._timeout, _GRACE_SECONDS)
-                )
+                deadline = began + max(self._timeout, _GRACE_SECONDS)
+                replies = self._ask(self._nodes, view, across_exec, deadline)
             except OSError as error:
                 replies = [{"error": f"cannot tell whether the GPUs are empty: {error}"}]
-            self._judge(replies)
+            self._apply_replies(replies)
         except BaseException:
             self.release()
             raise
@@ -177,12 +171,11 @@ class Claim:
                 unix_sockets.hang_up(sock)
         for path in self._files:
             claim_writer.remove(path)
+        line = json.dumps({"type": "end_claim", "v": 1, "id": self._id}).encode()
         try:
             for _, sock in self._nodes.dial(0) if self._nodes else ():
                 with sock:
-                    unix_sockets.tell(
-                        sock, json.dumps({"type": "end_claim", "v": 1, "id": self._id}).encode()
-                    )
+                    unix_sockets.tell(sock, line)
         except OSError:  # the node sees for itself that the markers are gone
             pass
         self._nodes, self._files = None, []
@@ -191,11 +184,10 @@ class Claim:
     def _ask(
         self, found: nodes.Nodes, view: dict[str, object] | None, across_exec: bool, deadline: float
     ) -> list[dict[str, Any]]:
-        """Each node's last word. The markers come first, so an executor that starts meanwhile sees the claim."""
-        scopes: dict[str, str | None] = {
-            **found.folders,
-            **({markers.MACHINE: None} if found.whole_machine else {}),
-        }
+        """Claim on each node, and return the replies. Markers come first, for an executor that starts meanwhile."""
+        scopes: dict[str, str | None] = dict(found.folders)
+        if found.whole_machine:
+            scopes[markers.MACHINE] = None
         for key, folder in scopes.items():
             self._markers[key] = markers.for_claim(key, folder, self._id)
             self._markers[key].show()
@@ -215,7 +207,7 @@ class Claim:
                 unix_sockets.tell(sock, line)
                 asked.append((key, sock))
             for key, sock in asked:
-                if reply := _last_word(sock, asked_at, deadline):
+                if reply := _read_reply(sock, asked_at, deadline):
                     replies.append(reply)
                     answered.add(key)
                 # A node that is silent now may yet read the request, and hold the claim by this connection.
@@ -238,7 +230,7 @@ class Claim:
             claim_writer.leave(path, line.decode())
             self._markers[key].show()  # the folder may be new
 
-    def _judge(self, replies: list[dict[str, Any]]) -> None:
+    def _apply_replies(self, replies: list[dict[str, Any]]) -> None:
         ready = [reply for reply in replies if "gpus" in reply]
         self.confirmed = bool(replies) and ready == replies
         self.gpus = sorted({gpu for reply in ready for gpu in reply["gpus"]})
@@ -249,16 +241,14 @@ class Claim:
             warn(note)
         for reply in replies:
             if "gpus" not in reply:
-                problem = (
-                    reply.get("error")
-                    or f"still held after {self._timeout:g}s: {'; '.join(reply.get('held', ()))}"
-                )
+                held = "; ".join(reply.get("held", ()))
+                problem = reply.get("error") or f"still held after {self._timeout:g}s: {held}"
                 if self._strict:
                     raise ClaimError(_printable(problem))
                 warn(f"{problem}; carrying on")
 
 
-# A claim that its owner acquired and then forgot must not end when it is collected.
+# Keeps acquired claims alive, so that one does not end when its owner drops the last reference.
 _held: set[Claim] = set()
 
 
@@ -275,7 +265,7 @@ def claim(
             train()
 
     `gpus` are numbered as this process sees them, or are UUIDs. None means all that it can see.
-    If Sublet is not running, this warns and carries on. So it does after `timeout` seconds, or when
+    If Sublet is not running, this warns and carries on. It does the same after `timeout` seconds, or when
     the node refuses the claim, unless `strict` asks for a `ClaimError`.
     """
     if isinstance(gpus, int | str):

@@ -18,7 +18,7 @@ _ANSWER_SECONDS = 2.0
 
 
 class Offer:
-    """An offer lasts as long as its connection, so it also ends if its owner dies."""
+    """An owner's offer of its GPUs. It lasts as long as its connection, so it also ends if the owner dies."""
 
     def __init__(self, return_claim: Claim, state: str | os.PathLike[str] | None) -> None:
         self._claim = return_claim
@@ -32,7 +32,7 @@ class Offer:
         problem = "no Sublet node answers"
         try:
             for _, sock in nodes.find(self._state).dial(_ANSWER_SECONDS):
-                # Kept even with no answer: the node may yet take the offer, so it must be claimed back.
+                # Keep it even with no answer. The node may yet take the offer, so the GPUs must be claimed back.
                 self._sockets.append(sock)
                 unix_sockets.tell(sock, line)
         except OSError as error:

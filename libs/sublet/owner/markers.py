@@ -36,7 +36,7 @@ _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
 def key(node_dir: str) -> str:
-    """A short name for a node's folder, which need not exist. Two containers' /run/sublet have different ones."""
+    """A short name for a node's folder, which need not exist. /run/sublet has a different one in each container."""
     nearest, rest = os.path.abspath(node_dir), ""
     while True:
         try:
@@ -55,7 +55,7 @@ def address(name: str) -> str:
 
 
 def take_name(name: str) -> socket.socket | None:
-    """A listening socket that holds the name, or None if another holds it."""
+    """A listening socket that holds the name, or None if the name is taken."""
     sock = socket.socket(socket.AF_UNIX)
     try:
         sock.bind(address(name))
@@ -86,13 +86,13 @@ def names(*prefixes: str) -> set[str]:
 
 
 def peer(sock: socket.socket) -> tuple[int, int]:
-    """The PID and UID at the other end, by the kernel's word."""
+    """The PID and UID at the other end of a socket, as the kernel reports them."""
     pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return pid, uid
 
 
 def taken_by(name: str) -> tuple[int, int] | None:
-    """The PID and UID that took the name, or None if it is free. Ask rarely: a name answers 4,096 times."""
+    """The PID and UID that hold the name, or None. Ask rarely: each call stays in the holder's queue of 4,096."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
         try:
             sock.connect(address(name))
@@ -112,7 +112,7 @@ def open_folder(node_dir: str) -> int | None:
 
 
 def _lock_in(folder: int, start: int, length: int) -> tuple[int, int] | None:
-    """The start and length of some lock in this range. A length of 0 has no end."""
+    """The start and length of some lock in this range. A length of 0 means no end."""
     asked = struct.pack(_FLOCK, fcntl.F_WRLCK, os.SEEK_SET, start, length, 0)
     kind, _, start, length, _ = struct.unpack(_FLOCK, fcntl.fcntl(folder, fcntl.F_GETLK, asked))
     return None if kind == fcntl.F_UNLCK else (start, length)
@@ -142,7 +142,7 @@ def locked_claims(folder: int) -> set[str]:
 
 
 class Marker:
-    """The side that holds a marker. A part that cannot be made is left out."""
+    """A marker that this process holds. A part that cannot be made is left out."""
 
     def __init__(self, name: str, node_dir: str | None, byte: int) -> None:
         self._name = name
@@ -179,7 +179,7 @@ class Marker:
         self.close_copy()
 
     def close_copy(self) -> None:
-        """For a forked child, which leaves the marker to its parent."""
+        """Close a forked child's copy, which leaves the marker to its parent."""
         if self._sock:
             self._sock.close()
         if self._folder is not None:
@@ -188,9 +188,8 @@ class Marker:
 
     def _set_lock(self, kind: int) -> None:
         if self._folder is not None:
-            fcntl.fcntl(
-                self._folder, fcntl.F_OFD_SETLK, struct.pack(_FLOCK, kind, os.SEEK_SET, self._byte, 1, 0)
-            )
+            lock = struct.pack(_FLOCK, kind, os.SEEK_SET, self._byte, 1, 0)
+            fcntl.fcntl(self._folder, fcntl.F_OFD_SETLK, lock)
 
 
 def for_claim(node_key: str, node_dir: str | None, claim_id: str) -> Marker:

@@ -43,13 +43,13 @@ class Nodes:
                     yield key, sock
 
     def have_guests(self, skip: Collection[str]) -> bool:
-        """Whether any node, other than these, shows that it has a guest. This needs no executor."""
+        """Whether the markers show a guest on any node that is not in `skip`. This needs no executor."""
         folders = [folder for key, folder in self.folders.items() if key not in skip]
         if not (folders or self.whole_machine):
             return False
-        return any(map(markers.guests_locked, folders)) or any(
-            key not in skip for key, _ in self._marked("guests")
-        )
+        if any(map(markers.guests_locked, folders)):
+            return True
+        return any(key not in skip for key, _ in self._marked("guests"))
 
     def _marked(self, kind: str) -> Iterator[tuple[str, str]]:
         for name in sorted(markers.names(f"{kind}/")):
@@ -59,7 +59,7 @@ class Nodes:
 
 
 def find(state: str | os.PathLike[str] | None) -> Nodes:
-    """A state folder that was named, and has a node, is the only answer."""
+    """The nodes to claim on. If the caller named a state folder and it has a node, that is the only one."""
     named = os.path.join(paths.state_dir(state), paths.NODE_DIR)
     if (state or os.environ.get("SUBLET_STATE")) and (
         paths.has_a_node(named) or markers.names(f"owners/{markers.key(named)}/")

@@ -1,10 +1,11 @@
-"""What one look at one GPU finds, whichever driver is asked."""
+"""The interface of a GPU driver, real or simulated, and the values that it returns."""
 
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from sublet.contracts.health import Vitals
+from sublet.contracts.health import Conditions, Vitals
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -21,9 +22,9 @@ class Process(Struct, frozen=True, kw_only=True):
     pid: int
     memory_bytes: int | None
     kind: Literal["compute", "graphics", "mps"] = "compute"
-    # Null where it is not reported, or was not asked for.
+    # None where the driver does not report it, or it was not asked for.
     utilization_pct: int | None = None
-    # From /proc, just after the driver listed it.
+    # The rest is read from /proc, just after the driver has listed the process.
     exists: bool = True
     start_ticks: int | None = None
     program: str = ""
@@ -32,7 +33,7 @@ class Process(Struct, frozen=True, kw_only=True):
 
 
 class Sample(Struct, frozen=True, kw_only=True):
-    """A value that the hardware does not support is None."""
+    """One reading of a GPU's use. A value that the hardware does not support is None."""
 
     processes: tuple[Process, ...] | None
     utilization_pct: int | None
@@ -45,6 +46,15 @@ class Sample(Struct, frozen=True, kw_only=True):
     private_pids: bool = False
 
 
+class PulseDevice(NamedTuple):
+    """A GPU, as the pulse's process needs it."""
+
+    uuid: str
+    pci_bus_id: str | None
+    conditions: Conditions
+    sm_clock_mhz: Callable[[], int | None]
+
+
 class Unreadable(Exception):
     """The driver gave an error. The message is the reason to show."""
 
@@ -54,7 +64,7 @@ class Lost(Unreadable):
 
 
 class Driver(Protocol):
-    """Any call may block for ever, so each is made from a thread that nothing waits for."""
+    """A source of GPU readings. Any call may block for ever, so each runs in a thread that nothing waits for."""
 
     def open(self) -> int:
         """Attach, and count the GPUs. Raises `SubletError` if there is no driver."""
@@ -62,10 +72,10 @@ class Driver(Protocol):
     def identify(self, index: int) -> Identity: ...
 
     def sample(self, index: int, per_process: bool) -> Sample:
-        """`per_process` asks for each process's utilization too."""
+        """Read a GPU's use. `per_process` asks for each process's utilization too."""
 
     def vitals(self, index: int) -> Vitals:
-        """Raises only `Lost`: health that cannot be read does not blind the sensor."""
+        """Read a GPU's health. It raises only `Lost`, so that unreadable health never spoils a sample."""
 
-    def let_go(self) -> None:
+    def detach(self) -> None:
         """Detach from every GPU. `identify` attaches to one again."""

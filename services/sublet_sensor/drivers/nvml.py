@@ -5,22 +5,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import pynvml
 from msgspec.structs import replace
 
 from sublet.contracts.health import Conditions, Vitals
 from sublet.errors import SubletError
-from sublet.host import processes as host_processes
-from sublet_sensor.drivers.interface import Identity, Lost, Process, Sample, Unreadable
+from sublet.host import processes
+from sublet_sensor.drivers.interface import Identity, Lost, Process, PulseDevice, Sample, Unreadable
 
 # The kernel gives the host's PID namespace this fixed inode number.
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _RECENT_SECONDS = 1.0
 _RECOVERY_ACTION_FIELD = 230
 _XIDS_PER_READING = 64
-_ABSENT = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _TRY_SIMULATED = "to try Sublet without one, run: sublet up --simulate 4"
 _COMPUTE_MODES: dict[int | None, Literal["shared", "prohibited"]] = {
     None: "shared",
@@ -29,14 +29,14 @@ _COMPUTE_MODES: dict[int | None, Literal["shared", "prohibited"]] = {
 }
 
 
-def _optional(call: Callable[..., Any], *arguments: object) -> Any:
-    """None where the hardware or the driver lacks the reading. Any other error is `Unreadable`."""
+def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
+    """Call NVML. Returns None if the hardware or driver lacks the reading; other errors raise `Unreadable`."""
     tries = 4
     while True:
         try:
             return call(*arguments)
         except pynvml.NVMLError as error:
-            if error.value in _ABSENT:
+            if error.value in _UNSUPPORTED:
                 return None
             tries -= 1
             # A process list can outgrow the buffer that was sized for it a moment ago.
@@ -45,10 +45,10 @@ def _optional(call: Callable[..., Any], *arguments: object) -> Any:
                 raise kind(f"the driver says: {error}") from None
 
 
-def _extra(name: str, *arguments: object) -> Any:
-    """A reading that lending can do without. It may need root, or be newer than this nvidia-ml-py."""
+def _best_effort(name: str, *arguments: object) -> Any:
+    """Take a reading that lending can do without, or None. It may need root, or be newer than this nvidia-ml-py."""
     try:
-        return _optional(getattr(pynvml, name), *arguments) if hasattr(pynvml, name) else None
+        return _if_supported(getattr(pynvml, name), *arguments) if hasattr(pynvml, name) else None
     except Lost:
         raise
     except Unreadable:
@@ -56,21 +56,22 @@ def _extra(name: str, *arguments: object) -> Any:
 
 
 def _listen_for_xids(handle: object) -> object | None:
-    """Xids from before this call are never delivered."""
-    if not (_extra("nvmlDeviceGetSupportedEventTypes", handle) or 0) & pynvml.nvmlEventTypeXidCriticalError:
+    """Start to collect a GPU's Xid errors, if the driver can. Earlier ones are never delivered."""
+    supported = _best_effort("nvmlDeviceGetSupportedEventTypes", handle) or 0
+    if not supported & pynvml.nvmlEventTypeXidCriticalError:
         return None
-    events: object | None = _extra("nvmlEventSetCreate")
+    events: object | None = _best_effort("nvmlEventSetCreate")
     try:
         pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
     except pynvml.NVMLError:
-        _extra("nvmlEventSetFree", events)
+        _best_effort("nvmlEventSetFree", events)
         return None
     return events
 
 
 def _xids(events: object) -> Iterator[int]:
     for _ in range(_XIDS_PER_READING):
-        if (event := _extra("nvmlEventSetWait_v2", events, 0)) is None:  # a timeout is the usual answer
+        if (event := _best_effort("nvmlEventSetWait_v2", events, 0)) is None:  # a timeout is the usual answer
             return
         yield event.eventData
 
@@ -79,35 +80,33 @@ def _sram_threshold_exceeded(handle: object) -> bool | None:
     if not hasattr(pynvml, "c_nvmlEccSramErrorStatus_v1_t"):
         return None
     status = pynvml.c_nvmlEccSramErrorStatus_v1_t()
-    answered = _extra("nvmlDeviceGetSramEccErrorStatus", handle, byref(status)) is not None
+    answered = _best_effort("nvmlDeviceGetSramEccErrorStatus", handle, byref(status)) is not None
     return bool(status.bThresholdExceeded) if answered else None
 
 
 def _vitals(handle: object, events: object | None) -> Vitals:
     def errors(counter: int) -> Any:
-        return _extra(
-            "nvmlDeviceGetTotalEccErrors", handle, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, counter
-        )
+        uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        return _best_effort("nvmlDeviceGetTotalEccErrors", handle, uncorrected, counter)
 
     def either(new: str, old: str, *arguments: object) -> Any:
-        reading = _extra(new, handle, *arguments)
-        return _extra(old, handle, *arguments) if reading is None else reading
+        reading = _best_effort(new, handle, *arguments)
+        return _best_effort(old, handle, *arguments) if reading is None else reading
 
-    # Before Ampere, bad pages are retired instead.
-    rows = _extra("nvmlDeviceGetRemappedRows", handle)
-    pending = rows[2] if rows else _extra("nvmlDeviceGetRetiredPagesPendingStatus", handle)
-    fields = _extra("nvmlDeviceGetFieldValues", handle, [_RECOVERY_ACTION_FIELD])
+    # Before Ampere, GPUs retire bad pages instead of remapping rows.
+    rows = _best_effort("nvmlDeviceGetRemappedRows", handle)
+    pending = rows[2] if rows else _best_effort("nvmlDeviceGetRetiredPagesPendingStatus", handle)
+    fields = _best_effort("nvmlDeviceGetFieldValues", handle, [_RECOVERY_ACTION_FIELD])
+    has_action = fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS
     return Vitals(
         ecc_volatile=errors(pynvml.NVML_VOLATILE_ECC),
         ecc_lifetime=errors(pynvml.NVML_AGGREGATE_ECC),
-        # After the counts, so that the Xid which says that an error was contained never comes later than it.
+        # Read after the counts, so that an error is never seen before the Xid that says it was contained.
         xids=None if events is None else tuple(_xids(events)),
         remap_pending=None if pending is None else bool(pending),
         remap_failed=bool(rows[3]) if rows else None,
         sram_threshold_exceeded=_sram_threshold_exceeded(handle),
-        recovery_action=fields[0].value.uiVal
-        if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS
-        else None,
+        recovery_action=fields[0].value.uiVal if has_action else None,
         temperature_c=either(
             "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
         ),
@@ -117,43 +116,34 @@ def _vitals(handle: object, events: object | None) -> Vitals:
     )
 
 
-class Card(NamedTuple):
-    """A GPU, as the pulse's process needs it."""
-
-    pci_bus_id: str | None
-    conditions: Conditions
-    sm_clock_mhz: Callable[[], int | None]
-
-
-def cards(uuids: Iterable[str]) -> Iterator[Card]:
+def pulse_devices(uuids: Iterable[str], cupy_version: str) -> Iterator[PulseDevice]:
     pynvml.nvmlInit()
     for uuid in uuids:
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-        pci, milliwatts = (
-            _extra("nvmlDeviceGetPciInfo_v3", handle),
-            _extra("nvmlDeviceGetEnforcedPowerLimit", handle),
-        )
+        pci = _best_effort("nvmlDeviceGetPciInfo_v3", handle)
+        milliwatts = _best_effort("nvmlDeviceGetEnforcedPowerLimit", handle)
+        virtualization = _best_effort("nvmlDeviceGetVirtualizationMode", handle)
         conditions = Conditions(
-            model=_extra("nvmlDeviceGetName", handle),
-            driver=_extra("nvmlSystemGetDriverVersion"),
-            max_sm_clock_mhz=_extra("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
+            model=_best_effort("nvmlDeviceGetName", handle),
+            driver=_best_effort("nvmlSystemGetDriverVersion"),
+            cupy=cupy_version,
+            max_sm_clock_mhz=_best_effort("nvmlDeviceGetMaxClockInfo", handle, pynvml.NVML_CLOCK_SM),
             power_limit_watts=milliwatts and milliwatts / 1000,
-            shared=_extra("nvmlDeviceGetVirtualizationMode", handle)
-            == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+            shared=virtualization == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
         )
-        clock = partial(_extra, "nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM)
-        yield Card(pci.busId if pci else None, conditions, clock)
+        clock = partial(_best_effort, "nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM)
+        yield PulseDevice(uuid, pci.busId if pci else None, conditions, clock)
 
 
 def _processes(handle: object) -> tuple[Process, ...] | None:
-    """The union of the three lists. The unversioned wrappers raise an error that is no NVMLError."""
-    compute = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
+    """A GPU's processes of all three kinds. The calls without `_v3` raise an error that is no NVMLError."""
+    compute = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
     if compute is None:
         return None
     lists: list[tuple[Literal["graphics", "compute", "mps"], Any]] = [
-        ("graphics", _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)),
+        ("graphics", _if_supported(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)),
         ("compute", compute),
-        ("mps", _optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, handle)),
+        ("mps", _if_supported(pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, handle)),
     ]
     by_pid = {
         entry.pid: Process(pid=entry.pid, memory_bytes=entry.usedGpuMemory, kind=kind)
@@ -167,7 +157,7 @@ def in_private_pid_namespace() -> bool:
     return os.readlink("/proc/self/ns/pid") != _HOST_PID_NAMESPACE
 
 
-def _with_utilization(handle: object, processes: tuple[Process, ...]) -> tuple[Process, ...]:
+def _with_utilization(handle: object, listed: tuple[Process, ...]) -> tuple[Process, ...]:
     def recent() -> Any:
         try:
             return pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _RECENT_SECONDS) * 1e6))
@@ -176,18 +166,14 @@ def _with_utilization(handle: object, processes: tuple[Process, ...]) -> tuple[P
                 return []
             raise
 
-    if (found := _optional(recent)) is None:
-        return processes
-    # Some drivers number these by another PID namespace. Work by nobody listed could be anybody's.
-    listed = {process.pid for process in processes}
-    nobodys = max(
-        (it.smUtil for it in found if it.pid not in listed and host_processes.exists(it.pid)), default=0
-    )
+    if (found := _if_supported(recent)) is None:
+        return listed
+    # Some drivers give these PIDs from another PID namespace, so work by an unlisted PID could be any process's.
+    pids = {process.pid for process in listed}
+    unlisted = max((it.smUtil for it in found if it.pid not in pids and processes.exists(it.pid)), default=0)
     return tuple(
-        replace(
-            process, utilization_pct=max([nobodys, *(it.smUtil for it in found if it.pid == process.pid)])
-        )
-        for process in processes
+        replace(p, utilization_pct=max([unlisted, *(it.smUtil for it in found if it.pid == p.pid)]))
+        for p in listed
     )
 
 
@@ -196,15 +182,15 @@ class Nvml:
         self._handles: dict[int, object] = {}
         self._events: dict[int, object | None] = {}
         self._private_pids = in_private_pid_namespace()
-        self._let_go = False
+        self._detached = False
 
-    def let_go(self) -> None:
-        if not self._let_go:
+    def detach(self) -> None:
+        if not self._detached:
             for events in self._events.values():
                 if events is not None:
-                    _extra("nvmlEventSetFree", events)
-            self._handles, self._events, self._let_go = {}, {}, True
-            _optional(pynvml.nvmlShutdown)
+                    _best_effort("nvmlEventSetFree", events)
+            self._handles, self._events, self._detached = {}, {}, True
+            _if_supported(pynvml.nvmlShutdown)
 
     def open(self) -> int:
         try:
@@ -221,50 +207,51 @@ class Nvml:
         return count
 
     def identify(self, index: int) -> Identity:
-        if self._let_go:
-            _optional(pynvml.nvmlInitWithFlags, pynvml.NVML_INIT_FLAG_NO_ATTACH)
-            self._let_go = False
-        handle = _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
-        uuid = None if handle is None else _optional(pynvml.nvmlDeviceGetUUID, handle)
+        if self._detached:
+            _if_supported(pynvml.nvmlInitWithFlags, pynvml.NVML_INIT_FLAG_NO_ATTACH)
+            self._detached = False
+        handle = _if_supported(pynvml.nvmlDeviceGetHandleByIndex, index)
+        uuid = None if handle is None else _if_supported(pynvml.nvmlDeviceGetUUID, handle)
         if uuid is None:
             raise Unreadable("the driver gives no UUID for it")
         self._handles[index] = handle
-        pci = _optional(pynvml.nvmlDeviceGetPciInfo_v3, handle)
+        pci = _if_supported(pynvml.nvmlDeviceGetPciInfo_v3, handle)
         return Identity(
             uuid=uuid,
-            model=_optional(pynvml.nvmlDeviceGetName, handle),
-            minor_number=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+            model=_if_supported(pynvml.nvmlDeviceGetName, handle),
+            minor_number=_if_supported(pynvml.nvmlDeviceGetMinorNumber, handle),
             pci_bus_id=pci.busId if pci else None,
-            serial=_extra("nvmlDeviceGetSerial", handle),
-            vbios=_extra("nvmlDeviceGetVbiosVersion", handle),
+            serial=_best_effort("nvmlDeviceGetSerial", handle),
+            vbios=_best_effort("nvmlDeviceGetVbiosVersion", handle),
         )
 
     def vitals(self, index: int) -> Vitals:
         handle = self._handles[index]
-        if (
-            self._events.get(index) is None
-        ):  # a failure to listen may pass, as one for lack of descriptors does
+        if self._events.get(index) is None:  # try again, since a failure such as EMFILE can pass
             self._events[index] = _listen_for_xids(handle)
         return _vitals(handle, self._events[index])
 
     def sample(self, index: int, per_process: bool) -> Sample:
         handle = self._handles[index]
-        mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+        mig = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
         mig_on = mig is not None and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-        # Version 1 counts the driver's own reservation as used, so an empty GPU would look taken.
-        memory = None if mig_on else _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-        # Memory first: a process that arrives between the two calls is then listed, not unexplained.
-        processes = None if mig_on else _processes(handle)
-        if processes and per_process:
-            processes = _with_utilization(handle, processes)
-        utilization = None if mig_on else _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        memory = listed = utilization = None
+        if not mig_on:
+            # Version 1 counts the driver's own reservation as used, so an empty GPU would look taken.
+            memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+            # Memory first: a process that arrives between the two calls is then listed, not unexplained.
+            listed = _processes(handle)
+            if listed and per_process:
+                listed = _with_utilization(handle, listed)
+            utilization = _if_supported(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        compute_mode = _if_supported(pynvml.nvmlDeviceGetComputeMode, handle)
         return Sample(
-            processes=processes,
+            processes=listed,
             utilization_pct=utilization.gpu if utilization else None,
             memory_total_bytes=memory.total if memory else None,
             memory_used_bytes=memory.used if memory else None,
             memory_free_bytes=memory.free if memory else None,
             mig=mig_on,
-            compute_mode=_COMPUTE_MODES.get(_optional(pynvml.nvmlDeviceGetComputeMode, handle), "exclusive"),
+            compute_mode=_COMPUTE_MODES.get(compute_mode, "exclusive"),
             private_pids=self._private_pids,
         )

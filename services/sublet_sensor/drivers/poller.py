@@ -1,8 +1,8 @@
-"""Looks at GPUs, from a thread, since any call into the driver may hang.
+"""Polls GPUs from a thread, since any call into the driver may hang.
 
-One thread takes the GPUs in turn. When it stalls on one, it is left to that GPU and a new thread takes
-the rest, so a sick GPU blinds no other. A GPU is not asked again until it has answered, which caps the
-threads at one for each.
+One thread polls the GPUs in turn. If it stalls on one GPU, a new thread takes over the rest, so one hung
+GPU does not stop the readings of the others. A GPU is not polled again until it has answered, so there is
+at most one thread for each.
 """
 
 import asyncio
@@ -32,17 +32,17 @@ class Poll(NamedTuple):
     gpu_index: int
     identity: Identity | None
     read_at: float
-    # Or the reason why there is none.
+    # The sample, or the reason why there is none.
     sample: Sample | str
-    # Only now and then.
+    # Only some polls read these.
     vitals: Vitals | None = None
     lost: bool = False
 
 
-def _with_lineage(process: Process) -> Process:
+def _with_proc_details(process: Process) -> Process:
     pid = process.pid
     ancestors = processes.ancestors(pid)
-    # `exists` is asked last, so a process that exits meanwhile is not taken for one with no known parent.
+    # `exists` is read last, so that a process that exits meanwhile is not taken for a living one with no parent.
     return replace(
         process,
         ancestors=tuple(ancestors),
@@ -61,9 +61,9 @@ class Poller:
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
         self._intervals = [0.5] * count
-        self._asked_at = [-math.inf] * count
+        self._polled_at = [-math.inf] * count
         self._unanswered: set[int] = set()
-        self._timer: asyncio.Handle = self._loop.call_soon(self._turn)
+        self._timer: asyncio.Handle = self._loop.call_soon(self._collect)
         # Shared with the threads.
         self.per_process = False
         self.detached: frozenset[int] = frozenset()
@@ -77,45 +77,45 @@ class Poller:
         self._progress_at = 0.0
         self._wake = self._new_thread()
 
-    def pace(self, index: int, interval_seconds: float) -> None:
+    def set_interval(self, index: int, interval_seconds: float) -> None:
         self._intervals[index] = interval_seconds
 
     def want_vitals(self, index: int) -> None:
         self._vitals_due[index] = -math.inf
 
-    def ask(self, at_once: Iterable[int] = ()) -> None:
-        """Look at what is due. `at_once` get a look that begins after this call."""
+    def poll_due(self, at_once: Iterable[int] = ()) -> None:
+        """Start to poll the GPUs that are due. Each GPU in `at_once` gets a poll that begins after this call."""
         for index in at_once:
             self._urgent.add(index)
-            self._asked_at[index] = -math.inf
+            self._polled_at[index] = -math.inf
         now = time.monotonic()
         answered = [index for index in range(len(self._intervals)) if index not in self._unanswered]
-        # A GPU that is nearly due comes along, so that an idle node wakes once for all of them.
-        due = [it for it in answered if now - self._asked_at[it] >= self._intervals[it] * 0.75]
+        # A GPU that is nearly due is polled too, so that an idle node wakes once for all of them.
+        due = [it for it in answered if now - self._polled_at[it] >= self._intervals[it] * 0.75]
         if due:
             if not self._todo:
                 self._progress_at = now
             for index in due:
-                self._asked_at[index] = now
+                self._polled_at[index] = now
             self._unanswered.update(due)
             self._todo.extend(due)
             self._wake.put(True)
-        waits = [self._asked_at[it] + self._intervals[it] - now for it in answered]
+        waits = [self._polled_at[it] + self._intervals[it] - now for it in answered]
         self._timer.cancel()
-        self._timer = self._loop.call_later(
-            min([_STALL_SECONDS if self._unanswered else 1, *waits]), self._turn
-        )
+        delay = min([_STALL_SECONDS if self._unanswered else 1, *waits])
+        self._timer = self._loop.call_later(delay, self._collect)
 
-    def _turn(self) -> None:
+    def _collect(self) -> None:
+        """Replace the thread if it has stalled, deliver the finished polls, and start the next."""
         if self._todo and time.monotonic() - self._progress_at >= _STALL_SECONDS:
             self._wake.put(False)
             self._wake, self._progress_at = self._new_thread(), time.monotonic()
             self._wake.put(True)
-        looks = [self._done.popleft() for _ in range(len(self._done))]
-        self._unanswered.difference_update(look.gpu_index for look in looks)
-        if looks:
-            self._deliver(looks)
-        self.ask()
+        polls = [self._done.popleft() for _ in range(len(self._done))]
+        self._unanswered.difference_update(poll.gpu_index for poll in polls)
+        if polls:
+            self._deliver(polls)
+        self.poll_due()
 
     def _new_thread(self) -> queue.SimpleQueue[bool]:
         wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -128,13 +128,13 @@ class Poller:
                 while True:
                     index = self._todo.popleft()
                     self._progress_at = time.monotonic()
-                    self._done.append(self._look(index))
+                    self._done.append(self._poll(index))
             with suppress(RuntimeError):  # the event loop has closed
-                self._loop.call_soon_threadsafe(self._turn)
+                self._loop.call_soon_threadsafe(self._collect)
 
-    def _look(self, index: int) -> Poll:
+    def _poll(self, index: int) -> Poll:
         read_at, vitals, lost = time.monotonic(), None, False
-        # An owner may be waiting on an urgent look, so vitals that are merely due wait for the next.
+        # An owner may be waiting for an urgent poll, so vitals that are only due by the clock wait for the next.
         due = self._vitals_due[index]
         with_vitals = due == -math.inf or (due <= read_at and index not in self._urgent)
         self._urgent.discard(index)
@@ -148,7 +148,7 @@ class Poller:
         except Exception as error:
             log.debug("a reading failed", exc_info=True)
             sample = f"the reading failed: {error!r}"
-        if isinstance(sample, str):  # it is not lent again before its health is known
+        if isinstance(sample, str):  # the GPU must not be lent again before its health is known
             self.want_vitals(index)
         return Poll(index, self._identities.get(index), read_at, sample, vitals, lost)
 
@@ -156,12 +156,12 @@ class Poller:
         if index in self.detached:
             if index in self._attached:
                 self._attached, self._identities = set(), {}
-                self._driver.let_go()
+                self._driver.detach()
             return DETACHED
         if index not in self._identities:
             self._attached.add(index)
             self._identities[index] = self._driver.identify(index)
         sample = self._driver.sample(index, self.per_process)
         if sample.processes:
-            return replace(sample, processes=tuple(map(_with_lineage, sample.processes)))
+            return replace(sample, processes=tuple(map(_with_proc_details, sample.processes)))
         return sample

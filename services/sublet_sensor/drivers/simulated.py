@@ -1,4 +1,4 @@
-"""A driver for simulated GPUs. `sublet.simulated` is the side that uses them."""
+"""The driver for simulated GPUs. Programs use those GPUs through `sublet.simulated`."""
 
 import json
 import os
@@ -20,7 +20,7 @@ class Simulated:
         self._uuids = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_URL, f'sublet:{node}:{i}')}" for i in range(count)]
         self._gpu_folders = [str(folder / f"{index}_{name}") for index, name in enumerate(self._uuids)]
         self._ended_uses: queue.SimpleQueue[str] = queue.SimpleQueue()
-        # On a frozen disk a removal waits, and a reading must not.
+        # Files are removed in a thread, because a removal waits for a frozen disk and a reading must not.
         threading.Thread(target=self._remove_ended_uses, daemon=True).start()
 
     def open(self) -> int:
@@ -36,8 +36,8 @@ class Simulated:
     def identify(self, index: int) -> Identity:
         return Identity(uuid=self._uuids[index], model=MODEL, simulated=True)
 
-    def let_go(self) -> None:
-        """Nothing is held between readings."""
+    def detach(self) -> None:
+        """There is nothing to detach from between readings."""
 
     def vitals(self, index: int) -> Vitals:
         impairment = impairment_in(self._gpu_folders[index])

@@ -1,1 +1,1 @@
-"""Which GPUs are fit to lend: the passive checks, the verdict on a pulse, and quarantine."""
+"""Decides which GPUs are fit to lend: passive checks, the verdict on a pulse, and quarantine."""

@@ -1,4 +1,4 @@
-"""One GPU's health over time: its faults, when they clear, and when it is due a pulse."""
+"""One GPU's health over time: its faults, when they clear, and when it needs a pulse."""
 
 from collections.abc import Collection
 from typing import get_args
@@ -26,33 +26,34 @@ from sublet_sensor.health.thresholds import Thresholds, fault
 _PASSIVE: frozenset[str] = frozenset(get_args(PassiveCheck))
 # The passive checks that read a lasting state, and not an event.
 _STATES = _PASSIVE - {"ecc", "xid"}
-# The first few are kept for good, so that a slow decline cannot drag the yardstick along.
+# The first few baselines are never replaced, so that a slow decline cannot shift what counts as usual.
 _FIRST_BASELINES = 5
+# What a fault can wait for, from the mildest to the gravest.
 _CLEARING = ("passes", "reset", "person")
-# Pulses in a row that were cut short, after which the GPU is no longer held back for the next.
+# After this many interrupted pulses in a row, the GPU is no longer held back for the next one.
 _INTERRUPTIONS = 3
 
 
-class Kept(Struct, frozen=True, kw_only=True):
-    """What is stored of a GPU."""
+class SavedGpuHealth(Struct, frozen=True, kw_only=True):
+    """One GPU's entry in health.json."""
 
     boot_id: str
     faults: tuple[Fault, ...] = ()
-    # States that a person has cleared, each with how grave it was. It stays cleared until it ends or worsens.
+    # States that a person has cleared, each with its `clears`. One stays cleared until it ends or worsens.
     forgiven: dict[Check, str] = {}
     ecc_volatile: int = 0
     ecc_lifetime: int | None = None
     baselines: tuple[Baseline, ...] = ()
     last_pulse: LastPulse | None = None
-    # Why it must have a pulse before it is lent.
+    # Why the GPU must have a pulse before it is lent.
     owed: Trigger | None = None
-    # Where it was last seen, unless another GPU has been seen there since.
+    # The index where the GPU was last seen, unless another GPU has been seen there since.
     index: int | UnsetType = UNSET
 
 
 class GpuHealth:
-    def __init__(self, rules: Thresholds, boot_id: str, kept: Kept | None, now: Now) -> None:
-        kept = kept or Kept(boot_id=boot_id, owed="join")
+    def __init__(self, rules: Thresholds, boot_id: str, kept: SavedGpuHealth | None, now: Now) -> None:
+        kept = kept or SavedGpuHealth(boot_id=boot_id, owed="join")
         rebooted = kept.boot_id != boot_id
         self.vitals: Vitals | None = None
         self.baselines = kept.baselines
@@ -71,14 +72,14 @@ class GpuHealth:
         # For each fault: when it was last seen, and the pulses passed since.
         self._seen_at = dict.fromkeys(self._faults, now.clock)
         self._passes: dict[Check, int] = {}
-        self._misses = self._interruptions = 0
+        self._backoffs = self._interruptions = 0
         self._not_before = now.clock
         if rebooted:
-            self.was_reset(now)
+            self.record_reset(now)
 
     @property
-    def kept(self) -> Kept:
-        return Kept(
+    def kept(self) -> SavedGpuHealth:
+        return SavedGpuHealth(
             boot_id=self._boot_id,
             faults=tuple(self._faults.values()),
             forgiven=dict(self._forgiven),
@@ -90,17 +91,17 @@ class GpuHealth:
         )
 
     @property
-    def blocker(self) -> Fault | None:
-        """A fault that makes a pulse pointless, or unwise."""
+    def blocking_fault(self) -> Fault | None:
+        """An enforced passive fault that makes a pulse pointless or unwise."""
         held = (it for it in self._faults.values() if it.check in self._present or it.clears != "passes")
         return next((it for it in held if it.check in _PASSIVE and self._enforced(it)), None)
 
     @property
     def awaited_peers(self) -> tuple[str, ...]:
-        """The GPUs of which one must be in a pulse with this one, if that is to clear it."""
+        """The other ends of this GPU's failed copies. Only a pulse that includes one of them can clear the fault."""
         return self._faults["copy"].peers if "copy" in self._faults else ()
 
-    def shown(self, now: Now) -> Health:
+    def status(self, now: Now) -> Health:
         faults = (replace(it, enforced=self._enforced(it)) for it in self._faults.values())
         return Health(
             faults=tuple(sorted(faults, key=lambda it: -_CLEARING.index(it.clears))),
@@ -110,13 +111,13 @@ class GpuHealth:
             pulse_due=self.due(now) is not None,
         )
 
-    def resting(self, now: Now) -> bool:
-        """Its last pulse could not run, and it is too soon for another."""
+    def backing_off(self, now: Now) -> bool:
+        """Whether the last pulse could not run, and it is too soon to try another."""
         return now.clock < self._not_before
 
     def due(self, now: Now) -> Trigger | None:
         rules, waited = self._rules, now.clock - self._pulsed_at
-        if not rules.pulses or self.blocker or self.resting(now):
+        if not rules.pulses or self.blocking_fault or self.backing_off(now):
             return None
         if self._owed:
             return self._owed
@@ -124,61 +125,61 @@ class GpuHealth:
             return "recheck"
         return "schedule" if rules.interval and waited >= rules.interval else None
 
-    def unproven(self) -> str | None:
-        """Why `require_pulse` keeps it from being lent."""
+    def why_pulse_required(self) -> str | None:
+        """Why `require_pulse` keeps the GPU from being lent, if it does."""
         if not (self._rules.require_pulse and self._owed):
             return None
         last = self._last_pulse
         why = f"; the last could not run: {last.detail}" if last and last.outcome == "could_not_run" else ""
         return f"health.require_pulse waits for a pulse{why}"
 
-    # Events.
-
     def observe(self, vitals: Vitals, unused_seconds: float, now: Now) -> None:
         found = self._passive.check(vitals, unused_seconds, now.clock)
         self.vitals, self._notes = vitals, tuple(found.notes)
         if found.was_reset:
-            self.was_reset(now)
+            self.record_reset(now)
         for check, state in found.states.items():
-            self._state(check, state, now)
+            self._update_state(check, state, now)
         for event in found.events:
             self._add(event, now)
         if found.suspicious:
-            self.suspect()
+            self.owe_pulse()
 
-    def lost(self, now: Now) -> None:
+    def record_lost(self, now: Now) -> None:
         if "lost" not in self._rules.off:
-            self._state("lost", fault("lost", "the driver says that the GPU is lost; reboot", "reset"), now)
+            found = fault("lost", "the driver says that the GPU is lost; reboot", "reset")
+            self._update_state("lost", found, now)
 
-    def suspect(self) -> None:
+    def owe_pulse(self) -> None:
         self._owed = self._owed or "event"
 
-    def was_reset(self, now: Now) -> None:
+    def record_reset(self, now: Now) -> None:
         for check, found in self._faults.items():
             if found.clears == "reset" and check not in self._present:
-                self._relent(check, now)
+                self._downgrade(check, now)
 
     def tick(self, now: Now) -> None:
-        """Where no pulse can vouch for it, a passive fault clears by staying away a little longer."""
-        if self.vitals is None:  # nobody has seen that it is away
+        """Clear passive faults that have stayed away a little longer than pulses would take to clear them."""
+        if self.vitals is None:  # without a reading, nothing shows that a fault is gone
             return
-        patience = (self._rules.clear_after + 1) * self._rules.recheck
+        wait = (self._rules.clear_after + 1) * self._rules.recheck
         for check, found in list(self._faults.items()):
-            if check in _PASSIVE and self._may_clear(found) and now.clock - self._seen_at[check] >= patience:
+            if check in _PASSIVE and self._may_clear(found) and now.clock - self._seen_at[check] >= wait:
                 del self._faults[check]
 
-    def pulsed(self, result: GpuPulse, now: Now, *, disturbed: bool) -> None:
-        """After a pulse that was `disturbed`, the next one may come as soon as the GPU is free."""
+    def record_pulse(self, result: GpuPulse, now: Now, *, disturbed: bool) -> None:
+        """Take this GPU's result. After a pulse that was `disturbed`, the next may start once the GPU is free."""
         self._last_pulse = LastPulse(
             now.wall, result.outcome, result.detail[:MAX_TEXT_CHARACTERS], result.mean_ms, result.cv
         )
         if result.outcome == "could_not_run":
-            self._interruptions += disturbed
+            if disturbed:
+                self._interruptions += 1
             if not disturbed or self._interruptions >= _INTERRUPTIONS:
-                pause = self._rules.recheck * 2 ** min(self._misses, 8)
-                self._misses, self._not_before = self._misses + 1, now.clock + pause
+                pause = self._rules.recheck * 2 ** min(self._backoffs, 8)
+                self._backoffs, self._not_before = self._backoffs + 1, now.clock + pause
             return
-        self._owed, self._pulsed_at, self._misses, self._not_before = None, now.clock, 0, now.clock
+        self._owed, self._pulsed_at, self._backoffs, self._not_before = None, now.clock, 0, now.clock
         self._interruptions = 0
         for found in result.faults:
             self._add(found, now)
@@ -191,10 +192,10 @@ class GpuHealth:
                 self._passes[check] = self._passes.get(check, 0) + 1
                 if self._passes[check] >= self._rules.clear_after:
                     del self._faults[check]
-        self._learn(result)
+        self._add_baseline(result)
 
-    def keep_peers(self, present: Collection[str]) -> None:
-        """No copy can be made to a GPU that has been taken out."""
+    def drop_absent_peers(self, present: Collection[str]) -> None:
+        """Stop waiting for copies to GPUs that have been taken out of the machine."""
         if (found := self._faults.get("copy")) and not all(it in present for it in found.peers):
             self._faults["copy"] = replace(found, peers=tuple(it for it in found.peers if it in present))
 
@@ -203,13 +204,13 @@ class GpuHealth:
         self._add(fault("manual", reason, "person"), now)
 
     def clear(self) -> None:
-        """A person has looked. What the GPU used to do is forgotten if that is what it failed against."""
+        """Clear all faults on an admin's word. If the GPU failed against its baselines, forget those too."""
         lasting = self._present if self.vitals else _STATES
         self._forgiven |= {check: it.clears for check, it in self._faults.items() if check in lasting}
         if self._faults.keys() & {"latency", "clock", "copy"}:
             self.baselines = ()
         if self._faults.keys() - {"manual"}:
-            self.suspect()
+            self.owe_pulse()
         self._faults.clear()
         self._present.clear()
 
@@ -220,26 +221,26 @@ class GpuHealth:
     def _may_clear(self, found: Fault) -> bool:
         return found.clears == "passes" and found.check not in self._present
 
-    def _state(self, check: Check, found: Fault | None, now: Now) -> None:
+    def _update_state(self, check: Check, found: Fault | None, now: Now) -> None:
         if found is None:
             self._forgiven.pop(check, None)
             known = self._faults.get(check)
             # Bad memory does not heal, but the reading that shows it needs root, and can fail.
             for_good = known and (check, known.clears) == ("remap", "person")
             if known and not for_good and (check in self._present or known.clears != "passes"):
-                self._relent(check, now)
+                self._downgrade(check, now)
             self._present.discard(check)
         elif self._forgiven.get(check) != found.clears:
-            # While it lasts its wording stays, or each degree of temperature would be news.
+            # A lasting fault keeps its first wording, or each degree of temperature would be reported as a change.
             if check not in self._present or self._faults[check].clears != found.clears:
                 self._add(found, now)
             self._present.add(check)
 
-    def _relent(self, check: Check, now: Now) -> None:
+    def _downgrade(self, check: Check, now: Now) -> None:
+        """Turn a fault whose cause has gone into one that passed pulses can clear."""
         found = self._faults[check]
-        self._faults[check] = replace(
-            found, clears="passes", detail=f"earlier, {found.detail.partition(';')[0]}"
-        )
+        detail = f"earlier, {found.detail.partition(';')[0]}"
+        self._faults[check] = replace(found, clears="passes", detail=detail)
         self._seen_at[check] = now.clock
 
     def _add(self, found: Fault, now: Now) -> None:
@@ -248,12 +249,10 @@ class GpuHealth:
         if known is None or _CLEARING.index(found.clears) >= _CLEARING.index(known.clears):
             self._faults[found.check] = replace(found, since=known.since if known else now.wall)
 
-    def _learn(self, result: GpuPulse) -> None:
+    def _add_baseline(self, result: GpuPulse) -> None:
         if result.conditions is None or result.confirming_runs:
             return
         own = (copy for copy in result.copies if copy.source == result.uuid)
         alike = [it for it in self.baselines if it.conditions == result.conditions]
-        self.baselines = (
-            *alike[:_FIRST_BASELINES],
-            pulse_checks.summary(result.conditions, result.runs, own),
-        )
+        latest = pulse_checks.summary(result.conditions, result.runs, own)
+        self.baselines = (*alike[:_FIRST_BASELINES], latest)

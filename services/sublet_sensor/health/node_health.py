@@ -1,6 +1,6 @@
-"""The health of a whole node: looks go into each GPU's record, and the records decide what is lent.
+"""The health of a whole node. Each poll updates a GPU's record, and the records decide what is lent.
 
-Records are kept by UUID. A GPU that the driver will not name is taken for the one last seen at its index.
+Records are kept by UUID. A GPU whose UUID cannot be read is taken to be the one last seen at its index.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +13,8 @@ from sublet.contracts.health import Vitals
 from sublet.contracts.health_api import ClearQuarantine, PulseProgress, RequestPulse, SetQuarantine
 from sublet.contracts.owner_api import Denied
 from sublet.contracts.sensor_link import PulseEnded, StartPulse
-from sublet_sensor.health.gpu_health import GpuHealth, Kept
-from sublet_sensor.health.pulse_schedule import PulseCandidate, PulseSchedule
+from sublet_sensor.health.gpu_health import GpuHealth, SavedGpuHealth
+from sublet_sensor.health.pulse_schedule import Candidates, PulseCandidate, PulseSchedule
 from sublet_sensor.health.thresholds import Thresholds
 from sublet_sensor.idle import NAMELESS, IdleClock
 
@@ -29,25 +29,25 @@ class HealthTracker:
         rules: Thresholds,
         clocks: Sequence[IdleClock],
         boot_id: str,
-        kept: Mapping[str, Kept],
+        kept: Mapping[str, SavedGpuHealth],
     ) -> None:
         self.schedule = schedule
         self._rules = rules
         self._clocks = clocks
         self._boot_id = boot_id
-        # By UUID. These two have GPUs that are absent just now, too.
+        # These two are by UUID, and include GPUs that are absent now.
         self._kept = dict(kept)
-        self._opened: dict[str, GpuHealth] = {}
+        self._by_uuid: dict[str, GpuHealth] = {}
         self._last_seen = {it.index: uuid for uuid, it in kept.items() if it.index is not UNSET}
-        self._records: dict[int, GpuHealth] = {}
+        self._by_index: dict[int, GpuHealth] = {}
         self._overruled: frozenset[str] = frozenset()
         self._detached: set[int] = set()
         self._wedged: set[int] = set()
 
     @property
-    def kept(self) -> dict[str, Kept]:
+    def kept(self) -> dict[str, SavedGpuHealth]:
         indices = {uuid: index for index, uuid in self._last_seen.items()}
-        every = self._kept | {uuid: it.kept for uuid, it in self._opened.items()}
+        every = self._kept | {uuid: it.kept for uuid, it in self._by_uuid.items()}
         return {
             uuid: replace(it, index=indices.get(uuid, UNSET))
             for uuid, it in every.items()
@@ -56,53 +56,50 @@ class HealthTracker:
 
     @property
     def checked(self) -> bool:
-        """Each GPU has had a look, or has been given up on."""
-        return len(self._records) == len(self._clocks)
+        """Whether every GPU has been polled once, or has been silent too long to wait for."""
+        return len(self._by_index) == len(self._clocks)
 
-    def look(self, index: int, vitals: Vitals | None, now: Now, *, lost: bool, detached: bool) -> None:
-        """After the GPU's clock has had the same look."""
+    def observe(self, index: int, vitals: Vitals | None, now: Now, *, lost: bool, detached: bool) -> None:
+        """Take a poll's health readings. The GPU's idle clock must have had the same poll already."""
         record = self._record(index, now)
         if detached:
             self._detached.add(index)
         elif lost:
-            record.lost(now)
+            record.record_lost(now)
         elif vitals:
-            if index in self._detached:  # which is done for a reset, and the pulses will show if it helped
+            if index in self._detached:  # a GPU is detached to be reset; pulses will show if that helped
                 self._detached.remove(index)
-                record.was_reset(now)
+                record.record_reset(now)
             record.observe(vitals, self._clocks[index].unused_seconds(now.clock), now)
-        self._show(index, record, now)
+        self._update_clock(index, record, now)
 
     def overrule(self, checks: Iterable[str]) -> None:
         self._overruled = frozenset(checks)
 
     def advance(self, now: Now) -> tuple[list[int], StartPulse | None]:
-        """The GPUs whose health or readiness has changed, and the process to start, if there is one."""
+        """Let time pass. Returns the GPUs whose health or readiness has changed, and any pulse to start."""
         for index, clock in enumerate(self._clocks):
-            if index in self._records or clock.silent(now.clock):
+            if index in self._by_index or clock.silent(now.clock):
                 self._record(index, now)
         uuids = {clock.identity.uuid for clock in self._clocks}
         all_named = not any(uuid.startswith(NAMELESS) for uuid in uuids)
-        for index, record in self._records.items():
+        for index, record in self._by_index.items():
             record.overruled = self._overruled
             if all_named:
-                record.keep_peers(uuids)
+                record.drop_absent_peers(uuids)
             record.tick(now)
             # A pulse opens and closes a context, which resets a utilization counter that is stuck.
             if (since := self._clocks[index].wedged_since) is None:
                 self._wedged.discard(index)
             elif index not in self._wedged and now.clock - since >= _WEDGED_SECONDS:
                 self._wedged.add(index)
-                record.suspect()
+                record.owe_pulse()
         start = self.schedule.next(self._candidates(now), now)
-        return [index for index, it in self._records.items() if self._show(index, it, now)], start
+        return [index for index, it in self._by_index.items() if self._update_clock(index, it, now)], start
 
     def pulse_ended(self, ended: PulseEnded | None, now: Now) -> None:
-        """None means that the executor has gone."""
-        if ended:
-            self.schedule.ended(ended, self._candidates(now), now)
-        else:
-            self.schedule.executor_lost(self._candidates(now), now)
+        """Take the end of a pulse's process. None means that the executor has gone."""
+        self.schedule.ended(ended, self._candidates(now), now)
 
     def ask(
         self, request: RequestPulse | SetQuarantine | ClearQuarantine, now: Now
@@ -135,24 +132,25 @@ class HealthTracker:
             uuid = self._last_seen.setdefault(index, uuid)
         elif self._last_seen.get(index) != uuid:
             self._last_seen = {at: it for at, it in self._last_seen.items() if it != uuid} | {index: uuid}
-        if uuid not in self._opened:
-            self._opened[uuid] = GpuHealth(self._rules, self._boot_id, self._kept.get(uuid), now)
-            self._opened[uuid].overruled = self._overruled
-        self._records[index] = self._opened[uuid]
-        return self._records[index]
+        if uuid not in self._by_uuid:
+            self._by_uuid[uuid] = GpuHealth(self._rules, self._boot_id, self._kept.get(uuid), now)
+            self._by_uuid[uuid].overruled = self._overruled
+        self._by_index[index] = self._by_uuid[uuid]
+        return self._by_index[index]
 
-    def _candidates(self, now: Now) -> list[PulseCandidate]:
-        return [
-            PulseCandidate(
-                index, self._clocks[index].identity, record, self._clocks[index].vacancy(now.clock)
-            )
-            for index, record in sorted(self._records.items())
-        ]
+    def _candidates(self, now: Now) -> Candidates:
+        candidates = {}
+        for index, record in sorted(self._by_index.items()):
+            identity, availability = self._clocks[index].identity, self._clocks[index].availability(now.clock)
+            candidates[identity.uuid] = PulseCandidate(index, identity, record, availability)
+        return candidates
 
-    def _show(self, index: int, record: GpuHealth, now: Now) -> bool:
-        clock, health = self._clocks[index], record.shown(now)
-        # No pulse runs beside an owner who is paused, so none is waited for.
+    def _update_clock(self, index: int, record: GpuHealth, now: Now) -> bool:
+        """Copy a GPU's health to its idle clock, and return whether that changed anything."""
+        clock, health = self._clocks[index], record.status(now)
+        # No pulse runs beside a paused owner, so such a GPU is not held back for one.
         waits = (health.pulse_due or self.schedule.wants(clock.identity.uuid)) and not clock.owner_paused
         before = clock.health, clock.withheld
-        clock.health, clock.withheld = health, "waiting for a health pulse" if waits else record.unproven()
+        clock.health = health
+        clock.withheld = "waiting for a health pulse" if waits else record.why_pulse_required()
         return (clock.health, clock.withheld) != before

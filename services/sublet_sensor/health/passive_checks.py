@@ -1,4 +1,4 @@
-"""The passive checks: what one GPU's vitals say, with no work put on it."""
+"""The passive checks, which find faults in one GPU's vitals without putting work on it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,8 +7,8 @@ from sublet.contracts.health import Check, Fault, Vitals
 from sublet.units import format_duration, plural
 from sublet_sensor.health.thresholds import Thresholds, fault
 
-# From NVIDIA's catalog of Xids. One that is in neither list, such as 109, gets the GPU a pulse.
-# A kill can cause 45, so Sublet's own evictions do.
+# From NVIDIA's catalog of Xids. After an Xid that is in neither list, such as 109, the GPU gets a pulse.
+# Any kill can cause Xid 45, including Sublet's own evictions.
 APPLICATION_XIDS = frozenset((8, 13, 31, 32, 38, 43, 45, 63, 68, 69, 92, 93, 121, 137))
 HARDWARE_XIDS = frozenset((46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 140, 143, 144, 149))
 CONTAINED_XID = 94
@@ -19,21 +19,21 @@ _SLOWDOWN_READINGS = 3
 
 
 class Counts(NamedTuple):
-    """The uncorrectable errors that have been dealt with."""
+    """The counts of uncorrectable errors that have already been dealt with."""
 
     volatile: int = 0
     lifetime: int | None = None
 
 
 class Findings(NamedTuple):
-    # Each check that could be made of a lasting state: its fault, or None if all is well.
+    # For each lasting state that could be read: its fault, or None if all is well.
     states: dict[Check, Fault | None]
-    # What happened once.
+    # Faults from things that happen once.
     events: list[Fault]
     notes: list[str]
-    # Something that is no fault in itself, but is worth a pulse.
+    # Something happened that is no fault in itself, but calls for a pulse.
     suspicious: bool
-    # The driver has started this GPU afresh.
+    # The driver has reset this GPU since the last reading.
     was_reset: bool
 
 
@@ -46,7 +46,7 @@ class PassiveChecks:
         self._last_xid: str | None = None
 
     def check(self, vitals: Vitals, unused_seconds: float, now: float) -> Findings:
-        """`unused_seconds` is how long the GPU has had no work, from anybody."""
+        """Check one reading. `unused_seconds` is how long the GPU has had no work from anybody."""
         xids = () if "xid" in self._rules.off else vitals.xids or ()
         was_reset = vitals.ecc_volatile is not None and vitals.ecc_volatile < self.counts.volatile
         events = [*self._new_errors(vitals, was_reset)]
@@ -82,9 +82,8 @@ class PassiveChecks:
             else:
                 yield fault("ecc", f"{text}; reset the GPU", "reset", new_errors=new)
         elif before.lifetime is not None and (new := (lifetime or 0) - before.lifetime) > 0:
-            yield fault(
-                "ecc", f"{plural(new, 'new uncorrectable ECC error')} in its lifetime count", new_errors=new
-            )
+            text = plural(new, "new uncorrectable ECC error")
+            yield fault("ecc", f"{text} in its lifetime count", new_errors=new)
 
     def _states(
         self, vitals: Vitals, unused_seconds: float, now: float
@@ -116,13 +115,15 @@ class PassiveChecks:
             yield from self._slowdown(vitals.clock_reasons, now)
 
     def _slowdown(self, reasons: int, now: float) -> Iterator[tuple[Check, Fault | None]]:
-        """These bits flicker when clocks change, so only one that stays counts."""
+        """Check for a slowdown. Its bits flicker when clocks change, so only one that lasts is a fault."""
         name = next((name for bit, name in _SLOWDOWNS.items() if reasons & bit), None)
         if name is None:
             self._slow = None
             yield "slowdown", None
             return
-        since, readings = self._slow = (self._slow[0], self._slow[1] + 1) if self._slow else (now, 1)
+        since, readings = self._slow or (now, 0)
+        readings += 1
+        self._slow = since, readings
         if readings >= _SLOWDOWN_READINGS and now - since >= self._rules.slowdown_for:
             text = f"{name} has lasted over {format_duration(self._rules.slowdown_for)}"
             yield "slowdown", fault("slowdown", text, reason_bits=reasons)

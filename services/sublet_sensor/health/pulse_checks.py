@@ -1,7 +1,7 @@
 """The verdict on a pulse.
 
-A run fails on a published limit, or by being slower than the GPU's own past or than its siblings. A failed
-run only raises a suspicion. The GPU fails when a second process finds fault with it too.
+A run fails by breaking a published limit, or by being slower than the GPU's own past or than its siblings.
+A failed run only makes the GPU a suspect. The GPU fails when a second process confirms the fault.
 """
 
 import math
@@ -17,25 +17,25 @@ from sublet.contracts.health import Check, Conditions, Copy, Fault, GpuPulse, Ru
 from sublet_sensor.health.thresholds import Thresholds, fault
 from sublet_sensor.pulse.protocol import Measurements
 
-# Of both processes' runs. A healthy GPU has a bad run now and then, when its host is busy.
+# The share of both processes' runs that must fail on timing. A busy host gives a healthy GPU a bad run now and then.
 _FAILING_SHARE = 0.25
 # Copies vary more than products do, and a link that has degraded loses half its speed or more.
 _COPY_SHARE_OF_PAST = 0.6
 # Low enough that a narrower slot is no fault.
 _COPY_SHARE_OF_SIBLINGS = 0.4
 _FEWEST_FOR_COPY_SIBLINGS = 4
-# The first that failed names the verdict. Being merely slower than usual comes after these.
+# Of several failed checks, the first here names the verdict. Being merely slower than usual comes after these.
 _ORDER: tuple[Check, ...] = ("result", "completion", "latency", "variance", "clock", "copy")
 _NOTHING = Measurements()
 
 
 class Baseline(Struct, frozen=True):
-    """What a GPU did in a pulse that it passed."""
+    """A GPU's typical figures in a pulse that it passed."""
 
     conditions: Conditions
     mean_ms: float
     sm_clock_mhz: float | None = None
-    # To each other GPU, by UUID.
+    # The speed of copies to each other GPU, by UUID.
     gb_per_second: dict[str, float] = {}
 
 
@@ -45,12 +45,12 @@ class _Reference(NamedTuple):
     sm_clock_mhz: float | None
 
 
-class _Digest(NamedTuple):
-    """What every GPU's verdict needs of one process's measurements, by UUID. It is worked out once."""
+class _Analysis(NamedTuple):
+    """What all verdicts need from one process's measurements, by UUID. It is computed once for each process."""
 
     found: Measurements
     summaries: dict[str, Baseline]
-    # Both those from the GPU and those to it.
+    # The copies both from and to each GPU.
     copies: dict[str, list[Copy]]
     copy_faults: dict[str, Fault]
 
@@ -60,17 +60,17 @@ def variation(run: Run) -> float:
     return math.sqrt(fmean([(it - mean) ** 2 for it in run.passes_ms])) / mean
 
 
-def _warm(runs: Sequence[Run]) -> Sequence[Run]:
-    """A process's very first pass may be slow in spite of the warm-up, and would be so again in the second."""
+def _without_first_pass(runs: Sequence[Run]) -> Sequence[Run]:
+    """Drop a process's first pass. It may be slow despite the warm-up, and would be so in the second process too."""
     return [replace(runs[0], passes_ms=runs[0].passes_ms[1:]), *runs[1:]] if len(runs) > 1 else runs
 
 
 def _kind(found: Fault) -> str:
-    """A stall shows as a slow run or as an uneven one, so the checks on timing confirm each other."""
+    """Group checks that confirm each other. The timing checks do, since a stall makes a run slow or uneven."""
     return "timing" if found.check in ("latency", "variance", "clock") else found.check
 
 
-def _middle(values: Iterable[float | None]) -> float | None:
+def _known_median(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
 
@@ -78,38 +78,37 @@ def _middle(values: Iterable[float | None]) -> float | None:
 def summary(conditions: Conditions, runs: Sequence[Run], copies: Iterable[Copy] = ()) -> Baseline:
     speeds = {it.target: it.gb_per_second for it in copies if it.gb_per_second}
     mean_ms = median(fmean(run.passes_ms) for run in runs)
-    return Baseline(conditions, mean_ms, _middle(run.sm_clock_mhz for run in runs), speeds)
+    return Baseline(conditions, mean_ms, _known_median(run.sm_clock_mhz for run in runs), speeds)
 
 
 class PulseChecks:
-    """`history` has every GPU of the node, each with the pulses that it passed, oldest first."""
+    """Judges a pulse. `history` has every GPU of the node, each with its baselines, oldest first."""
 
     def __init__(self, rules: Thresholds, history: Mapping[str, Sequence[Baseline]]) -> None:
         self._rules = rules
         self._history = history
-        self._digests: list[_Digest] = []
+        self._analyses: list[_Analysis] = []
 
     def suspects(self, found: Measurements) -> set[str]:
         return {uuid for uuid in self._history if self._faults(uuid, found)}
 
     def newly_suspect(self, uuid: str, first: Measurements, second: Measurements | None) -> Fault | None:
-        """What only the second process found, unless that is noise beside a clean first run."""
+        """A fault that only the second process found. A timing fault after a clean first run is noise, and ignored."""
         if second is None or self._faults(uuid, first):
             return None
-        return next(
-            (it for it in self._faults(uuid, second) if uuid not in first.runs or _kind(it) != "timing"), None
-        )
+        late = self._faults(uuid, second)
+        return next((it for it in late if uuid not in first.runs or _kind(it) != "timing"), None)
 
     def verdict(self, gpu: GpuPulse, first: Measurements, second: Measurements | None) -> GpuPulse:
-        """Fills in a GPU's entry. `second` is the confirming process, which there must be if it is a suspect."""
+        """Fill in a GPU's result. `second` is the confirming process, which must have run if the GPU is a suspect."""
         uuid = gpu.uuid
         again = second or _NOTHING
         gpu = replace(
             gpu,
             runs=first.runs.get(uuid, ()),
-            copies=tuple(self._digest(first).copies.get(uuid, ())),
+            copies=tuple(self._analyse(first).copies.get(uuid, ())),
             confirming_runs=again.runs.get(uuid, ()),
-            confirming_copies=tuple(self._digest(again).copies.get(uuid, ())),
+            confirming_copies=tuple(self._analyse(again).copies.get(uuid, ())),
             conditions=first.conditions.get(uuid) or again.conditions.get(uuid),
         )
         suspicions = self._faults(uuid, first)
@@ -125,35 +124,31 @@ class PulseChecks:
                 skipped=self._skipped(gpu, typical),
             )
         if late := self.newly_suspect(uuid, first, second):
-            return replace(
-                gpu, outcome="could_not_run", detail=f"found once, and not confirmed: {late.detail}"
-            )
+            return _not_run(gpu, f"found once, and not confirmed: {late.detail}")
         if not (suspicions or runs):
-            return replace(gpu, outcome="could_not_run", detail=first.why_not(uuid))
+            return _not_run(gpu, first.why_not(uuid))
         if not suspicions:
             return replace(gpu, outcome="passed", detail=_passed(gpu))
-        doubt = suspicions[0].detail
+        suspicion = suspicions[0].detail
         faults = self._confirmed(suspicions, self._faults(uuid, again), len(runs))
         if faults:
-            return replace(
-                gpu, outcome="failed", reason=faults[0].reason, detail=faults[0].detail, faults=faults
-            )
+            worst = faults[0]
+            return replace(gpu, outcome="failed", reason=worst.reason, detail=worst.detail, faults=faults)
         if not gpu.confirming_runs:
-            return replace(
-                gpu, outcome="could_not_run", detail=f"{again.why_not(uuid)}, before confirming: {doubt}"
-            )
-        return replace(gpu, outcome="passed", detail=f"{_passed(gpu)}; a second run did not confirm: {doubt}")
+            return _not_run(gpu, f"{again.why_not(uuid)}, before confirming: {suspicion}")
+        detail = f"{_passed(gpu)}; a second run did not confirm: {suspicion}"
+        return replace(gpu, outcome="passed", detail=detail)
 
-    def _digest(self, found: Measurements) -> _Digest:
-        if known := next((it for it in self._digests if it.found is found), None):
+    def _analyse(self, found: Measurements) -> _Analysis:
+        if known := next((it for it in self._analyses if it.found is found), None):
             return known
         summaries = {uuid: summary(found.conditions[uuid], runs) for uuid, runs in found.runs.items() if runs}
         copies = defaultdict(list)
         for copy in found.copies:
             for end in {copy.source, copy.target}:
                 copies[end].append(copy)
-        self._digests.append(_Digest(found, summaries, copies, _blame(self._bad_copies(found))))
-        return self._digests[-1]
+        self._analyses.append(_Analysis(found, summaries, copies, _blame_links(self._bad_copies(found))))
+        return self._analyses[-1]
 
     def _confirmed(self, first: list[Fault], second: list[Fault], runs: int) -> tuple[Fault, ...]:
         both = {_kind(it) for it in first} & {_kind(it) for it in second}
@@ -161,31 +156,25 @@ class PulseChecks:
             both.discard("timing")
         kept = [it for it in first + second if _kind(it) in both]
         counts = Counter(it.check for it in kept)
-        kept.sort(
-            key=lambda it: (
-                it.check not in ("result", "completion"),
-                -counts[it.check],
-                _ORDER.index(it.check),
-            )
-        )
+        decisive = ("result", "completion")
+        kept.sort(key=lambda it: (it.check not in decisive, -counts[it.check], _ORDER.index(it.check)))
         return tuple({it.check: it for it in kept}.values())
 
     def _faults(self, uuid: str, found: Measurements) -> list[Fault]:
-        """At most one on timing for each run."""
+        """The faults that one process found in a GPU, with at most one timing fault for each run."""
         faults = []
-        if error := found.broke.get(uuid):
+        if error := found.failed.get(uuid):
             faults.append(fault("completion", error))
         runs = found.runs.get(uuid, ())
         if not all(run.correct for run in runs):
             faults.append(fault("result", "a matrix product came out wrong", "person"))
         if runs and not (conditions := found.conditions[uuid]).shared:
             references = [*self._references(uuid, conditions, found)]
-            for run in _warm(runs):
-                on = (
-                    it for it in self._timing(run, conditions, references) if it.check not in self._rules.off
-                )
-                faults += [*on][:1]
-        if bad_link := self._digest(found).copy_faults.get(uuid):
+            for run in _without_first_pass(runs):
+                timing = self._timing(run, conditions, references)
+                if first := next((it for it in timing if it.check not in self._rules.off), None):
+                    faults.append(first)
+        if bad_link := self._analyse(found).copy_faults.get(uuid):
             faults.append(bad_link)
         return [it for it in faults if it.check not in self._rules.off]
 
@@ -194,11 +183,9 @@ class PulseChecks:
         if mean > (limit := rules.threshold_ms(conditions.model)):
             text = f"a product takes {mean:.3g} ms, over the limit of {limit:g}"
             yield fault("latency", text, mean_ms=mean, limit_ms=limit, cv=cv)
-        if cv > rules.pulse_cv_max:
-            text = (
-                f"its times vary by {cv:.3f} around {mean:.3g} ms, over the limit of {rules.pulse_cv_max:g}"
-            )
-            yield fault("variance", text, cv=cv, limit_cv=rules.pulse_cv_max, mean_ms=mean)
+        if cv > (limit := rules.pulse_cv_max):
+            text = f"its times vary by {cv:.3f} around {mean:.3g} ms, over the limit of {limit:g}"
+            yield fault("variance", text, cv=cv, limit_cv=limit, mean_ms=mean)
         if clock and (top := conditions.max_sm_clock_mhz) and clock * 100 < top * rules.min_clock_pct:
             text = f"its clock is {clock} MHz under load, and its maximum is {top}"
             yield fault("clock", text, sm_clock_mhz=clock, limit_mhz=top * rules.min_clock_pct / 100)
@@ -206,7 +193,7 @@ class PulseChecks:
             if mean > (limit := usual_ms * (1 + rules.slow_pct / 100)):
                 text = f"a product takes {mean:.3g} ms, {mean / usual_ms - 1:.0%} longer than {whose} {usual_ms:.3g}"
                 yield fault("latency", text, mean_ms=mean, limit_ms=limit, cv=cv)
-            # One reading of a clock that a power cap moves about says less than a time does.
+            # A power cap moves the clock about, so one reading of it gets twice the margin of a time.
             if clock and usual_mhz and clock < (limit := usual_mhz / (1 + 2 * rules.slow_pct / 100)):
                 text = f"its clock is {clock} MHz under load, against {whose} {usual_mhz:.0f}"
                 yield fault("clock", text, sm_clock_mhz=clock, limit_mhz=limit)
@@ -215,7 +202,7 @@ class PulseChecks:
         return [it for it in self._history.get(uuid, ()) if it.conditions == conditions]
 
     def _references(self, uuid: str, conditions: Conditions, found: Measurements) -> Iterator[_Reference]:
-        siblings, summaries = [], self._digest(found).summaries
+        siblings, summaries = [], self._analyse(found).summaries
         for other in self._history.keys() - {uuid}:
             if other in summaries and summaries[other].conditions == conditions:
                 siblings.append(summaries[other])
@@ -226,11 +213,11 @@ class PulseChecks:
             ("siblings", "its siblings'", siblings),
         ):
             if baselines and switch not in self._rules.off:
-                clock = _middle(it.sm_clock_mhz for it in baselines)
+                clock = _known_median(it.sm_clock_mhz for it in baselines)
                 yield _Reference(whose, median(it.mean_ms for it in baselines), clock)
 
     def _bad_copies(self, found: Measurements) -> dict[tuple[str, str], Fault]:
-        """By source and target."""
+        """The fault of each bad copy, by its source and target."""
         floors = self._sibling_floors(found)
         return {
             (it.source, it.target): why
@@ -251,7 +238,7 @@ class PulseChecks:
         if conditions and conditions.shared:
             return None
         floors = [(rules.p2p_min_gbs, f"under the limit of {rules.p2p_min_gbs:g}")]
-        usual = _middle(it.gb_per_second.get(copy.target) for it in self._past(copy.source, conditions))
+        usual = _known_median(it.gb_per_second.get(copy.target) for it in self._past(copy.source, conditions))
         if usual and "history" not in rules.off:
             floors.append((usual * _COPY_SHARE_OF_PAST, f"against its own usual {usual:.3g}"))
         if sibling_floor:
@@ -263,27 +250,22 @@ class PulseChecks:
         return None
 
     def _sibling_floors(self, found: Measurements) -> dict[str, tuple[float, str]]:
-        """Links differ by design, so only each GPU's best is compared, and only when every GPU took part."""
+        """Limits on copy speed from siblings. Links differ by design, so only each GPU's best copy is compared."""
         best: dict[str, float] = {}
         for copy in found.copies:
             best[copy.source] = max(best.get(copy.source, 0), copy.gb_per_second or 0)
         alike = len({found.conditions.get(it) for it in best}) == 1
-        if not (
-            alike
-            and len(best) == len(self._history) >= _FEWEST_FOR_COPY_SIBLINGS
-            and "siblings" not in self._rules.off
-        ):
+        all_took_part = len(best) == len(self._history) >= _FEWEST_FOR_COPY_SIBLINGS
+        if not (alike and all_took_part) or "siblings" in self._rules.off:
             return {}
-        # Only the slowest GPU can be under a share of all the others.
+        # Only the slowest GPU can be below a share of every other GPU's speed.
         (slowest, speed), (_, others) = sorted(best.items(), key=lambda it: it[1])[:2]
         floor = others * _COPY_SHARE_OF_SIBLINGS
         return {slowest: (floor, f"against its siblings' {others:.3g}")} if speed < floor else {}
 
     def _limits(self, uuid: str, conditions: Conditions, found: Measurements) -> dict[str, float]:
-        rules = self._rules
-        relative = [
-            it.mean_ms * (1 + rules.slow_pct / 100) for it in self._references(uuid, conditions, found)
-        ]
+        rules, references = self._rules, self._references(uuid, conditions, found)
+        relative = [it.mean_ms * (1 + rules.slow_pct / 100) for it in references]
         return {
             "mean_ms": min([rules.threshold_ms(conditions.model), *relative]),
             "published_mean_ms": rules.threshold_ms(conditions.model),
@@ -294,14 +276,17 @@ class PulseChecks:
 
     def _skipped(self, gpu: GpuPulse, typical: Baseline) -> tuple[Check, ...]:
         skipped = set(self._rules.off)
-        skipped |= {"latency", "variance", "clock"} if typical.conditions.shared else set()
-        skipped |= set() if typical.sm_clock_mhz else {"clock"}
-        skipped |= set() if gpu.copies else {"copy"}
+        if typical.conditions.shared:
+            skipped |= {"latency", "variance", "clock"}
+        if not typical.sm_clock_mhz:
+            skipped.add("clock")
+        if not gpu.copies:
+            skipped.add("copy")
         return tuple(check for check in _ORDER if check in skipped)
 
 
-def _blame(bad: Mapping[tuple[str, str], Fault]) -> dict[str, Fault]:
-    """A bad link is put down to the end that has more of them, and to both ends if they have as many."""
+def _blame_links(bad: Mapping[tuple[str, str], Fault]) -> dict[str, Fault]:
+    """Blame each bad link on the end that has more bad links, or on both ends if they have equally many."""
     # For each GPU that is not yet blamed: its bad copies in the order made, and the other end of each.
     own: dict[str, list[tuple[str, Fault]]] = defaultdict(list)
     for (source, target), why in bad.items():
@@ -319,6 +304,10 @@ def _blame(bad: Mapping[tuple[str, str], Fault]) -> dict[str, Fault]:
             for peer in peers.pop(uuid):
                 peers[peer].discard(uuid)
     return blamed
+
+
+def _not_run(gpu: GpuPulse, detail: str) -> GpuPulse:
+    return replace(gpu, outcome="could_not_run", detail=detail)
 
 
 def _passed(gpu: GpuPulse) -> str:

@@ -1,4 +1,4 @@
-"""What a node remembers of its GPUs' health, in one file."""
+"""health.json, the file in which a node keeps its GPUs' health across restarts."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from sublet.errors import SubletError
 from sublet.host import paths
 from sublet.host.event_loop import in_thread
 from sublet.host.state_file import Refuse, StateFile
-from sublet_sensor.health.gpu_health import Kept
+from sublet_sensor.health.gpu_health import SavedGpuHealth
 
 if TYPE_CHECKING:
     from sublet.config.schema import Config
@@ -28,7 +28,7 @@ _IF_DAMAGED = Refuse("mend it, or delete it to forget this node's quarantines")
 
 class Saved(Versioned, frozen=True):
     # By UUID.
-    gpus: dict[str, Kept]
+    gpus: dict[str, SavedGpuHealth]
 
 
 def _folder(config: Config) -> str:
@@ -52,9 +52,9 @@ class SavedHealth:
         self.folder = Path(_folder(config))
         self._file = StateFile(self.folder / "health.json", Saved, _IF_DAMAGED)
         # What the file held at the start.
-        self.saved: Mapping[str, Kept] = (self._file.read() or Saved({})).gpus
+        self.saved: Mapping[str, SavedGpuHealth] = (self._file.read() or Saved({})).gpus
 
-    async def save(self, gpus: dict[str, Kept]) -> None:
+    async def save(self, gpus: dict[str, SavedGpuHealth]) -> None:
         """Write the file if it differs, as it does after being deleted or damaged. Raises `SubletError`."""
         try:
             await self._file.save(Saved(gpus))

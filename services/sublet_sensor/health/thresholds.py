@@ -1,4 +1,4 @@
-"""The limits that the checks go by, and how a check words what it found."""
+"""The limits that the health checks use, and the function with which they make a `Fault`."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.health import REASONS, Check, Fault
 
-# The published limits on one product's time, by a word in the model's name.
+# The published limits on the time of one matrix product, by a word in the model's name.
 _THRESHOLDS_MS = {"B200": 15.0, "H100": 35.0, "H200": 35.0, "A100": 100.0}
 _OTHER_THRESHOLD_MS = 500.0
 
@@ -32,7 +32,7 @@ class Thresholds(Struct, frozen=True, kw_only=True):
     p2p_min_gbs: float
     min_clock_pct: float
     slow_pct: float
-    # The checks that are switched off, and `history` or `siblings`.
+    # The checks that are switched off. It may also hold the comparisons `history` and `siblings`.
     off: frozenset[str]
 
     def threshold_ms(self, model: str | None) -> float:

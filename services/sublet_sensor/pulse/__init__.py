@@ -1,1 +1,1 @@
-"""The pulse's own process. Only it ever imports CuPy: CUDA does not survive a fork, and cannot be let go."""
+"""The pulse's own process. Only it imports CuPy, because CUDA cannot survive a fork or be unloaded."""

@@ -11,7 +11,7 @@ from sublet.contracts.sensor_link import PulseEnded
 
 
 class Began(Message, frozen=True):
-    """A first product has finished, so CUDA works here. Whatever goes wrong now is this GPU's doing."""
+    """A first product has finished on this GPU, so CUDA works. Any later error is the GPU's fault."""
 
     uuid: str
     conditions: Conditions
@@ -32,7 +32,7 @@ class Copied(Message, frozen=True):
 
 
 class Trouble(Message, frozen=True):
-    """With one GPU, or with no `uuid` the whole pulse."""
+    """An error on one GPU, or in the whole pulse if `uuid` is null."""
 
     uuid: str | None
     error: str
@@ -55,20 +55,21 @@ class Measurements(Struct, kw_only=True):
     conditions: dict[str, Conditions] = {}
     runs: dict[str, tuple[Run, ...]] = {}
     copies: list[Copy] = []
-    # GPUs that failed under the work, and those that it could not be put on.
-    broke: dict[str, str] = {}
-    unable: dict[str, str] = {}
+    # The errors of GPUs that failed under the work, and of those on which it could not be started.
+    failed: dict[str, str] = {}
+    not_started: dict[str, str] = {}
+    # Why the other GPUs have no runs.
     stopped: str = "it was not reached"
-    # An owner, an admin or a restart stopped it.
+    # An owner, an admin or a restart stopped the process.
     disturbed: bool = False
 
     def why_not(self, uuid: str) -> str:
-        return self.unable.get(uuid) or self.broke.get(uuid) or self.stopped
+        return self.not_started.get(uuid) or self.failed.get(uuid) or self.stopped
 
 
 def read(ended: PulseEnded) -> Measurements:
     if ended.reason not in ("exited", "could_not_start", "time_limit"):
-        # What it measured while an owner was arriving is not the GPU's speed.
+        # Times measured while an owner was arriving do not show the GPU's speed.
         word = "evicted" if ended.reason == "owner_resumed" else "stopped"
         return Measurements(stopped=f"{word}: {ended.detail}", disturbed=True)
     found, under_way = Measurements(), None
@@ -84,19 +85,21 @@ def read(ended: PulseEnded) -> Measurements:
                     found.copies.append(copy)
                 case Trouble(uuid=None):
                     found.stopped = line.error
+                case Trouble(uuid=str(uuid), blameless=True):
+                    found.not_started[uuid] = line.error
                 case Trouble(uuid=str(uuid)):
-                    (found.unable if line.blameless else found.broke)[uuid] = line.error
+                    found.failed[uuid] = line.error
             under_way = line
     if ended.exit_code == 0:
         return found
     timed_out = ended.exit_code == TIMED_OUT or ended.reason == "time_limit"
-    last_words = ended.errors.strip().rpartition("\n")[2][-200:]
-    how = "timed out" if timed_out else ended.detail + (f" ({last_words})" if last_words else "")
-    found.stopped = f"its process {how}" + " at start-up" * (under_way is None)
-    # SIGKILL is somebody else's doing, such as the OOM killer's.
+    last_error = ended.errors.strip().rpartition("\n")[2][-200:]
+    how = "timed out" if timed_out else ended.detail + (f" ({last_error})" if last_error else "")
+    found.stopped = f"its process {how} at start-up" if under_way is None else f"its process {how}"
+    # SIGKILL comes from outside, as from the OOM killer, so it is not held against the GPU.
     if ended.exit_code != _KILLED:
         if isinstance(under_way, Began):
-            found.broke[under_way.uuid] = f"the pulse {how} while it ran on this GPU"
+            found.failed[under_way.uuid] = f"the pulse {how} while it ran on this GPU"
         elif isinstance(under_way, Copying):
             found.copies.append(Copy(source=under_way.source, target=under_way.target, gb_per_second=None))
     return found

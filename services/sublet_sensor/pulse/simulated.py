@@ -1,4 +1,4 @@
-"""The pulse of simulated GPUs. It holds them as a real one would, and makes up an H100's figures."""
+"""The pulse of simulated GPUs. It occupies them as a real pulse would, and makes up an H100's figures."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -28,6 +28,5 @@ def pulse(uuids: Sequence[str], runs: int, copies: bool) -> Iterator[Line]:
         yield Measured(uuid, tuple(_run(impairments[uuid]) for _ in range(runs)))
     for source, target in permutations(uuids, 2) if copies else ():
         share = 0.01 if "link" in (impairments[source], impairments[target]) else random.uniform(0.98, 1.02)
-        yield Copied(
-            Copy(source=source, target=target, gb_per_second=_GB_PER_SECOND * share, peer_access=True)
-        )
+        speed = _GB_PER_SECOND * share
+        yield Copied(Copy(source=source, target=target, gb_per_second=speed, peer_access=True))

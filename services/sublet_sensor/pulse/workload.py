@@ -8,12 +8,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, permutations
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy
 import numpy
 
-from sublet.contracts.health import Conditions, Copy, Run
+from sublet.contracts.health import Copy, Run
+from sublet_sensor.drivers.interface import PulseDevice
 from sublet_sensor.pulse.protocol import Began, Copied, Copying, Line, Measured, Trouble
 
 SIZE = 2048
@@ -26,15 +27,8 @@ _COPY_TRIES = 3
 _PEER_ACCESS_ALREADY_ENABLED = 704
 
 
-class Device(NamedTuple):
-    uuid: str
-    pci_bus_id: str | None
-    conditions: Conditions
-    sm_clock_mhz: Callable[[], int | None]
-
-
 class _Products:
-    """On the current device."""
+    """Matrix products on the current device."""
 
     def __init__(self, size: int) -> None:
         random = numpy.random.default_rng(0)
@@ -46,10 +40,10 @@ class _Products:
         self._out = cupy.empty((size, size), dtype=numpy.float32)
 
     def time(self, products: int, passes: int, meanwhile: Callable[[], object] = lambda: None) -> list[float]:
-        """Each pass's milliseconds a product.
+        """Run `passes` passes of `products` products, and return each pass's milliseconds per product.
 
-        One untimed pass goes first, and all are queued before any is waited for. So the GPU has work in
-        hand while the host is busy elsewhere, and a pause of the host is not taken for one of the GPU.
+        One untimed pass goes first, and all are queued before any is waited for. So the GPU has work queued
+        while the host is busy elsewhere, and a pause of the host is not mistaken for a pause of the GPU.
         """
         marks = [cupy.cuda.Event() for _ in range(passes + 1)]
         for mark in marks:
@@ -65,11 +59,11 @@ class _Products:
 
 
 def _pci_address(text: str) -> tuple[int, ...]:
-    """CUDA and NVML pad the domain differently."""
+    """A PCI address as numbers, since CUDA and NVML pad the domain differently."""
     return tuple(int(part, 16) for part in text.replace(".", ":").split(":"))
 
 
-def _runs(work: _Products, device: Device, count: int, progress: Callable[[], None]) -> Iterator[Run]:
+def _runs(work: _Products, device: PulseDevice, count: int, progress: Callable[[], None]) -> Iterator[Run]:
     products, spent_ms = 1, 0.0
     while spent_ms < _WARM_UP_MS:
         (ms,) = work.time(products, 1)
@@ -85,7 +79,7 @@ def _runs(work: _Products, device: Device, count: int, progress: Callable[[], No
 
 
 def _allow_peer(own: int, other: int) -> bool:
-    """Without this a copy still works, through the host."""
+    """Let one GPU reach another directly, and return whether it can. If not, a copy goes through the host."""
     if not cupy.cuda.runtime.deviceCanAccessPeer(own, other):
         return False
     with cupy.cuda.Device(own):
@@ -97,7 +91,7 @@ def _allow_peer(own: int, other: int) -> bool:
 
 
 def _copy(source: int, target: int, data: Any) -> tuple[float, bool, bool]:
-    """The best speed of a few tries in GB/s, whether the GPUs reach each other, and whether the bytes arrived."""
+    """Copy between two GPUs. Returns the best speed in GB/s, whether it went directly, and whether it was intact."""
     direct = all([_allow_peer(source, target), _allow_peer(target, source)])
     with cupy.cuda.Device(target):
         received = cupy.asarray(numpy.zeros_like(data))
@@ -121,24 +115,18 @@ def _text(error: Exception) -> str:
 
 
 def pulse(
-    devices: Sequence[Device],
-    runs: int,
-    copies: bool,
-    progress: Callable[[], None],
-    size: int = SIZE,
-    copy_bytes: int = COPY_BYTES,
+    devices: Sequence[PulseDevice], runs: int, copies: bool, progress: Callable[[], None]
 ) -> Iterator[Line]:
-    """`devices` are in the order of CUDA_VISIBLE_DEVICES. `progress` is called before each run."""
+    """Measure `devices`, which are in the order of CUDA_VISIBLE_DEVICES. Calls `progress` before each run."""
     sound = []
     for number, device in enumerate(devices):
         began = False
         try:
             with cupy.cuda.Device(number) as current:
                 if device.pci_bus_id and _pci_address(current.pci_bus_id) != _pci_address(device.pci_bus_id):
-                    raise LookupError(
-                        f"CUDA's device {number} is at {current.pci_bus_id}, not {device.pci_bus_id}"
-                    )
-                work = _Products(size)
+                    where = f"{current.pci_bus_id}, not {device.pci_bus_id}"
+                    raise LookupError(f"CUDA's device {number} is at {where}")
+                work = _Products(SIZE)
                 work.time(1, 1)  # loads cuBLAS
                 began = True
                 yield Began(device.uuid, device.conditions)
@@ -150,7 +138,7 @@ def pulse(
                 return
     if not copies or len(sound) < 2:
         return
-    data = numpy.random.default_rng(0).integers(1, 2**63, copy_bytes // 8)
+    data = numpy.random.default_rng(0).integers(1, 2**63, COPY_BYTES // 8)
     for source, target in permutations(sound, 2):
         ends = devices[source].uuid, devices[target].uuid
         yield Copying(*ends)
