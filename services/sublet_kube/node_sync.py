@@ -98,7 +98,7 @@ class NodeSync:
 
     async def _health(self) -> NodeHealth | None:
         try:
-            return await asyncio.to_thread(ask, self._config.node.directory, GetHealth(), NodeHealth)
+            return await asyncio.to_thread(ask, self._config.node.directory, GetHealth())
         except SubletError as error:
             log.debug("no word from the sensor", extra={"error": str(error)})
             return None

@@ -20,7 +20,7 @@ _RETRY_SECONDS = 0.1
 _PULSE_BYTES = 2**19
 
 
-def within_a_message(pulse: Pulse) -> Pulse:
+def fit_in_message(pulse: Pulse) -> Pulse:
     """The pulse, without its raw measurements if they make it too large for one message."""
     if len(encode(pulse)) <= _PULSE_BYTES:
         return pulse
@@ -42,7 +42,7 @@ class Publisher:
         self._changed.set()
 
     def announce(self, kind: str, about: Gpu | Pulse, at: float | None = None) -> None:
-        event = GpuEvent(about, at or now().wall) if isinstance(about, Gpu) else within_a_message(about)
+        event = GpuEvent(about, at or now().wall) if isinstance(about, Gpu) else fit_in_message(about)
         self._events.append((subjects.gpu_event(kind, self._node), os.urandom(12).hex(), event))
         self._new_event.set()
         self.all_sent.clear()

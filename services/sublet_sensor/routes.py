@@ -27,7 +27,7 @@ from sublet.host.event_loop import now
 from sublet.host.unix_listener import FolderListener
 from sublet_sensor.health.node_health import HealthTracker
 from sublet_sensor.health.saved_health import SavedHealth
-from sublet_sensor.publisher import within_a_message
+from sublet_sensor.publisher import fit_in_message
 
 if TYPE_CHECKING:
     from sublet.config.schema import Config
@@ -89,7 +89,7 @@ class Routes:
             return Denied(f"{name} runs no pulses; set health.pulse there, or run sublet pulse on it")
         reply = await self._pulse(_, request)
         if isinstance(reply, PulseProgress) and reply.pulse:
-            return PulseProgress(within_a_message(reply.pulse))
+            return PulseProgress(fit_in_message(reply.pulse))
         return reply
 
     def _checked(self) -> bool:
@@ -102,6 +102,6 @@ class Routes:
     ) -> PulseProgress | Denied | None:
         while not self._checked():
             await asyncio.sleep(0.02)
-        reply = self._tracker.ask(request, now())
+        reply = self._tracker.handle(request, now())
         self._advance()
         return reply

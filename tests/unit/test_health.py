@@ -45,7 +45,7 @@ def test_the_published_case_of_lifetime_errors_fails_before_any_pulse():
     host.set(0, ecc_lifetime=1001)
     assert (host.wait(1000).states, host.pulses) == (["pre_flight_failure"], [])
     assert host.gpu().health.quarantine.measured == {"errors": 1001, "limit_errors": 100}
-    host.tracker.ask(ClearQuarantine(), at(host.clock))
+    host.tracker.handle(ClearQuarantine(), at(host.clock))
     assert host.wait(10).states == [LENT]
     host.set(0, ecc_lifetime=1002)
     assert host.wait(1).states == ["pre_flight_failure"]
@@ -155,7 +155,7 @@ def test_no_pulse_touches_a_gpu_in_use_or_claimed():
     host.samples[0] = IN_USE
     host.hold(claimed={"GPU-1": "claimed by olga"})
     host.hold = lambda *guests: Host.hold(host, *guests, claimed={"GPU-1": "claimed by olga"})
-    host.wait(10).tracker.ask(RequestPulse("r"), at(host.clock))
+    host.wait(10).tracker.handle(RequestPulse("r"), at(host.clock))
     assert [[gpu.outcome for gpu in it.gpus] for it in host.wait(10).pulses] == [
         ["passed"],
         ["could_not_run", "could_not_run", "passed"],
@@ -197,7 +197,7 @@ def test_a_bad_link_is_put_down_to_the_gpu_that_all_its_copies_share():
 def with_a_bad_link_mended(count):
     host = settled(count=count)
     host.speed = lambda *ends: 37 if 0 in ends else 370
-    host.tracker.ask(RequestPulse("r"), at(host.clock))
+    host.tracker.handle(RequestPulse("r"), at(host.clock))
     assert host.wait(5).states[0] == "interconnect_degraded"
     host.speed = lambda *ends: 370
     return host
@@ -323,7 +323,7 @@ def test_clearing_a_gpu_that_the_driver_will_not_name_lasts():
     old = Host()
     old.set(1, ecc_lifetime=500)
     host = restarted(old.wait(1), hung=[1]).wait(6)
-    host.tracker.ask(ClearQuarantine((1,)), at(host.clock))
+    host.tracker.handle(ClearQuarantine((1,)), at(host.clock))
     assert (host.wait(1).states[1], host.gpu(1).reason) == ("unknown", "the driver has stopped answering")
     for it in (restarted(host), host.answer(1)):
         it.set(1, ecc_lifetime=500)
@@ -337,7 +337,7 @@ def test_clearing_a_lost_gpu_that_never_had_a_name_outlasts_a_restart():
 
     host = lost(Host(hung=[1]))
     assert host.states[1] == "hardware_fault"
-    host.tracker.ask(ClearQuarantine(), at(host.clock))
+    host.tracker.handle(ClearQuarantine(), at(host.clock))
     assert lost(restarted(host, hung=[1])).states[1] == "unknown"
     assert sorted(host.answer(1).wait(1).tracker.kept) == ["GPU-0", "GPU-1"]
 
@@ -359,7 +359,9 @@ def test_stored_health_opens_whole_and_a_damaged_or_newer_file_is_never_overwrit
     kept = SavedHealth(config).saved
     assert msgspec.json.decode(encode(Saved(kept))) == msgspec.json.decode(stored)
     assert Host(kept=kept, boot="next").wait(6).states == ["manual", LENT]
-    for data, advice in ((stored[:50], "delete it"), (b'{"v": 2}', "newer Sublet")):
+    unknown_values = [stored.replace(known, b'"new"') for known in (b'"manual"', b'"person"')]
+    newer = [(data, "newer Sublet") for data in (b'{"v": 2}', *unknown_values)]
+    for data, advice in ((stored[:50], "delete it"), *newer):
         file.write_bytes(data)
         with pytest.raises(SubletError, match=advice):
             SavedHealth(config)

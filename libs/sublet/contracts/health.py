@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from sublet.contracts.base import Id, Text, UnixTime, Versioned
+from sublet.contracts.open_enum import Open
 
 PassiveCheck = Literal["ecc", "lifetime_ecc", "remap", "xid", "recovery", "temperature", "slowdown", "lost"]
 PulseCheck = Literal["latency", "variance", "clock", "copy", "result", "completion"]
@@ -21,6 +22,8 @@ FaultReason = Literal[
     "pulse_error",
     "manual",
 ]
+# What a fault can wait for, from the mildest to the gravest.
+Clears = Literal["passes", "reset", "person"]
 PulseOutcome = Literal["passed", "failed", "could_not_run"]
 Trigger = Literal["join", "boot", "schedule", "event", "recheck", "request"]
 
@@ -54,14 +57,14 @@ def trips_breaker(failing: int, total: int, failing_nodes: int, breaker_pct: flo
 
 
 class Fault(Struct, frozen=True, kw_only=True):
-    check: Check
-    reason: FaultReason
+    check: Open[Check]
+    reason: Open[FaultReason]
     detail: Text
     # The values and limits behind the fault. Each name ends in its unit.
     measured: Annotated[dict[Id, float], Meta(max_length=8)] = {}
     since: UnixTime = 0
     # What clears the fault. Once the reset has happened, or the bad reading has ended, this becomes `passes`.
-    clears: Literal["passes", "reset", "person"] = "passes"
+    clears: Open[Clears] = "passes"
     # False while the node only observes, or the breaker overrules this check.
     enforced: bool = True
     # For a failed copy: the GPUs at the other end.
@@ -74,7 +77,7 @@ class Fault(Struct, frozen=True, kw_only=True):
 
 class LastPulse(Struct, frozen=True):
     at: UnixTime
-    outcome: PulseOutcome
+    outcome: Open[PulseOutcome]
     detail: Text
     mean_ms: float | None = None
     cv: float | None = None

@@ -10,6 +10,7 @@ from sublet.contracts.base import MAX_TEXT_CHARACTERS, Now
 from sublet.contracts.health import (
     THRESHOLD_CHECKS,
     Check,
+    Clears,
     Fault,
     GpuPulse,
     Health,
@@ -28,8 +29,7 @@ _PASSIVE: frozenset[str] = frozenset(get_args(PassiveCheck))
 _STATES = _PASSIVE - {"ecc", "xid"}
 # The first few baselines are never replaced, so that a slow decline cannot shift what counts as usual.
 _FIRST_BASELINES = 5
-# What a fault can wait for, from the mildest to the gravest.
-_CLEARING = ("passes", "reset", "person")
+_CLEARING = get_args(Clears)
 # After this many interrupted pulses in a row, the GPU is no longer held back for the next one.
 _INTERRUPTIONS = 3
 

@@ -101,7 +101,7 @@ class HealthTracker:
         """Take the end of a pulse's process. None means that the executor has gone."""
         self.schedule.ended(ended, self._candidates(now), now)
 
-    def ask(
+    def handle(
         self, request: RequestPulse | SetQuarantine | ClearQuarantine, now: Now
     ) -> PulseProgress | Denied | None:
         every = range(len(self._clocks))

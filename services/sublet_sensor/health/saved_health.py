@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from sublet.contracts.base import Versioned
+from sublet.contracts.health import REASONS, Clears
+from sublet.contracts.stored import NewerRecord
 from sublet.errors import SubletError
 from sublet.host import paths
 from sublet.host.event_loop import in_thread
@@ -53,6 +55,10 @@ class SavedHealth:
         self._file = StateFile(self.folder / "health.json", Saved, _IF_DAMAGED)
         # What the file held at the start.
         self.saved: Mapping[str, SavedGpuHealth] = (self._file.read() or Saved({})).gpus
+        # Messages may carry any value in these two fields, but this sensor could never clear such a fault.
+        for fault in (it for gpu in self.saved.values() for it in gpu.faults):
+            if fault.check not in REASONS or fault.clears not in get_args(Clears):
+                raise NewerRecord(str(self._file.path), f"it has the fault {fault.check}/{fault.clears}")
 
     async def save(self, gpus: dict[str, SavedGpuHealth]) -> None:
         """Write the file if it differs, as it does after being deleted or damaged. Raises `SubletError`."""

@@ -1,11 +1,9 @@
 """The limits that the health checks use, and the function with which they make a `Fault`."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
-from sublet.contracts.health import REASONS, Check, Fault
+from sublet.contracts.health import REASONS, Check, Clears, Fault
 
 # The published limits on the time of one matrix product, by a word in the model's name.
 _THRESHOLDS_MS = {"B200": 15.0, "H100": 35.0, "H200": 35.0, "A100": 100.0}
@@ -41,9 +39,7 @@ class Thresholds(Struct, frozen=True, kw_only=True):
         return self.pulse_threshold_ms or next(named, _OTHER_THRESHOLD_MS)
 
 
-def fault(
-    check: Check, detail: str, clears: Literal["passes", "reset", "person"] = "passes", **measured: float
-) -> Fault:
+def fault(check: Check, detail: str, clears: Clears = "passes", **measured: float) -> Fault:
     return Fault(
         check=check,
         reason=REASONS[check],
