@@ -44,7 +44,7 @@ class PulseCandidate(NamedTuple):
 Candidates = Mapping[str, PulseCandidate]
 
 
-class _PulseRequest(Struct, kw_only=True):
+class _PulseRequest(Struct):
     trigger: Trigger
     runs: int
     uuids: tuple[str, ...]
@@ -94,13 +94,8 @@ class PulseSchedule:
     def request(self, request_id: str, uuids: Iterable[str], runs: int | None, now: Now) -> None:
         under_way = self._current is not None and self._current.request_id == request_id
         if not (under_way or request_id in self.answers or request_id in self._requests):
-            self._requests[request_id] = _PulseRequest(
-                trigger="request",
-                runs=runs or self._rules.runs,
-                uuids=tuple(uuids),
-                waiting_since=now.clock,
-                request_id=request_id,
-            )
+            runs = runs or self._rules.runs
+            self._requests[request_id] = _PulseRequest("request", runs, tuple(uuids), now.clock, request_id)
 
     def take_finished(self) -> list[Pulse]:
         finished, self._finished = self._finished, []
@@ -192,9 +187,7 @@ class PulseSchedule:
                     candidates[peer].record.owe_pulse()
                 elif peer not in uuids:
                     uuids.append(peer)
-        return _PulseRequest(
-            trigger=trigger, runs=self._rules.runs, uuids=tuple(uuids), waiting_since=now.clock
-        )
+        return _PulseRequest(trigger, self._rules.runs, tuple(uuids), waiting_since=now.clock)
 
     def _checks(self, candidates: Candidates) -> PulseChecks:
         return PulseChecks(self._rules, {uuid: it.record.baselines for uuid, it in candidates.items()})
