@@ -1,6 +1,6 @@
 """The process that a role's command becomes, once it has checked the settings. It keeps the role's services running.
 
-It stays for as long as the host is up, so it sheds the parser and pydantic, which are over half of a command's memory.
+It stays for as long as the host is up, so it sheds the command-line parser and all else that the command imported.
 """
 
 import asyncio
@@ -16,20 +16,20 @@ from sublet.daemon.main import StartupMessage
 from sublet_supervisor.supervisor import SubletService, Supervisor
 
 
-def become(names: tuple[str, ...], orders: StartupMessage, stop_grace_seconds: float) -> NoReturn:
-    """The orders hold secrets, so they go by descriptor."""
-    with open(os.memfd_create("orders", 0), "w+b") as file:
-        file.write(msgspec.json.encode((orders, stop_grace_seconds)))
+def become(names: list[str], startup: StartupMessage) -> NoReturn:
+    """Replace this process with one that runs these services. The message holds secrets, so it goes by descriptor."""
+    with open(os.memfd_create("startup", 0), "w+b") as file:
+        file.write(msgspec.json.encode(startup))
         file.seek(0)
         os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, str(file.fileno()), *names])
 
 
 async def _supervise(descriptor: str, *names: str) -> None:
     with open(int(descriptor), "rb") as file:
-        orders, grace = msgspec.json.decode(file.read(), type=tuple[StartupMessage, float])
-    supervisor = Supervisor()
+        startup = msgspec.json.decode(file.read(), type=StartupMessage)
+    supervisor, grace = Supervisor(), startup.config.harvest.stop_grace
     await supervisor.run(
-        partial(supervisor.start, *(SubletService(name, orders, None, grace) for name in names))
+        partial(supervisor.start, *(SubletService(name, startup, None, grace) for name in names))
     )
 
 

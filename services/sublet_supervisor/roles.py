@@ -1,4 +1,4 @@
-"""One role of a fleet, in the foreground. Logs go to standard error."""
+"""Running one role of a fleet, such as a node or a scheduler, in the foreground. Logs go to standard error."""
 
 import os
 from functools import partial
@@ -8,7 +8,6 @@ from pathlib import Path
 from sublet import console
 from sublet.auth import credentials, logins
 from sublet.config import load
-from sublet.config.schema import Config
 from sublet.contracts.credentials import BrokerSettings
 from sublet.daemon.main import StartupMessage
 from sublet.errors import SubletError
@@ -21,71 +20,66 @@ from sublet_supervisor.broker.server import Broker
 from sublet_supervisor.supervisor import Supervisor
 
 
-def _load(file: Path | None, flags: dict[str, object]) -> tuple[Config, StartupMessage]:
+def _load(file: Path | None, flags: dict[str, object]) -> StartupMessage:
     config = load.load(file, defaults={"nats.url": os.environ.get("NATS_URL")}, flags=flags, say=console.note)
-    config.token()
-    holds_a_secret = config.auth_token or "@" in (config.nats.url or "")
-    secrets = (
-        config.nats.credentials,
-        config.auth_token_file,
-        file and holds_a_secret and str(file.absolute()),
-    )
-    return config, StartupMessage(
-        config_json=config.for_services(),
+    secrets = [config.nats.credentials, config.auth_token_file]
+    if file and (config.auth_token or "@" in (config.nats.url or "")):
+        secrets.append(str(file.absolute()))
+    return StartupMessage(
+        config=config.for_services(),
         credentials=credentials.resolve(config.nats.url, config.nats.credentials),
         supervisor_id=os.urandom(8).hex(),
-        secret_files=tuple(path for path in secrets if isinstance(path, str) and path),
+        secret_files=tuple(path for path in secrets if path),
     )
-
-
-def _run(config: Config, orders: StartupMessage, *names: str) -> None:
-    role_process.become(names, orders, config.harvest.stop_grace)
 
 
 def node(file: Path | None, simulate: int | None) -> None:
-    config, orders = _load(file, {"node.simulate": simulate})
+    startup = _load(file, {"node.simulate": simulate})
+    config = startup.config
     if not config.harvest.enabled and (config.harvest.allow_exec or not config.health.pulse):
         raise SubletError(
             "Sublet is off; set harvest.enabled to observe, and harvest.allow_exec as well to lend; "
             "health.pulse alone only checks the GPUs"
         )
-    if config.harvest.allow_exec and not (orders.credentials.user if orders.credentials else config.token()):
+    if config.harvest.allow_exec and not (
+        startup.credentials.user if startup.credentials else config.token()
+    ):
         raise SubletError(
             "harvest.allow_exec is refused without authentication; "
             "set nats.credentials, or auth_token for a node with no broker"
         )
-    _run(
-        config,
-        orders,
-        *["warden"] * config.warden.enabled,
-        "sensor",
-        "executor",
-        *["api"] * (config.node.listen != OFF),
-    )
+    wanted = {
+        "warden": config.warden.enabled,
+        "sensor": True,
+        "executor": True,
+        "api": config.node.listen != OFF,
+    }
+    role_process.become([name for name in wanted if wanted[name]], startup)
 
 
 def warden(file: Path | None) -> None:
-    config, orders = _load(file, {})
-    if not config.warden.enabled:
+    startup = _load(file, {})
+    if not startup.config.warden.enabled:
         raise SubletError(
             "the warden is off; set warden.enabled to report, and warden.enforce as well to limit"
         )
-    _run(config, orders, "warden")
+    role_process.become(["warden"], startup)
 
 
 def alone(name: str, file: Path | None) -> None:
-    config, orders = _load(file, {})
-    if not orders.credentials:
+    """Run a role that is one service and needs a broker: the scheduler, the gateway or the policy service."""
+    startup = _load(file, {})
+    if not startup.credentials:
         raise SubletError(
             "there is no broker to join; give --config from sublet init, or run everything: sublet up"
         )
-    if name == "gateway" and config.gateway.listen == OFF:
+    if name == "gateway" and startup.config.gateway.listen == OFF:
         raise SubletError("gateway.listen is off; set it to an address, like 127.0.0.1:9877")
-    if name == "policy" and orders.credentials.user != logins.HUB:
+    if name == "policy" and startup.credentials.user != logins.HUB:
         raise SubletError(
             "the policy service needs the scheduler's credentials; give --config from its folder"
         )
-    _run(config, orders, name)
+    role_process.become([name], startup)
 
 
 def kube(file: Path | None) -> None:
@@ -93,7 +87,7 @@ def kube(file: Path | None) -> None:
         raise SubletError(
             "the Kubernetes client is not installed; install Sublet with its extra: sublet[kube]"
         )
-    _run(*_load(file, {}), "kube")
+    role_process.become(["kube"], _load(file, {}))
 
 
 async def broker(folder: Path, store: Path, accept_loss: bool) -> None:

@@ -20,20 +20,17 @@ from sublet_supervisor.supervisor import SubletService, Supervisor
 
 
 async def _let_cool(config: Config, gpus: Sequence[int]) -> None:
-    """Heat is a fault only if it outlasts the cool-down, and nobody has watched these GPUs until now."""
+    """Wait until each hot GPU has cooled or has a fault. Heat is a fault only if it outlasts the cool-down."""
 
-    def undecided(gpu: Gpu) -> bool:
-        hot = (
-            gpu.health.temperature_c or 0
-        ) > config.health.idle_temp_max and config.health.check_temperature
-        return (
-            hot and gpu.idle_seconds is not None and not gpu.health.faults and (not gpus or gpu.index in gpus)
-        )
+    def still_cooling(gpu: Gpu) -> bool:
+        checked = config.health.check_temperature and (not gpus or gpu.index in gpus)
+        hot = (gpu.health.temperature_c or 0) > config.health.idle_temp_max
+        return checked and hot and gpu.idle_seconds is not None and not gpu.health.faults
 
     line = console.StatusLine()
     while True:
         found = await asyncio.to_thread(local_sensor.ask, config.node.directory, GetHealth())
-        if hot := next(filter(undecided, found.gpus), None):
+        if hot := next(filter(still_cooling, found.gpus), None):
             limit = format_duration(config.health.cool_down)
             line.set(
                 f"GPU {hot.index} is at {hot.health.temperature_c} °C; waiting up to {limit} for it to cool"
@@ -64,9 +61,9 @@ async def run(file: Path | None, simulate: int | None, gpus: Sequence[int], runs
         # In a container the owner's processes cannot be seen, but their memory still shows.
         defaults = {"harvest.lend_in_pid_namespace": True}
         config = load.load(file, defaults=defaults, flags=flags, say=console.note)
-        orders = StartupMessage(config_json=config.for_services(), credentials=None, supervisor_id="pulse")
+        startup = StartupMessage(config=config.for_services(), credentials=None, supervisor_id="pulse")
         services = [
-            SubletService(name, orders, Path(folder, f"{name}.log"), 0) for name in ("sensor", "executor")
+            SubletService(name, startup, Path(folder, f"{name}.log"), 0) for name in ("sensor", "executor")
         ]
         try:
             await Supervisor().start(*services)

@@ -36,7 +36,7 @@ _SIMULATED_IDLE_WINDOW_SECONDS = 2
 _FIRST_READINGS_SECONDS = 5
 
 
-def _user() -> str:
+def _user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container may have no name for its UID
@@ -49,10 +49,7 @@ def settle(
     """The settings of a personal cluster. Running `sublet up` is what switches lending on."""
     if simulate is not None and simulate < 1:
         raise SubletError("--simulate needs at least 1 GPU; leave it out to use the real ones")
-    defaults: dict[str, object] = {
-        "harvest.enabled": True,
-        "harvest.allow_exec": True,
-    }
+    defaults: dict[str, object] = {"harvest.enabled": True, "harvest.allow_exec": True}
     flags = {
         "node.simulate": simulate,
         "node.directory": os.path.join(paths.state_dir(state), paths.NODE_DIR),
@@ -82,14 +79,14 @@ async def _first_readings(login: Credentials) -> list[Gpu]:
     async with AsyncClient(credentials=login) as client:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_READINGS_SECONDS):
-                while not gpus or any(map(_settling, gpus)):
+                while not gpus or any(map(_not_ready, gpus)):
                     await asyncio.sleep(0.02)
                     with suppress(Unreachable):
                         gpus = await client.gpus()
     return gpus
 
 
-def _settling(gpu: Gpu) -> bool:
+def _not_ready(gpu: Gpu) -> bool:
     if gpu.state == "unknown":
         return "executor" in gpu.reason or "first reading" in gpu.reason
     # A real pulse takes seconds, and jobs can queue meanwhile.
@@ -99,29 +96,31 @@ def _settling(gpu: Gpu) -> bool:
     )
 
 
-def _page(url: str, token: str) -> str:
-    """The token goes to a terminal or a pipe, and never to a log file or the system's journal."""
+def _page_link(url: str, token: str) -> str:
+    """The web page's address, with the token only for a terminal or a pipe, and never for a log file or journald."""
     if os.isatty(1) or stat.S_ISFIFO(os.fstat(1).st_mode):
         return web_tokens.link(url, token)
     return f"{url}/ (for a link that signs in, run: sublet web)"
 
 
-def _greeting(config: Config, gpus: list[Gpu], state: Path, told_state: bool, page: str | None) -> str:
+def _greeting(
+    config: Config, gpus: list[Gpu], state: Path, needs_state_variable: bool, page: str | None
+) -> str:
     count = plural(len(gpus), "simulated GPU" if config.node.simulate else "GPU")
     window = format_duration(config.harvest.idle_window)
     lending = config.harvest.allow_exec
-    does = (
+    mode = (
         f"Each is lent once it has been idle for {window}."
         if lending
         else "It only observes, and lends none."
     )
-    lines = [f"Sublet is up on {config.node.name} with {count}. {does}"]
+    lines = [f"Sublet is up on {config.node.name} with {count}. {mode}"]
     lines += [
         f"  GPU {gpu.index} cannot be lent now: {gpu.reason}" for gpu in gpus if gpu.idle_seconds is None
     ]
     lines += ["", f"In a browser: {page}"] if page else []
     lines += ["", "In another terminal:"]
-    lines += [f"  export SUBLET_STATE={shlex.quote(str(state))}"] if told_state else []
+    lines += [f"  export SUBLET_STATE={shlex.quote(str(state))}"] if needs_state_variable else []
     lines += ["  sublet gpus"]
     lines += ["  sublet run -- python my.py", "  sublet claim -- python train.py"] if lending else []
     lines += ["", f"Logs are in {state / 'logs'}. Ctrl-C stops the cluster and keeps its queue."]
@@ -141,10 +140,10 @@ async def run(config: Config, may_fetch: bool, accept_loss: bool) -> None:
     program = nats_binary.find(may_fetch, console.note)
     files = UpFiles(state)
     stored, earlier_ports, secret_files = files.secrets, files.earlier_ports, files.secret_paths()
-    user, node = Member(_user(), "admin", stored.user), Member(config.node.name, "node", stored.node)
+    user, node = Member(_user_name(), "admin", stored.user), Member(config.node.name, "node", stored.node)
     token = config.token() or stored.token
-    config = config.model_copy(update={"auth_token": token, "auth_token_file": None, "auth_user": user.name})
-    told_state = bool(os.environ.get("SUBLET_STATE")) or str(state) != paths.state_dir()
+    config = replace(config, auth_token=token, auth_token_file=None, auth_user=user.name)
+    needs_state_variable = bool(os.environ.get("SUBLET_STATE")) or str(state) != paths.state_dir()
     os.environ["SUBLET_STATE"] = str(state)
 
     as_hub = Credentials(urls=(), user=logins.HUB, password=stored.hub)
@@ -162,17 +161,17 @@ async def run(config: Config, may_fetch: bool, accept_loss: bool) -> None:
         )
 
     def service(name: str, member: Member | None) -> SubletService:
-        orders = StartupMessage(
-            config_json=config.for_services(),
+        startup = StartupMessage(
+            config=config,
             credentials=login(member),
             supervisor_id="personal",
             personal=True,
             secret_files=secret_files,
         )
-        made = SubletService(name, orders, state / f"logs/{name}.log", config.harvest.stop_grace)
-        made.port = _port_for(config, name, earlier_ports.get(name))
-        services[name] = made
-        return made
+        child = SubletService(name, startup, state / f"logs/{name}.log", config.harvest.stop_grace)
+        child.port = _port_for(config, name, earlier_ports.get(name))
+        services[name] = child
+        return child
 
     def url_of(name: str) -> str | None:
         return services[name].url if name in services else None
@@ -203,7 +202,9 @@ async def run(config: Config, may_fetch: bool, accept_loss: bool) -> None:
         ready = True
         await files.save(contents)
         page = url_of("gateway")
-        print(_greeting(config, gpus, state, told_state, page and _page(page, token)), flush=True)
+        print(
+            _greeting(config, gpus, state, needs_state_variable, page and _page_link(page, token)), flush=True
+        )
 
     try:
         await first_of(supervisor.run(bring_up, broker.mind_storage), files.keep(contents, say))

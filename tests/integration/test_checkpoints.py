@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
 from sublet.bus.object_store import ObjectStore
-from sublet.config.schema import Config
+from sublet.config import schema
 from sublet_executor.workspace import archive as packing
 from sublet_executor.workspace import lease_folders, shared_checkpoints, workspace
 from tests.support.cluster import until
@@ -118,7 +118,7 @@ class Attempt:
 
     def __init__(self, root, number):
         settings = {"scratch": str(root / "work"), "shared": str(root)}
-        self.common = workspace.Checkpoints(Config(checkpoints=settings), None)
+        self.common = workspace.Checkpoints(schema.Config(checkpoints=schema.Checkpoints(**settings)), None)
         launch = replace(grant().launch, attempt=number, checkpoint_key="job", first_lease_id="a")
         self.said, self.ready = [], asyncio.get_running_loop().create_future()
         self.workspace = workspace.Workspace(

@@ -6,7 +6,6 @@ from msgspec import Meta, Struct, ValidationError, json
 
 from sublet.contracts.base import Id, Message, Text, UnixTime
 from sublet.contracts.checkpoints import Checkpoint
-from sublet.contracts.job_spec import Pin as Pin
 from sublet.contracts.job_spec import RunSpec
 from sublet.contracts.layouts import Ranks, Rendezvous
 from sublet.contracts.open_enum import Open

@@ -1,6 +1,6 @@
-"""What every service's process does around its own work.
+"""The start-up and shutdown that all services' processes share.
 
-A supervisor starts it with its `StartupMessage` as JSON on standard input. It answers with one line on
+A supervisor starts one with its `StartupMessage` as JSON on standard input. It answers with one line on
 standard output, `{"metrics_url": ...}` when it is ready or `{"error": ...}`, and logs to standard error.
 """
 
@@ -15,35 +15,33 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sublet import __version__
+from sublet.config.schema import Config
 from sublet.contracts.credentials import Credentials
 from sublet.errors import SubletError
 from sublet.host.event_loop import first_of
 from sublet.telemetry import logs
 from sublet.telemetry.tracing import Tracer
 
-if TYPE_CHECKING:
-    from sublet.config.schema import Config
-
 log = logging.getLogger(__name__)
 
 # The exit code for a problem that a restart would not mend (EX_CONFIG).
 EXIT_FOR_GOOD = 78
-# These are no bug of Sublet's, and a restart may get past them.
-_MACHINES_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EIO)
+# These errors are no bug of Sublet's, and a restart may get past them.
+_HOST_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 
 class StartupMessage(Struct, frozen=True, kw_only=True):
-    """From a supervisor to a service. They travel by pipe, since an environment can be read."""
+    """What a supervisor tells a service as it starts. It holds secrets, so it goes by pipe and not in the environment."""
 
     # From `Config.for_services`.
-    config_json: str
+    config: Config
     credentials: Credentials | None
     supervisor_id: str
     # Under `sublet up`, where the node's user is also the only submitter.
@@ -53,12 +51,16 @@ class StartupMessage(Struct, frozen=True, kw_only=True):
 
     def with_port(self, service: str, port: int) -> StartupMessage:
         """A copy that has this service listen on another port."""
-        config = json.loads(self.config_json)
-        if section := {"api": "node", "gateway": "gateway"}.get(service):
-            config[section]["listen"] = f"{config[section]['listen'].rpartition(':')[0]}:{port}"
+        config = self.config
+        if service == "api":
+            config = replace(config, node=replace(config.node, listen=_on_port(config.node.listen, port)))
+        elif service == "gateway":
+            config = replace(
+                config, gateway=replace(config.gateway, listen=_on_port(config.gateway.listen, port))
+            )
         else:
-            config["ports"][service] = port
-        return msgspec.structs.replace(self, config_json=json.dumps(config))
+            config = replace(config, ports=replace(config.ports, **{service: port}))
+        return replace(self, config=config)
 
 
 class Context(NamedTuple):
@@ -70,29 +72,20 @@ class Context(NamedTuple):
     tracer: Tracer
     # Set on SIGTERM.
     stopping: asyncio.Event
-    # Tells the supervisor, with any further facts as keywords.
+    # Tells the supervisor that the service is ready, with any further facts as keywords.
     ready: Callable[..., None]
 
 
-def _settings(config_json: str) -> Config:
-    """The supervisor has checked them, so a service spares itself pydantic: a quarter of its memory and start-up."""
-    given = json.loads(config_json)
-    token = given.pop("token")
-    sections = {name: _Section(**given[name]) for name in given.pop("sections")}
-    return cast("Config", _Section(**given | sections, token=lambda: token))
+def _on_port(address: str, port: int) -> str:
+    return f"{address.rpartition(':')[0]}:{port}"
 
 
-class _Section(SimpleNamespace):
-    def __init__(self, **values: object) -> None:
-        super().__init__(**{name: tuple(it) if isinstance(it, list) else it for name, it in values.items()})
-
-
-def _tell_supervisor(**news: str) -> None:
-    print(json.dumps(news), flush=True)
+def _tell_supervisor(**facts: str) -> None:
+    print(json.dumps(facts), flush=True)
 
 
 async def _crash_on_callback_error() -> None:
-    """State is suspect after a bug in a callback. A restart is safe, and carrying on is not."""
+    """Raise the first error of any callback. State is suspect after such a bug, and a restart is safe."""
     crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def handle(_: object, details: dict[str, Any]) -> None:
@@ -112,12 +105,12 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
 
     from sublet.telemetry import metrics
 
-    orders = msgspec.json.decode(sys.stdin.buffer.read(), type=StartupMessage)
-    config = _settings(orders.config_json)
+    startup = msgspec.json.decode(sys.stdin.buffer.read(), type=StartupMessage)
+    config = startup.config
     logs.start(name, config.log_level, config.log_format)
     # Threads write logs and answer scrapes. None may hold the interpreter for the default 5 ms.
     sys.setswitchinterval(0.001)
-    # Next to nothing here makes cycles, and a full collection over a large queue stalls everything.
+    # Services make almost no reference cycles, and a full collection over a large queue stalls everything.
     gc.freeze()
     gc.set_threshold(10_000, 20, 100)
 
@@ -132,10 +125,10 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
         ready = partial(_tell_supervisor, version=__version__, **facts)
         context = Context(
             config,
-            orders.credentials,
-            orders.supervisor_id,
-            orders.personal,
-            orders.secret_files,
+            startup.credentials,
+            startup.supervisor_id,
+            startup.personal,
+            startup.secret_files,
             Tracer(name),
             stopping,
             ready,
@@ -149,7 +142,7 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
         _tell_supervisor(error=str(error))
         sys.exit(EXIT_FOR_GOOD)
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in _MACHINES_FAULTS:
+        if isinstance(error, OSError) and error.errno in _HOST_FAULTS:
             log.error("cannot go on", extra={"error": str(error)})
             _tell_supervisor(error=f"the {name} cannot go on: {error}")
         else:

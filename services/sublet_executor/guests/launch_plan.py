@@ -38,7 +38,7 @@ class LaunchPlanner:
         self._policy = policy
         self._caps = caps
         self._mark = {leftovers.MARKER: leftovers.mark(config.node.directory)}
-        settings = tuple(f"SUBLET_{name.upper()}" for name in vars(config))
+        settings = tuple(f"SUBLET_{name.upper()}" for name in config.__struct_fields__)
         self._own = {k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS + settings)}
         base = self._own if personal else {name: os.environ[name] for name in _MINIMAL if name in os.environ}
         # Python holds back what it prints into a pipe, and output is meant to be live.
