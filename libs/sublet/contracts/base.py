@@ -5,8 +5,6 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-FORMAT_VERSION = 1
-
 # All that `msgspec.json` raises for bytes from outside.
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
