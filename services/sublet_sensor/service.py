@@ -1,7 +1,5 @@
 """The sensor process. It feeds polls to the idle clocks and health tracker, and tells the executor and the fleet."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import math
@@ -9,13 +7,13 @@ import os
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sublet.bus.connection import Bus
 from sublet.bus.reconnect import stay_connected
+from sublet.config.schema import Config
 from sublet.contracts.base import encode
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health_api import GpuUse
@@ -39,9 +37,6 @@ from sublet_sensor.health.saved_health import SavedHealth
 from sublet_sensor.idle import IdleClock
 from sublet_sensor.publisher import Publisher
 from sublet_sensor.routes import Routes
-
-if TYPE_CHECKING:
-    from sublet.config.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +73,7 @@ def _idle_rules(config: Config) -> IdleRules:
 
 
 def health_thresholds(config: Config) -> thresholds.Thresholds:
-    given = vars(config.health)
+    given = asdict(config.health)
     off = (key.removeprefix("check_") for key, on in given.items() if key.startswith("check_") and not on)
     return thresholds.Thresholds(
         enforcing=config.health.mode == "enforce",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import asdict, fields, replace
+from msgspec.structs import fields, replace
 
 from sublet.contracts.health import MAX_RUNS
 from sublet.contracts.job_spec import Pin
@@ -98,10 +98,6 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 
 class Section(Struct, frozen=True, kw_only=True):
     """A group of settings. A field whose type is another section nests it, to any depth."""
-
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]
-        return asdict(self)
 
 
 class Harvest(Section, frozen=True):

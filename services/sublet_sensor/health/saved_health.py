@@ -1,7 +1,5 @@
 """health.json, the file in which a node keeps its GPUs' health across restarts."""
 
-from __future__ import annotations
-
 import errno
 import logging
 import os
@@ -9,8 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
+from sublet.config.schema import Config
 from sublet.contracts.base import Versioned
 from sublet.contracts.health import REASONS, Clears
 from sublet.contracts.stored import NewerRecord
@@ -19,9 +18,6 @@ from sublet.host import paths
 from sublet.host.event_loop import in_thread
 from sublet.host.state_file import Refuse, StateFile
 from sublet_sensor.health.gpu_health import SavedGpuHealth
-
-if TYPE_CHECKING:
-    from sublet.config.schema import Config
 
 log = logging.getLogger(__name__)
 
