@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install test test-systemd lint bench soak chaos sweep schemas clean
+.PHONY: demo install quick test test-systemd lint bench soak chaos sweep schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -12,8 +12,15 @@ demo: .venv/installed
 install: .venv/installed
 	@echo 'Installed. To put sublet on your PATH: . $(BIN)/activate'
 
+# The tests start thousands of Pythons, and each would compile what it imports.
+quick test chaos sweep: export PYTHONDONTWRITEBYTECODE :=
+
+quick: lint
+	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal -m 'not cluster' $(ARGS)
+
+# Tests spend about half their time waiting, so four workers keep two cores busy. tests/conftest.py sets the order.
 test: .venv/installed-dev .venv/pytest8
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses $(or $(WORKERS),4) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-systemd: .venv/installed-dev
 	$(BIN)/pytest tests/systemd/machine.py -s $(ARGS)

@@ -1,6 +1,7 @@
+"""The fixtures that all tests may use, and the order in which tests run."""
+
 import os
-import tempfile
-from pathlib import Path
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,10 +10,11 @@ from hypothesis import HealthCheck, settings
 from sublet import SubletError
 from sublet_supervisor.broker import nats_binary
 from tests.support import stand_in
-from tests.support.cluster import Cluster, clean_environment, remove_cgroups_of
+from tests.support.cluster import NO_HTTP, Cluster, clean_environment, remove_cgroups_of
 from tests.support.disk import Disk
-from tests.support.fleet import Fleet
+from tests.support.fleet import Fleet, scratch_folder
 from tests.support.needs import need_program
+from tests.support.shared_clusters import SharedClusters
 from tests.support.warden import UserSlices
 
 settings.register_profile(
@@ -20,10 +22,31 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_SHARED_CLUSTERS = pytest.StashKey[SharedClusters]()
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
+def pytest_collection_modifyitems(items):
+    """Mark the tests that need a cluster, and order all tests so that the workers finish together.
+
+    Slow tests go first and unit tests last. A module's tests that share a cluster go to one worker.
+    """
+    for item in items:
+        if "nats_server" in item.fixturenames:
+            item.add_marker("cluster")
+        if "shared" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+    def turn(item):
+        markers = {marker.name for marker in item.iter_markers()}
+        return "slow" not in markers, "xdist_group" not in markers, "cluster" not in markers
+
+    items.sort(key=turn)
+
 
 @pytest.fixture(scope="session")
 def nats_server(request):
-    """One that is installed or cached already, or else one fetched into pytest's own cache."""
+    """The path of a nats-server that is installed or cached, or else is fetched into pytest's own cache."""
     try:
         return nats_binary.find(may_fetch=False, say=print)
     except SubletError:
@@ -32,7 +55,7 @@ def nats_server(request):
 
 
 @pytest.fixture(autouse=True)
-def _apart_from_the_machine(tmp_path):
+def _isolated_environment(tmp_path):
     """No test can reach a cluster or a node that it did not start."""
     (tmp_path / "nowhere/node").mkdir(parents=True)
     (tmp_path / "nowhere/node/executor.lock").touch()
@@ -48,8 +71,7 @@ def _apart_from_the_machine(tmp_path):
 
 def _listeners(request):
     """The HTTP services are a quarter of a cluster's start-up, so only a test marked `http` has them."""
-    names = () if request.node.get_closest_marker("http") else ("SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN")
-    return dict.fromkeys(names, "off")
+    return {} if request.node.get_closest_marker("http") else NO_HTTP
 
 
 @pytest.fixture
@@ -71,33 +93,45 @@ def up(request, tmp_path, nats_server):
         cluster.close()
         print(cluster.logs())
     for cluster in clusters:
-        assert not any("Traceback" in log.read_text() for log in cluster.folder.glob("**/*.log"))
+        cluster.assert_no_traceback()
 
 
-@pytest.fixture(scope="module")
-def lending(request, tmp_path_factory, nats_server):
-    """One cluster of two GPUs for a whole module, whose tests leave it as they found it."""
-    cluster = Cluster(
-        tmp_path_factory.mktemp("lending"),
-        nats_server,
-        window="0",
-        stop_grace=0.5,
-        env=_listeners(request) | {"SUBLET_NODE_CORES": "4"},
-    )
-    try:
-        yield cluster.start()
-    finally:
-        cluster.close()
-    assert "Traceback" not in cluster.logs()
+@pytest.fixture(scope="session")
+def _shared_clusters(request, tmp_path_factory, nats_server):
+    clusters = SharedClusters(partial(tmp_path_factory.mktemp, "shared"), nats_server)
+    request.config.stash[_SHARED_CLUSTERS] = clusters
+    yield clusters
+    clusters.close()
+
+
+@pytest.fixture
+def shared(request, _shared_clusters):
+    """Like `up`, but returns a cluster that earlier tests with the same options have used, and keeps it for later ones.
+
+    The test may kill or freeze services, and leave jobs, claims and files behind. It must not count on the first job
+    id or on an empty history, nor leave a drain, a quarantine or damage that Sublet does not repair.
+    """
+    failures = request.session.testsfailed
+    yield lambda env=None, **options: _shared_clusters.get(env=_listeners(request) | (env or {}), **options)
+    _shared_clusters.end_test(passed=request.session.testsfailed == failures)
+
+
+@pytest.fixture
+def lending(shared):
+    """A shared cluster of two GPUs and four cores, with no idle window."""
+    return shared(window="0", stop_grace=0.5, env={"SUBLET_NODE_CORES": "4"})
+
+
+@pytest.fixture(autouse=True)
+def _stop_shared_clusters_when_unused(request):
+    if "shared" not in request.fixturenames and _SHARED_CLUSTERS in request.config.stash:
+        request.config.stash[_SHARED_CLUSTERS].close()
 
 
 @pytest.fixture
 def scratch():
-    """A folder that other accounts can enter, and that a sandbox's private /tmp does not hide."""
-    with tempfile.TemporaryDirectory(prefix="sublet-test-", dir="/var/tmp") as folder:
-        os.chmod(folder, 0o755)
-        yield Path(folder)
-        remove_cgroups_of(Path(folder))
+    with scratch_folder() as folder:
+        yield folder
 
 
 @pytest.fixture
@@ -123,7 +157,8 @@ def fleet(request, scratch, nats_server):
     for made in fleets:
         made.close()
         print(made.logs())
-    assert not any("Traceback" in log.read_text() for log in scratch.glob("*/*.log"))
+    for made in fleets:
+        made.assert_no_traceback()
 
 
 @pytest.fixture

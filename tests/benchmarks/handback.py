@@ -134,7 +134,7 @@ def silent_owner(gpu):
     return lambda: os.close(descriptor)
 
 
-def hurt(cluster, service, number):
+def until_gone_after_signal(cluster, service, number):
     pid = until(lambda: (it := cluster.service(service)).running and it.pid)
 
     def act(_):
@@ -164,7 +164,8 @@ class Report:
         note = ""
         if floor:
             ratio = median / statistics.median(floor)
-            self.ratios += [(chart, ratio, times)] * bool(chart)
+            if chart:
+                self.ratios.append((chart, ratio, times))
             note = f"{ratio:.2f} times" + (self._verdict(ratio <= times, f"{times} times") if times else "")
         if within:
             note = self._verdict(worst <= within, f"{within} s").strip()
@@ -188,11 +189,13 @@ def measure(report, cluster, rounds, limits):
         return
     unannounced = [until_gone_after(cluster, silent_owner) for _ in range(rounds)]
     report.row("Owner who announces nothing, to guest gone", unannounced, within=0.5)
-    killed = [hurt(cluster, "executor", signal.SIGKILL) for _ in range(3)]
+    killed = [until_gone_after_signal(cluster, "executor", signal.SIGKILL) for _ in range(3)]
     report.row("Executor killed, to guest gone", killed, within=1)
     for service in ("executor", "sensor"):
         report.row(
-            f"{service.title()} frozen, to guest gone", [hurt(cluster, service, signal.SIGSTOP)], within=10
+            f"{service.title()} frozen, to guest gone",
+            [until_gone_after_signal(cluster, service, signal.SIGSTOP)],
+            within=10,
         )
     for service in ("scheduler", "nats"):
         cluster.signal(service, signal.SIGSTOP)
@@ -214,7 +217,7 @@ def main():
     print(
         f"{GPUS} simulated GPUs, {os.cpu_count()} cores. No figure includes a driver's time to free memory."
     )
-    for containment in ["cgroup"] * cgroups_work() + ["subreaper"]:
+    for containment in ["cgroup", "subreaper"] if cgroups_work() else ["subreaper"]:
         report.heading(f"Containment: {containment}")
         with running(program, env={"SUBLET_NODE_CONTAINMENT": containment}) as cluster:
             measure(report, cluster, arguments.rounds, not arguments.no_limits)

@@ -6,7 +6,6 @@ import os
 import random
 import sys
 import time
-from pathlib import Path
 from statistics import median
 
 from sublet import simulated
@@ -16,6 +15,7 @@ from sublet.host import processes
 from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import GPUS, running
 from tests.benchmarks.usage import mebibytes
+from tests.support.cluster import cgroups_of
 
 # Small enough to be reached within the first third.
 RETENTION = {"SUBLET_SCHEDULER_HISTORY": "300", "SUBLET_SCHEDULER_LOG_STORAGE": "1MiB"}
@@ -37,15 +37,14 @@ async def consumers(cluster):
         await hub.close()
 
 
-def look(cluster):
+def measure(cluster):
     node = cluster.state / "node"
     found = {
         "consumers": asyncio.run(consumers(cluster)),
         "processes": len(processes.descendants(cluster.process.pid)),
     }
     found["files on the node"] = sum(len(files + folders) for _, folders, files in os.walk(node))
-    if (node / "cgroup").exists():
-        found["cgroups"] = len([*os.walk(Path((node / "cgroup").read_text()))])
+    found["cgroups"] = sum(len([*os.walk(it)]) for it in cgroups_of(node))
     for service in cluster.client.status().services:
         assert service.restarts == 0, f"{service.name} restarted"
         found[f"{service.name}, MiB"] = mebibytes(service.pid, b"RssAnon:", "status")
@@ -53,7 +52,7 @@ def look(cluster):
     return found
 
 
-def stir(cluster, dice):
+def add_jobs_and_an_owner(cluster, dice):
     client, gpu = cluster.client, dice.randrange(GPUS)
     for _ in range(2 if len(client.jobs(states=["queued"])) < 10 else 0):
         command, options = dice.choice(KINDS)
@@ -71,22 +70,24 @@ def stir(cluster, dice):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
-    seconds, dice, looks = parser.parse_args().minutes * 60, random.Random(1), []
+    seconds, dice, samples = parser.parse_args().minutes * 60, random.Random(1), []
     with running(nats_binary.find(may_fetch=True, say=print), env=RETENTION) as cluster:
         os.environ["SUBLET_STATE"], began = str(cluster.state), time.monotonic()
         while (spent := time.monotonic() - began) < seconds:
-            stir(cluster, dice)
-            if spent / seconds * 90 >= len(looks):
-                looks.append(look(cluster))
+            add_jobs_and_an_owner(cluster, dice)
+            if spent / seconds * 90 >= len(samples):
+                samples.append(measure(cluster))
         jobs = cluster.client.job("last").id
     print(f"\n{f'{jobs} submissions; medians':<34}{'middle third':>14}{'last third':>12}")
-    grew, third = False, len(looks) // 3
-    for name in looks[0]:
-        before, after = (median(it[name] for it in part) for part in (looks[third:-third], looks[-third:]))
+    grew, third = False, len(samples) // 3
+    for name in samples[0]:
+        before, after = (
+            median(it[name] for it in part) for part in (samples[third:-third], samples[-third:])
+        )
         # Counts move with the jobs that happen to be running.
         grown = after > before * 1.05 + (2 if "MiB" in name else GPUS)
         grew |= grown
-        print(f"  {name:<32}{before:14.1f}{after:12.1f}  {'GREW' * grown}")
+        print(f"  {name:<32}{before:14.1f}{after:12.1f}  {'GREW' if grown else ''}")
     return int(grew)
 
 

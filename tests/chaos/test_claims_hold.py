@@ -1,7 +1,8 @@
-"""Doubt never ends a claim, and a claim never lies: not for want of descriptors, files or a working disk."""
+"""A claim holds, and reports truthfully, when the node lacks descriptors, its files or a working disk."""
 
 import contextlib
 import os
+import re
 import resource
 import shutil
 import signal
@@ -77,8 +78,8 @@ def test_idle_connections_to_an_executor_with_few_descriptors_end_no_claim_and_k
         assert_holds_until_its_owner_ends(cluster, owner)
 
 
-def test_an_executor_with_no_descriptor_at_all_keeps_its_claims_and_evicts_its_guests(up):
-    cluster = up()
+def test_an_executor_with_no_descriptor_at_all_keeps_its_claims_and_evicts_its_guests(shared):
+    cluster = shared()
     owner = cluster.hold("--gpu=0")
     job, (pid,) = cluster.start_guest("first_attempt_stays")
     executor = cluster.service("executor").pid
@@ -94,8 +95,8 @@ def test_an_executor_with_no_descriptor_at_all_keeps_its_claims_and_evicts_its_g
 @pytest.mark.parametrize(
     "how", ["by the command", "in Python", "closing its descriptors", "from another network"]
 )
-def test_a_claim_outlasts_the_deletion_of_its_files_and_then_a_restart(up, how):
-    cluster = up()
+def test_a_claim_outlasts_the_deletion_of_its_files_and_then_a_restart(shared, how):
+    cluster = shared()
     owner = hold_gpu_0(cluster, how)
     node, (claim,) = cluster.state / "node", cluster.client.claims()
     for path in node.glob("claims*"):
@@ -125,18 +126,20 @@ def test_a_claim_made_on_a_full_disk_outlasts_a_restart(disk, up, how):
 
 
 @pytest.mark.parametrize("how", ["by the command", "closing its descriptors"])
-def test_a_broken_claim_stays_broken_after_a_restart(up, how):
-    cluster = up()
+def test_a_broken_claim_stays_broken_after_a_restart(shared, how):
+    cluster = shared()
     hold_gpu_0(cluster, how)
     cluster.client.unclaim(claim_id := cluster.client.claims()[0].id)
-    until(lambda: f'"ended":["{claim_id}"]' in (cluster.state / "node/claims.json").read_text())
+    until(
+        lambda: re.search(rf'"ended":\[[^]]*"{claim_id}"', (cluster.state / "node/claims.json").read_text())
+    )
     restart_executor(cluster)
     assert (cluster.client.run(["true"]).state, cluster.client.claims()) == ("succeeded", [])
 
 
 @pytest.mark.parametrize("executor", ["running", "killed"])
-def test_the_block_ends_a_claim_while_a_forked_worker_lives_on(up, executor):
-    cluster = up()
+def test_the_block_ends_a_claim_while_a_forked_worker_lives_on(shared, executor):
+    cluster = shared()
     owner = cluster.spawn(sys.executable, "-uc", FORKS_A_WORKER)
     assert owner.stdout.readline() == "holding\n"
     if executor == "killed":
@@ -201,8 +204,8 @@ def test_a_strict_claim_waits_for_the_guest_though_the_nodes_files_are_deleted(u
     assert frozen or not alive(pid)
 
 
-def test_a_users_300_claims_all_hold_and_can_be_listed(up):
-    cluster = up()
+def test_a_users_300_claims_all_hold_and_can_be_listed(shared):
+    cluster = shared()
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(cluster.claim([0])) for _ in range(300)]
         assert {it.confirmed for it in held} == {True}
@@ -210,8 +213,8 @@ def test_a_users_300_claims_all_hold_and_can_be_listed(up):
     assert cluster.client.claims() == []
 
 
-def test_a_peer_that_never_stops_writing_does_not_hold_up_a_claim(up):
-    cluster = up()
+def test_a_peer_that_never_stops_writing_does_not_hold_up_a_claim(shared):
+    cluster = shared()
     _, (pid,) = cluster.start_guest("plain")
 
     def flood(piece):

@@ -39,8 +39,8 @@ def identity(request, containment):
 
 
 @pytest.mark.parametrize("dead", [(), ("nats", "scheduler")], ids=["all well", "broker and scheduler dead"])
-def test_a_stubborn_guest_is_wholly_gone_when_a_claim_returns(containment, identity, up, dead):
-    cluster = up(env=containment, prefix=identity)
+def test_a_stubborn_guest_is_wholly_gone_when_a_claim_returns(containment, identity, up, shared, dead):
+    cluster = up(env=containment, prefix=identity) if identity else shared(env=containment)
     job, pids = cluster.start_guest("stubborn")
     assert os.getsid(pids[0]) != os.getsid(pids[1])
     assert ("/guest-" in Path(f"/proc/{pids[1]}/cgroup").read_text()) == ("cgroup" in containment.values())
@@ -50,10 +50,12 @@ def test_a_stubborn_guest_is_wholly_gone_when_a_claim_returns(containment, ident
         assert (held.confirmed, any(map(processes.exists, pids))) == (True, False)
     cluster.let_recover()
     assert cluster.until_ended(job.id).reason == "owner_resumed"
+    cluster.client.cancel(job.id)
+    cluster.claim().acquire().release()  # otherwise stopping would wait out the next attempt's grace
 
 
-def test_a_guest_that_forks_without_end_is_caught(containment, up):
-    cluster = up(env=containment, gpus=1)
+def test_a_guest_that_forks_without_end_is_caught(containment, shared):
+    cluster = shared(env=containment)
     _, (pid,) = cluster.start_guest("forks_without_end")
     keeper = processes.parent(pid)
     with cluster.claim():
@@ -70,9 +72,9 @@ def test_a_guest_that_forks_without_end_is_caught(containment, up):
     ],
 )
 def test_a_guest_dies_when_its_node_is_killed_or_frozen_and_costs_no_retry(
-    containment, up, service, number, reason
+    containment, shared, service, number, reason
 ):
-    cluster = up(env=containment)
+    cluster = shared(env=containment)
     job, pids = cluster.start_guest("stubborn")
     cluster.process.send_signal(signal.SIGSTOP)  # so that no restarted service is what does it
     victim = cluster.signal(service, number)
@@ -82,13 +84,10 @@ def test_a_guest_dies_when_its_node_is_killed_or_frozen_and_costs_no_retry(
     cluster.let_recover()
     job = cluster.until_job(job.id, lambda job: len(job.attempts) == 2 and job.state == "running")
     assert (job.attempts[0].reason, job.retries_used) == (reason, 0)
-    cluster.signal("executor", signal.SIGKILL)  # spares the test the guest's grace
-    cluster.client.cancel(job.id)
-    cluster.client.wait(job.id)
 
 
-def test_a_claim_on_a_frozen_executor_waits_for_the_keeper_to_kill(up, capsys):
-    cluster = up()
+def test_a_claim_on_a_frozen_executor_waits_for_the_keeper_to_kill(shared, capsys):
+    cluster = shared()
     _, pids = cluster.start_guest("stubborn")
     cluster.signal("executor", signal.SIGSTOP)
     with cluster.claim() as held:
@@ -96,8 +95,8 @@ def test_a_claim_on_a_frozen_executor_waits_for_the_keeper_to_kill(up, capsys):
     assert "no Sublet node answers" in capsys.readouterr().err
 
 
-def test_a_guest_that_survives_executor_and_keeper_together_is_killed_at_the_next_start(containment, up):
-    cluster = up(env=containment)
+def test_a_guest_that_survives_executor_and_keeper_together_is_killed_at_the_next_start(containment, shared):
+    cluster = shared(env=containment)
     job, (command, worker) = cluster.start_guest("with_a_worker", requeue=False)
     until(lambda: cluster.client.gpus()[job.attempts[0].gpus[0]].memory_used_bytes)
     keeper = processes.parent(command)

@@ -13,6 +13,7 @@ RECORD = ["sh", "-c", 'echo "$SUBLET_JOB_ID $SUBLET_ATTEMPT" >> runs; echo "job 
 
 
 @pytest.mark.parametrize("service", ["nats", "scheduler", "executor", "sensor"])
+@pytest.mark.slow
 def test_sigkill_in_the_middle_of_200_jobs_loses_none(up, service):
     cluster = up(gpus=4)
     runs, acknowledged = cluster.folder / "runs", []

@@ -34,6 +34,7 @@ def library(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.slow
 def test_the_promises_hold_while_calls_fail(tmp_path, library, up, seed):
     (file := tmp_path / "faults").write_bytes(bytes(20))
     with open(file, "r+b") as opened:

@@ -145,14 +145,14 @@ def test_with_its_drains_damaged_a_node_lends_nothing_until_the_scheduler_answer
     cluster.until_gpu(0, "busy", "new fans")
 
 
-def test_lending_goes_on_after_the_work_folder_is_removed(up):
-    cluster = up(gpus=1)
+def test_lending_goes_on_after_the_work_folder_is_removed(shared):
+    cluster = shared()
     shutil.rmtree(cluster.state / "node/work")
     assert cluster.client.wait(cluster.client.submit(["true"]), timeout=30).state == "succeeded"
 
 
-def test_a_guest_that_stops_its_keeper_is_seen_to_exit(up):
-    cluster = up(gpus=1)
+def test_a_guest_that_stops_its_keeper_is_seen_to_exit(shared):
+    cluster = shared()
     assert (
         cluster.client.wait(cluster.client.submit(guest("stops_its_keeper", "exit")), timeout=30).state
         == "succeeded"
@@ -161,8 +161,8 @@ def test_a_guest_that_stops_its_keeper_is_seen_to_exit(up):
     assert (job.state, "kept stopping" in job.reason) == ("failed", True)
 
 
-def test_a_guest_that_stopped_its_keeper_dies_with_the_executor(up):
-    cluster = up(gpus=1)
+def test_a_guest_that_stopped_its_keeper_dies_with_the_executor(shared):
+    cluster = shared()
     _, (pid,) = cluster.start_guest("plain")
     cluster.process.send_signal(signal.SIGSTOP)
     executor = cluster.signal("executor", signal.SIGSTOP)

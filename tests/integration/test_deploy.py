@@ -332,6 +332,7 @@ def test_the_nodes_unit_keeps_claims_and_outlasts_its_guests():
     assert {key: unit("node").get(key) for key in wanted} == wanted
 
 
+@pytest.mark.cluster
 @pytest.mark.timeout(900)
 def test_docker_compose_up(monkeypatch):
     if not (works("docker", "compose", "version") and works("docker", "info")):

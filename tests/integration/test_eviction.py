@@ -13,8 +13,8 @@ from tests.support.cluster import alive, guest, until
 PTRACE_SEIZE = 0x4206
 
 
-def test_an_evicted_job_finishes_on_another_gpu(up):
-    cluster = up()
+def test_an_evicted_job_finishes_on_another_gpu(shared):
+    cluster = shared()
     job, _ = cluster.start_guest("first_attempt_stays")
     (first,) = job.attempts[0].gpus
     with cluster.claim([first]):
@@ -28,8 +28,8 @@ def test_an_evicted_job_finishes_on_another_gpu(up):
     assert "was preempted: the owner returned" in cluster.output(job.id, attempt=1).splitlines()[-1]
 
 
-def test_an_owner_who_announces_nothing_evicts_that_gpus_guest_and_no_other(up):
-    cluster = up()
+def test_an_owner_who_announces_nothing_evicts_that_gpus_guest_and_no_other(shared):
+    cluster = shared()
     (evicted, (gone,)), (spared, (stays,)) = cluster.start_guest("plain"), cluster.start_guest("plain")
     owner = cluster.spawn(*guest("plain", *evicted.attempts[0].gpus))
     ended = cluster.until_ended(evicted.id)
@@ -41,8 +41,8 @@ def test_an_owner_who_announces_nothing_evicts_that_gpus_guest_and_no_other(up):
     cluster.until_job(evicted.id, lambda job: job.state == "running")
 
 
-def test_a_training_event_evicts_the_gpus_it_names_and_a_bad_body_evicts_all(up):
-    cluster = up()
+def test_a_training_event_evicts_the_gpus_it_names_and_a_bad_body_evicts_all(shared):
+    cluster = shared()
     one, other = (cluster.start_guest("plain", requeue=False)[0] for _ in range(2))
     cluster.publish(f"training.resumed.{cluster.node}", b'{"gpus": [%d], "step": 5}' % one.attempts[0].gpus)
     assert cluster.until_ended(one.id).owner_signal == "training"
@@ -51,8 +51,8 @@ def test_a_training_event_evicts_the_gpus_it_names_and_a_bad_body_evicts_all(up)
     assert cluster.until_ended(other.id).owner_signal == "training"
 
 
-def test_training_events_that_waited_longer_than_the_idle_window_evict_nobody(up):
-    cluster = up()
+def test_training_events_that_waited_longer_than_the_idle_window_evict_nobody(shared):
+    cluster = shared()
     job, (pid,) = cluster.start_guest("plain")
     other, _ = cluster.start_guest("plain")
     subject = f"training.resumed.{cluster.node}"
@@ -83,25 +83,25 @@ def test_fifty_short_jobs_run_back_to_back_with_no_eviction_and_no_new_idle_wind
 
 
 @pytest.mark.parametrize("containment", ["auto", "subreaper"])
-def test_what_a_guest_leaves_behind_is_swept_after_a_normal_exit(up, containment):
+def test_what_a_guest_leaves_behind_is_swept_after_a_normal_exit(shared, containment):
     """smg-project/smg#1837, meta-pytorch/monarch#4398, GaTech-RL2/EgoVerse#682"""
-    cluster = up(gpus=1, env={"SUBLET_NODE_CONTAINMENT": containment})
+    cluster = shared(env={"SUBLET_NODE_CONTAINMENT": containment})
     job, pids = cluster.start_guest("leaves_a_child")
     assert (cluster.client.wait(job.id).state, any(map(alive, pids))) == ("succeeded", False)
-    assert cluster.until_gpu(0, "harvestable").memory_used_bytes == 0
+    assert cluster.until_gpu(job.attempts[0].gpus[0], "harvestable").memory_used_bytes == 0
 
 
-def test_a_lease_ends_when_its_job_is_killed_from_outside(up):
+def test_a_lease_ends_when_its_job_is_killed_from_outside(shared):
     """russellb/canhazgpu#30"""
-    cluster = up(gpus=1)
+    cluster = shared()
     job, (pid,) = cluster.start_guest("plain")
     os.kill(pid, signal.SIGKILL)
     assert cluster.client.wait(job.id).reason == "killed by SIGKILL"
-    cluster.until_gpu(0, "harvestable")
+    cluster.until_gpu(job.attempts[0].gpus[0], "harvestable")
 
 
-def test_a_guest_that_touches_another_gpu_is_stopped_with_that_reason(up):
-    cluster = up()
+def test_a_guest_that_touches_another_gpu_is_stopped_with_that_reason(shared):
+    cluster = shared()
     innocent, (pid,) = cluster.start_guest("plain")
     (index,) = innocent.attempts[0].gpus
     job = cluster.client.run(guest("plain", index))
@@ -110,8 +110,8 @@ def test_a_guest_that_touches_another_gpu_is_stopped_with_that_reason(up):
     assert alive(pid)
 
 
-def test_a_claim_on_one_gpu_of_a_lease_ends_the_whole_lease(up):
-    cluster = up()
+def test_a_claim_on_one_gpu_of_a_lease_ends_the_whole_lease(shared):
+    cluster = shared()
     _, (pid,) = cluster.start_guest("plain", gpus=2)
     with cluster.claim([1]) as held:
         assert (held.gpus, held.evicted, alive(pid)) == ([1], 1, False)
@@ -152,8 +152,8 @@ def test_a_flood_of_output_is_capped_and_does_not_keep_a_claim_from_returning(up
 
 @pytest.mark.parametrize("containment", ["auto", "subreaper"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_guest_does_not_outlive_a_claim_when_its_keeper_is_killed_or_frozen(up, containment, number):
-    cluster = up(env={"SUBLET_NODE_CONTAINMENT": containment})
+def test_a_guest_does_not_outlive_a_claim_when_its_keeper_is_killed_or_frozen(shared, containment, number):
+    cluster = shared(env={"SUBLET_NODE_CONTAINMENT": containment})
     _, pids = cluster.start_guest("stubborn", requeue=False)
     os.kill(processes.parent(pids[0]), number)
     with cluster.claim():

@@ -12,8 +12,10 @@ import pytest
 
 from sublet.host import processes
 from tests.support.cluster import alive, until
-from tests.support.fleet import AS_THIS_USER
+from tests.support.fleet import AS_THIS_USER, module_fleet
 from tests.support.needs import need_program, torch_variables
+
+pytestmark = pytest.mark.xdist_group("gangs")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANK = """
@@ -24,9 +26,16 @@ os.write(1, json.dumps([*map(os.environ.get, names), len(cpus), min(cpus)]).enco
 """
 
 
+@pytest.fixture(scope="module")
+def two_nodes(nats_server):
+    with module_fleet(nats_server, nodes=("n1", "n2")) as made:
+        yield made.up_with_nodes("n1", "n2", node_cores=9, **AS_THIS_USER)
+
+
 @pytest.fixture
-def site(fleet):
-    return fleet(nodes=("n1", "n2")).up_with_nodes("n1", "n2", node_cores=9, **AS_THIS_USER)
+def site(two_nodes):
+    yield two_nodes.until_harvestable(4)
+    two_nodes.end_jobs()
 
 
 def leases(site):

@@ -159,8 +159,8 @@ def test_trainpulses_file_loads_and_direct_leases_work_with_no_broker(lone_node,
         ({}, {"X_Forwarded_For": "192.0.2.1"}, 401, []),
     ],
 )
-def test_a_sample_from_loopback_counts_with_no_token_or_a_bad_body(up, body, headers, status, evicted):
-    cluster = up()
+def test_a_sample_from_loopback_counts_with_no_token_or_a_bad_body(shared, body, headers, status, evicted):
+    cluster = shared()
     jobs = [cluster.start_guest("plain", requeue=False)[0] for _ in range(2)]
     assert http(f"{cluster.connect['node_url']}/v1/training", body, **headers)[0] == status
     cluster.client.cancel("all")  # the first cause stands, so this shows which were evicted before it
@@ -168,16 +168,16 @@ def test_a_sample_from_loopback_counts_with_no_token_or_a_bad_body(up, body, hea
     assert sorted(it.gpus[0] for it in attempts if it.owner_signal == "training") == evicted
 
 
-def test_a_sample_counts_though_its_sender_does_not_wait(up):
-    cluster = up()
+def test_a_sample_counts_though_its_sender_does_not_wait(shared):
+    cluster = shared()
     job, _ = cluster.start_guest("plain")
     with socket.create_connection(("127.0.0.1", int(cluster.connect["node_url"].rpartition(":")[2]))) as sock:
         sock.sendall(b"POST /v1/training HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}")
     assert cluster.until_ended(job.id).owner_signal == "training"
 
 
-def test_a_guests_own_sample_does_nothing(up):
-    cluster = up()
+def test_a_guests_own_sample_does_nothing(shared):
+    cluster = shared()
     _, (bystander,) = cluster.start_guest("plain")
     job = cluster.client.run(
         [sys.executable, "-c", POST, f"{cluster.connect['node_url']}/v1/training"], requeue=False
@@ -185,7 +185,7 @@ def test_a_guests_own_sample_does_nothing(up):
     assert (job.state, cluster.output(job.id)[:4], alive(bystander)) == ("succeeded", "202\n", True)
 
 
-async def test_a_stream_of_samples_keeps_gpus_off_the_market_and_makes_few_events(up):
+async def test_a_stream_of_samples_keeps_gpus_from_being_lent_and_makes_few_events(up):
     cluster = up(window="3s")
     hub, events, loop = (
         await Bus.connect(from_url(cluster.url_of("hub")), "test"),
@@ -221,8 +221,8 @@ def test_the_scheduler_leaves_a_direct_lease_alone_and_never_renews_it(up):
     assert job.attempts[0].started_at > datetime.fromisoformat(lease["expires_at"]).timestamp()
 
 
-def test_the_coordinators_routes_are_on_the_gateway(up):
-    cluster = up()
+def test_the_coordinators_routes_are_on_the_gateway(shared):
+    cluster = shared()
 
     def call(path, body=None, token=cluster.connect["token"]):
         return http(cluster.connect["gateway_url"] + path, body, token)
@@ -236,9 +236,11 @@ def test_the_coordinators_routes_are_on_the_gateway(up):
     assert (status, job["owner"]) == (200, "alice")
     until(lambda: call(f"/v1/jobs/status?id={job['id']}")[1]["state"] == "running")
     assert call("/v1/jobs/cancel", {"id": job["id"], "reason": "enough"})[0] == 200
-    until(lambda: [it["state"] for it in call("/v1/jobs")[1]["jobs"]] == ["cancelled"])
+    until(
+        lambda: [it["state"] for it in call("/v1/jobs")[1]["jobs"] if it["id"] == job["id"]] == ["cancelled"]
+    )
     assert [
-        call("/v1/jobs/status?id=9")[0],
+        call("/v1/jobs/status?id=999999")[0],
         call("/v1/jobs", {"command": "x"})[0],
         call("/v1/jobs", {"command": ["x"], "gpus": 9})[0],
     ] == [404, 400, 422]
@@ -254,6 +256,7 @@ def test_no_listener_opens_beyond_loopback_without_a_token(setting):
 
 
 @pytest.mark.parametrize("url", ["node_url", "gateway_url"])
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(up, url):
     # With an empty allowlist, the commands that it makes up are never run.
     cluster = up(env={"SUBLET_GUESTS_ALLOW_COMMANDS": ","}, window="0")

@@ -13,23 +13,24 @@ from tests.support.cluster import SUBLET, alive, guest, until
 PYTHON = sys.executable
 
 
-def test_run_streams_output_and_exits_with_the_jobs_code(up):
-    cluster = up()
+def test_run_streams_output_and_exits_with_the_jobs_code(shared):
+    cluster = shared()
     program = "import os; print('out'); os.system('echo err >&2'); exit(3)"
     (cluster.folder / "my.py").write_text(program)
     path = {"PATH": f"{os.path.dirname(PYTHON)}:/usr/bin:/bin"}
     done = cluster.sublet("run", "--", "python", "my.py", env=path)
     assert (done.returncode, done.stdout) == (3, "out\n")
+    (gpu,) = cluster.client.job("last").attempts[0].gpus
     assert done.stderr.endswith(
-        f"err\n[sublet] attempt 1 on simulated GPU 0 of {cluster.node} failed: exited with code 3\n"
+        f"err\n[sublet] attempt 1 on simulated GPU {gpu} of {cluster.node} failed: exited with code 3\n"
     )
     done = cluster.sublet("run", "--", "printf", "%s", "--help $HOME; é")
     assert (done.returncode, done.stdout, done.stderr) == (0, "--help $HOME; é", "")
     assert cluster.sublet("run", "--", "sh", "-c", "kill -SEGV $$").returncode == 139
 
 
-def test_output_arrives_while_the_job_runs_and_whole(up):
-    cluster = up()
+def test_output_arrives_while_the_job_runs_and_whole(shared):
+    cluster = shared()
     running = cluster.spawn(SUBLET, "run", "--", *guest("waits_for", "go"))
     assert running.stdout.readline().startswith("pids")
     (cluster.folder / "go").touch()
@@ -78,8 +79,8 @@ def test_a_guest_gets_its_variables_and_none_of_sublets_credentials(up):
         ),
     ],
 )
-def test_a_command_that_cannot_start_fails_with_the_cause(up, arguments, code, reason):
-    cluster = up()
+def test_a_command_that_cannot_start_fails_with_the_cause(shared, arguments, code, reason):
+    cluster = shared()
     done = cluster.sublet("run", *arguments)
     job = cluster.json("job", "last")
     assert (done.returncode, job["state"], job["reason"]) == (code, "failed", reason)
@@ -97,17 +98,19 @@ def test_a_waiting_job_says_why_in_run_why_and_jobs(up):
     assert (waiting.wait(), cluster.client.job(1).state) == (130, "cancelled")
 
 
-def test_submit_prints_only_the_id_and_wait_exits_with_the_code(up):
-    cluster = up()
+def test_submit_prints_only_the_id_and_wait_exits_with_the_code(shared):
+    cluster = shared()
     printed = [cluster.sublet("submit", "--", "sh", "-c", f"exit {code}").stdout for code in (0, 7)]
-    assert printed == ["1\n", "2\n"]
-    assert [cluster.sublet("wait", ids).returncode for ids in ("1", "last", "1-2")] == [0, 7, 7]
-    assert cluster.json("wait", "2")["exit_code"] == 7
-    assert [job["id"] for job in cluster.json("jobs", "--state", "failed")] == ["2"]
+    good, bad = (job.id for job in cluster.client.jobs(limit=2))
+    assert printed == [f"{good}\n", f"{int(good) + 1}\n"]
+    assert [cluster.sublet("wait", ids).returncode for ids in (good, "last", f"{good}-{bad}")] == [0, 7, 7]
+    assert cluster.json("wait", bad)["exit_code"] == 7
+    failed = cluster.json("jobs", "--state", "failed")
+    assert ({job["state"] for job in failed}, failed[-1]["id"]) == ({"failed"}, bad)
 
 
-def test_retries_keep_each_attempts_log(up):
-    cluster = up()
+def test_retries_keep_each_attempts_log(shared):
+    cluster = shared()
     job = cluster.client.run(
         ["sh", "-c", 'printf "try $SUBLET_ATTEMPT"; test $SUBLET_ATTEMPT = 3'], retries=2
     )
@@ -130,8 +133,8 @@ def test_cancel_takes_lists_and_refuses_an_unknown_id(up):
     assert ({job.state for job in cluster.client.jobs()}, any(map(alive, pids))) == ({"cancelled"}, False)
 
 
-def test_a_cancelled_guest_may_save_its_work_even_under_a_wrapper_that_dies(up):
-    cluster = up()
+def test_a_cancelled_guest_may_save_its_work_even_under_a_wrapper_that_dies(shared):
+    cluster = shared()
     job_id = cluster.client.submit(["sh", "-c", '"$@"; true', "sh", *guest("saves_on_sigterm")])
     until(lambda: "pids" in cluster.output(job_id))
     cluster.client.cancel(job_id)
@@ -173,14 +176,14 @@ def test_nats_pub_works_as_it_stands_and_bad_submissions_block_nothing(up):
         (["submit", "--gpu-memory", "lots", "--", "true"], "'lots' is not a size"),
         (["run", "python", "-c", "1"], "Put -- before your own command"),
         (["run"], "there is no command"),
-        (["logs", "7"], "there is no job '7'"),
+        (["logs", "999999"], "there is no job '999999'"),
         (["job", "\udcff"], "not UTF-8"),
         (["unclaim", "\udcff"], "not UTF-8"),
         (["wait", "5-1"], "not a job's id or a range"),
     ],
 )
-def test_a_mistake_gets_a_message_as_text_or_as_json(up, arguments, message):
-    cluster = up()
+def test_a_mistake_gets_a_message_as_text_or_as_json(shared, arguments, message):
+    cluster = shared()
     done = cluster.sublet(*arguments)
     assert (done.returncode != 0, done.stdout, message in done.stderr) == (True, "", True)
     assert message in json.loads(cluster.sublet(*arguments, env={"SUBLET_JSON": "1"}).stdout)["error"]
@@ -211,8 +214,8 @@ def test_both_clients_have_the_same_methods():
     assert public[0] == public[1]
 
 
-def test_following_one_attempt_ends_with_it(up):
-    cluster = up()
+def test_following_one_attempt_ends_with_it(shared):
+    cluster = shared()
     script = 'echo "try $SUBLET_ATTEMPT"; test $SUBLET_ATTEMPT = 1 && sleep 1 && exit 1; exec sleep 99'
     job_id = cluster.client.submit(["sh", "-c", script], retries=1)
     cluster.until_job(job_id, lambda job: job.attempts)
@@ -220,8 +223,8 @@ def test_following_one_attempt_ends_with_it(up):
     assert (lines[0], len(lines)) == ("try 1", 2)
 
 
-def test_no_character_is_cut_in_two_and_no_byte_is_lost(up):
-    cluster = up()
+def test_no_character_is_cut_in_two_and_no_byte_is_lost(shared):
+    cluster = shared()
     job = cluster.client.run([PYTHON, "-c", "print('€' * 50_000, end=''); import os; os.write(1, b'\\xe2')"])
     chunks = [chunk for chunk in cluster.client.logs(job.id) if chunk.stream == "stdout"]
     assert "".join(chunk.text for chunk in chunks) == "€" * 50_000 + "\ufffd"

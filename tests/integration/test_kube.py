@@ -11,12 +11,14 @@ import pytest
 import sublet
 from sublet import simulated
 from sublet.client.local_sensor import ask
-from sublet.contracts.health_api import ClearQuarantine, GetHealth, NodeHealth, SetQuarantine
+from sublet.contracts.health_api import ClearQuarantine, GetHealth, SetQuarantine
 from sublet_kube import node_status
 from sublet_kube.kube_client import KubeClient, Stale
 from tests.support.cluster import SUBLET, alive, free_port, until
 from tests.support.kube_api import MANIFESTS, PODS, ApiServer, KubeNode, condition_of, is_tainted
 from tests.support.kube_pods import Container
+
+pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.xdist_group("kube")]
 
 OURS = {"key": node_status.TAINT_KEY, "effect": "NoSchedule"}
 THEIRS = [
@@ -73,7 +75,7 @@ def daemon(run):
         worker = run("sublet-node", "node", node, **QUICK | settings)
         kube = run("sublet-node", "kube", node, **QUICK | settings)
         folder = kube.env["SUBLET_NODE_DIRECTORY"]
-        until(lambda: ask(folder, GetHealth(), NodeHealth).checked, "the sensor")
+        until(lambda: ask(folder, GetHealth()).checked, "the sensor")
         os.environ[simulated.FOLDER_VARIABLE] = f"{folder}/simulated"
         return worker, kube, folder
 
@@ -141,10 +143,10 @@ def test_each_ready_edge_runs_one_validation_and_the_taint_follows_the_verdict(s
     assert (cleared["spec"]["taints"], condition_of(cleared, "Ready")["status"]) == (THEIRS, "True")
 
     # What changes while the service is down is caught up with, and a restart is no edge.
-    ask(folder, SetQuarantine((0,), "bad fan"), NodeHealth)
+    ask(folder, SetQuarantine((0,), "bad fan"))
     node.until("True", "manual", tainted=True, saying="bad fan")
     kube.kill()
-    ask(folder, ClearQuarantine(), NodeHealth)
+    ask(folder, ClearQuarantine())
     kube.start()
     node.until("False", "passed", tainted=False)
     assert kube.metric("sublet_kube_validations_total") == 0
@@ -156,7 +158,7 @@ def test_busy_gpus_are_judged_on_the_passive_checks(server, daemon):
     assert Path(kube.env["SUBLET_KUBE_CHECKPOINT"]).parent.name == "devices"
     held = simulated.occupy([0, 1])
     try:
-        until(lambda: {it.state for it in ask(folder, GetHealth(), NodeHealth).gpus} == {"busy"}, "busy GPUs")
+        until(lambda: {it.state for it in ask(folder, GetHealth()).gpus} == {"busy"}, "busy GPUs")
         node.turn_ready()
         node.until("False", "passed", tainted=False)
         assert kube.metric('sublet_kube_validations_total{outcome="could_not_run"}') == 1
@@ -180,7 +182,7 @@ def test_a_taint_outlasts_a_restart_in_which_the_driver_hangs(server, run, drive
     worker.start()
     node.turn_ready()
     node.until("True", "pre_flight_failure", tainted=True)
-    (gpu,) = ask(kube.env["SUBLET_NODE_DIRECTORY"], GetHealth(), NodeHealth).gpus
+    (gpu,) = ask(kube.env["SUBLET_NODE_DIRECTORY"], GetHealth()).gpus
     assert (gpu.uuid, gpu.state) == ("unknown-0", "quarantined")
 
 
@@ -275,12 +277,12 @@ def test_a_gpu_pod_evicts_the_guest_and_keeps_its_claim_through_outages(server, 
     until_states("harvestable", "claimed")
 
     node.until("False", "passed", tainted=False)
-    ask(folder, SetQuarantine((0,)), NodeHealth)
+    ask(folder, SetQuarantine((0,)))
     node.until("True", "manual", tainted=True)
     server.kill()
     try:
         kube.kill()
-        ask(folder, ClearQuarantine(), NodeHealth)
+        ask(folder, ClearQuarantine())
         assert worker.stop() == 0
         kube.log.write_text("")
         worker.start()
@@ -292,7 +294,7 @@ def test_a_gpu_pod_evicts_the_guest_and_keeps_its_claim_through_outages(server, 
         Path(folder).with_name("node").symlink_to(folder)
         with sublet.lend(state=Path(folder).parent):
             assert lending.run(["true"], cwd="/").state == "succeeded"
-            assert ask(folder, GetHealth(), NodeHealth).gpus[1].state == "claimed"
+            assert ask(folder, GetHealth()).gpus[1].state == "claimed"
     finally:
         server.start()
     node.until("False", "passed", tainted=False)

@@ -55,6 +55,7 @@ def load(parsl, lending, tmp_path):
     assert lending.client.jobs(states=["queued", "running"]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_parsl_s_own_tests_pass(up, parsl, tmp_path):
     """Those left out contact other hosts, or write outside the scratch folder when run as root."""

@@ -39,8 +39,8 @@ def start_owner(cluster, *prefix):
         "sublet.claim().acquire()",
     ],
 )
-def test_the_quiet_rule_lends_the_room_beside_a_paused_owner_until_it_stirs(up, stir):
-    cluster = up(gpus=1, idle_rule="quiet")
+def test_the_quiet_rule_lends_the_room_beside_a_paused_owner_until_it_stirs(shared, stir):
+    cluster = shared(gpus=1, idle_rule="quiet")
     owner, do = start_owner(cluster)
     until(lambda: cluster.until_gpu(0, "harvestable").lendable_memory_bytes == 18 * GIB)
     assert (

@@ -271,7 +271,7 @@ def announcement(user, name="python"):
     return message.announce(violation, "started", None)
 
 
-def couriers(server, **changes):
+def senders(server, **changes):
     return Senders(
         load.load(flags={k.replace("_", ".", 1): v for k, v in (server.settings | changes).items()})
     )
@@ -282,8 +282,8 @@ def test_names_stay_text_in_a_mail(listeners):
     name = "<img src=x>\r\nBcc: eve@example.org\u2028=?utf-8?q?=0AX-Evil:_1?=\x1b[2J\u202eжи\n.\n"
     user = "eve@example.com>, <bob"
     with pytest.raises(Undeliverable, match=r"mail\.addresses"):
-        couriers(server).send("mail", announcement(user, name))
-    couriers(server, mail_copies="help@example.org").send("mail", announcement(user, name))
+        senders(server).send("mail", announcement(user, name))
+    senders(server, mail_copies="help@example.org").send("mail", announcement(user, name))
     (message,) = server.received
     assert (server.recipients, message["Bcc"], message["X-Evil"]) == ([["help@example.org"]], None, None)
     assert message["Subject"].isprintable()
@@ -304,8 +304,8 @@ def test_mail_goes_only_to_a_trusted_server_that_takes_the_login_and_the_address
         ({"mail_sender": None}, r"needs mail\.sender"),
     ]:
         with pytest.raises(SubletError, match=cause):
-            couriers(server, **changes).send("mail", announcement("alice"))
+            senders(server, **changes).send("mail", announcement("alice"))
     server.refusal = "550 no such user"
     with pytest.raises(Undeliverable, match="550 no such user"):
-        couriers(server).send("mail", announcement("alice"))
+        senders(server).send("mail", announcement("alice"))
     assert server.received == []

@@ -86,6 +86,7 @@ def test_a_site_keeps_its_own_scripts_and_flags(up, slurm_for, scratch):
     assert "is UP" in slurm.run("timeout", 10, "scontrol", "ping")
 
 
+@pytest.mark.cluster
 def test_the_lines_to_paste_are_the_manuals_and_leave_a_sites_prolog_flags_alone(slurm_for):
     """slurmctld reads `Contain` here, but no job runs, since that would take cgroups."""
     lines = [it for it in (DEPLOY / "slurm.conf").read_text().splitlines() if not it.startswith("#")]
@@ -143,6 +144,7 @@ def test_slurms_index_the_minor_number_and_nvmls_index_may_all_differ(up, driver
         ),
     ],
 )
+@pytest.mark.cluster
 def test_the_prolog_lists_the_device_files_in_the_order_that_slurmd_does(slurm_for, monkeypatch, gres, lines):
     text = "\n".join(line if "Name=" in line else f"Name=gpu {line}" for line in lines)
     slurm = slurm_for(

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-from pathlib import Path
 from xml.etree import ElementTree
 
 import msgspec
@@ -19,11 +18,11 @@ from sublet.bus.connection import Bus
 from sublet.bus.streams import GPU_EVENTS, Streams
 from sublet.contracts.gpus import GpuEvent, NodeReport
 from sublet.host import processes
-from tests.support.cluster import SUBLET, alive, until
+from tests.support.cluster import SUBLET, alive, cgroups_of, until
+from tests.support.needs import cgroups_work
 
-pytestmark = pytest.mark.http
 
-
+@pytest.mark.http
 def test_up_writes_private_credentials_and_stops_leaving_nothing(up):
     cluster = up()
     assert {"nats_url", "node_url", "gateway_url", "token"} <= set(cluster.connect)
@@ -34,10 +33,9 @@ def test_up_writes_private_credentials_and_stops_leaving_nothing(up):
     assert {(gpu["simulated"], gpu["model"]) for gpu in cluster.json("gpus")} == {(True, "Simulated GPU")}
     _, pids = cluster.start_guest("plain")
     pids += [processes.parent(pids[0]), *(it["pid"] for it in services)]
-    cgroup = cluster.state / "node/cgroup"
+    assert cgroups_of(cluster.state / "node") or not cgroups_work()
     cluster.stop()
-    assert not any(map(alive, pids))
-    assert not (cgroup.exists() and Path(cgroup.read_text()).exists())
+    assert (any(map(alive, pids)), cgroups_of(cluster.state / "node")) == (False, [])
     assert "no cluster is running" in cluster.sublet("jobs").stderr
 
 
@@ -56,6 +54,7 @@ def test_stopping_and_starting_keeps_the_queue_the_history_and_the_logs(up):
     assert (follower.stdout.read().count("attempt 2\n"), follower.wait()) == (1, 0)
 
 
+@pytest.mark.http
 def test_nothing_outlives_a_supervisor_that_is_killed(up):
     cluster = up(stop_grace="0.2s")
     _, pids = cluster.start_guest("stubborn")
@@ -72,6 +71,7 @@ def test_a_service_that_is_killed_on_its_way_up_is_started_again(fleet):
     assert until(lambda: made.client().status())
 
 
+@pytest.mark.http
 def test_busy_ports_are_passed_over_and_a_second_up_is_refused(up):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
@@ -93,8 +93,8 @@ def test_busy_ports_are_passed_over_and_a_second_up_is_refused(up):
         ("scheduler", True, "did not answer; see: sublet status"),
     ],
 )
-def test_an_unreachable_cluster_is_an_error(up, service, frozen, expected):
-    cluster = up()
+def test_an_unreachable_cluster_is_an_error(shared, service, frozen, expected):
+    cluster = shared()
     if frozen:
         cluster.signal(service, signal.SIGSTOP)
     else:
@@ -126,8 +126,8 @@ async def test_the_sensor_keeps_the_bucket_current_and_stores_idle_and_busy_even
     await hub.close()
 
 
-async def test_each_credential_reaches_only_its_own_subjects(up):
-    cluster = up()
+async def test_each_credential_reaches_only_its_own_subjects(shared):
+    cluster = shared()
     with pytest.raises(sublet.SubletError, match="refused these credentials"):
         await Bus.connect(from_url(cluster.connect["nats_url"].rpartition("@")[2]), "stranger")
     reach = [
@@ -172,6 +172,7 @@ def test_lending_is_off_until_switched_on_and_refused_without_authentication(tmp
             broker.kill()
 
 
+@pytest.mark.slow
 def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path, nats_server):
     (tmp_path / "tmp").mkdir()
     env = os.environ | {"SUBLET_NATS_SERVER": str(nats_server), "TMPDIR": str(tmp_path / "tmp")}

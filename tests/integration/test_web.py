@@ -41,6 +41,7 @@ def first(stream, *names):
     return [found[name] for name in names]
 
 
+@pytest.mark.slow
 def test_a_user_signs_in_sees_an_eviction_reads_a_log_and_cancels(up, browser):
     cluster = up(gpus=1, window="0", env={"SUBLET_GATEWAY_TRACE_URL": "http://127.0.0.1:1/trace/{trace_id}"})
     url, token = cluster.connect["gateway_url"], cluster.connect["token"]

@@ -78,12 +78,12 @@ class Browser:
         return [" ".join(text.split()) for text in self.evaluate(script, selector)]
 
     def until_text(self, selector, *words):
-        def look():
+        def find():
             seen[:] = self.texts(selector)
             return next((text for text in seen if all(word in text for word in words)), None)
 
         seen = []
-        return until(look, (selector, words, seen))
+        return until(find, (selector, words, seen))
 
     def _element(self, selector):
         until(lambda: self.texts(selector), selector)

@@ -1,4 +1,4 @@
-"""A real `sublet up` in a scratch folder, and ways to look at it and to hurt it."""
+"""A real `sublet up` in a scratch folder, with ways to inspect it and to kill or freeze its services."""
 
 import json
 import os
@@ -20,6 +20,7 @@ from sublet_executor.guests import lease_cgroups, resource_limits
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
 GUESTS = Path(__file__).with_name("guests.py")
+NO_HTTP = {"SUBLET_NODE_LISTEN": "off", "SUBLET_GATEWAY_LISTEN": "off"}
 NOBODY = 65534
 # Python may be installed under root's home, so an ordinary user keeps the one right to read any file.
 AS_NOBODY = [
@@ -30,7 +31,7 @@ AS_NOBODY = [
 
 
 def until(condition, what=None, seconds=40):
-    """The condition's first true value. The limit only turns a hang into a failure."""
+    """Wait for the condition, and return its first true value. The time limit only turns a hang into a failure."""
     began = time.monotonic()
     deadline = began + seconds
     while True:
@@ -40,12 +41,12 @@ def until(condition, what=None, seconds=40):
         except sublet.Unreachable:
             pass
         assert time.monotonic() < deadline, f"still waiting for {what or 'the condition'}"
-        # Asking takes the CPU from what is awaited, and guests give way to it.
+        # Polling slows down, since it takes CPU from guests, which run at a lower priority.
         time.sleep(min(0.01 + (time.monotonic() - began) / 10, 0.1))
 
 
 def http(url, body=None, token=None, **headers):
-    """The status, and the reply as JSON if it is that. A body that is not bytes is sent as JSON."""
+    """Return a request's status and its reply, decoded if it is JSON. A body that is not bytes is sent as JSON."""
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     headers = {name.replace("_", "-"): value for name, value in headers.items()}
     request = urllib.request.Request(
@@ -57,13 +58,12 @@ def http(url, body=None, token=None, **headers):
         response = error
     with response:
         text = response.read().decode()
-        return response.status, json.loads(text) if "json" in response.headers.get(
-            "Content-Type", ""
-        ) else text
+        is_json = "json" in response.headers.get("Content-Type", "")
+        return response.status, json.loads(text) if is_json else text
 
 
 def free_port():
-    """Outside the kernel's own range, with the port 2000 above it free too, as a broker's route port must be."""
+    """A free port outside the kernel's ephemeral range. The port 2000 above, a broker's route port, is free too."""
     for _ in range(100):
         port = random.SystemRandom().randrange(20000, 30000)
         with (
@@ -85,6 +85,7 @@ def guest(name, *arguments):
 
 
 def clean_environment():
+    """This process's variables without Sublet's settings, and with every listener on any free port."""
     prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
@@ -94,16 +95,26 @@ def clean_environment():
     }
 
 
+def cgroups_of(node_folder):
+    """The cgroups that exist for this node, one in each hierarchy."""
+    name = lease_cgroups.name_for(str(node_folder))
+    parents = set(filter(None, map(cgroups.own_cgroup, ("", *resource_limits.CONTROLLERS))))
+    return [parent / name for parent in parents if (parent / name).exists()]
+
+
 def remove_cgroups_of(folder):
-    """An executor that a test killed has left its cgroups for the next one, and none will come."""
+    """Remove the cgroups of every node under this folder. A killed executor leaves that to its successor."""
     for node in folder.glob("**/node"):
-        name = lease_cgroups.name_for(str(node))
-        for own in filter(None, map(cgroups.own_cgroup, ("", *resource_limits.CONTROLLERS))):
-            lease_cgroups.remove(own / name)
+        for cgroup in cgroups_of(node):
+            lease_cgroups.remove(cgroup)
 
 
 class Cluster:
-    """`host` is a `Network` with one host, named "host", on which the cluster and its client run."""
+    """One `sublet up`, and a client of it. Further keywords are settings of the `harvest` section.
+
+    `prefix` goes before the command, and `program` is the `sublet` to run. `host` is a `Network` with one host,
+    named "host", on which the cluster and its client run.
+    """
 
     def __init__(
         self,
@@ -116,29 +127,31 @@ class Cluster:
         prefix=(),
         state=None,
         host=None,
+        program=SUBLET,
         **harvest,
     ):
-        self.folder = folder
+        self.folder, self.program = folder, program
+        self.log = folder / "up.log"
         self.state = state or folder / "state"
         self.env = clean_environment() | {
             "SUBLET_STATE": str(self.state),
             "SUBLET_NATS_SERVER": str(nats_server),
         }
-        self.env |= {f"SUBLET_HARVEST_{key.upper()}": str(value) for key, value in harvest.items()} | (
-            env or {}
-        )
-        self._command = [*(host.prefix("host") if host else ()), *prefix, SUBLET, "up", *flags]
-        self._command += ["--simulate", str(gpus)] if gpus else []
-        self._command += ["--idle-window", window] if window else []
+        self.env |= {f"SUBLET_HARVEST_{key.upper()}": str(value) for key, value in harvest.items()}
+        self.env |= env or {}
+        self._prefix = [*(host.prefix("host") if host else ()), *prefix]
+        self._flags = list(flags)
+        self._flags += ["--simulate", str(gpus)] if gpus else []
+        self._flags += ["--idle-window", window] if window else []
         self._started = []
         make_client = partial(sublet.Client, state=self.state)
         self.client = host.on("host", make_client) if host else make_client()
         self.process = None
 
     def start(self, *flags):
-        with open(self.folder / "up.log", "ab") as log:
+        with open(self.log, "ab") as log:
             self.process = subprocess.Popen(
-                [*self._command, *flags],
+                [*self._prefix, self.program, "up", *self._flags, *flags],
                 env=self.env,
                 cwd=self.folder,
                 stdout=log,
@@ -146,7 +159,7 @@ class Cluster:
                 preexec_fn=processes.stop_with_parent,
             )
         until(lambda: (self.state / "connect.json").exists() or self.process.poll() is not None, "sublet up")
-        assert self.process.poll() is None, (self.folder / "up.log").read_text()
+        assert self.process.poll() is None, self.log.read_text()
         self.connect = json.loads((self.state / "connect.json").read_text())
         return self
 
@@ -156,23 +169,30 @@ class Cluster:
             self.process.terminate()
             assert self.process.wait(40) == 0
 
-    def close(self):
+    def kill_spawned(self):
         for process in self._started:
             process.kill()
             process.communicate()
+        self._started.clear()
+
+    def close(self):
+        self.kill_spawned()
         self.client.close()
         self.stop()
 
     def logs(self):
-        files = [self.folder / "up.log", *sorted(self.state.glob("logs/*.log"))]
+        files = [self.log, *sorted(self.state.glob("logs/*.log"))]
         return "".join(
             f"--- {file.name}\n{file.read_text()[-6000:]}" for file in files if file.name != "nats.log"
         )
 
-    # Commands.
+    def assert_no_traceback(self):
+        assert [log for log in self.folder.glob("**/*.log") if "Traceback" in log.read_text()] == []
+
+    # Running commands.
 
     def sublet(self, *arguments, env=None, prefix=()):
-        command = [*prefix, SUBLET, *map(str, arguments)]
+        command = [*prefix, self.program, *map(str, arguments)]
         return subprocess.run(
             command, env=self.env | (env or {}), cwd=self.folder, capture_output=True, text=True, timeout=90
         )
@@ -181,7 +201,7 @@ class Cluster:
         return json.loads(self.sublet(*arguments, "--json").stdout)
 
     def spawn(self, *command, env=None):
-        """A process that lasts until its standard input is closed, or the test ends."""
+        """Start a process with pipes. It is killed when the test ends."""
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         # A shell that runs the tests in the background has SIGINT ignored, and children inherit that.
         pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -194,13 +214,13 @@ class Cluster:
         return sublet.claim(gpus, state=self.state, **{"strict": True} | options)
 
     def hold(self, *flags, prefix=(), command=("sh", "-c", "echo holding; exec cat"), env=None):
-        """An owner's `sublet claim`, once its command is running."""
-        owner = self.spawn(*prefix, SUBLET, "claim", *flags, "--", *command, env=env)
+        """Start an owner's `sublet claim`, and return its process once its command is running."""
+        owner = self.spawn(*prefix, self.program, "claim", *flags, "--", *command, env=env)
         assert owner.stdout.readline() == "holding\n", owner.stderr.read()
         return owner
 
     def publish(self, subject, body):
-        """What `nats pub` does, with nothing of Sublet's in between."""
+        """Publish as `nats pub` does, with none of Sublet's code."""
         url = urlsplit(self.connect["nats_url"])
         login = json.dumps({"user": unquote(url.username), "pass": url.password, "verbose": False})
         with socket.create_connection((url.hostname, url.port)) as sock, sock.makefile("rb") as replies:
@@ -218,7 +238,7 @@ class Cluster:
             f"nats://{login['user']}:{login['password']}@127.0.0.1:{urlsplit(self.connect['nats_url']).port}"
         )
 
-    # Looking.
+    # Inspecting and waiting.
 
     @property
     def node(self):
@@ -234,7 +254,7 @@ class Cluster:
         }
 
     def until_gpu(self, index, state, reason=""):
-        def look():
+        def find():
             return next(
                 (
                     g
@@ -244,7 +264,7 @@ class Cluster:
                 None,
             )
 
-        return until(look, f"GPU {index} to be {state} ({reason})")
+        return until(find, f"GPU {index} to be {state} ({reason})")
 
     def until_all_harvestable(self):
         until(
@@ -265,14 +285,14 @@ class Cluster:
         return b"".join(chunk.data for chunk in self.client.logs(job_id, **options)).decode()
 
     def start_guest(self, name, *arguments, **options):
-        """Submit one of guests.py. Returns the job, and the PIDs that it printed once it was settled."""
+        """Submit one of guests.py. Returns the job, and the PIDs that it printed once it was ready."""
         job_id = self.client.submit(guest(name, *arguments), **options)
         line = until(lambda: [it for it in self.output(job_id).splitlines() if it.startswith("pids ")], name)[
             0
         ]
         return self.client.job(job_id), [int(pid) for pid in line.split()[1:]]
 
-    # Hurting.
+    # Killing and freezing services.
 
     def signal(self, name, number):
         pid = until(lambda: (it := self.service(name)).running and it.pid, f"{name} to run")
@@ -282,7 +302,7 @@ class Cluster:
         return pid
 
     def keep_down(self, *names):
-        """Kill services while the supervisor is frozen. `let_recover` thaws it."""
+        """Kill services, and freeze the supervisor so that it cannot restart them until `let_recover`."""
         pids = [self.service(name).pid for name in names]
         self.process.send_signal(signal.SIGSTOP)
         for pid in pids:

@@ -2,7 +2,7 @@
  *
  * LD_FAULTS_FILE names a file of five 32-bit numbers, which the test and every such process share: the chance of
  * a failure in a million; how many calls have been failed with EMFILE, ENOSPC and EIO; and how many were made.
- * LD_FAULTS_SEED seeds the dice.
+ * LD_FAULTS_SEED seeds the mixed.
  * The variables begin with LD_, since those are the ones that a keeper is given. */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -35,15 +35,15 @@ __attribute__((constructor)) static void start(int count, char **arguments) {
         }
 }
 
-/* Whether this call fails, with one of the errors that it can have. The dice are SplitMix64. */
+/* Whether this call fails, with one of the errors that it can have. The generator is SplitMix64. */
 static int fails(int kinds) {
     if (!shared || !shared[0]) return 0;
-    uint64_t dice = (seed + __atomic_add_fetch(&shared[4], 1, __ATOMIC_RELAXED)) * 0x9e3779b97f4a7c15;
-    dice = (dice ^ dice >> 30) * 0xbf58476d1ce4e5b9;
-    dice = (dice ^ dice >> 27) * 0x94d049bb133111eb;
-    dice ^= dice >> 31;
-    if (dice % 1000000 >= shared[0]) return 0;
-    int kind = (dice >> 32) % 3;
+    uint64_t mixed = (seed + __atomic_add_fetch(&shared[4], 1, __ATOMIC_RELAXED)) * 0x9e3779b97f4a7c15;
+    mixed = (mixed ^ mixed >> 30) * 0xbf58476d1ce4e5b9;
+    mixed = (mixed ^ mixed >> 27) * 0x94d049bb133111eb;
+    mixed ^= mixed >> 31;
+    if (mixed % 1000000 >= shared[0]) return 0;
+    int kind = (mixed >> 32) % 3;
     while (!(kinds & 1 << kind)) kind = (kind + 1) % 3;
     __atomic_add_fetch(&shared[1 + kind], 1, __ATOMIC_RELAXED);
     errno = errors[kind];

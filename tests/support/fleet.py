@@ -3,26 +3,72 @@
 import os
 import signal
 import subprocess
-from contextlib import suppress
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import sublet
 from sublet.auth import credentials
 from sublet.bus.connection import Bus
 from sublet.contracts.credentials import Credentials
 from sublet.host import processes
-from tests.support.cluster import AS_NOBODY, SUBLET, clean_environment, free_port, until
+from tests.support.cluster import (
+    AS_NOBODY,
+    NO_HTTP,
+    SUBLET,
+    clean_environment,
+    free_port,
+    remove_cgroups_of,
+    until,
+)
 
 # For a node whose guests must run this Python, which another account may not be able to read.
 AS_THIS_USER = {"guest_user": "", "prefix": AS_NOBODY if os.geteuid() == 0 else ()}
 
 
-class Fleet:
-    """With a network, each role runs on the host of its own name, and commands on `desk`."""
+@contextmanager
+def scratch_folder():
+    """A folder that other accounts can enter, and that a sandbox's private /tmp does not hide."""
+    with tempfile.TemporaryDirectory(prefix="sublet-test-", dir="/var/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+        remove_cgroups_of(Path(folder))
 
-    def __init__(self, folder, nats_server, brokers=1, nodes=("n1",), users=("alice", "bob"), network=None):
+
+@contextmanager
+def module_fleet(nats_server, **options):
+    """A fleet with no HTTP services, for a fixture that all the tests of a module share."""
+    with scratch_folder() as folder:
+        made = Fleet(folder / "site", nats_server, **options)
+        made.env |= NO_HTTP
+        try:
+            yield made
+        finally:
+            made.close()
+            print(made.logs())
+        made.assert_no_traceback()
+
+
+class Fleet:
+    """A fleet's folder, and the roles that a test starts from it. `program` is the `sublet` to run.
+
+    With a network, each role runs on the host of its own name, and commands run on the host `desk`.
+    """
+
+    def __init__(
+        self,
+        folder,
+        nats_server,
+        brokers=1,
+        nodes=("n1",),
+        users=("alice", "bob"),
+        network=None,
+        program=SUBLET,
+    ):
         folder.mkdir()
         folder.chmod(0o755)
         self.folder, self.network, self.roles, self._clients = folder, network, {}, {}
+        self.program = program
         self.env = clean_environment() | {
             "SUBLET_NATS_SERVER": str(nats_server),
             "SUBLET_STATE": str(folder / "none"),
@@ -48,9 +94,12 @@ class Fleet:
             path for place in places if (path := self.folder / "fleet" / place / "credentials.json").exists()
         )
 
+    def _on(self, host):
+        return self.network.prefix(host) if self.network else []
+
     def sublet(self, *arguments, user=None):
         env = self.env | ({"SUBLET_CREDENTIALS": str(self.file_of(user))} if user else {})
-        command = [*(self.network.prefix("desk") if self.network else []), SUBLET, *map(str, arguments)]
+        command = [*self._on("desk"), self.program, *map(str, arguments)]
         return subprocess.run(command, env=env, cwd=self.folder, capture_output=True, text=True, timeout=90)
 
     def client(self, user="admin"):
@@ -66,12 +115,7 @@ class Fleet:
 
     def start(self, name, *arguments, prefix=(), **settings):
         env = self.env | {f"SUBLET_{key.upper()}": str(value) for key, value in settings.items()}
-        command = [
-            *(self.network.prefix(name) if self.network else []),
-            *prefix,
-            SUBLET,
-            *map(str, arguments),
-        ]
+        command = [*self._on(name), *prefix, self.program, *map(str, arguments)]
         with open(self.folder / f"{name}.log", "ab") as log:
             self.roles[name] = subprocess.Popen(command, env=env, cwd=self.folder, stdout=log, stderr=log)
         return self.roles[name]
@@ -85,7 +129,7 @@ class Fleet:
     def start_node(self, name="n1", gpus=2, **settings):
         usual = {"state": self.folder / name, "harvest_allow_exec": True, "harvest_idle_window": 0.2}
         if "guest_users" not in settings:
-            usual |= {"guest_user": "nobody" * (os.geteuid() == 0), "trust_guests": True}
+            usual |= {"guest_user": "nobody" if os.geteuid() == 0 else "", "trust_guests": True}
         if settings.get("prefix") is AS_NOBODY:
             self.folder.chmod(0o777)
         self.start(
@@ -129,11 +173,17 @@ class Fleet:
         job = self.client(user).run(["sh", "-c", script], **{"cwd": "/"} | options)
         return job, self.output(job.id)
 
+    def end_jobs(self):
+        """Cancel every user's unfinished jobs, and wait for them."""
+        for job in self.client().jobs(states=["queued", "running"]):
+            self.client().cancel(job.id)
+            self.client().wait(job.id, 40)
+
     def output(self, job_id):
         return "".join(chunk.text for chunk in self.client().logs(job_id) if chunk.stream != "sublet")
 
     def pid(self, role, service):
-        """Of a service under a role's supervisor, or None while it is down."""
+        """The PID of a service under a role's supervisor, or None while it is down."""
         mark = b"nats.conf" if service == "nats" else f"_{service}\0".encode()
         return next(
             (
@@ -145,7 +195,7 @@ class Fleet:
         )
 
     def signal(self, role, number):
-        """The supervisor and its services at once, as when a host loses power or freezes."""
+        """Signal a role's supervisor and its services at once, as when a host loses power or freezes."""
         for pid in [self.roles[role].pid, *processes.children(self.roles[role].pid)]:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -169,6 +219,9 @@ class Fleet:
             client.close()
         self.stop(*(name for name in self.roles if name not in self.brokers))
         self.stop(*self.roles)
+
+    def assert_no_traceback(self):
+        assert [log for log in self.folder.glob("*.log") if "Traceback" in log.read_text()] == []
 
     def logs(self):
         return "".join(

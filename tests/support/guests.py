@@ -1,4 +1,4 @@
-"""Programs that tests run as guests and as owners. Each prints `pids ...` once it is settled."""
+"""Programs that tests run as guests and as owners. Each prints `pids ...` once it is ready."""
 
 import fcntl
 import os
@@ -11,7 +11,7 @@ from sublet import simulated
 
 
 def use_gpu(gpus=None, mib=1024):
-    """On the stand-in driver if there is one, else on a simulated GPU."""
+    """Hold GPU memory, on the stand-in driver if there is one, else on a simulated GPU."""
     if root := os.environ.get("STAND_IN_NVML"):
         for gpu in gpus or os.environ["CUDA_VISIBLE_DEVICES"].split(","):
             folder = next(
@@ -23,17 +23,17 @@ def use_gpu(gpus=None, mib=1024):
         simulated.occupy(gpus, memory_bytes=mib * 2**20)
 
 
-def settled(*pids):
+def report_ready(*pids):
     os.write(1, f"pids {' '.join(map(str, (os.getpid(), *pids)))}\n".encode())
 
 
 def stay():
-    time.sleep(170)  # not for ever, should a broken Sublet leave it behind
+    time.sleep(170)  # not for ever, in case a broken Sublet leaves it behind
     os._exit(0)
 
 
 def escape():
-    """Leave a grandchild that has its own session, no parent, no environment, and no ear for SIGTERM."""
+    """Start a grandchild that has its own session, no parent and no environment, and ignores SIGTERM. Returns its PID."""
     reader, writer = os.pipe()
     if (middle := os.fork()) == 0:
         os.setsid()
@@ -51,14 +51,14 @@ def escape():
 
 def plain(*gpus):
     use_gpu(gpus or None)
-    settled()
+    report_ready()
     stay()
 
 
 def stubborn():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     use_gpu()
-    settled(escape())
+    report_ready(escape())
     stay()
 
 
@@ -66,19 +66,19 @@ def with_a_worker():
     if (worker := os.fork()) == 0:
         use_gpu()
         stay()
-    settled(worker)
+    report_ready(worker)
     stay()
 
 
 def leaves_a_child():
     use_gpu()
-    settled(escape())
+    report_ready(escape())
 
 
 def forks_without_end():
     """Each process makes another and exits, so there is never a fixed set to kill."""
     use_gpu()
-    settled()
+    report_ready()
     if os.fork() == 0:
         for _ in range(100_000):
             if os.fork():
@@ -92,7 +92,7 @@ def first_attempt_stays():
     use_gpu()
     print("attempt", os.environ["SUBLET_ATTEMPT"])
     if os.environ["SUBLET_ATTEMPT"] == "1":
-        settled()
+        report_ready()
         stay()
 
 
@@ -108,13 +108,13 @@ def saves_on_sigterm():
 
 def floods():
     use_gpu()
-    settled()
+    report_ready()
     while True:
         os.write(1, b"x" * 65535 + b"\n")
 
 
 def waits_for(path):
-    settled()
+    report_ready()
     while not os.path.exists(path):
         time.sleep(0.01)
     print("done")

@@ -110,7 +110,7 @@ class ApiServer:
         return path
 
     def kubectl(self, *arguments):
-        """Fails on a warning too."""
+        """Run kubectl as the admin, and return its output. A warning counts as a failure."""
         command = [PROGRAMS / "kubectl", "--kubeconfig", self._admin, *arguments]
         done = subprocess.run(
             command, env={"HOME": str(self.folder)}, capture_output=True, text=True, timeout=60
@@ -200,7 +200,7 @@ class KubeNode:
         return self._server.call("GET", self.path)
 
     def report(self, **ready):
-        """Returns the Node's version."""
+        """Set the Ready condition, as a kubelet does. Returns the Node's version."""
         patch = {"status": {"conditions": [{"type": "Ready", **ready}]}}
         return self._server.call("PATCH", f"{self.path}/status", patch)["metadata"]["resourceVersion"]
 
@@ -210,7 +210,7 @@ class KubeNode:
         return self.report(status="True", lastTransitionTime=self._moment.strftime("%Y-%m-%dT%H:%M:%SZ"))
 
     def since(self, version):
-        """Every state that it has had since then."""
+        """Every state that the Node has had since that version."""
         return [json.loads(line)["object"] for line in self._watch(version).splitlines()]
 
     def _watch(self, version, one_line=False):
@@ -218,9 +218,9 @@ class KubeNode:
         return self._server.send("GET", f"/api/v1/nodes?{query}", one_line=one_line)[1]
 
     def until(self, status, reason, tainted, saying=""):
-        """Returns the Node, once its latest Ready edge is dealt with and it shows this."""
+        """Wait until the Node's latest change to Ready is validated and it shows this condition. Returns the Node."""
 
-        def look():
+        def matches():
             node = self.get()
             shown = seen[0] = condition_of(node)
             edge = node["metadata"].get("annotations", {}).get(node_status.VALIDATED, "")
@@ -234,7 +234,7 @@ class KubeNode:
             return None
 
         seen = [None]
-        return until(look, [status, reason, tainted, saying, seen])
+        return until(matches, [status, reason, tainted, saying, seen])
 
 
 def condition_of(node, kind="GPUStraggler"):

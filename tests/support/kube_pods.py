@@ -63,7 +63,7 @@ class Container:
         return folder / mount.get("subPathExpr", "").replace("$(NODE_NAME)", self._node_name)
 
     def _local(self, text):
-        """A path that no volume holds leads nowhere."""
+        """Map a path in the container to a local one. A path outside every volume maps to a missing file."""
         if not text.startswith("/"):
             return text.replace("$(NODE_NAME)", self._node_name)
         inside = next((it for it in self._mounts if Path(text).is_relative_to(it)), None)

@@ -19,7 +19,7 @@ from tests.support.needs import need_program
 
 
 class MailServer:
-    """It insists on TLS and a login."""
+    """An SMTP server that requires TLS and a login."""
 
     def __init__(self, folder, tls):
         authority = Authority()
@@ -67,7 +67,7 @@ class MailServer:
 
 
 class Web(ThreadingHTTPServer):
-    """`answer` is given each request's body, and returns a status and a reply."""
+    """An HTTP server. `answer` is given each request's body, and returns a status and a reply."""
 
     daemon_threads = True
 
@@ -84,7 +84,7 @@ class Web(ThreadingHTTPServer):
                 handler.wfile.write(json.dumps(reply).encode())
 
             def log_message(*_):
-                """A request is not news."""
+                """Requests are not logged."""
 
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -108,7 +108,7 @@ class Listeners(ExitStack):
         return server
 
     def prometheus(self, port):
-        """It scrapes this port five times a second. Returns its URL."""
+        """Start a Prometheus that scrapes this port five times a second. Returns its URL."""
         need_program("prometheus", "prometheus")
         scrape = {"job_name": "warden", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
         config = self._folder / "prometheus.yml"

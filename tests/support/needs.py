@@ -21,7 +21,7 @@ def need_program(name, package):
 
 
 def torch_variables():
-    """PyTorch is kept apart, so that only the tests that need it pay for it."""
+    """The variables with which a guest finds PyTorch. It is kept off the import path of the other tests."""
     folder = Path(sys.prefix, "torch")
     need(
         folder.exists() or importlib.util.find_spec("torch"),

@@ -31,14 +31,14 @@ class Network:
         return ["nsenter", "--target", str(self._holders[host].pid), "--net"]
 
     def cut(self, host):
-        """Its packets vanish, with no error to tell anyone."""
+        """Drop a host's packets, with no error to either side."""
         self._ip("switch", f"link set v-{host} nomaster")
 
     def mend(self, host):
         self._ip("switch", f"link set v-{host} master bridge0")
 
     def on(self, host, make):
-        """Call this in a thread on that host. Threads that it starts stay there."""
+        """Call `make` in a thread on that host, and return its result. Threads that it starts stay on the host."""
 
         def enter_and_make():
             with open(f"/proc/{self._holders[host].pid}/ns/net") as namespace:

@@ -1,4 +1,4 @@
-"""Judges the promises from what guests and owners recorded, and not from what Sublet says."""
+"""Checks the promises against what guests and owners recorded, and not against what Sublet says."""
 
 import fcntl
 import time
@@ -26,7 +26,7 @@ class Records:
         return client.submit(["sh", "-c", GUEST, str(seconds)], cwd=self.folder, check=False, **options)
 
     def has_guest(self, gpu, for_seconds=0):
-        """While this looks, a guest that starts finds the GPU shared."""
+        """Whether a guest holds the GPU. A guest that starts during the check records the GPU as shared."""
         with open(self.folder / gpu.uuid) as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -36,7 +36,7 @@ class Records:
             return False
 
     def owner_uses(self, gpu, seconds):
-        """Call this under a claim."""
+        """Use a claimed GPU as its owner would, and record whether a guest was on it."""
         line = "intruder" if self.has_guest(gpu, seconds) else "claimed"
         with open(self.folder / "record", "a") as record:
             record.write(f"{line} {gpu.node} {gpu.index}\n")

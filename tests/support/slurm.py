@@ -150,7 +150,7 @@ class Slurm:
         return self
 
     def __exit__(self, *_):
-        """Job steps leave their parents, but nothing leaves the network namespace."""
+        """Kill everything in the network namespace. That finds the job steps too, which leave their parents."""
         with open(f"/proc/{self._holder.pid}/ns/net") as held:
             ours = os.fstat(held.fileno())
             if not os.path.samestat(ours, os.stat("/proc/self/ns/net")):
@@ -207,7 +207,7 @@ class Slurm:
         return (self.hooks / "said").read_text()
 
     def node(self, name=NODE):
-        """Its state, like idle+drain, and the reason."""
+        """A node's state, like idle+drain, and the reason."""
         line = self.run("sinfo", "-h", "-N", "-n", name, "-O", "StateComplete:|,Reason:").splitlines()[0]
         return tuple(line.strip().split("|", 1))
 
@@ -216,11 +216,11 @@ class Slurm:
         self.run("env", "-i", f"SLURMD_NODENAME={name}", self.hooks / "health-check")
 
     def _until_up(self, condition, what):
-        def look():
+        def is_up():
             assert all(it.poll() is None for it in self._daemons.values()), "a daemon has exited"
             return condition()
 
-        until(look, what)
+        until(is_up, what)
 
     def _start(self, program, *flags):
         with open(self.folder / f"{program}.out", "a") as log:

@@ -20,10 +20,12 @@ class StandIn:
     def __init__(self, root, library_folder, count):
         self.root = root
         self.env = {"STAND_IN_NVML": str(root), "LD_LIBRARY_PATH": str(library_folder)}
-        # With this as well, a pulse runs its own routine.
+        # With these variables, a pulse runs its real workload, on NumPy.
         self.with_cupy = self.env | {
             "PYTHONPATH": str(Path(__file__).with_name("numpy_cupy")),
             "P2P_MIN_GBS": "0.01",
+            "OPENBLAS_NUM_THREADS": "1",
+            "STAND_IN_PRODUCTS": str(library_folder),
         }
         self._held = []
         for index in range(count):
@@ -45,7 +47,7 @@ class StandIn:
         return f"GPU-{index:x}0000000-aaaa-bbbb-cccc-{os.getpid():012x}"
 
     def set(self, index, **values):
-        """None removes a value."""
+        """Set values of a GPU, or of the driver if the index is None. A value of None is removed."""
         folder = self.root if index is None else self.root / f"gpu{index}"
         for name, value in values.items():
             if value is None:

@@ -22,13 +22,16 @@ def cut(path, count=10):
 
 
 def remove(path):
-    """The name goes first, since a running broker would make files in the folder while it was being emptied."""
+    """Remove a file or folder. It is renamed first, since a running broker would keep making files in it."""
     gone = path.rename(path.with_name(".gone"))
-    shutil.rmtree(gone) if gone.is_dir() else gone.unlink()
+    if gone.is_dir():
+        shutil.rmtree(gone)
+    else:
+        gone.unlink()
 
 
 def refusal(cluster):
-    """What `sublet up` says as it refuses to start."""
+    """Check that `sublet up` refuses to start, and return its message."""
     done = cluster.sublet("up", "--simulate", "1")
     assert (done.returncode, done.stdout) == (1, "")
     return done.stderr
@@ -44,7 +47,7 @@ def accept_loss(cluster):
 
 
 def said(cluster):
-    return (cluster.folder / "up.log").read_text()
+    return cluster.log.read_text()
 
 
 def runs(cluster):
@@ -56,7 +59,7 @@ def states(client):
 
 
 def run_a_new_job(cluster):
-    """Returns its id, having checked that the command really ran."""
+    """Run a job, check that its command really ran, and return its id."""
     done = cluster.sublet("run", "--", "sh", "-c", 'echo "new $SUBLET_JOB_ID"; exit 7')
     assert (done.returncode, done.stdout.split()[:1]) == (7, ["new"]), done.stderr
     return done.stdout.split()[1]

@@ -8,17 +8,18 @@ from tests.support import guests
 
 
 def place():
+    """The job and the attempt in which this runs."""
     return os.environ["SUBLET_JOB_ID"], int(os.environ["SUBLET_ATTEMPT"])
 
 
 def note(path, text):
-    """Whole or not at all, since a test is waiting for it."""
+    """Write a file atomically, since a test is waiting for it."""
     Path(f"{path}.new").write_text(str(text))
     os.rename(f"{path}.new", path)
 
 
 def held(folder, name="started"):
-    """Notes its PID on each try, and goes on once there is a file named `go`."""
+    """Write this process's PID to a file, and return once there is a file named `go`."""
     note(folder / name, os.getpid())
     while not (folder / "go").exists():
         time.sleep(0.01)
@@ -31,7 +32,7 @@ def escaping(path):
 
 
 def taken(path):
-    """For tests: the PIDs in a note, which is removed so that the next try can be told from this one."""
+    """In the test: wait for a file of PIDs and return them. It is removed, so that the next try writes a new one."""
     from tests.support.cluster import until
 
     until(path.exists, path.name)

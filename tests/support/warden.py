@@ -1,4 +1,4 @@
-"""Cgroups made for a test beneath its own, with users' slices in them, and a warden that minds only those.
+"""Cgroups made for a test beneath its own, with users' slices in them, and a warden that sees only those.
 
 def test_something(fleet, user_slices):
     site, user = fleet(), user_slices.add()
@@ -93,7 +93,7 @@ class SliceFiles:
         return sum(int(it.read_text().partition("oom_kill ")[2].split()[0]) for it in files)
 
     def cores_while_throttled(self, periods=8):
-        """Its use for each of the scheduler's periods, once it has been held back in so many. No clock is read."""
+        """The cores that the slice uses, averaged until it has been throttled in so many periods. No clock is read."""
 
         def counts():
             stat = self.table("cpu.stat")
@@ -124,7 +124,7 @@ class UserSlice(SliceFiles):
             (folder / "session-1.scope").mkdir(parents=True, exist_ok=True)
 
     def remove(self):
-        """As when the user logs out."""
+        """Kill the slice's processes and remove it, as when the user logs out."""
         for process in self.started:
             process.kill()
             process.communicate()
@@ -143,7 +143,7 @@ class UserSlice(SliceFiles):
         return self.started[-1]
 
     def hold(self, mebibytes, holder=None):
-        """A process that holds this much memory. Give it again to change the amount."""
+        """Start a process that holds this much memory. Pass it back as `holder` to change the amount."""
         holder = holder or self.start([sys.executable, "-S", "-c", _HOLDER])
         print(mebibytes, file=holder.stdin, flush=True)
         assert holder.stdout.readline() == f"{mebibytes}\n"
@@ -175,12 +175,12 @@ class UserSlices:
         return self._users[-1]
 
     def settings(self, **changes):
-        """For `Fleet.start` and `Fleet.start_node`."""
+        """The warden's settings, for `Fleet.start` and `Fleet.start_node`."""
         usual = {"enabled": True, "enforce": True, "interval": 0.1} | changes | {"root": self.root}
         return {f"warden_{key}": value for key, value in usual.items()}
 
     def variables(self, **changes):
-        """For `up(env=...)`."""
+        """The warden's settings as variables, for `up(env=...)`."""
         return {f"SUBLET_{key.upper()}": str(value) for key, value in self.settings(**changes).items()}
 
     def close(self):
@@ -198,7 +198,7 @@ def start_warden(site, slices, host="n1", ports_warden=0, **changes):
 
 
 class Hub:
-    """Stands where the policy service does: writes a host's limits, and hears its reports."""
+    """A stand-in for the policy service. It writes a host's limits and receives its reports."""
 
     def __init__(self, login, host):
         self._login, self.host = login, host
@@ -246,7 +246,7 @@ class Hub:
 
 @contextmanager
 def reporting(site, *users):
-    """What the warden of n1 would send while these users each keep two cores busy."""
+    """Send what the warden of n1 would send while these users each keep two cores busy."""
     uses = tuple(UserUse(kind="login", user=it, cpu_cores=2, memory_bytes=2**20) for it in users)
     done = threading.Event()
 

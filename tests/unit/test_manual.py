@@ -3,7 +3,6 @@
 import inspect
 import re
 import shlex
-import tomllib
 
 from cyclopts import CoercionError, CycloptsError, MissingArgumentError
 
@@ -91,13 +90,4 @@ def test_every_command_line_parses():
 
 
 def test_every_toml_block_loads(tmp_path):
-    (tmp_path / "rates.txt").write_text("0.1\n")
-    file, loaded = tmp_path / "example.toml", set()
-    for _, code in manual.blocks("toml"):
-        file.write_text(code)
-        keys = tomllib.loads(code)
-        is_policy = isinstance(keys.get("policy"), list)  # [policy] is a section of the settings
-        loader = job_file.read if "command" in keys else policy_file.read if is_policy else load.load
-        loader(file)
-        loaded.add(loader)
-    assert loaded == {job_file.read, policy_file.read, load.load}
+    assert manual.load_toml_blocks(manual.PAGES, tmp_path) == {job_file.read, policy_file.read, load.load}

@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import time
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +23,7 @@ _gpus = [_by_uuid[uuid] for uuid in os.environ["CUDA_VISIBLE_DEVICES"].split(","
 _current, _clocks, _products, _arrays, _peers, _seen = [0], {}, {}, {}, set(), set()
 
 
-def _noted(name):
+def _recorded(name):
     def wrap(function):
         @functools.wraps(function)
         def call(*arguments, **keywords):
@@ -49,30 +50,30 @@ class CUDARuntimeError(RuntimeError):
 
 
 class _Array:
-    """What it holds is worked out only when the host asks for it."""
+    """An array on a device. Its values are computed only when the host asks for them."""
 
     def __init__(self, make):
         self.make, self.device, self.data = make, _current[-1], SimpleNamespace(ptr=id(self))
         _arrays[self.data.ptr] = self
 
 
-@_noted("asarray")
+@_recorded("asarray")
 def asarray(array):
     return _Array(lambda: array)
 
 
-@_noted("empty")
+@_recorded("empty")
 def empty(shape, dtype):
     return _Array(lambda: numpy.full(shape, numpy.nan, dtype))
 
 
-@_noted("asnumpy")
+@_recorded("asnumpy")
 def asnumpy(array):
     assert array.device == _current[-1]
     return array.make()
 
 
-@_noted("dot")
+@_recorded("dot")
 def dot(a, b, out):
     device = _current[-1]
     assert a.device == b.device == out.device == device
@@ -89,8 +90,17 @@ def dot(a, b, out):
     if getattr(out, "of", None) != (a, b, trouble):
         out.of, out.make = (
             (a, b, trouble),
-            functools.cache(lambda: _spoiled(a.make() @ b.make(), trouble == "wrong")),
+            functools.cache(lambda: _spoiled(_product(a.make(), b.make()), trouble == "wrong")),
         )
+
+
+def _product(a, b):
+    """Every pulse multiplies the same matrices, which takes a second, so the tests of a run share the product."""
+    file = Path(os.environ["STAND_IN_PRODUCTS"], f"{zlib.crc32(a)}-{zlib.crc32(b)}.npy")
+    if not file.exists():
+        numpy.save(draft := file.with_stem(f"draft-{os.getpid()}"), a @ b)
+        draft.rename(file)
+    return numpy.load(file, mmap_mode="r")
 
 
 def _spoiled(array, spoil):
@@ -101,11 +111,11 @@ def _spoiled(array, spoil):
 
 
 class Device:
-    @_noted("cuda.Device")
+    @_recorded("cuda.Device")
     def __init__(self, number):
         self._number = number
 
-    @_noted("cuda.Device.__enter__")
+    @_recorded("cuda.Device.__enter__")
     def __enter__(self):
         if self._number not in _clocks:  # a context is made, and the driver lists the process
             _clocks[self._number] = 0.0
@@ -118,43 +128,43 @@ class Device:
         _current.pop()
 
     @property
-    @_noted("cuda.Device.pci_bus_id")
+    @_recorded("cuda.Device.pci_bus_id")
     def pci_bus_id(self):
         return _setting(self._number, "cuda_pci", _setting(self._number, "pci")[4:])
 
-    @_noted("cuda.Device.synchronize")
+    @_recorded("cuda.Device.synchronize")
     def synchronize(self):
         time.sleep(0.001)
 
 
 class Event:
-    @_noted("cuda.Event")
+    @_recorded("cuda.Event")
     def __init__(self):
         self.at, self.done = None, False
 
-    @_noted("cuda.Event.record")
+    @_recorded("cuda.Event.record")
     def record(self):
         self.at = _clocks[_current[-1]]
 
-    @_noted("cuda.Event.synchronize")
+    @_recorded("cuda.Event.synchronize")
     def synchronize(self):
         _clocks["waited"] = self.at
 
 
-@_noted("cuda.get_elapsed_time")
+@_recorded("cuda.get_elapsed_time")
 def _elapsed(start, end):
     assert start.at <= end.at <= _clocks["waited"], "cudaErrorNotReady"
     return end.at - start.at
 
 
-@_noted("cuda.runtime.deviceEnablePeerAccess")
+@_recorded("cuda.runtime.deviceEnablePeerAccess")
 def _enable(peer):
     if (_current[-1], peer) in _peers:
         raise CUDARuntimeError(704)
     _peers.add((_current[-1], peer))
 
 
-@_noted("cuda.runtime.memcpyPeer")
+@_recorded("cuda.runtime.memcpyPeer")
 def _copy(to, to_device, source, source_device, size):
     assert (_arrays[to].device, _arrays[source].device) == (to_device, source_device)
     data = _arrays[source].make()
@@ -168,7 +178,7 @@ cuda = SimpleNamespace(
     get_elapsed_time=_elapsed,
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
-        deviceCanAccessPeer=_noted("cuda.runtime.deviceCanAccessPeer")(lambda device, peer: 1),
+        deviceCanAccessPeer=_recorded("cuda.runtime.deviceCanAccessPeer")(lambda device, peer: 1),
         deviceEnablePeerAccess=_enable,
         memcpyPeer=_copy,
     ),
