@@ -14,7 +14,7 @@ class GpuLocks:
         self._refused: dict[str, str] = {}
 
     def take(self, gpus: Iterable[Gpu]) -> dict[str, str]:
-        """Lock each real GPU that is not yet this node's. Returns those that are not, by UUID, each with why."""
+        """Lock each real GPU that is not yet this node's. Returns why each of the rest is refused, by UUID."""
         refused = {}
         for gpu in gpus:
             if not gpu.simulated and gpu.uuid.startswith("GPU-") and gpu.uuid not in self._held:

@@ -1,14 +1,12 @@
 """The node's folder: becoming its only executor, and putting back what is deleted from it."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import stat
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from sublet.config.schema import Config
 from sublet.contracts.leases import Drain, SetDrains
 from sublet.errors import SubletError
 from sublet.host import paths
@@ -16,9 +14,6 @@ from sublet.host.event_loop import first_of, in_thread
 from sublet.host.folder_lock import FolderLock
 from sublet.host.state_file import Damaged, Refuse, StateFile
 from sublet_executor.guests import lease_cgroups, leftovers
-
-if TYPE_CHECKING:
-    from sublet.config.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +34,8 @@ class NodeFolder:
             ) from None
         self._note = leftovers.note_file(str(self._path))
         leftovers.clear(str(self._path), self._note.read())
-        # The guests' cgroup.
-        self.cgroup = (
-            None if config.node.containment == "subreaper" else lease_cgroups.create(str(self._path))
-        )
+        wants_cgroup = config.node.containment != "subreaper"
+        self.cgroup = lease_cgroups.create(str(self._path)) if wants_cgroup else None
         if config.node.containment == "cgroup" and not self.cgroup:
             raise SubletError(
                 'node.containment is "cgroup", but this process may not make a cgroup v2 child with cgroup.kill; '
@@ -61,7 +54,8 @@ class NodeFolder:
             try:
                 await in_thread(self._set_up)
             except OSError as error:
-                if problem != (problem := str(error)):
+                if problem != str(error):
+                    problem = str(error)
                     log.error("cannot restore the node's folder", extra={"error": problem})
 
     def _set_up(self) -> None:

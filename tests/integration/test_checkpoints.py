@@ -95,15 +95,15 @@ async def test_the_store_holds_one_checkpoint_of_a_job_and_says_what_it_does_not
 
 def test_on_a_shared_filesystem_a_superseded_attempts_commits_are_ignored(tmp_path):
     def attempt(number):
-        shelf = shared_checkpoints.SharedCheckpoints(str(tmp_path / "job"), number, None)
+        shared = shared_checkpoints.SharedCheckpoints(str(tmp_path / "job"), number, None)
         work = tmp_path / f"work{number}"
         folder = lease_folders.enter(str(work), None)
 
         def commit(text):
             (work / "state").write_text(text)
-            shelf.rename(shelf.draft(folder, {"state": math.inf}))
+            shared.rename(shared.draft(folder, {"state": math.inf}))
 
-        return [(work / name).read_text() for name in shelf.take_over(folder)], commit
+        return [(work / name).read_text() for name in shared.take_over(folder)], commit
 
     (_, first), (found, second) = attempt(1), attempt(2)
     first("too late")
@@ -118,12 +118,10 @@ class Attempt:
 
     def __init__(self, root, number):
         settings = {"scratch": str(root / "work"), "shared": str(root)}
-        self.common = workspace.Checkpoints(schema.Config(checkpoints=schema.Checkpoints(**settings)), None)
+        self.common = workspace.Workspaces(schema.Config(checkpoints=schema.Checkpoints(**settings)), None)
         launch = replace(grant().launch, attempt=number, checkpoint_key="job", first_lease_id="a")
         self.said, self.ready = [], asyncio.get_running_loop().create_future()
-        self.workspace = workspace.Workspace(
-            self.common, grant(launch=launch), None, self.said.append, self.ready.set_result
-        )
+        self.workspace = self.common.open(grant(launch=launch), None, self.said.append, self.ready.set_result)
 
     async def folder(self):
         assert await self.ready is None
@@ -131,8 +129,8 @@ class Attempt:
 
     async def report(self, *how):
         saved = asyncio.Event()
-        if self.workspace.close(outcome("a", *how or ("preempted", "owner_resumed", None)), saved.set):
-            await saved.wait()
+        self.workspace.close(outcome("a", *how or ("preempted", "owner_resumed", None)), saved.set)
+        await saved.wait()
 
     async def cleared(self):
         await asyncio.gather(*self.common.busy)
@@ -220,7 +218,7 @@ async def test_neither_a_hung_filesystem_nor_a_damaged_archive_takes_the_executo
         (entry := tarfile.TarInfo("state")).mtime = 1e300
         archive.addfile(entry, io.BytesIO())
     attempt = Attempt(tmp_path, 2)
-    assert "cannot prepare its folder" in await attempt.ready
+    assert "cannot prepare its folder" in (await attempt.ready).detail
     await attempt.evict()
 
 

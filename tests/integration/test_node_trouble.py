@@ -64,7 +64,7 @@ def test_64_simulated_gpus_are_pulsed_and_lent(up):
 
 
 async def test_the_health_file_comes_back_from_memory(tmp_path):
-    file, kept = tmp_path / "health/health.json", Host().wait(6).ward.kept
+    file, kept = tmp_path / "health/health.json", Host().wait(6).tracker.kept
     settings = schema.Config(health=schema.Health(directory=str(file.parent)))
     saved = saved_health.SavedHealth(settings)
     await saved.save(kept)
@@ -82,7 +82,7 @@ async def test_the_health_file_comes_back_from_memory(tmp_path):
 async def test_the_health_store_opens_on_a_full_disk(disk):
     settings, kept = (
         schema.Config(health=schema.Health(directory=str(disk.path / "new"))),
-        Host().wait(6).ward.kept,
+        Host().wait(6).tracker.kept,
     )
     disk.fill()
     saved = saved_health.SavedHealth(settings)

@@ -22,6 +22,7 @@ from tests.support.samples import DEV, GIB, TRACE, at, body, idle_rules, lease_r
 
 GPUS = 2
 WINDOW = 1
+STEPS = ("keeper", "workspace")
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Occupant:
     alive: bool = True
     memory: bool = False
     killed: bool = False
-    news: list = field(default_factory=list)
+    events: list = field(default_factory=list)
 
 
 class Machine:
@@ -54,13 +55,15 @@ class Machine:
     def restart_executor(self):
         """The keepers kill every guest. Outcomes that were not yet saved are forgotten."""
         for occupant in self.occupants.values():
-            occupant.alive, occupant.news = False, []
+            occupant.alive, occupant.events = False, []
         self.outbox = {key: value for key, value in self.outbox.items() if self.world.random.random() < 0.5}
         self.boots += 1
-        rules = lease_rules(idle_window_seconds=WINDOW, stop_grace_seconds=1, stuck_after_seconds=5)
+        rules = lease_rules(
+            idle_window_seconds=WINDOW, stop_grace_seconds=1, stuck_after_seconds=5, preparation=STEPS
+        )
         self.node = NodeState(rules, f"{self.name}{self.boots}", DEV, self.world.now)
-        self.node.cores = 4
-        self.node.remember(self.outbox)
+        self.node.lend_cores(4)
+        self.node.restore(self.outbox, ())
         self.find_claims()
 
     def find_claims(self):
@@ -78,16 +81,16 @@ class Machine:
     def apply(self, effects):
         for effect in effects:
             match effect:
-                case lease.Contain(grant):
+                case lease.Prepare(lease_id):
+                    grant = self.node.leases[lease_id].grant
                     self.world.pids += 2
                     self.world.granted[grant.launch.first_lease_id] += 1
-                    self.occupants[grant.lease_id] = Occupant(
-                        grant,
-                        self.world.pids,
-                        news=[lease.Contained(Rendezvous("a", 1, 2, "") if grant.launch.ranks else None)],
-                    )
-                case lease.Execute(grant):
-                    self.execute(grant)
+                    rendezvous = Rendezvous("a", 1, 2, "") if grant.launch.ranks else None
+                    steps = self.world.random.sample(STEPS, len(STEPS))
+                    events = [lease.Prepared(step, rendezvous) for step in steps]
+                    self.occupants[lease_id] = Occupant(grant, self.world.pids, events=events)
+                case lease.Execute(lease_id):
+                    self.execute(self.occupants[lease_id].grant)
                 case lease.Kill(lease_id):
                     self.occupants[lease_id].killed = True
                 case LeaseEnded():
@@ -110,7 +113,7 @@ class Machine:
         assert not {self.uuids[index] for index in self.locks.values()} & set(grant.gpus), "ran under a claim"
         occupant = self.occupants[grant.lease_id]
         occupant.executed = occupant.memory = True
-        occupant.news.append(lease.Executed())
+        occupant.events.append(lease.Executed())
 
     def used_by_guests(self, uuid):
         return [it for it in self.occupants.values() if uuid in it.grant.gpus and it.memory]
@@ -126,9 +129,9 @@ class Machine:
             )
             for it in self.node.leases.values()
         )
-        claimed = {uuid: "claimed" for hold in self.node.claims.values() for uuid in hold.selection.uuids}
+        claimed = {uuid: "claimed" for it in self.node.claims.by_id.values() for uuid in it.selection.uuids}
         for clock in self.clocks:
-            clock.hold(Holds(guests, claimed, dict(self.node.owner_seen_at)), self.world.now.clock)
+            clock.hold(Holds(guests, claimed, dict(self.node.claims.owner_seen_at)), self.world.now.clock)
 
     def read_gpus(self):
         now = self.world.now
@@ -153,15 +156,15 @@ class Machine:
     def move(self, occupant):
         """One step in a guest's life."""
         dice = self.world.random.random()
-        if occupant.news:
-            event = occupant.news.pop(0)
-            if isinstance(event, lease.Contained):
+        if occupant.events:
+            event = occupant.events.pop(0)
+            if isinstance(event, lease.Prepared):
                 self.find_claims()
             self.apply(self.node.step(occupant.grant.lease_id, event, self.world.now))
         elif occupant.alive and (occupant.killed or (occupant.executed and dice < 0.25)):
             code = -9 if occupant.killed else int(dice < 0.05)
             self.world.exits[occupant.grant.launch.job_id, code] += 1
-            occupant.alive, occupant.news = False, [lease.Exited(code, "SIGKILL"), lease.Gone()]
+            occupant.alive, occupant.events = False, [lease.Exited(code, "SIGKILL"), lease.Gone()]
         elif not occupant.alive:
             occupant.memory = False
             if occupant.grant.lease_id not in self.node.leases:
@@ -189,11 +192,11 @@ class Machine:
     def release(self):
         for claim_id in list(self.locks)[:1]:
             del self.locks[claim_id]
-            self.node.claim_ended(claim_id, self.world.now)
+            self.node.claims.end(claim_id, self.world.now.clock)
             self.tell_sensor()
 
     def check_claims(self):
-        for claim_id in self.node.claims:
+        for claim_id in self.node.claims.by_id:
             if self.node.is_met(claim_id, self.world.now):
                 guests = self.used_by_guests(self.uuids[self.locks[claim_id]])
                 # A claim waits for the memory of an earlier executor's guest only if the sensor can name it.

@@ -5,21 +5,22 @@ from sublet.contracts.leases import LeaseEnded, LeaseReturned, LeaseStarted
 from sublet_executor.core import lease
 from sublet_executor.core.lease import (
     Cause,
-    Contained,
     Execute,
     Executed,
     Exited,
     Gone,
     HandedBack,
     Kill,
+    Prepared,
     Renewed,
     SeenClean,
     Stop,
     Terminate,
     Tick,
 )
-from tests.support.samples import at, grant, lease_rules
+from tests.support.samples import at, grant, lease_rules, outcome
 
+CONTAINED = Prepared("keeper")
 OWNER = Stop(Cause("preempted", "owner_resumed", "back", owner_signal="claim"))
 CANCEL = Stop(Cause("released", "cancelled", "no need"), grace_seconds=10)
 
@@ -29,9 +30,9 @@ class Life:
 
     def __init__(self, running=True, gpus=(0,), limit=None, **rules):
         self.rules = lease_rules(**rules)
-        self.lease, _ = lease.begin(grant(gpus=gpus, time_limit_seconds=limit), self.rules, at(0))
+        self.lease, _ = lease.begin(grant(gpus=gpus, time_limit_seconds=limit), "job", self.rules, at(0))
         if running:
-            assert self(0, Contained()) == [Execute(self.lease.grant)]
+            assert self(0, CONTAINED) == [Execute("a")]
             assert self(0, Executed()) == [LeaseStarted("a", at(0).wall)]
 
     def __call__(self, clock, event):
@@ -51,7 +52,7 @@ def test_an_owner_gets_the_gpu_back_after_a_reading_that_began_once_the_guest_wa
     assert life(2, SeenClean("GPU-0", read_at=2)) == []
     assert life.outcome(3) == ("preempted", "owner_resumed", None)
     assert life(4, SeenClean("GPU-0", read_at=2.9)) == []
-    assert life(5, SeenClean("GPU-0", read_at=4)) == [LeaseReturned("a", 4), HandedBack("claim", 4)]
+    assert life(5, SeenClean("GPU-0", read_at=4)) == [LeaseReturned("a", 4), HandedBack("a", "claim", 4)]
     assert life.lease is None
 
 
@@ -84,9 +85,24 @@ def test_an_owner_cuts_the_grace_short_and_the_first_cause_stands():
 def test_a_lease_evicted_before_it_executed_is_a_refusal_and_needs_no_reading():
     life = Life(running=False)
     assert life(0, OWNER) == [Kill("a")]
-    assert life(0, Contained()) == []
+    assert life(0, CONTAINED) == []
     assert life.outcome(1) == ("failed", "refused", None)
     assert life.lease is None
+
+
+@given(st.integers(1, 6).flatmap(lambda count: st.permutations([f"step {n}" for n in range(count)])))
+def test_a_guest_executes_with_the_last_of_any_number_of_steps(order):
+    life = Life(running=False, preparation=tuple(sorted(order)))
+    assert life(0, Prepared("no such step")) == []
+    assert [life(0, Prepared(step)) for step in order] == [[]] * (len(order) - 1) + [[Execute("a")]]
+
+
+def test_an_outcome_is_released_once_by_the_last_finishing_step():
+    finishing, released = lease.Finishing(outcome("a"), frozenset("xyz")), []
+    for step in "yyxzz":
+        finishing, due = lease.finish(finishing, step)
+        released.append(due)
+    assert released == [None, None, None, outcome("a"), None]
 
 
 def test_renewal_moves_the_deadline_but_never_past_the_cap_nor_back():
@@ -119,13 +135,25 @@ def test_a_guest_that_will_not_die_is_reported_once_and_keeps_its_gpu():
     assert (life(100, Gone()), life.lease.held) == ([], {"GPU-0"})
 
 
-EVENTS = [Contained(), Executed(), Exited(0), Exited(1), OWNER, CANCEL, Gone(), Tick(), Renewed(200), "clean"]
+EVENTS = [
+    CONTAINED,
+    Prepared("workspace"),
+    Executed(),
+    Exited(0),
+    Exited(1),
+    OWNER,
+    CANCEL,
+    Gone(),
+    Tick(),
+    Renewed(200),
+    "clean",
+]
 PHASES = ["starting", "running", "stopping", "returning"]
 
 
 @given(st.lists(st.tuples(st.sampled_from([0, 0.1, 11, 60]), st.sampled_from(EVENTS)), max_size=30))
 def test_in_any_order_a_lease_runs_once_ends_once_and_yields_to_its_owner(script):
-    life, clock, effects = Life(running=False), 0, []
+    life, clock, effects = Life(running=False, preparation=("keeper", "workspace")), 0, []
     for pause, event in script:
         clock += pause
         before = life.lease

@@ -1,8 +1,13 @@
+import json
+
 import pytest
 
-from sublet.contracts.leases import Hello, Recorded, Release, Renew
+from sublet import __version__
+from sublet.contracts import features
+from sublet.contracts.base import encode
+from sublet.contracts.leases import Hello, Recorded, Release, Renew, decode_command
 from sublet.contracts.owner_api import DeviceView
-from sublet_executor.core.lease import Contain, Contained, Gone, Kill, Terminate
+from sublet_executor.core.lease import Gone, Kill, Prepare, Prepared, Terminate
 from sublet_executor.core.node import NodeState
 from tests.support.samples import DEV, at, gpu, grant, lease_rules, reading
 
@@ -15,7 +20,7 @@ def node_with(*leases, **rules):
         node.reading(reading(index, 10), NOW)
     for index, lease_id in enumerate(leases):
         node.command(grant(lease_id, [index]), NOW)
-        node.step(lease_id, Contained(), NOW)
+        node.step(lease_id, Prepared("keeper"), NOW)
     return node
 
 
@@ -30,7 +35,7 @@ def ending(node, lease_id="a"):
 
 def test_a_repeated_grant_starts_once():
     node = node_with()
-    assert [node.command(grant(), NOW), node.command(grant(), NOW)] == [[Contain(grant())], []]
+    assert [node.command(grant(), NOW), node.command(grant(), NOW)] == [[Prepare("a")], []]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +47,7 @@ def test_a_repeated_grant_starts_once():
         (lambda node: node.command(grant("b", [1]), NOW), grant(gpus=[0, 1]), "GPU 1 has a guest"),
         (lambda node: claim(node, "0"), grant(), "GPU 0 is claimed"),
         (
-            lambda node: (claim(node), node.claim_ended("c", NOW)),
+            lambda node: (claim(node), node.claims.end("c", NOW.clock)),
             grant(),
             "the owner of GPU 0 was just there",
         ),
@@ -68,6 +73,38 @@ def test_a_grant_is_refused_whole_and_for_good(prepare, offered, detail):
 
 def test_a_node_that_only_observes_starts_nothing():
     assert node_with(lending=False).command(grant(), NOW)[0].reason == "refused"
+
+
+def test_a_node_starts_only_the_jobs_of_its_own_users():
+    (refusal,) = node_with(users=("bob",)).command(grant(), NOW)
+    assert (refusal.reason, refusal.detail) == ("refused", "the node does not run jobs of alice")
+    assert node_with(users=("alice",)).command(grant(), NOW) == [Prepare("a")]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda sent: sent["launch"].update(hologram="cuda:12"), "hologram"),
+        (lambda sent: sent["launch"].update(pin="bus"), "bus"),
+        (lambda sent: sent.update(deposit=1), "deposit"),
+        (lambda sent: sent.update(v=99), "99"),
+    ],
+)
+def test_a_grant_that_is_not_fully_understood_is_refused_for_good(change, named):
+    node, sent = node_with(), json.loads(encode(grant()))
+    change(sent)
+    newer = decode_command(json.dumps(sent).encode())
+    (refusal,) = node.command(newer, NOW)
+    assert (refusal.lease_id, refusal.reason) == ("a", "refused")
+    assert "upgrade the node" in refusal.detail
+    assert named in refusal.detail
+    assert (node.command(newer, NOW), node.command(grant(), NOW), node.leases) == ([], [], {})
+
+
+def test_a_node_advertises_its_version_and_features(monkeypatch):
+    monkeypatch.setattr(features, "KNOWN", ("image",))
+    status = node_with().status(1, NOW)
+    assert (status.version, status.features) == (__version__, ("image",))
 
 
 def test_a_grant_made_for_an_earlier_executor_is_lost_since_it_may_have_run():
@@ -128,7 +165,7 @@ def test_a_claim_found_before_the_gpus_are_known_covers_them_once_they_are():
     assert not node.is_met("c", NOW)
     for index in range(2):
         node.reading(reading(index, 10), NOW)
-    assert (node.claims["c"].selection.uuids, node.is_met("c", NOW)) == ({"GPU-1"}, True)
+    assert (node.claims.by_id["c"].selection.uuids, node.is_met("c", NOW)) == ({"GPU-1"}, True)
 
 
 def test_a_node_may_give_its_guests_a_grace():

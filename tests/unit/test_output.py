@@ -23,8 +23,12 @@ async def write(output, **streams):
 async def test_output_under_the_cap_is_kept_byte_for_byte():
     output, data = Output(1, 2**20, lambda: None), os.urandom(300_000)
     await write(output, stdout=data)
-    count = output.finish()
+    stored = asyncio.Event()
+    output.finish(stored.set)
+    count = output.chunk_count
+    assert not stored.is_set()
     chunks = collect(output)
+    assert stored.is_set()
     assert b"".join(chunk.data for chunk in chunks) == data
     assert [chunk.index for chunk in chunks] == list(range(count))
 
@@ -32,7 +36,7 @@ async def test_output_under_the_cap_is_kept_byte_for_byte():
 async def test_past_the_cap_the_start_and_each_streams_end_are_kept():
     output = Output(1, 10_000, lambda: None)
     await write(output, stdout=b"start" + b"x" * 500_000 + b"end", stderr=b"Traceback")
-    output.finish()
+    output.finish(lambda: None)
     chunks = collect(output)
     text = {
         kind: b"".join(it.data for it in chunks if it.stream == kind)
@@ -51,5 +55,5 @@ async def test_a_trickle_counts_against_the_cap_by_its_bytes_alone():
         await asyncio.sleep(0.006)
         chunks += collect(output)
     os.close(pipe)
-    output.finish()
+    output.finish(lambda: None)
     assert b"".join(chunk.data for chunk in chunks + collect(output)) == b"a line\n" * 100

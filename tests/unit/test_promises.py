@@ -77,7 +77,7 @@ class Race:
         if move == "grant":
             effects += self.node.command(grant(), now)
         if move == "contained":
-            effects += self.node.step("a", lease.Contained(), now)
+            effects += self.node.step("a", lease.Prepared("keeper"), now)
         if move == "die":
             self.alive = False
             self.to_come += ["free", "read"]
@@ -88,7 +88,7 @@ class Race:
         if move == "read":
             effects += self.node.reading(reading(0, self.clock, count=1, guests=("a",) * self.memory), now)
         for effect in effects:
-            if isinstance(effect, lease.Contain):
+            if isinstance(effect, lease.Prepare):
                 self.alive = True
                 self.to_come.append("contained")
             elif isinstance(effect, lease.Execute):
@@ -97,7 +97,7 @@ class Race:
                 self.executed = self.memory = True
             elif isinstance(effect, lease.Kill):
                 self.to_come.append("die")
-        self.returned = self.returned or ("c" in self.node.claims and self.node.is_met("c", now))
+        self.returned = self.returned or ("c" in self.node.claims.by_id and self.node.is_met("c", now))
         assert not (self.returned and (self.alive or self.memory)), (
             "a guest is there after the claim returned"
         )
@@ -109,6 +109,7 @@ class Race:
             branch = copy.copy(self)
             branch.to_come, branch.node = list(self.to_come), copy.copy(self.node)
             vars(branch.node).update({k: dict(v) for k, v in vars(self.node).items() if isinstance(v, dict)})
+            branch.node.claims = copy.deepcopy(self.node.claims)
             branch.play(move)
             yield from branch.endings()
 

@@ -1,4 +1,4 @@
-"""Which GPUs somebody means. An index depends on who counts, so in doubt the answer is all of them."""
+"""Works out which GPUs an owner means. An index depends on who counts, so in doubt the answer is all of them."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Selection(NamedTuple):
 
 
 def in_pci_order(gpus: Iterable[Gpu]) -> list[Gpu]:
-    """As CUDA numbers them under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
+    """Sort GPUs as CUDA numbers them under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
     return sorted(gpus, key=lambda gpu: (gpu.pci_bus_id or "", gpu.index))
 
 
@@ -44,7 +44,7 @@ def _pick(names: Iterable[str], numbered: Sequence[Gpu], gpus: Sequence[Gpu]) ->
 
 
 def seen_by(view: DeviceView, gpus: Sequence[Gpu], gpu_count: int, dev_filesystem: int) -> Selection:
-    """The GPUs that a claim means."""
+    """Select the GPUs that a claim or an offer means."""
     if view.gpus == ():
         return Selection(frozenset())
     if view.slurm_gpus:
@@ -75,7 +75,7 @@ def seen_by(view: DeviceView, gpus: Sequence[Gpu], gpu_count: int, dev_filesyste
 
 
 def _allocated(job: SlurmGpus, gpus: Sequence[Gpu], gpu_count: int) -> Selection:
-    """Every GPU that a Slurm job's indices may turn out to mean."""
+    """Select every GPU that a Slurm job's indices may turn out to mean."""
     by_file = {gpu.index if gpu.simulated else gpu.minor_number: gpu for gpu in gpus}
     files = job.files or sorted(minor for minor in by_file if minor is not None)
     if not all_identified(gpus, gpu_count) or None in by_file:
@@ -101,7 +101,7 @@ def _allocated(job: SlurmGpus, gpus: Sequence[Gpu], gpu_count: int) -> Selection
 
 
 def named_in_event(names: Iterable[int | str], gpus: Sequence[Gpu]) -> frozenset[str]:
-    """The GPUs of a `training.resumed` event, whose indices are those that `sublet gpus` shows."""
+    """Select the GPUs of a `training.resumed` event, whose indices are those that `sublet gpus` shows."""
     by_index = {str(gpu.index): gpu for gpu in gpus}
     found = [by_index.get(str(name)) or _by_uuid(str(name), gpus) for name in names]
     return frozenset(gpu.uuid for gpu in (found if found and all(found) else gpus) if gpu)

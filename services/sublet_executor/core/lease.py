@@ -1,16 +1,21 @@
-"""One lease's life, as a pure function.
+"""The life of one lease, as a pure state machine.
 
     Starting -> Running -> Stopping -> Returning -> returned
 
-A lease only moves right, and may skip a phase. Stopping lasts until every process of the guest is
-gone; the outcome is reported then, so that the job can move on. Returning lasts until a later reading
-shows none of the guest's memory; only then are the GPUs free. The first cause to stop a lease is its
-outcome, except that a GPU's fault excuses a command's failure, whose report therefore waits for one
-reading. An event that does not fit the phase is late or repeated, and changes nothing.
+A lease only moves right, and may skip a phase. Starting lasts until every preparation step is done. Stopping
+lasts until every process of the guest is gone; the outcome is known then, so that the job can move on. Returning
+lasts until a later reading shows none of the guest's memory; only then are the GPUs free. The first cause to stop
+a lease is its outcome, except that a GPU's fault excuses a command's failure, whose outcome therefore waits for
+one reading. An event that does not fit the phase is late or repeated, and changes nothing.
 
 A killed process can wait in the kernel for ever, as on a filesystem that does not answer. It can never run again,
 so its lease is returned as soon as a reading shows nothing of it on the GPUs.
+
+An outcome is sent once every finishing step is done. `Finishing` is kept apart from the phases, so that the GPUs
+never wait for those steps.
 """
+
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,7 +26,6 @@ from sublet.contracts.leases import (
     EndReason,
     Grant,
     LeaseEnded,
-    LeaseEvent,
     LeasePhase,
     LeaseReturned,
     LeaseStarted,
@@ -30,9 +34,9 @@ from sublet.contracts.leases import (
 )
 from sublet.units import format_duration
 
-# In a grant that the node made itself. No scheduler has it.
-DIRECT_EPOCH = -1
-PULSE_EPOCH = -2
+# Who asked for a lease: the scheduler, a caller of the node's HTTP API, or the sensor.
+Kind = Literal["job", "direct", "pulse"]
+
 # A command that failed has its outcome held this long at most, for the sensor to say if the GPU was to blame.
 _BLAME_SECONDS = 1.0
 
@@ -46,6 +50,10 @@ class LeaseRules(Struct, frozen=True, kw_only=True):
     stop_grace_seconds: float
     stuck_after_seconds: float
     start_timeout_seconds: float = 60
+    # Whose jobs the node runs. None is everybody's.
+    users: tuple[str, ...] | None = None
+    # The names of the steps that must be done before a guest executes.
+    preparation: tuple[str, ...] = ("keeper",)
 
 
 class Cause(Struct, frozen=True):
@@ -60,11 +68,13 @@ class Cause(Struct, frozen=True):
 
 
 class Starting(Struct, frozen=True):
-    """The guest's first process is being contained. It has not executed."""
+    """The guest has not executed. A lease with ranks stays here after its last step, until `AllReserved`."""
+
+    waiting_for: frozenset[str]
 
 
 class Running(Struct, frozen=True):
-    # When the first process was given leave to execute.
+    # When the first process was told to execute.
     since: float
 
 
@@ -87,11 +97,12 @@ class Returning(Struct, frozen=True):
 
 class Lease(Struct, frozen=True, kw_only=True):
     grant: Grant
+    kind: Kind
     # The granted GPUs, and any that the guest strayed onto, less those seen clean since it went.
     held: frozenset[str]
     expires_at: float
     limit_at: float | None
-    phase: Starting | Running | Stopping | Returning = Starting()
+    phase: Starting | Running | Stopping | Returning
     executed: bool = False
     started_at: float | None = None
     # When an owner first asked for one of its GPUs, and how.
@@ -105,25 +116,27 @@ class Lease(Struct, frozen=True, kw_only=True):
     def id(self) -> str:
         return self.grant.lease_id
 
-    @property
-    def direct(self) -> bool:
-        return self.grant.epoch < 0
-
-    @property
-    def pulse(self) -> bool:
-        return self.grant.epoch == PULSE_EPOCH
+    def waits_only_for(self, step: str) -> bool:
+        return self.phase == Starting(frozenset({step}))
 
     @property
     def awaits_blame(self) -> bool:
         return isinstance(self.phase, Returning) and self.phase.failure is not None
 
     @property
-    def tenant(self) -> str:
-        return "a health pulse" if self.pulse else f"job {self.grant.launch.job_id}"
+    def guest_name(self) -> str:
+        return "a health pulse" if self.kind == "pulse" else f"job {self.grant.launch.job_id}"
 
     @property
     def phase_name(self) -> LeasePhase:
         return _PHASE_NAMES[type(self.phase)]
+
+
+class Finishing(Struct, frozen=True):
+    """An outcome, and the steps that must be done before it is sent."""
+
+    outcome: LeaseEnded
+    waiting_for: frozenset[str]
 
 
 _PHASE_NAMES: dict[type, LeasePhase] = {
@@ -137,10 +150,9 @@ _PHASE_NAMES: dict[type, LeasePhase] = {
 # Events.
 
 
-class Contained(Struct, frozen=True):
-    """The first process is in its containment, and waits for leave to execute."""
-
-    # Given for a lease with ranks, which is then reserved until `AllReserved`.
+class Prepared(Struct, frozen=True):
+    step: str
+    # Given with the last step of a lease that has ranks.
     rendezvous: Rendezvous | None = None
 
 
@@ -184,19 +196,18 @@ class Renewed(Struct, frozen=True):
 class Tick(Struct, frozen=True): ...
 
 
-Event = Contained | AllReserved | Executed | Exited | Stop | Gone | Blocked | SeenClean | Renewed | Tick
+Event = Prepared | AllReserved | Executed | Exited | Stop | Gone | Blocked | SeenClean | Renewed | Tick
 
 
-# Effects. Those that are messages go to the scheduler.
+# Effects. Those that are messages go to whoever asked for the lease.
 
 
-class Contain(Struct, frozen=True):
-    grant: Grant
+class Prepare(Struct, frozen=True):
+    lease_id: str
 
 
 class Execute(Struct, frozen=True):
-    grant: Grant
-    cores: tuple[int, ...] = ()
+    lease_id: str
     first_node: Rendezvous | None = None
 
 
@@ -211,39 +222,43 @@ class Kill(Struct, frozen=True):
 class HandedBack(Struct, frozen=True):
     """An owner got this lease's GPUs back."""
 
+    lease_id: str
     signal: OwnerSignal
     seconds: float
 
 
-Effect = Contain | Execute | Terminate | Kill | HandedBack | LeaseEvent
+Report = LeaseStarted | LeaseEnded | LeaseReturned
+Effect = Prepare | Execute | Terminate | Kill | HandedBack | Report
 
 
 def begin(
-    grant: Grant, rules: LeaseRules, now: Now, cores: tuple[int, ...] = ()
+    grant: Grant, kind: Kind, rules: LeaseRules, now: Now, cores: tuple[int, ...] = ()
 ) -> tuple[Lease, list[Effect]]:
     limit = grant.time_limit_seconds
-    cap = grant.duration_seconds if grant.epoch == PULSE_EPOCH else rules.max_lease_ttl_seconds
+    cap = grant.duration_seconds if kind == "pulse" else rules.max_lease_ttl_seconds
     lease = Lease(
         grant=grant,
+        kind=kind,
+        phase=Starting(frozenset(rules.preparation)),
         held=frozenset(grant.gpus),
         cores=cores,
         expires_at=now.clock + min(grant.duration_seconds, cap),
         limit_at=None if limit is None else now.clock + limit,
     )
-    return lease, [Contain(grant)]
+    return lease, [Prepare(lease.id)]
 
 
 def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease | None, list[Effect]]:
-    """The lease after this event, or None once its GPUs are returned, and what to do about it."""
+    """Return the lease after this event, or None once its GPUs are returned, and the effects to carry out."""
     match lease.phase, event:
-        case Starting(), Contained(rendezvous) if lease.grant.launch.ranks:
-            return replace(lease, rendezvous=rendezvous), []
+        case Starting(waiting_for), Prepared(done, rendezvous) if done in waiting_for:
+            if left := waiting_for - {done}:
+                return replace(lease, phase=Starting(left)), []
+            if lease.grant.launch.ranks:
+                return replace(lease, phase=Starting(left), rendezvous=rendezvous), []
+            return replace(lease, phase=Running(now.clock), executed=True), [Execute(lease.id)]
         case Starting(), AllReserved(first_node) if lease.rendezvous:
-            return replace(lease, phase=Running(now.clock), executed=True), [
-                Execute(lease.grant, lease.cores, first_node)
-            ]
-        case Starting(), Contained():
-            return replace(lease, phase=Running(now.clock), executed=True), [Execute(lease.grant)]
+            return replace(lease, phase=Running(now.clock), executed=True), [Execute(lease.id, first_node)]
         case Running() | Stopping(), Executed() if lease.executed and lease.started_at is None:
             return replace(lease, started_at=now.wall), [LeaseStarted(lease.id, now.wall)]
         case Starting() | Running(), Exited():
@@ -258,7 +273,7 @@ def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease
             return replace(lease, phase=Returning(gone_at)), [_outcome(lease, excused, now)]
         case _, Stop(cause, grace):
             return _stop(lease, cause, grace, now)
-        case Starting() | Running(), Renewed(until) if rules.renew and not lease.direct:
+        case Starting() | Running(), Renewed(until) if rules.renew and lease.kind == "job":
             until = min(until, now.clock + rules.max_lease_ttl_seconds)
             return replace(lease, expires_at=max(lease.expires_at, until)), []
         case Starting() | Running(), Tick() if expiry := _expiry(lease, rules, now):
@@ -268,17 +283,14 @@ def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease
         ):
             return _stop(lease, _slow_start(lease, rules), 0, now)
         # A pulse that will not die is a sign of its GPU's health, so it stays stuck.
-        case Stopping(killed=True, blocked_at=None) as phase, Blocked() if not lease.pulse:
+        case Stopping(killed=True, blocked_at=None) as phase, Blocked() if lease.kind != "pulse":
             return replace(lease, phase=replace(phase, blocked_at=now.clock)), []
         case Stopping(blocked_at=blocked_at) as phase, SeenClean(uuid, read_at) if (
             blocked_at is not None and read_at > blocked_at
         ):
             if held := lease.held - {uuid}:
                 return replace(lease, held=held), []
-            return None, [
-                *([] if phase.reported else [_outcome(lease, phase.cause, now)]),
-                *_returned(lease, now),
-            ]
+            return None, _returned(lease, None if phase.reported else phase.cause, now)
         case Stopping(killed=False) as phase, Tick() if now.clock >= phase.kill_at:
             return replace(lease, phase=replace(phase, kill_at=now.clock, killed=True)), [Kill(lease.id)]
         case Stopping(killed=True, reported=False) as phase, Tick() if (
@@ -288,20 +300,27 @@ def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease
             return lease, [_outcome(lease, phase.cause, now)]
         case Stopping(cause=cause, reported=False), Gone() if _excusable(lease, cause):
             return replace(lease, phase=Returning(now.clock, cause)), []
-        case Stopping() as phase, Gone():
-            effects: list[Effect] = [] if phase.reported else [_outcome(lease, phase.cause, now)]
-            if not lease.executed:
-                return None, effects + _returned(lease, now)
-            return replace(lease, phase=Returning(now.clock)), effects
+        case Stopping(cause=cause, reported=reported), Gone() if not lease.executed:
+            return None, _returned(lease, None if reported else cause, now)
+        case Stopping(cause=cause, reported=reported), Gone():
+            return replace(lease, phase=Returning(now.clock)), [] if reported else [
+                _outcome(lease, cause, now)
+            ]
         case Returning(gone_at, unreported), SeenClean(uuid, read_at) if read_at > gone_at:
             if held := lease.held - {uuid}:
                 return replace(lease, held=held), []
-            return None, [*([_outcome(lease, unreported, now)] if unreported else []), *_returned(lease, now)]
+            return None, _returned(lease, unreported, now)
         case Returning(gone_at, Cause() as failure), Tick() if now.clock >= gone_at + _BLAME_SECONDS:
             return replace(lease, phase=Returning(gone_at)), [_outcome(lease, failure, now)]
         case Returning(gone_at), Tick() if now.clock >= gone_at + rules.stuck_after_seconds:
             return replace(lease, stuck=True), []
     return lease, []
+
+
+def finish(finishing: Finishing, done: str) -> tuple[Finishing, LeaseEnded | None]:
+    """Take note that a finishing step is done. The outcome is returned once, with the last step."""
+    after = replace(finishing, waiting_for=finishing.waiting_for - {done})
+    return after, finishing.outcome if finishing.waiting_for == {done} else None
 
 
 def never_ran(lease_id: str, cause: Cause, now: Now) -> LeaseEnded:
@@ -318,11 +337,11 @@ def never_ran(lease_id: str, cause: Cause, now: Now) -> LeaseEnded:
 
 
 def _excusable(lease: Lease, cause: Cause) -> bool:
-    return (cause.status, cause.reason) == ("failed", "exited") and not lease.direct
+    return (cause.status, cause.reason) == ("failed", "exited") and lease.kind == "job"
 
 
 def _outcome(lease: Lease, cause: Cause, now: Now) -> LeaseEnded:
-    if cause.status == "preempted" and not (lease.executed or lease.direct):
+    if cause.status == "preempted" and lease.kind == "job" and not lease.executed:
         cause = Cause("failed", "refused", cause.detail)
     return replace(never_ran(lease.id, cause, now), started_at=lease.started_at)
 
@@ -342,11 +361,13 @@ def _stop(lease: Lease, cause: Cause, grace_seconds: float, now: Now) -> tuple[L
     return lease, []
 
 
-def _returned(lease: Lease, now: Now) -> list[Effect]:
+def _returned(lease: Lease, unreported: Cause | None, now: Now) -> list[Effect]:
+    effects: list[Effect] = [_outcome(lease, unreported, now)] if unreported else []
     if lease.wanted is None:
-        return [LeaseReturned(lease.id)]
+        return [*effects, LeaseReturned(lease.id)]
     since, signal = lease.wanted
-    return [LeaseReturned(lease.id, now.clock - since), HandedBack(signal, now.clock - since)]
+    seconds = now.clock - since
+    return [*effects, LeaseReturned(lease.id, seconds), HandedBack(lease.id, signal, seconds)]
 
 
 def _exit_cause(lease: Lease, exited: Exited) -> Cause:

@@ -1,14 +1,15 @@
 """Everything an executor decides: which grants to take, whom to evict, and when a claim is met.
 
-Each public method takes one event and the time, and returns what to do about it.
+An event is a method call with the time, which returns the effects to carry out. Others only read the attributes.
 """
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from sublet import __version__
+from sublet.contracts import features
 from sublet.contracts.base import Now
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import (
@@ -25,11 +26,13 @@ from sublet.contracts.leases import (
     SetBreaker,
     SetDrains,
     Start,
+    UnreadableGrant,
 )
 from sublet.contracts.owner_api import DeviceView
-from sublet.contracts.sensor_link import STALE_READING_SECONDS, Offered, Reading, StartPulse
+from sublet.contracts.sensor_link import STALE_READING_SECONDS, Reading, StartPulse
 from sublet_executor.core import devices, lease
-from sublet_executor.core.lease import Cause, Effect, Lease, LeaseRules, Stop
+from sublet_executor.core.claims import NodeClaim, NodeClaims
+from sublet_executor.core.lease import Cause, Effect, Kind, Lease, LeaseRules, Stop
 
 MAX_GRANT_AGE_SECONDS = 30.0
 # A new executor waits this long for the sensor before it tells a claim that the GPUs are empty.
@@ -38,28 +41,10 @@ FIRST_READING_SECONDS = 2.0
 _FRESH_EVENT_SECONDS = 2.0
 
 
-class NodeClaim(Struct, kw_only=True):
-    """A claim, as the node knows it."""
-
-    who: str
-    view: DeviceView
-    selection: devices.Selection
-    evicted: int = 0
-    pid: int = 0
-    # GPUs that its own process is lending for now.
-    lent: frozenset[str] = frozenset()
-
-    @property
-    def uuids(self) -> frozenset[str]:
-        return self.selection.uuids - self.lent
-
-
 class NodeState:
     def __init__(self, rules: LeaseRules, start_id: str, dev_filesystem: int, now: Now) -> None:
         self.leases: dict[str, Lease] = {}
-        self.claims: dict[str, NodeClaim] = {}
-        self.owner_seen_at: dict[str, float] = {}
-        self.offered: dict[str, Offered] = {}
+        self.claims = NodeClaims()
         # GPUs that another Sublet on this machine may be lending, each with the reason to show.
         self.withheld: dict[str, str] = {}
         self.drains: tuple[Drain, ...] = ()
@@ -82,17 +67,20 @@ class NodeState:
     def gpus(self) -> list[Gpu]:
         return [reading.gpu for reading in self._readings.values()]
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.leases or self.claims.by_id)
+
     def indices(self, uuids: Iterable[str]) -> tuple[int, ...]:
         return tuple(sorted(self._readings[uuid].gpu.index for uuid in uuids if uuid in self._readings))
 
     def shown(self, now: Now) -> Iterator[Gpu]:
-        """The latest readings, less what has since stopped being true."""
+        """Yield each GPU as last read, corrected for leases that began since and for readings gone stale."""
         for uuid, reading in self._readings.items():
             gpu = reading.gpu
-            if holder := next((it for it in self.leases.values() if uuid in it.held), None):
-                gpu = replace(
-                    gpu, lease_id=holder.id, state="leased" if gpu.state == "harvestable" else gpu.state
-                )
+            if holders := self._holders({uuid}):
+                state = "leased" if gpu.state == "harvestable" else gpu.state
+                gpu = replace(gpu, lease_id=holders[0].id, state=state)
             if not self._fresh(uuid, now) and reading.readable:
                 gpu = replace(
                     gpu,
@@ -107,40 +95,59 @@ class NodeState:
         return ExecutorStatus(
             start_id=self._start_id,
             pid=pid,
+            version=__version__,
+            features=features.KNOWN,
             node_clock=now.clock,
             lending=self._rules.lending and not self._closing,
             renews=self._rules.renew,
             max_lease_ttl_seconds=self._rules.max_lease_ttl_seconds,
             leases=tuple(
                 HeldLease(
-                    it.id, tuple(sorted(it.held)), it.phase_name, it.direct, len(it.cores), it.rendezvous
+                    it.id,
+                    tuple(sorted(it.held)),
+                    it.phase_name,
+                    it.kind != "job",
+                    len(it.cores),
+                    it.rendezvous,
                 )
                 for it in self.leases.values()
             ),
             overruled=self.overruled,
             cores=self.cores,
+            users=self._rules.users,
         )
+
+    def restore(self, unrecorded_lease_ids: Iterable[str], drains: tuple[Drain, ...]) -> None:
+        """Take over what an earlier executor saved."""
+        self._answered.update(dict.fromkeys(unrecorded_lease_ids))
+        self.drains = drains
+
+    def lend_cores(self, count: int) -> None:
+        self.cores = count
+
+    def withhold(self, reasons: dict[str, str]) -> None:
+        self.withheld = reasons
 
     # The scheduler.
 
-    def remember(self, lease_ids: Iterable[str]) -> None:
-        """Leases whose outcomes an earlier executor left to be delivered."""
-        self._answered.update(dict.fromkeys(lease_ids))
-
-    def command(self, command: LeaseCommand, now: Now) -> list[Effect]:
+    def command(self, command: LeaseCommand | UnreadableGrant, now: Now) -> list[Effect]:
         if command.epoch < self.epoch:
             return []
         self.epoch = command.epoch
         match command:
-            case Grant(lease_id=lease_id) if lease_id not in self._answered:
+            case Grant(lease_id=lease_id) | UnreadableGrant(lease_id=lease_id) if (
+                lease_id not in self._answered
+            ):
                 self._answered[lease_id] = None
+                if isinstance(command, UnreadableGrant):
+                    return [lease.never_ran(lease_id, Cause("failed", "refused", command.detail), now)]
                 if refusal := self._refusal(command, now):
                     return [lease.never_ran(lease_id, refusal, now)]
-                return self.begin(command, now)
+                return self.begin(command, "job", now)
             case Start(lease_id=lease_id):
                 return self.step(lease_id, lease.AllReserved(command.rendezvous), now)
             case SetDrains(drains=drains):
-                return self.drain(drains, now)
+                return self._drain(drains, now)
             case SetBreaker(overruled=overruled):
                 self.overruled = overruled
             case Renew(start_id=self._start_id):
@@ -155,11 +162,11 @@ class NodeState:
                 self._answered[lease_id] = now.clock + MAX_GRANT_AGE_SECONDS
         return []
 
-    def drain(self, drains: tuple[Drain, ...], now: Now) -> list[Effect]:
+    def _drain(self, drains: tuple[Drain, ...], now: Now) -> list[Effect]:
         self.drains, effects = drains, []
         for it in list(self.leases.values()):
             for drain in drains:
-                if any(map(drain.covers, self.indices(it.held))) and (drain.detach or not it.pulse):
+                if any(map(drain.covers, self.indices(it.held))) and (drain.detach or it.kind != "pulse"):
                     stop = Stop(Cause("preempted", "drained", drain.reason), self._rules.stop_grace_seconds)
                     effects += self.step(it.id, stop, now)
         return effects
@@ -167,39 +174,38 @@ class NodeState:
     def direct_grant(
         self, lease_id: str, launch: Launch, index: int | None, ttl_seconds: float | None, now: Now
     ) -> Grant | str:
-        """A grant of the node's own making, on the GPU named or the one idle longest. Or why there is none."""
+        """Make a grant for the GPU named, or the one idle longest. Returns the reason if there can be none."""
         seconds = min(ttl_seconds or math.inf, self._rules.max_lease_ttl_seconds)
         problem = f"there is no GPU {index}" if index is not None else "no GPU has been read yet"
         for gpu in sorted(self.gpus, key=lambda gpu: (-(gpu.idle_seconds or 0), gpu.index)):
             if index in (None, gpu.index):
-                grant = self._own_grant(lease.DIRECT_EPOCH, lease_id, (gpu.uuid,), launch, seconds, now)
+                grant = self._own_grant(lease_id, (gpu.uuid,), launch, seconds, now)
                 if not (refusal := self._refusal(grant, now)):
                     return grant
                 problem = refusal.detail if index is not None else f"no GPU is harvestable ({refusal.detail})"
         return problem
 
     def pulse_grant(self, asked: StartPulse, python: str, now: Now) -> Grant | str:
-        """The sensor has judged the GPUs free. All that is left to check is what it has not heard yet."""
+        """Make a pulse's grant, or return why not. The sensor has checked all but what it has not heard yet."""
         for uuid in asked.gpus:
             if self._closing or not self._fresh(uuid, now):
                 return "the node is stopping, or cannot see the GPU"
             if uuid in self.withheld:
                 return self.withheld[uuid]
-            if any(uuid in it.held for it in self.leases.values()):
+            if self._holders({uuid}):
                 return "a guest came first"
-            claimed = any(uuid in hold.uuids for hold in self.claims.values())
-            if claimed or self.owner_seen_at.get(uuid, -math.inf) >= asked.decided_at:
+            if uuid in self.claims.claimed() or self.claims.last_seen(uuid) >= asked.decided_at:
                 return "the owner came first"
         # The process ends itself when a step hangs. This is for one that is stuck too deep for that.
         seconds = 2 * asked.timeout_seconds + 3 * len(asked.gpus) * (asked.runs + len(asked.gpus))
         launch = Launch(job_id="pulse", attempt=1, user="", command=asked.command(python))
-        return self._own_grant(lease.PULSE_EPOCH, asked.lease_id, asked.gpus, launch, seconds, now)
+        return self._own_grant(asked.lease_id, asked.gpus, launch, seconds, now)
 
     def _own_grant(
-        self, epoch: int, lease_id: str, gpus: tuple[str, ...], launch: Launch, seconds: float, now: Now
+        self, lease_id: str, gpus: tuple[str, ...], launch: Launch, seconds: float, now: Now
     ) -> Grant:
         return Grant(
-            epoch,
+            self.epoch,
             lease_id=lease_id,
             gpus=gpus,
             launch=launch,
@@ -209,9 +215,9 @@ class NodeState:
             time_limit_seconds=seconds,
         )
 
-    def begin(self, grant: Grant, now: Now) -> list[Effect]:
+    def begin(self, grant: Grant, kind: Kind, now: Now) -> list[Effect]:
         cores = self._free_cores()[: _cores_for(grant)] if grant.launch.ranks else ()
-        self.leases[grant.lease_id], effects = lease.begin(grant, self._rules, now, cores)
+        self.leases[grant.lease_id], effects = lease.begin(grant, kind, self._rules, now, cores)
         return effects
 
     def _free_cores(self) -> tuple[int, ...]:
@@ -229,6 +235,8 @@ class NodeState:
         problem = None
         if not self._rules.lending or self._closing:
             problem = "the node is not lending"
+        elif self._rules.users is not None and grant.launch.user not in self._rules.users:
+            problem = f"the node does not run jobs of {grant.launch.user}"
         elif not 0 <= now.clock - grant.node_clock <= MAX_GRANT_AGE_SECONDS:
             problem = "the grant arrived too late"
         elif not grant.gpus or len(set(grant.gpus)) != len(grant.gpus):
@@ -244,18 +252,18 @@ class NodeState:
         if reading is None:
             return f"there is no fresh reading of {uuid}"
         gpu = reading.gpu
-        if any(uuid in other.held for other in self.leases.values()) or reading.guests:
+        if self._holders({uuid}) or reading.guests:
             return f"GPU {gpu.index} has a guest"
         if any(drain.covers(gpu.index) for drain in self.drains):
             return f"GPU {gpu.index} is drained"
-        if any(uuid in hold.uuids for hold in self.claims.values()):
+        if uuid in self.claims.claimed():
             return f"GPU {gpu.index} is claimed"
         if uuid in self.withheld:
             return f"GPU {gpu.index}: {self.withheld[uuid]}"
         if gpu.lendable_in_seconds != 0:
             return f"GPU {gpu.index}: {gpu.reason}"
         # What came before an offer is for the sensor to weigh: it knows whose processes are there.
-        seen_at, offer = self.owner_seen_at.get(uuid, -math.inf), self.offered.get(uuid)
+        seen_at, offer = self.claims.last_seen(uuid), self.claims.offered.get(uuid)
         if now.clock - seen_at < self._rules.idle_window_seconds and not (offer and seen_at <= offer.since):
             return f"the owner of GPU {gpu.index} was just there"
         return None
@@ -272,11 +280,17 @@ class NodeState:
             self.leases[lease_id] = after
         return effects
 
+    def _holders(self, uuids: Collection[str]) -> list[Lease]:
+        return [it for it in self.leases.values() if not it.held.isdisjoint(uuids)]
+
+    def _stop(self, leases: Iterable[Lease], stop: Stop, now: Now) -> list[Effect]:
+        return [effect for it in list(leases) for effect in self.step(it.id, stop, now)]
+
     def tick(self, now: Now) -> list[Effect]:
         effects = []
         for it in list(self.leases.values()):
             if not all(self._fresh(uuid, now) for uuid in it.grant.gpus):
-                effects += self.step(it.id, _blind("its readings stopped"), now)
+                effects += self.step(it.id, _unreadable("its readings stopped"), now)
             effects += self.step(it.id, lease.Tick(), now)
         self._answered = {
             lease_id: until
@@ -286,16 +300,14 @@ class NodeState:
         return effects
 
     def evict_all(self, why: str, now: Now) -> list[Effect]:
-        """For a node that could not tell if an owner had come."""
-        stop = Stop(Cause("preempted", "executor_stalled", why))
-        return [effect for it in list(self.leases) for effect in self.step(it, stop, now)]
+        """Kill every guest, because the node cannot tell whether an owner has come."""
+        return self._stop(self.leases.values(), Stop(Cause("preempted", "executor_stalled", why)), now)
 
     def close(self, now: Now) -> list[Effect]:
         """Take no more grants, and stop every guest."""
         self._closing = True
         cause = Cause("preempted", "node_stopping", "Sublet was stopped on the node")
-        stop = Stop(cause, self._rules.stop_grace_seconds)
-        return [effect for it in list(self.leases) for effect in self.step(it, stop, now)]
+        return self._stop(self.leases.values(), Stop(cause, self._rules.stop_grace_seconds), now)
 
     # The sensor.
 
@@ -315,15 +327,15 @@ class NodeState:
             )
         if fault := reading.gpu.health.quarantine:
             cause = Cause("preempted", "quarantined", f"GPU {index} was quarantined ({fault.text})")
-            for lease_id in [it.id for it in self.leases.values() if uuid in it.held and not it.pulse]:
-                effects += self.step(lease_id, Stop(cause, self._rules.stop_grace_seconds), now)
+            guests = [it for it in self._holders({uuid}) if it.kind != "pulse"]
+            effects += self._stop(guests, Stop(cause, self._rules.stop_grace_seconds), now)
         for it in list(self.leases.values()):
             if it.id in reading.guests and uuid not in it.grant.gpus:
                 self.leases[it.id] = replace(it, held=it.held | {uuid})
                 detail = f"it used GPU {index}, which is not in its lease; keep to CUDA_VISIBLE_DEVICES"
                 effects += self.step(it.id, Stop(Cause("failed", "wrong_gpu", detail)), now)
             elif uuid in it.held and not reading.readable:
-                effects += self.step(it.id, _blind(reading.gpu.reason), now)
+                effects += self.step(it.id, _unreadable(reading.gpu.reason), now)
             elif it.awaits_blame and not (reading.checked or it.wanted):
                 continue
             elif uuid in it.held and it.id not in reading.guests and not reading.residue:
@@ -345,76 +357,46 @@ class NodeState:
             for uuid, other in self._readings.items()
             if other is reading or (other.gpu.index != reading.gpu.index and other.gpu.index < self.gpu_count)
         }
-        return [effect for hold in self.claims.values() for effect in self._enforce(hold, now)]
+        return [effect for claim in self.claims.by_id.values() for effect in self._enforce(claim, now)]
 
     # The owners.
 
     def claim(self, claim_id: str, who: str, view: DeviceView, now: Now, pid: int = 0) -> list[Effect]:
-        if claim_id in self.claims:
+        if claim_id in self.claims.by_id:
             return []
-        hold = self.claims[claim_id] = NodeClaim(
-            who=who, pid=pid, view=view, selection=devices.Selection(frozenset())
-        )
-        return self._enforce(hold, now)
+        claim = self.claims.by_id[claim_id] = NodeClaim(who, view, pid)
+        return self._enforce(claim, now)
 
-    def claim_ended(self, claim_id: str, now: Now) -> None:
-        if hold := self.claims.pop(claim_id, None):
-            self.owner_seen_at.update(dict.fromkeys(hold.uuids, now.clock))
-
-    def offer(self, view: DeviceView, uid: int, lineage: Collection[int], now: Now) -> frozenset[str] | str:
-        """Lend GPUs for a pause, setting aside the claims of that process and its ancestors. Or why not."""
-        uuids, doubt = devices.seen_by(view, self.gpus, self.gpu_count, self._dev_filesystem)
-        if doubt:
-            return f"cannot tell which GPUs are meant: {doubt.partition(': ')[2]}"
-        uuids -= self.offered.keys()
-        own = [hold for hold in self.claims.values() if hold.pid in lineage]
-        for uuid in uuids:
-            self.offered[uuid] = Offered(uid, now.clock, any(uuid in hold.uuids for hold in own))
-        for hold in own:
-            hold.lent |= uuids
-        return uuids
+    def select(self, view: DeviceView) -> devices.Selection:
+        return devices.seen_by(view, self.gpus, self.gpu_count, self._dev_filesystem)
 
     def offer_ended(self, uuids: frozenset[str], now: Now) -> list[Effect]:
-        for uuid in uuids:
-            del self.offered[uuid]
-            self.owner_seen_at[uuid] = now.clock
-        for hold in self.claims.values():
-            hold.lent -= uuids
+        self.claims.end_offer(uuids, now.clock)
         return self._evict(uuids, "claim", "the owner returned: its pause is over", now)
 
     def is_met(self, claim_id: str, now: Now) -> bool:
-        """Whether the owner may go ahead."""
-        uuids = self.claims[claim_id].selection.uuids
-        return all(it.held.isdisjoint(uuids) for it in self.leases.values()) and not self.still_held(
-            claim_id, now
+        """Whether the claim's owner may go ahead."""
+        return not (
+            self._holders(self.claims.by_id[claim_id].selection.uuids) or self.still_held(claim_id, now)
         )
-
-    def caution(self, hold: NodeClaim) -> str | None:
-        """What an owner should know before starting on these GPUs."""
-        unfit = (
-            f"GPU {gpu.index} is quarantined ({fault.text})"
-            for gpu in self.gpus
-            if (fault := gpu.health.quarantine) and gpu.uuid in hold.selection.uuids
-        )
-        return "; ".join(filter(None, (hold.selection.doubt, *unfit))) or None
 
     def still_held(self, claim_id: str, now: Now) -> list[str]:
-        """What stands between a claim and its GPUs, in words."""
+        """Say what stands between a claim and its GPUs."""
         starting = now.clock - self._began < FIRST_READING_SECONDS
         if starting and (not self._readings or len(self._readings) < self.gpu_count):
             return ["the node has only just started"]
         held = []
-        for uuid in self.claims[claim_id].selection.uuids:
+        for uuid in self.claims.by_id[claim_id].selection.uuids:
             reading = self._fresh(uuid, now)
-            holders = [it for it in self.leases.values() if uuid in it.held]
+            holders = self._holders({uuid})
             name = f"GPU {self._readings[uuid].gpu.index}"
             for it in holders:
                 if it.phase_name != "returning":
-                    held.append(f"{name} still has processes of {it.tenant}")
+                    held.append(f"{name} still has processes of {it.guest_name}")
                 elif reading and reading.readable:
-                    held.append(f"{name} still has memory of {it.tenant}")
+                    held.append(f"{name} still has memory of {it.guest_name}")
                 else:
-                    held.append(f"{name} cannot be read, so it may still have memory of {it.tenant}")
+                    held.append(f"{name} cannot be read, so it may still have memory of {it.guest_name}")
             if reading and reading.guests and not holders:
                 held.append(f"{name} still has memory of an earlier guest")
         return sorted(held)
@@ -422,25 +404,18 @@ class NodeState:
     def training(self, names: Sequence[int | str], age_seconds: float, now: Now) -> list[Effect]:
         if age_seconds > max(self._rules.idle_window_seconds, _FRESH_EVENT_SECONDS):
             return []
-        uuids, at = devices.named_in_event(names, self.gpus), now.clock - age_seconds
-        for uuid in uuids:
-            self.owner_seen_at[uuid] = max(at, self.owner_seen_at.get(uuid, at))
+        uuids = devices.named_in_event(names, self.gpus)
+        self.claims.saw_owner(uuids, now.clock - age_seconds)
         return self._evict(uuids, "training", "the owner returned: training resumed", now)
 
-    def _enforce(self, hold: NodeClaim, now: Now) -> list[Effect]:
-        hold.selection = devices.seen_by(hold.view, self.gpus, self.gpu_count, self._dev_filesystem)
-        uuids = hold.uuids
-        hold.evicted += sum(
-            it.phase_name in ("starting", "running") and not it.held.isdisjoint(uuids)
-            for it in self.leases.values()
-        )
-        return self._evict(uuids, "claim", f"the owner returned: claimed by {hold.who}", now)
+    def _enforce(self, claim: NodeClaim, now: Now) -> list[Effect]:
+        claim.selection = self.select(claim.view)
+        claim.evicted += sum(it.phase_name in ("starting", "running") for it in self._holders(claim.uuids))
+        return self._evict(claim.uuids, "claim", f"the owner returned: claimed by {claim.who}", now)
 
-    def _evict(self, uuids: Iterable[str], signal: OwnerSignal, detail: str, now: Now) -> list[Effect]:
+    def _evict(self, uuids: Collection[str], signal: OwnerSignal, detail: str, now: Now) -> list[Effect]:
         cause = Cause("preempted", "owner_resumed", detail, owner_signal=signal)
-        stop = Stop(cause, self._rules.evict_grace_seconds)
-        hit = [it.id for it in self.leases.values() if not it.held.isdisjoint(uuids)]
-        return [effect for lease_id in hit for effect in self.step(lease_id, stop, now)]
+        return self._stop(self._holders(uuids), Stop(cause, self._rules.evict_grace_seconds), now)
 
 
 def _cores_for(grant: Grant) -> int:
@@ -448,5 +423,5 @@ def _cores_for(grant: Grant) -> int:
     return len(ranks.own) * ranks.threads if ranks else 0
 
 
-def _blind(why: str) -> Stop:
+def _unreadable(why: str) -> Stop:
     return Stop(Cause("preempted", "gpu_unreadable", f"the node could no longer see the GPU: {why}"))

@@ -1,18 +1,15 @@
-"""Whose jobs this node runs, and as whom. A setting that would not be safe stops the node from starting."""
-
-from __future__ import annotations
+"""Whose jobs this node runs, as whom, and in which runtimes. An unsafe setting stops the node from starting."""
 
 import os
 import pwd
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from sublet.config.schema import Config
 from sublet.errors import SubletError
-from sublet_executor.guests.bubblewrap import Sandbox
-
-if TYPE_CHECKING:
-    from sublet.config.schema import Config
+from sublet_executor.keeper.runtimes.process import Runtime
+from sublet_executor.keeper.runtimes.registry import RUNTIMES
 
 
 class Account(NamedTuple):
@@ -24,7 +21,7 @@ class Account(NamedTuple):
 
 
 def _account(setting: str, name: str) -> Account | None:
-    """None for the node's own."""
+    """Look up an account for guests. Returns None if it is the node's own."""
     try:
         found = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except (KeyError, ValueError, OverflowError):
@@ -47,7 +44,7 @@ class GuestAccounts:
     def __init__(self, config: Config, personal: bool, on_a_bus: bool, secret_files: Sequence[str]) -> None:
         # Whose jobs are run. None is everybody's.
         self.users: tuple[str, ...] | None = config.node.users
-        self.sandbox: Sandbox | None = None
+        self.runtimes: list[Runtime] = []
         self._shared: Account | None = None
         self._own: dict[str, Account | None] = {}
         if not config.harvest.allow_exec:
@@ -59,10 +56,11 @@ class GuestAccounts:
         if self._own and not config.guest_user:
             self.users = tuple(user for user in self._own if self.users is None or user in self.users)
         if not personal:
-            self._insist_on_safety(config, secret_files)
-        if config.guests.sandbox:
-            anyone = self._shared or next(iter(self._own.values()), None)
-            self.sandbox = Sandbox(config, secret_files, (anyone.uid, anyone.gid) if anyone else None)
+            self._check_safety(config, secret_files)
+        anyone = self._shared or next(iter(self._own.values()), None)
+        for kind in RUNTIMES.values():
+            if runtime := kind.set_up(config, secret_files, (anyone.uid, anyone.gid) if anyone else None):
+                self.runtimes.append(runtime)
 
     @property
     def guest_uids(self) -> set[int]:
@@ -74,7 +72,7 @@ class GuestAccounts:
     def account_of(self, user: str) -> Account | None:
         return self._own.get(user, self._shared)
 
-    def _insist_on_safety(self, config: Config, secret_files: Sequence[str]) -> None:
+    def _check_safety(self, config: Config, secret_files: Sequence[str]) -> None:
         if os.geteuid() == 0 and not (config.guest_user or self._own):
             raise SubletError(
                 "a node that runs as root lends only under other accounts; "

@@ -1,26 +1,25 @@
-"""The orders for a guest's first process: its variables, its folder, its account and its confinement."""
+"""Makes the launch plan for a guest's first process: its variables, folder, account, limits and runtime."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from sublet import simulated
-from sublet.contracts.gpus import Gpu
-from sublet.contracts.leases import Grant
+from sublet.config.schema import Config
+from sublet.contracts.layouts import Rendezvous
 from sublet.host import paths
 from sublet_executor.core import devices
-from sublet_executor.core.lease import PULSE_EPOCH, Execute
+from sublet_executor.core.lease import Lease
+from sublet_executor.core.node import NodeState
 from sublet_executor.guests import leftovers, ranks
 from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.resource_limits import Enforcement, LeaseLimits, ResourceLimits
+from sublet_executor.keeper.runtimes.process import ProcessRuntime, Runtime
 
 if TYPE_CHECKING:
-    from sublet.config.schema import Config
-
-from typing import NamedTuple
+    from sublet_executor.keeper.protocol import LaunchPlan
 
 _CREDENTIALS = (
     "NATS_",
@@ -32,10 +31,20 @@ _MINIMAL = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "SUBLET_STATE")
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
+class Folders(NamedTuple):
+    checkpoint: str | None = None
+    temporary: str | None = None
+    # The folders that hold other leases' folders.
+    others: tuple[str, ...] = ()
+
+
 class LaunchPlanner:
-    def __init__(self, config: Config, personal: bool, policy: GuestAccounts, caps: ResourceLimits) -> None:
+    def __init__(
+        self, config: Config, personal: bool, node: NodeState, accounts: GuestAccounts, caps: ResourceLimits
+    ) -> None:
         self._config = config
-        self._policy = policy
+        self._node = node
+        self._accounts = accounts
         self._caps = caps
         self._mark = {leftovers.MARKER: leftovers.mark(config.node.directory)}
         settings = tuple(f"SUBLET_{name.upper()}" for name in config.__struct_fields__)
@@ -50,39 +59,34 @@ class LaunchPlanner:
         self._indices_safe = not (config.node.simulate and os.path.exists("/dev/nvidiactl"))
         self._default_cwd = os.getcwd() if personal else None
 
-    def limits(self, grant: Grant, gpus: Sequence[Gpu]) -> LeaseLimits:
-        if grant.epoch == PULSE_EPOCH:
-            return LeaseLimits(0, 0, 0)
-        return self._caps.limits(grant.launch, len(grant.gpus), len(gpus))
+    def enforcement(self, lease: Lease, cgroup: Path | None) -> Enforcement:
+        grant = lease.grant
+        limits = LeaseLimits(0, 0, 0)
+        if lease.kind != "pulse":
+            limits = self._caps.limits(grant.launch, len(grant.gpus), len(self._node.gpus))
+        return self._caps.enforce(limits, cgroup, min(self._node.indices(grant.gpus), default=0))
 
-    def enforcement(self, grant: Grant, gpus: Sequence[Gpu], cgroup: Path | None) -> Enforcement:
-        return self._caps.enforce(
-            self.limits(grant, gpus), cgroup, min(gpu.index for gpu in gpus if gpu.uuid in grant.gpus)
-        )
-
-    def orders(
+    def plan(
         self,
-        start: Execute,
-        gpus: Sequence[Gpu],
-        gpu_count: int,
-        cgroup: Path | None,
+        lease: Lease,
+        first_node: Rendezvous | None,
+        caps: Enforcement,
         traceparent: str,
         folders: Folders,
-    ) -> dict[str, object]:
-        """As `sublet_executor.keeper.exec_guest` reads them. A pulse is Sublet's own code, and runs as the node does."""
-        grant = start.grant
-        launch, pulse = grant.launch, grant.epoch == PULSE_EPOCH
-        sandbox = None if pulse else self._policy.sandbox
-        account = None if pulse else self._policy.account_of(launch.user)
-        enforcement = self.enforcement(grant, gpus, cgroup)
-        visible = self._device_names(grant, gpus, gpu_count)
-        described = mpi = None
-        if launch.ranks and start.first_node:
-            described = ranks.describe(
-                launch.ranks, visible, start.cores, self._caps.cpus_of, start.first_node
-            )
+    ) -> LaunchPlan:
+        """Make a lease's plan. A pulse is Sublet's own code, and runs as the node does."""
+        launch, pulse = lease.grant.launch, lease.kind == "pulse"
+        runtime = (
+            ProcessRuntime() if pulse else next(it for it in self._accounts.runtimes if it.accepts(launch))
+        )
+        account = None if pulse else self._accounts.account_of(launch.user)
+        allowlist = None if pulse else self._config.guests.allow_commands
+        visible = self._device_names(lease, runtime)
+        own_ranks = mpi = None
+        if launch.ranks and first_node:
+            own_ranks = ranks.describe(launch.ranks, visible, lease.cores, self._caps.cpus_of, first_node)
             if launch.ranks.mpi and folders.temporary:
-                mpi = ranks.under_mpi(launch.ranks, described, start.first_node, folders.temporary)
+                mpi = ranks.plan_mpi(launch.ranks, own_ranks, first_node, folders.temporary)
         env = {
             **self._base,
             **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
@@ -95,48 +99,32 @@ class LaunchPlanner:
             **({"SUBLET_CHECKPOINT_DIR": folders.checkpoint} if folders.checkpoint else {}),
             **self._mark,
         }
-        allowed = None if pulse else self._config.guests.allow_commands
+        gpus = [gpu for gpu in self._node.gpus if gpu.uuid in lease.grant.gpus]
+        own_folders = [folder for folder in (folders.checkpoint, folders.temporary) if folder]
         return {
             "command": list(launch.command),
             "cwd": launch.cwd or self._default_cwd,
             "env": env,
+            "mark": self._mark,
+            "allowlist": None if allowlist is None else list(allowlist),
+            "job_variables": list(launch.env),
             "node_path": self._base["PATH"],
-            "asked_for": list(launch.env),
-            "allow": None if allowed is None else list(allowed),
-            "account": account and (account.uid, account.gid, account.groups),
+            "account": (account.uid, account.gid, account.groups) if account else None,
             # A pulse that waited for the CPU would look like a GPU that stalls.
-            "gives_way": not pulse,
-            "writes": enforcement.writes,
-            "cores": self._caps.cpus_of(start.cores) if start.cores else enforcement.cores,
-            "ranks": described,
+            "low_priority": not pulse,
+            "cgroup_writes": caps.writes,
+            "cores": self._caps.cpus_of(lease.cores) if lease.cores else caps.cores,
+            "ranks": own_ranks,
             "mpi": mpi,
-            "sandbox": sandbox
-            and {
-                "program": sandbox.program,
-                "mounts": sandbox.mounts(launch.user),
-                "users_folders": sandbox.own_folders(launch.user),
-                "read_only": sandbox.read_only(),
-                "hidden": [*sandbox.hidden, *((folder, True) for folder in folders.others)],
-                "own": [folder for folder in (folders.checkpoint, folders.temporary) if folder],
-                "devices": sandbox.devices([gpu for gpu in gpus if gpu.uuid in grant.gpus]),
-                "sets_argv0": sandbox.sets_argv0,
-                "env": self._mark,
-            },
+            "runtime": runtime.name,
+            "runtime_options": runtime.options(launch, gpus, own_folders, folders.others),
         }
 
-    def _device_names(self, grant: Grant, gpus: Sequence[Gpu], gpu_count: int) -> Sequence[str]:
+    def _device_names(self, lease: Lease, runtime: Runtime) -> list[str]:
+        grant, gpus = lease.grant, self._node.gpus
         by_index = (grant.launch.pin or self._config.harvest.pin) == "index"
-        if not (by_index and self._indices_safe and devices.all_identified(gpus, gpu_count)):
-            return grant.gpus
-        # In the sandbox CUDA finds only the leased GPUs, and numbers those.
-        seen = [gpu for gpu in gpus if gpu.uuid in grant.gpus] if self._policy.sandbox else gpus
+        if not (by_index and self._indices_safe and devices.all_identified(gpus, self._node.gpu_count)):
+            return list(grant.gpus)
+        seen = [gpu for gpu in gpus if gpu.uuid in grant.gpus] if runtime.hides_other_gpus else gpus
         order = [gpu.uuid for gpu in devices.in_pci_order(seen)]
         return [str(order.index(uuid)) for uuid in grant.gpus]
-
-
-class Folders(NamedTuple):
-    """A lease's own, and the folders that hold other leases'."""
-
-    checkpoint: str | None = None
-    temporary: str | None = None
-    others: tuple[str, ...] = ()

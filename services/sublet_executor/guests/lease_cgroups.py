@@ -16,7 +16,7 @@ def name_for(node_dir: str) -> str:
 
 
 def create(node_dir: str) -> Path | None:
-    """This node's cgroup. None without delegation, or on a kernel that lacks `cgroup.kill` (before 5.14)."""
+    """Make this node's cgroup. Returns None without delegation, or on a kernel that lacks `cgroup.kill` (before 5.14)."""
     own = own_cgroup()
     if own is None or not os.access(own / "cgroup.procs", os.W_OK):
         return None

@@ -1,4 +1,4 @@
-"""Guests that survived because their executor and their keeper were killed together."""
+"""Finds and kills guests that survived because their executor and their keeper were killed together."""
 
 import logging
 import os
@@ -15,11 +15,11 @@ from sublet_executor.guests import lease_cgroups
 log = logging.getLogger(__name__)
 
 MARKER = "SUBLET_GUEST_OF"
-_PATIENCE_SECONDS = 2.0
+_KILL_SECONDS = 2.0
 
 
 class CgroupNote(Versioned, frozen=True):
-    """The next executor may be born in another cgroup, and must still find this one's."""
+    """Where this executor made its cgroup. The next may be born in another, and must still find it."""
 
     # The cgroup in which the node's own was made.
     parent: str | None
@@ -31,18 +31,18 @@ def note_file(node_dir: str) -> StateFile[CgroupNote]:
 
 
 def mark(node_dir: str) -> str:
-    """The key tells this node from one in a container that has the same path."""
+    """Return the value that marks this node's guests. The key sets apart a container's node with the same path."""
     return f"{node_dir}:{markers.key(node_dir)}"
 
 
 def _kill_marked(node_dir: str) -> int:
-    """Without a cgroup, the mark in a guest's environment is all that is left to know it by."""
+    """Kill and count the processes with this node's mark. Without a cgroup, nothing else identifies a guest."""
     entry = os.fsencode(f"{MARKER}={mark(node_dir)}")
-    own_line = {os.getpid(), *processes.ancestors(os.getpid())}
+    spared = {os.getpid(), *processes.ancestors(os.getpid())}
     found = 0
     for pid in processes.all_pids():
         with processes.Handle(pid) as handle:
-            if pid not in own_line and entry in processes.read(f"/proc/{pid}/environ").split(b"\0"):
+            if pid not in spared and entry in processes.read(f"/proc/{pid}/environ").split(b"\0"):
                 handle.signal(signal.SIGSTOP)
                 processes.signal_descendants(pid, signal.SIGKILL)
                 handle.signal(signal.SIGKILL)
@@ -51,10 +51,10 @@ def _kill_marked(node_dir: str) -> int:
 
 
 def clear(node_dir: str, note: CgroupNote | None) -> None:
-    """Kill them, before anything is lent. One that will not die keeps its GPU busy, as an owner would."""
+    """Kill an earlier executor's guests, before anything is lent. One that will not die counts as an owner."""
     parents = (cgroups.own_cgroup(), note.parent if note else None)
     old = {Path(parent, lease_cgroups.name_for(node_dir)) for parent in parents if parent}
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:
         occupied = list(filter(lease_cgroups.populated, old))
         for cgroup in occupied:

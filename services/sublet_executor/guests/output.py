@@ -26,6 +26,7 @@ _MAX_GATHER_SECONDS = 2.0
 class Output:
     def __init__(self, attempt: int, cap_bytes: int, on_data: Callable[[], None]) -> None:
         self.finished = False
+        self._on_all_stored: Callable[[], None] = lambda: None
         self._attempt = attempt
         self._on_data = on_data
         self._loop = asyncio.get_running_loop()
@@ -42,7 +43,7 @@ class Output:
 
     @classmethod
     def kept_by(cls, keep: Callable[[LogChunk], None], cap_bytes: int) -> "Output":
-        """For output that stays on the node."""
+        """Make an output that stays on the node, and passes each chunk to `keep`."""
 
         def on_data() -> None:
             while chunk := output.next_chunk():
@@ -53,15 +54,19 @@ class Output:
         return output
 
     def open_pipe(self, stream: OutputStream) -> int:
-        """Returns the end for the guest, which the caller closes."""
+        """Make a pipe, and return the guest's end, which the caller closes."""
         ours, theirs = os.pipe()
         os.set_blocking(ours, False)
         self._pipes[ours] = stream
         self._listen(ours)
         return theirs
 
-    def finish(self) -> int:
-        """Take what is left in the pipes, and count the chunks. Nothing more will be added."""
+    @property
+    def chunk_count(self) -> int:
+        return self._sent + (self._sending is not None) + len(self._queued)
+
+    def finish(self, on_all_stored: Callable[[], None]) -> None:
+        """Take what is left in the pipes. Nothing more will be added."""
         for pipe in list(self._pipes):
             self._read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
             self._close(pipe)
@@ -69,17 +74,15 @@ class Output:
             self.note(f"{format_size(dropped)} of output was dropped here")
         self._queued.extend((stream, bytearray(data)) for stream, data in self._tail.items())
         self._tail = {}
-        self.finished = True
+        self.finished, self._on_all_stored = True, on_all_stored
+        if self._sent == self.chunk_count:
+            on_all_stored()
         self._on_data()
-        return self._sent + (self._sending is not None) + len(self._queued)
 
     def next_chunk(self) -> LogChunk | None:
-        """The same chunk each time, until `stored` is called."""
-        if (
-            self._sending is None
-            and self._queued
-            and (self.finished or not self._gathering or len(self._queued) > 2)
-        ):
+        """Return the chunk to store. It is the same each time, until `stored` is called."""
+        due = self.finished or not self._gathering or len(self._queued) > 2
+        if self._sending is None and self._queued and due:
             stream, data = self._queued.popleft()
             self._sending = LogChunk(self._attempt, self._sent, stream, bytes(data))
         return self._sending
@@ -87,11 +90,12 @@ class Output:
     def stored(self) -> None:
         self._sending = None
         self._sent += 1
-        if not self._gathering:
+        if self.finished and not self._queued:
+            self._on_all_stored()
+        elif not self._gathering:
             self._gathering = True
-            self._loop.call_later(
-                min(self._sent * _GATHER_SECONDS_PER_CHUNK, _MAX_GATHER_SECONDS), self._gathered
-            )
+            seconds = min(self._sent * _GATHER_SECONDS_PER_CHUNK, _MAX_GATHER_SECONDS)
+            self._loop.call_later(seconds, self._gathered)
 
     def _gathered(self) -> None:
         self._gathering = False
@@ -109,7 +113,7 @@ class Output:
             self._close(pipe)
 
     def _read(self, pipe: int, size: int) -> bool:
-        """False at the end of the pipe."""
+        """Read once. Returns False at the end of the pipe."""
         try:
             data = os.read(pipe, size)
         except BlockingIOError:

@@ -1,12 +1,17 @@
 """What each rank of a lease is told, and the commands that put MPI's ranks in their leases."""
 
+from __future__ import annotations
+
 import os
 import shlex
 import socket
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sublet.contracts.layouts import Ranks, Rendezvous
+
+if TYPE_CHECKING:
+    from sublet_executor.keeper.protocol import MpiPlan, Rank
 
 # mpirun runs this in place of ssh. The guest's first process passes the command on to that node's lease.
 _AGENT = 'host=$1; shift; printf %s "$*" > "$TMPDIR/draft-$host" && mv "$TMPDIR/draft-$host" "$TMPDIR/$host"'
@@ -19,7 +24,7 @@ _ON_EACH_RANK = ("/bin/sh", "-c", _RANK_SCRIPT, "rank")
 
 
 def rendezvous(address: str) -> Rendezvous:
-    """Two ports that are free just now."""
+    """Find two ports that are free just now."""
     with socket.socket() as first, socket.socket() as second:
         for sock in (first, second):
             sock.bind(("", 0))
@@ -32,9 +37,10 @@ def describe(
     cores: Sequence[int],
     cpus_of: Callable[[Iterable[int]], list[int]],
     first_node: Rendezvous,
-) -> list[dict[str, Any]]:
-    """Each rank's variables and CPUs. Those with GPUs come first."""
-    each, found = ranks.gpus_per_rank, []
+) -> list[Rank]:
+    """List each rank's variables and CPUs. Ranks with GPUs come first."""
+    each = ranks.gpus_per_rank
+    found: list[Rank] = []
     in_use = devices[: each * sum(rank < ranks.gpu_ranks for rank in ranks.own)]
     for local, rank in enumerate(ranks.own):
         env = {
@@ -55,10 +61,8 @@ def describe(
     return found
 
 
-def under_mpi(
-    ranks: Ranks, described: Sequence[dict[str, Any]], first_node: Rendezvous, folder: str
-) -> dict[str, Any]:
-    """For Open MPI. `folder` is the lease's own, and starts empty."""
+def plan_mpi(ranks: Ranks, described: Sequence[Rank], first_node: Rendezvous, folder: str) -> MpiPlan:
+    """Plan how Open MPI starts the ranks. `folder` is the lease's own, and starts empty."""
     cases = []
     for it in described:
         variables = shlex.join(map("=".join, it["env"].items()))

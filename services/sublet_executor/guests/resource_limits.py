@@ -4,20 +4,16 @@ The kernel enforces each where a cgroup can: v2 if the controller is delegated, 
 guest is pinned to some cores, and its keeper counts its memory and processes twice a second.
 """
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from sublet.config.schema import Guests
 from sublet.contracts.leases import Launch
 from sublet.host import cgroups, processes
-
-if TYPE_CHECKING:
-    from sublet.config.schema import Guests
 
 CONTROLLERS = ("cpu", "memory", "pids")
 _DEFAULT_PROCESSES = 4096
@@ -25,7 +21,7 @@ _PERIOD_MICROSECONDS = 100_000
 
 
 class LeaseLimits(NamedTuple):
-    """Zero is no cap."""
+    """A lease's caps. Zero is no cap."""
 
     cpus: float
     memory_bytes: int
@@ -33,6 +29,7 @@ class LeaseLimits(NamedTuple):
 
 
 class Enforcement(NamedTuple):
+    limits: LeaseLimits
     # Files for the guest's first process to write, in order, making their folders as needed.
     writes: list[tuple[str, str]]
     cores: list[int]
@@ -52,7 +49,7 @@ def _version_1() -> dict[str, Path]:
 
 
 def lacking() -> list[str]:
-    """The controllers that this process has no use of."""
+    """List the controllers that this process may not use."""
     own = cgroups.own_cgroup()
     usable = (_words(own / "cgroup.controllers") if own else set()) | _version_1().keys()
     return [name for name in CONTROLLERS if name not in usable]
@@ -91,7 +88,7 @@ class ResourceLimits:
         self._memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def per_gpu(self, gpu_count: int) -> LeaseLimits:
-        """On a fleet, guests together get half the host by default."""
+        """Return the caps that come with one GPU. On a fleet, guests together get half the host by default."""
         guests, share = self._guests, 0 if self._personal else 0.5 / max(gpu_count, 1)
         return LeaseLimits(
             math.ceil(len(self._cores) * share) if guests.cpus_per_gpu is None else guests.cpus_per_gpu,
@@ -104,15 +101,15 @@ class ResourceLimits:
         return len(self._cores)
 
     def lent_cores(self, gpu_count: int) -> int:
-        """Unless `node.cores` says, those that come with the GPUs."""
+        """Count the cores that come with all the GPUs. This is the default for `node.cores`."""
         return min(math.ceil(self.per_gpu(gpu_count).cpus * gpu_count) or len(self._cores), len(self._cores))
 
     def cpus_of(self, lent: Iterable[int]) -> list[int]:
-        """Cores are lent from the last down, since the first take more of the host's own work."""
+        """Map lent cores to CPUs, from the last down, since the first CPUs take more of the host's own work."""
         return sorted({self._cores[-1 - core % len(self._cores)] for core in lent})
 
     def limits(self, launch: Launch, gpus: int, gpu_count: int) -> LeaseLimits:
-        """A job may ask for less than comes with its GPUs, and never gets more."""
+        """Return a lease's caps. A job may ask for less than comes with its GPUs, and never gets more."""
         each = self.per_gpu(gpu_count)
         # Ranks are pinned to cores of their own instead.
         cpus = 0 if launch.ranks else min(filter(None, (launch.cpus, each.cpus * gpus)), default=0)
@@ -140,4 +137,4 @@ class ResourceLimits:
                 left[name] = int(value)
         count = min(math.ceil(limits.cpus), len(self._cores)) if left["cpu"] else 0
         cores = self.cpus_of(range(first_gpu * count, (first_gpu + 1) * count))
-        return Enforcement(writes, cores, LeaseLimits(0, left["memory"], left["pids"]))
+        return Enforcement(limits, writes, cores, LeaseLimits(0, left["memory"], left["pids"]))

@@ -1,8 +1,7 @@
-"""What a guest's first process does between leave to run and `exec`. It runs in the keeper's child.
+"""What a guest's first process, the keeper's child, does between getting its launch plan and `exec`.
 
 All that touches a user's paths happens here, under the guest's own account, and never in the executor.
-The orders are a plain dict, made by `sublet_executor.guests.launch_plan`. Nothing is imported late,
-since the guest's account may not be able to read this Python.
+Nothing is imported late, since the guest's account may not be able to read this Python.
 """
 
 from __future__ import annotations
@@ -15,10 +14,12 @@ from fnmatch import fnmatchcase
 
 from sublet.host import processes
 from sublet_executor.keeper import run_ranks
+from sublet_executor.keeper.protocol import CannotRun
+from sublet_executor.keeper.runtimes.registry import RUNTIMES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from sublet_executor.keeper.protocol import LaunchPlan
 
 # Not 19: a killed process needs the CPU to exit, and the owner is waiting for that.
 _NICE = 10
@@ -27,30 +28,17 @@ _LOWEST_BEST_EFFORT = 2 << 13 | 7
 # Each makes a loader or an interpreter run code that the allowlist never saw.
 _LOADER_PREFIXES = ("LD_", "BASH_FUNC_", "PERL5", "CUDA_INJECTION", "PYTHON")
 _LOADER_NAMES = (
-    *(
-        "GLIBC_TUNABLES",
-        "GCONV_PATH",
-        "LOCPATH",
-        "BASH_ENV",
-        "ENV",
-        "SHELLOPTS",
-        "PS4",
-        "NODE_OPTIONS",
-        "NODE_PATH",
-    ),
-    *("HOME", "PERLLIB", "RUBYOPT", "RUBYLIB", "JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS", "OPENSSL_CONF"),
+    *("GLIBC_TUNABLES", "GCONV_PATH", "LOCPATH", "OPENSSL_CONF"),
+    *("BASH_ENV", "ENV", "SHELLOPTS", "PS4", "HOME"),
+    *("NODE_OPTIONS", "NODE_PATH", "PERLLIB", "RUBYOPT", "RUBYLIB", "JAVA_TOOL_OPTIONS", "_JAVA_OPTIONS"),
 )
 _HARMLESS = ("PYTHONUNBUFFERED", "PYTHONHASHSEED", "PYTHONFAULTHANDLER")
 
 
-class CannotRun(Exception):
-    """Its arguments are the lease's reason, a shell's exit code, and the text for the user."""
-
-
 def node_failed(doing: str, error: OSError) -> CannotRun:
     """A shortage or a fault of the node's own sends the job back to the queue. Any other error fails it."""
-    passing = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EIO, errno.EAGAIN)
-    return CannotRun("refused" if passing else "could_not_start", 126, f"the node cannot {doing}: {error}")
+    temporary = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EIO, errno.EAGAIN)
+    return CannotRun(f"the node cannot {doing}: {error}", "refused" if temporary else "could_not_start")
 
 
 def write(path: str, text: str) -> None:
@@ -61,158 +49,89 @@ def write(path: str, text: str) -> None:
         os.close(descriptor)
 
 
-def _give_way() -> None:
-    """To the owner: for the CPU, for the disk, and when memory runs out."""
+def _lower_priority() -> None:
+    """Put the owner first for the CPU, for the disk, and when memory runs out."""
     os.nice(max(_NICE - os.nice(0), 0))
     # With autogroups, a new session competes as one process, whatever the niceness inside it.
     for path, value in (("/proc/self/autogroup", _NICE), ("/proc/self/oom_score_adj", 1000)):
-        try:
+        with contextlib.suppress(OSError):
             write(path, str(value))
-        except OSError:
-            continue
     if _IOPRIO_SET:
         processes.libc().syscall(_IOPRIO_SET, 1, 0, _LOWEST_BEST_EFFORT)
 
 
-def _make_for(folder: str, uid: int, gid: int) -> None:
-    """As root, make a user's folder in one that only root may write to. The guest's account tries next."""
-    with contextlib.suppress(OSError):
-        os.mkdir(folder, 0o700)
-        os.chown(folder, uid, gid, follow_symlinks=False)
-
-
-def _make_writable_folders(folders: list[tuple[str, str]]) -> None:
-    for top, folder in folders:
-        try:
-            if not os.path.isdir(top):  # the folder above it is the admin's to make, or to mount
-                os.mkdir(top, 0o700)
-            os.makedirs(folder, 0o700, exist_ok=True)
-        except OSError as error:
-            raise CannotRun(
-                "could_not_start",
-                126,
-                f"cannot make {folder}: {error.strerror}; ask the admin to make it, or to correct guests.writable",
-            ) from None
-
-
-def _confine(orders: dict[str, Any]) -> None:
-    for path, value in orders["writes"]:
+def _confine(plan: LaunchPlan) -> None:
+    for path, value in plan["cgroup_writes"]:
         try:
             write(path, value)
         except FileNotFoundError:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             write(path, value)
-    if orders["cores"]:
-        os.sched_setaffinity(0, orders["cores"])
-    if orders["gives_way"]:
-        _give_way()
+    if plan["cores"]:
+        os.sched_setaffinity(0, plan["cores"])
+    if plan["low_priority"]:
+        _lower_priority()
     elif os.sched_getscheduler(0) == os.SCHED_BATCH:  # as its keeper is
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-    if orders["account"] and orders["sandbox"]:
-        for top, _ in orders["sandbox"]["users_folders"]:
-            _make_for(top, *orders["account"][:2])
-    if orders["account"]:
-        uid, gid, groups = orders["account"]
+    if plan["account"]:
+        uid, gid, groups = plan["account"]
+        RUNTIMES[plan["runtime"]].prepare_as_root(plan, uid, gid)
         os.setgroups(groups)
         os.setgid(gid)
         os.setuid(uid)
     processes.stop_with_parent(signal.SIGKILL)  # after setuid, which clears it
 
 
-def _find(name: str, env: dict[str, str]) -> str:
-    candidates = [name] if "/" in name else [f"{folder or '.'}/{name}" for folder in env["PATH"].split(":")]
-    for path in candidates:
-        if os.access(path, os.X_OK) and os.path.isfile(path):
-            return path
-    files = [path for path in candidates if os.path.isfile(path)]
-    if not files and not os.path.lexists(candidates[0]):
-        raise FileNotFoundError
-    return (files or candidates)[0]
-
-
 def _allowed(program: str, patterns: list[str], variables: list[str]) -> str:
-    """The program's real path, which is what is then executed."""
+    """Check a program and variables against the allowlist. Returns the real path, which is what must be executed."""
     for name in variables:
         if (name.startswith(_LOADER_PREFIXES) or name in _LOADER_NAMES) and name not in _HARMLESS:
-            raise CannotRun("not_allowed", 126, f"this node has an allowlist, so a job may not set {name}")
+            raise CannotRun(f"this node has an allowlist, so a job may not set {name}", "not_allowed")
     real = os.path.realpath(program)
     if not any(fnmatchcase(real, os.path.realpath(pattern)) for pattern in patterns):
-        raise CannotRun("not_allowed", 126, f"{real} is not on this node's allowlist: {', '.join(patterns)}")
+        raise CannotRun(f"{real} is not on this node's allowlist: {', '.join(patterns)}", "not_allowed")
     return real
 
 
-def _sandboxed(sandbox: dict[str, Any], program: str, command: list[str], env: dict[str, str]) -> list[str]:
-    """The job's variables go in by file. In bubblewrap's own environment they would load code outside."""
-    arguments = list(sandbox["mounts"])
-    # A folder that is inside a hidden one is hidden with it.
-    covers: list[str] = []
-    for path, is_folder in sorted(sandbox["hidden"]):
-        if os.path.exists(path) and not any(f"{path}/".startswith(f"{cover}/") for cover in covers):
-            arguments += ["--tmpfs", path] if is_folder else ["--ro-bind", os.devnull, path]
-            covers += [path] if is_folder else []
-    arguments += [word for folder in sandbox["own"] for word in ("--bind", folder, folder)]
-    arguments += sandbox["devices"]
-    visible = [it for it in sandbox["read_only"] if not any(it.startswith(f"{cover}/") for cover in covers)]
-    arguments += [word for folder in (*visible, *covers) for word in ("--remount-ro", folder)]
-    arguments += ["--chdir", os.getcwd()]
-    arguments += ["--argv0", command[0]] if sandbox["sets_argv0"] else []
-    for name, value in env.items():
-        arguments += ["--setenv", name, value]
-    descriptor = os.memfd_create("sandbox", 0)
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(b"".join(os.fsencode(argument) + b"\0" for argument in arguments))
-        file.seek(0)
-    return [sandbox["program"], "--args", str(descriptor), "--", program, *command[1:]]
-
-
-def execute(orders: dict[str, Any]) -> None:
-    """Returns only by raising `CannotRun`."""
-    command, env = orders["command"], orders["env"]
+def execute(plan: LaunchPlan) -> None:
+    """Confine this process and execute the plan's command. Returns only by raising `CannotRun`."""
+    command, env, allowlist, runtime = (
+        plan["command"],
+        plan["env"],
+        plan["allowlist"],
+        RUNTIMES[plan["runtime"]],
+    )
     try:
-        _confine(orders)
+        _confine(plan)
     except OSError as error:
         raise node_failed("confine the guest", error) from None
-    if orders["sandbox"]:
-        _make_writable_folders(orders["sandbox"]["users_folders"])
-    try:
-        os.chdir(orders["cwd"] or (env["HOME"] if os.access(env.get("HOME", ""), os.X_OK) else "/"))
-    except OSError as error:
-        raise CannotRun(
-            "could_not_start", 126, f"cannot enter the working folder {orders['cwd']}: {error.strerror}"
-        ) from None
-    env["PWD"] = orders["cwd"] or os.getcwd()
+    runtime.enter(plan)
 
-    def become(program: str, words: list[str], more: dict[str, str], cores: list[int]) -> None:
+    def run(program: str, words: list[str], more: dict[str, str], cores: list[int]) -> None:
         if cores:
             os.sched_setaffinity(0, cores)
-        if sandbox := orders["sandbox"]:
-            os.execve(sandbox["program"], _sandboxed(sandbox, program, words, env | more), sandbox["env"])
-        os.execve(program, words, env | more)
+        runtime.execute(plan, program, words, env | more)
 
     try:
-        program = _find(command[0], env)
-        if orders["allow"] is not None:
-            program = _allowed(program, orders["allow"], orders["asked_for"])
-            env["PATH"] = orders["node_path"]  # or an allowed script would run the job's own `python`
-        if mpi := orders["mpi"]:
+        program = runtime.find_program(command[0], env)
+        if allowlist is not None:
+            program = _allowed(program, allowlist, plan["job_variables"])
+            env["PATH"] = plan["node_path"]  # or an allowed script would run the job's own `python`
+        if mpi := plan["mpi"]:
             try:
-                mpirun = _find("mpirun", env)
+                mpirun = runtime.find_program("mpirun", env)
             except FileNotFoundError:
-                raise CannotRun(
-                    "could_not_start", 127, "an MPI job needs Open MPI's mpirun on its PATH"
-                ) from None
-            if orders["allow"] is not None:  # it can be made to run anything
-                _allowed(mpirun, orders["allow"], [])
+                raise CannotRun("an MPI job needs Open MPI's mpirun on its PATH", exit_code=127) from None
+            if allowlist is not None:  # mpirun can be made to run anything
+                _allowed(mpirun, allowlist, [])
             env["SUBLET_RANK_PATH"] = env["PATH"]
             env.update({**mpi["defaults"], **env, **mpi["env"], "PATH": f"{mpi['folder']}:{env['PATH']}"})
-            run_ranks.run_mpi(
-                mpi,
-                [mpirun, *mpi["arguments"], *(f"+{word}" for word in (program, *command[1:]))],
-                lambda words, *rest: become(words[0], words, *rest),
-            )
-        elif orders["ranks"]:
-            run_ranks.run_ranks(orders["ranks"], command, lambda *rest: become(program, *rest))
+            launcher = [mpirun, *mpi["arguments"], *(f"+{word}" for word in (program, *command[1:]))]
+            run_ranks.run_mpi(mpi, launcher, lambda words, *rest: run(words[0], words, *rest))
+        elif plan["ranks"]:
+            run_ranks.run_ranks(plan["ranks"], command, lambda *rest: run(program, *rest))
         else:
-            become(program, command, {}, [])
+            run(program, command, {}, [])
     except (OSError, ValueError) as error:
-        raise CannotRun("could_not_start", *processes.exec_failure(command[0], error)) from None
+        exit_code, text = processes.exec_failure(command[0], error)
+        raise CannotRun(text, exit_code=exit_code) from None

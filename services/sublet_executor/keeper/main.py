@@ -3,17 +3,11 @@
 It is a subreaper, so no descendant can leave its tree, whatever it does with `setsid` or forks. The
 guest is gone exactly when the keeper has no children. If the executor dies or goes silent, the keeper
 kills the guest on its own.
-
-The executor sends one byte a message. FORK is followed by two numbers, the caps on memory and
-processes to watch, and carries three descriptors: the gate, and the guest's output and errors.
- The child contains itself, writes its PID to the gate, and waits there for what to execute.
-The gate then closes, or carries back why the command could not run.
 """
 
 import _signal
 import contextlib
 import gc
-import marshal
 import os
 import select
 import signal
@@ -21,23 +15,11 @@ import socket
 import sys
 import time
 
-from sublet.host import processes as host_processes
+from sublet.host import processes
 from sublet.owner import markers
-from sublet_executor.keeper import exec_guest
-from sublet_executor.keeper.protocol import (
-    ALIVE,
-    EXITED,
-    FORK,
-    GONE,
-    HARMLESS,
-    KILL,
-    OVER,
-    SILENCE_SECONDS,
-    STALLED,
-    TERMINATE,
-)
+from sublet_executor.keeper import exec_guest, protocol
 
-# Those that the keeper, Python, or a shell that ran Sublet in the background may have set.
+# Signals whose handling the keeper, Python, or a shell that ran Sublet in the background may have changed.
 _CHANGED_SIGNALS = (
     signal.SIGTERM,
     signal.SIGINT,
@@ -53,9 +35,9 @@ _SLOWEST_SWEEP_SECONDS = 1.0
 
 
 def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
-    """In the forked child. Returns only if the command did not execute.
+    """Contain the forked child, and execute its plan. Returns only if the command did not execute.
 
-    Each page that it touches is copied, which costs more than the work, so it keeps to the thinnest calls.
+    Each page that the child touches is copied, which costs more than the work, so it uses low-level calls.
     """
     try:
         try:
@@ -73,23 +55,22 @@ def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
         line = b""
         while not line.endswith(b"\n") and (piece := os.read(gate, 2**14)):
             line += piece
-        if line.endswith(b"\n"):  # or else the executor thought better of it
-            exec_guest.execute(marshal.loads(bytes.fromhex(line.decode())))
-    except exec_guest.CannotRun as error:
-        os.write(gate, os.fsencode(" ".join(map(str, error.args))).replace(b"\n", b" ") + b"\n")
+        if line.endswith(b"\n"):  # or else the lease was stopped first
+            exec_guest.execute(protocol.decode_plan(line))
+    except protocol.CannotRun as error:
+        os.write(gate, error.encode() + b"\n")
 
 
-def _over(memory_bytes: int, processes: int) -> bytes | None:
-    """Which cap the guest has passed, of those that no cgroup enforces."""
-    family = host_processes.descendants(os.getpid())
-    if processes and len(family) > processes:
+def _exceeded_cap(memory_bytes: int, most_processes: int) -> bytes | None:
+    """Name the cap that the guest has passed, of those that no cgroup enforces."""
+    pids = processes.descendants(os.getpid())
+    if most_processes and len(pids) > most_processes:
         return b"processes"
     # Resident memory is cheap to read, but counts a shared page once for each process.
-    pages = (host_processes.read(f"/proc/{pid}/statm").split()[1:2] for pid in family)
+    pages = (processes.read(f"/proc/{pid}/statm").split()[1:2] for pid in pids)
     if memory_bytes and sum(int(it[0]) for it in pages if it) * os.sysconf("SC_PAGE_SIZE") > memory_bytes:
         shares = (
-            host_processes.read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1]
-            for pid in family
+            processes.read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1] for pid in pids
         )
         if sum(int(it[0]) for it in shares if it) * 1024 > memory_bytes:
             return b"memory"
@@ -115,7 +96,7 @@ class Keeper:
         self._in_grace = False
         self._sweep_seconds: float | None = None
         self._sweep_at = 0.0
-        self._news: list[bytes] = []
+        self._unsent: list[bytes] = []
         self._heard_at = 0.0
         self._orphaned = False
 
@@ -125,7 +106,7 @@ class Keeper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while self._main_pid is not None or not self._orphaned:
             watched = [woken] if self._orphaned else [woken, self._executor.fileno()]
-            timeout = None if self._main_pid is None and not self._news else self._sweep_seconds or 1.0
+            timeout = None if self._main_pid is None and not self._unsent else self._sweep_seconds or 1.0
             ready, _, _ = select.select(watched, [], [], timeout)
             if woken in ready:
                 os.read(woken, 4096)
@@ -133,9 +114,9 @@ class Keeper:
                 self._listen()
             if self._main_pid is not None:
                 with contextlib.suppress(OSError):  # /proc could not be read, and the next turn tries again
-                    self._tend()
+                    self._reap_and_kill()
             else:
-                self._tell_news()
+                self._send_lines()
         for folder in filter(None, (self._cgroup, *self._other_cgroups)):
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
@@ -151,23 +132,22 @@ class Keeper:
         self._orphaned = not orders
         for index in range(len(orders)):
             order = orders[index : index + 1]
-            if order == FORK:
-                memory_bytes, processes = orders[index + 1 :].partition(b";")[0].split(b",")
-                self._caps = int(memory_bytes), int(processes)
+            if order == protocol.FORK:
+                self._caps = protocol.decode_fork(orders[index:])
                 self._fork(descriptors)
-            elif order == ALIVE and any(self._caps) and self._main_pid and not self._sweep_seconds:
+            elif order == protocol.ALIVE and any(self._caps) and self._main_pid and not self._sweep_seconds:
                 with contextlib.suppress(OSError):
-                    if cap := _over(*self._caps):
-                        self._news.append(OVER + b" " + cap)
+                    if cap := _exceeded_cap(*self._caps):
+                        self._unsent.append(protocol.OVER + b" " + cap)
                         self._kill_all(after_seconds=0)
-            elif order == TERMINATE and self._main_pid is not None:
+            elif order == protocol.TERMINATE and self._main_pid is not None:
                 self._in_grace = True
                 with contextlib.suppress(OSError):  # SIGKILL follows in any case
-                    host_processes.signal_descendants(os.getpid(), signal.SIGTERM)
-                    host_processes.signal_descendants(os.getpid(), signal.SIGCONT)
-            elif order == HARMLESS:
+                    processes.signal_descendants(os.getpid(), signal.SIGTERM)
+                    processes.signal_descendants(os.getpid(), signal.SIGCONT)
+            elif order == protocol.HARMLESS:
                 self._marker.hide()
-            elif order == KILL and self._main_pid is not None:
+            elif order == protocol.KILL and self._main_pid is not None:
                 self._kill_all(after_seconds=0)
 
     def _fork(self, descriptors: list[int]) -> None:
@@ -191,45 +171,45 @@ class Keeper:
         if self._sweep_seconds is None:
             self._sweep_seconds, self._sweep_at = _SWEEP_SECONDS, time.monotonic() + after_seconds
 
-    def _tend(self) -> None:
-        """Reap, and kill what is left if the guest's time is up."""
+    def _reap_and_kill(self) -> None:
+        """Reap children, and kill those that are left if the guest's time is up."""
         now = time.monotonic()
         if self._orphaned:
             self._kill_all(after_seconds=0)
-        elif self._sweep_seconds is None and now - self._heard_at > SILENCE_SECONDS:
-            self._news.append(STALLED)
+        elif self._sweep_seconds is None and now - self._heard_at > protocol.SILENCE_SECONDS:
+            self._unsent.append(protocol.STALLED)
             self._kill_all(after_seconds=0)
         try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 if reaped[0] == self._main_pid:
-                    self._news.append(b"%s %d" % (EXITED, os.waitstatus_to_exitcode(reaped[1])))
+                    self._unsent.append(b"%s %d" % (protocol.EXITED, os.waitstatus_to_exitcode(reaped[1])))
                     # A wrapper may die of SIGTERM while the program under it is still saving its work.
                     if not self._in_grace:
                         self._kill_all(after_seconds=_SWEEP_SECONDS)
         except ChildProcessError:
             self._main_pid = None
             self._marker.hide()
-            self._news.append(GONE)
+            self._unsent.append(protocol.GONE)
         else:
             if self._sweep_seconds and time.monotonic() < self._sweep_at:
                 # The PID of a child that has not been reaped cannot have been reused.
-                for child in host_processes.children_of_thread(os.getpid(), os.getpid()):
+                for child in processes.children_of_thread(os.getpid(), os.getpid()):
                     with contextlib.suppress(PermissionError):
                         os.kill(child, signal.SIGKILL)
                 return
             if self._sweep_seconds:
                 self._sweep(self._sweep_seconds)
-        self._tell_news()
+        self._send_lines()
 
-    def _tell_news(self) -> None:
+    def _send_lines(self) -> None:
         try:
-            if self._news:
-                self._executor.send(b"\n".join(self._news) + b"\n", socket.MSG_NOSIGNAL)
+            if self._unsent:
+                self._executor.send(b"\n".join(self._unsent) + b"\n", socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass
         except OSError:  # the next turn tries again
             return
-        self._news.clear()
+        self._unsent.clear()
 
     def _sweep(self, interval_seconds: float) -> None:
         if self._cgroup:
@@ -238,26 +218,28 @@ class Keeper:
                 open(f"{self._cgroup}/cgroup.kill", "wb", buffering=0) as switch,
             ):
                 switch.write(b"1")
-        host_processes.signal_descendants(os.getpid(), signal.SIGKILL)
+        processes.signal_descendants(os.getpid(), signal.SIGKILL)
         self._sweep_at = time.monotonic() + interval_seconds
         self._sweep_seconds = min(interval_seconds * 1.2, _SLOWEST_SWEEP_SECONDS)
 
 
 def main() -> None:
-    """Arguments: the node's key, its folder, its kind of GPU, a cgroup or nothing, and v1 cgroups.
+    """Run a keeper. Standard input is its socket to the executor.
 
-    Standard input is the executor.
+    Arguments: the protocol's version, the node's key, folder and kind of GPU, a cgroup or "", and any v1 cgroups.
     """
-    host_processes.become_subreaper()
+    if sys.argv[1] != protocol.VERSION:
+        sys.exit("Sublet was upgraded on this node while it ran; restart the node")
+    processes.become_subreaper()
     # A guest under the same account can stop its keeper. The executor undoes that, and so does its death.
-    host_processes.stop_with_parent(signal.SIGCONT)
+    processes.stop_with_parent(signal.SIGCONT)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     executor = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A batch process that wakes takes the CPU from nobody. So the first guest to die, and its keeper, do not
-    # hold up the blows to the others, and a guest, which inherits this, interrupts no owner.
+    # delay the killing of the others, and a guest, which inherits this, interrupts no owner.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()
-    Keeper(executor, *sys.argv[1:]).run()
+    Keeper(executor, *sys.argv[2:]).run()

@@ -18,28 +18,29 @@ from sublet.host import processes
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
 
-    # Takes the command, further variables and CPUs. It returns only by raising.
-    Become = Callable[[list[str], dict[str, str], list[int]], None]
+    from sublet_executor.keeper.protocol import MpiPlan, Rank
+
+    # Executes a command, with further variables, on these CPUs. It returns only by raising.
+    Exec = Callable[[list[str], dict[str, str], list[int]], None]
 
 _POLL_SECONDS = 0.02
 _GREETING_SECONDS = 2
-_MEET_SECONDS = 60
-# If mpirun has noticed a failure, its word on it is the better one.
+_CONNECT_SECONDS = 60
+# If mpirun has noticed a failure, its report of it is the more useful.
 _MPIRUN_FIRST_SECONDS = 2
 _SECRET_BYTES = 32
 
 
-def _fork(become: Become, command: list[str], env: dict[str, str], cores: list[int]) -> int:
+def _fork(execute: Exec, command: list[str], env: dict[str, str], cores: list[int]) -> int:
     if (pid := os.fork()) == 0:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         processes.stop_with_parent(signal.SIGKILL)
-        become(command, env, cores)
+        execute(command, env, cores)
     return pid
 
 
-def _settle_in(keep: int = 2) -> None:
+def _close_gate(keep: int = 2) -> None:
     """Close the gate, which says that the command runs. Every rank gets SIGTERM for itself, so it is not passed on."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.closerange(3, max(keep, 3))
@@ -57,12 +58,12 @@ def _give_up(text: str, code: int) -> None:
     os._exit(code)
 
 
-def run_ranks(ranks: list[dict[str, Any]], command: list[str], become: Become) -> None:
+def run_ranks(ranks: list[Rank], command: list[str], execute: Exec) -> None:
     if len(ranks) == 1:
-        become(command, ranks[0]["env"], ranks[0]["cores"])
-    names = {_fork(become, command, rank["env"], rank["cores"]): rank["env"]["RANK"] for rank in ranks}
-    _settle_in()
-    # Blocked, it stays pending. The ranks die with this process, and some may be using the grace to save.
+        execute(command, ranks[0]["env"], ranks[0]["cores"])
+    names = {_fork(execute, command, rank["env"], rank["cores"]): rank["env"]["RANK"] for rank in ranks}
+    _close_gate()
+    # A blocked SIGTERM stays pending. The ranks die with this process, and some may be using the grace to save.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     code = 0
@@ -74,8 +75,8 @@ def run_ranks(ranks: list[dict[str, Any]], command: list[str], become: Become) -
     os._exit(code)
 
 
-def run_mpi(mpi: dict[str, Any], command: list[str], become: Become) -> None:
-    """The first node runs mpirun, and each of the others runs the daemon that mpirun asks for.
+def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
+    """Run this node's part of an MPI job: mpirun on the first, and on the others the daemon that it asks for.
 
     Each end of a connection proves itself with its own half of the job's secret.
     """
@@ -83,29 +84,28 @@ def run_mpi(mpi: dict[str, Any], command: list[str], become: Become) -> None:
     theirs, ours = secret[:_SECRET_BYTES], secret[_SECRET_BYTES:]
     # As bytes, an address needs no codec.
     address = mpi["address"].encode(), mpi["port"]
+    family = socket.AF_INET6 if b":" in address[0] else socket.AF_INET
     for name, text in mpi["files"].items():
-        with open(
-            os.open(f"{mpi['folder']}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb"
-        ) as file:
+        descriptor = os.open(f"{mpi['folder']}/{name}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700)
+        with open(descriptor, "wb") as file:
             file.write(text.encode())
     if mpi["node"]:
-        _follow(address, theirs + b"%d\n" % mpi["node"], ours, become)
+        _run_mpi_daemon(family, address, theirs + b"%d\n" % mpi["node"], ours, execute)
     if mpi["nodes"] == 1:
-        become(command, {}, [])
-    family = socket.AF_INET6 if b":" in address[0] else socket.AF_INET
-    door = socket.create_server(
+        execute(command, {}, [])
+    server = socket.create_server(
         (address[0] if address[0].startswith(b"127.") else b"", address[1]), family=family, backlog=512
     )
-    mpirun = _fork(become, command, {}, [])
-    _settle_in(keep=door.fileno())
+    mpirun = _fork(execute, command, {}, [])
+    _close_gate(keep=server.fileno())
     waiting: dict[int, socket.socket] = {}
     left = mpi["nodes"] - 1
     while left:
         if (ended := os.waitpid(mpirun, os.WNOHANG))[0]:
             os._exit(_code(ended[1]))
-        if select.select([door], [], [], _POLL_SECONDS)[0]:
+        if select.select([server], [], [], _POLL_SECONDS)[0]:
             with contextlib.suppress(OSError, ValueError):
-                peer = door.accept()[0]
+                peer = server.accept()[0]
                 peer.settimeout(_GREETING_SECONDS)
                 if (greeting := peer.recv(64)).startswith(theirs):
                     waiting[int(greeting[_SECRET_BYTES:])] = peer
@@ -119,29 +119,26 @@ def run_mpi(mpi: dict[str, Any], command: list[str], become: Become) -> None:
             ):
                 left -= 1
                 peer.sendall(ours + asked.read())
-    door.close()
+    server.close()
     os._exit(_code(os.waitpid(mpirun, 0)[1]))
 
 
-def _follow(address: tuple[bytes, int], greeting: bytes, proof: bytes, become: Become) -> None:
-    _settle_in()
-    deadline, heard = time.monotonic() + _MEET_SECONDS, b""
+def _run_mpi_daemon(
+    family: int, address: tuple[bytes, int], greeting: bytes, proof: bytes, execute: Exec
+) -> None:
+    _close_gate()
+    deadline, heard = time.monotonic() + _CONNECT_SECONDS, b""
     while not heard.startswith(proof):
         if time.monotonic() > deadline:
-            _give_up(
-                f"no word from the job's first node at {address[0].decode()}:{address[1]}; check node.address there",
-                1,
-            )
+            where = f"{address[0].decode()}:{address[1]}"
+            _give_up(f"no word from the job's first node at {where}; check node.address there", 1)
         time.sleep(_POLL_SECONDS)
-        with (
-            contextlib.suppress(OSError),
-            socket.socket(socket.AF_INET6 if b":" in address[0] else socket.AF_INET) as sock,
-        ):
-            sock.settimeout(_MEET_SECONDS)
+        with contextlib.suppress(OSError), socket.socket(family) as sock:
+            sock.settimeout(_CONNECT_SECONDS)
             sock.connect(address)
             sock.sendall(greeting)
             heard = b"".join(iter(lambda: sock.recv(65536), b""))
-    daemon = _fork(become, ["/bin/sh", "-c", os.fsdecode(heard[len(proof) :])], {}, [])
+    daemon = _fork(execute, ["/bin/sh", "-c", os.fsdecode(heard[len(proof) :])], {}, [])
     if status := os.waitpid(daemon, 0)[1]:
         time.sleep(_MPIRUN_FIRST_SECONDS)
     os._exit(_code(status))

@@ -10,7 +10,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -59,7 +59,7 @@ def _runs_a_command(request: TakeClaim) -> bool:
 
 
 def _in_environments(scopes: set[str]) -> Iterator[tuple[TakeClaim, int]]:
-    """The claims that running commands have in their variables, each with its UID."""
+    """Yield the claims that running commands have in their variables, each with its UID."""
     for pid in processes.all_pids():
         for entry in os.fsdecode(processes.read(f"/proc/{pid}/environ")).split("\0"):
             name, _, value = entry.partition("=")
@@ -76,18 +76,20 @@ class ClaimTable:
         node_dir: str,
         real_gpus: bool,
         node: NodeState,
-        accounts: OwnerAccounts,
+        owners: Sequence[str] | None,
         guest_uids: Collection[int],
         is_guest: Callable[[int], bool],
         apply: Callable[[list[Effect]], None],
+        notify: Callable[[], None],
     ) -> None:
         self.holders: dict[str, ClaimHolder] = {}
         self._node_dir = node_dir
         self._node = node
-        self._accounts = accounts
+        self.accounts = OwnerAccounts(owners, self._rename)
         self._guest_uids = guest_uids
-        self._is_guest = is_guest
+        self.is_guest = is_guest
         self._apply = apply
+        self._notify = notify
         self._scopes = {markers.key(node_dir), *([markers.MACHINE] if real_gpus else [])}
         self._prefixes = [f"claim/{scope}/" for scope in self._scopes]
         # The node's folder, after any that it replaced while claims had locks on them.
@@ -106,15 +108,14 @@ class ClaimTable:
 
     def _restore(self, saved: SavedClaims | None) -> None:
         """Take over from the executor before this one."""
-        holders, ended = (
-            (saved.holders, saved.ended) if saved and saved.boot_id == self._boot_id else ((), ())
-        )
+        if not (saved and saved.boot_id == self._boot_id):
+            saved = SavedClaims(self._boot_id, (), ())
         self._open_folder()
-        self._ignored.update(filter(self.is_marked, ended))
-        for holder in holders:
+        self._ignored.update(filter(self.is_marked, saved.ended))
+        for holder in saved.holders:
             self.take(holder)
         for request, uid in _in_environments(self._scopes):
-            if request.id in ended:
+            if request.id in saved.ended:
                 self._ignored.add(request.id)
                 self._broken[request.id] = request
             elif request.id not in self.holders and self._may_claim(uid, request.pid):
@@ -131,14 +132,14 @@ class ClaimTable:
 
     def describe(self, claim_id: str) -> Claim:
         holder = self.holders[claim_id]
-        gpus = self._node.indices(self._node.claims[claim_id].selection.uuids)
+        gpus = self._node.indices(self._node.claims.by_id[claim_id].selection.uuids)
         return Claim(id=claim_id, user=self._user(holder), pid=holder.pid, gpus=gpus, since=holder.since)
 
-    def rename(self) -> None:
-        """A user's name has been found."""
+    def _rename(self) -> None:
+        """Name each claim again, now that a user's name has been found."""
         for claim_id, holder in self.holders.items():
-            self._node.claims[claim_id].who = self._who(holder)
-        self._apply([])
+            self._node.claims.rename(claim_id, self._who(holder))
+        self._notify()
 
     def take(self, holder: ClaimHolder) -> None:
         """Put a claim in force, in place of any guess that was made about it."""
@@ -152,12 +153,14 @@ class ClaimTable:
         ]
         for other in guesses:
             del self.holders[other]
-            self._node.claim_ended(other, now())
+            self._node.claims.end(other, now().clock)
         if claim_id not in self.holders:
             self._ignored.discard(claim_id)
             self.holders[claim_id] = holder
             self._apply(self._node.claim(claim_id, self._who(holder), holder.request.view, now(), holder.pid))
-            self._note("claim taken", {"claim_id": claim_id, "uid": holder.uid, "pid": holder.pid})
+            self._log_and_save_later(
+                "claim taken", {"claim_id": claim_id, "uid": holder.uid, "pid": holder.pid}
+            )
 
     def ignore(self, claim_id: str) -> None:
         if claim_id not in self.holders:
@@ -166,10 +169,10 @@ class ClaimTable:
     def end(self, claim_id: str) -> None:
         self._broken[claim_id] = self.holders.pop(claim_id).request
         self._ignored.add(claim_id)
-        self._node.claim_ended(claim_id, now())
+        self._node.claims.end(claim_id, now().clock)
         self._remove_file(claim_id)
-        self._apply([])
-        self._note("claim ended", {"claim_id": claim_id})
+        self._notify()
+        self._log_and_save_later("claim ended", {"claim_id": claim_id})
 
     def is_held(self, claim_id: str) -> bool:
         """Whether anything other than a connection shows that the claim is held. Raises `OSError` if unsure."""
@@ -224,12 +227,13 @@ class ClaimTable:
         locked = {it for folder in self._folders for it in markers.locked_claims(folder)}
         known = self._ignored | self.holders.keys()
         new = set(filter(claim_reader.is_id, names)) - known
-        for claim_id in new | (names.keys() & self.holders.keys()) if starting else new & self._seen_once:
+        to_check = new | (names.keys() & self.holders.keys()) if starting else new & self._seen_once
+        for claim_id in to_check:
             self._consider_name(claim_id, names[claim_id], starting)
         explained = set(map(markers.claim_byte, known | new))
         unnamed = {it for it in locked if markers.claim_byte(it) not in explained}
         # A lock names nobody, so it is believed only if no guest can have made it, nor a user who may not claim.
-        if starting or (self._accounts.anyone_may_claim and not self._node.leases):
+        if starting or (self.accounts.anyone_may_claim and not self._node.leases):
             for claim_id in unnamed if starting else unnamed & self._seen_once:
                 self._guess(claim_id, None, 0)
         self._seen_once = new | unnamed
@@ -254,16 +258,16 @@ class ClaimTable:
         self.take(ClaimHolder(TakeClaim(id=claim_id, pid=pid), uid, pid, now().wall, explained=False))
 
     def _may_claim(self, uid: int, pid: int) -> bool:
-        """A file's PID is only its own word. From an account that guests run under, it must be borne out."""
-        could_be_a_guests = self._is_guest(pid) or (uid in self._guest_uids and processes.uid(pid) != uid)
-        return self._accounts.may_claim(uid) and not could_be_a_guests
+        """Whether this process may claim. A file can name any PID, so under a guests' account the PID is checked."""
+        could_be_a_guests = self.is_guest(pid) or (uid in self._guest_uids and processes.uid(pid) != uid)
+        return self.accounts.may_claim(uid) and not could_be_a_guests
 
     def _remove_file(self, claim_id: str) -> None:
-        """In another thread, since the event loop never waits for a disk write."""
+        """Delete a claim's file in another thread, since the event loop never waits for a disk write."""
         if os.path.lexists(path := claim_writer.path_of(self._node_dir, claim_id)):
             in_thread(partial(os.unlink, path)).add_done_callback(asyncio.Future.exception)
 
-    def _note(self, message: str, fields: Mapping[str, object]) -> None:
+    def _log_and_save_later(self, message: str, fields: Mapping[str, object]) -> None:
         def note() -> None:
             log.info(message, extra=fields)
             self._changed.set()
@@ -271,10 +275,10 @@ class ClaimTable:
         asyncio.get_running_loop().call_later(_AFTER_HANDBACK_SECONDS, note)
 
     def _user(self, holder: ClaimHolder) -> str:
-        return "an unknown user" if holder.uid is None else self._accounts.name(holder.uid)
+        return "an unknown user" if holder.uid is None else self.accounts.name(holder.uid)
 
     def _who(self, holder: ClaimHolder) -> str:
         view = holder.request.view
-        if view.slurm_job and view.slurm_job_uid is not None and self._accounts.is_admin(holder.uid):
+        if view.slurm_job and view.slurm_job_uid is not None and self.accounts.is_admin(holder.uid):
             return f"Slurm job {view.slurm_job[:20]}"
         return self._user(holder) + (f" (PID {holder.pid})" if holder.pid else "")

@@ -5,16 +5,11 @@ Only the node's own user can open it. A direct lease needs no broker, and is nev
 """
 
 import os
-import socket
 from collections.abc import Callable
 
-import msgspec
 from msgspec.structs import replace
 
-from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.control_api import (
-    ControlReply,
-    ControlRequest,
     DirectLease,
     EndDirectLease,
     GetOverview,
@@ -25,11 +20,11 @@ from sublet.contracts.control_api import (
     TrainingSample,
 )
 from sublet.contracts.jobs import LogChunk
-from sublet.contracts.leases import Launch, LeaseEnded
+from sublet.contracts.leases import Grant, Launch, LeaseEnded
 from sublet.contracts.owner_api import Denied
+from sublet.daemon.rpc import Envelope, Router, as_denied
 from sublet.host import paths
 from sublet.host.event_loop import now
-from sublet.host.line_socket import LineSocket
 from sublet.host.unix_listener import FolderListener
 from sublet_executor.core.lease import Effect
 from sublet_executor.core.node import NodeState
@@ -39,39 +34,44 @@ from sublet_executor.guests.output import Output
 _LEASES_KEPT = 200
 _OUTPUT_KEPT_BYTES = 2048
 
-_decode = msgspec.json.Decoder(ControlRequest).decode
-
 
 class ControlSocket:
+    """The routes of the control socket, and the `LeaseSource` of direct leases."""
+
     def __init__(
         self,
         node_dir: str,
         node: NodeState,
-        policy: GuestAccounts,
+        accounts: GuestAccounts,
         apply: Callable[[list[Effect]], None],
         on_sample: Callable[[tuple[int | str, ...]], None],
         tenancy: Callable[[], Tenancy],
     ) -> None:
-        self._tenancy = tenancy
         self._node = node
-        self._policy = policy
+        self._accounts = accounts
         self._apply = apply
         self._on_sample = on_sample
         self._leases: dict[str, DirectLease] = {}
-        self.listener = FolderListener(node_dir, paths.CONTROL_SOCKET, 0o600, self._on_connection)
+        routes = [
+            GetTenancy.route(lambda *_: tenancy()),
+            GetOverview.route(self._overview),
+            TrainingSample.route(self._training),
+            StartDirectLease.route(self._start),
+            EndDirectLease.route(self._end),
+        ]
+        self.router = Router("the executor", routes, refusal=as_denied)
+        self.listener = FolderListener(node_dir, paths.CONTROL_SOCKET, 0o600, self.router.serve_connection)
 
-    def open_output(self, lease_id: str) -> Output:
-        """There may be no broker to store it, so only its end is kept, in the lease's record."""
+    def open_output(self, grant: Grant) -> Output:
+        """Keep only the end of a lease's output, in its record, since there may be no broker to store it."""
 
         def keep(chunk: LogChunk) -> None:
-            if lease := self._leases.get(lease_id):
-                self._leases[lease_id] = replace(
-                    lease, output=(lease.output + chunk.text)[-_OUTPUT_KEPT_BYTES:]
-                )
+            lease = self._leases[grant.lease_id]
+            self._leases[lease.id] = replace(lease, output=(lease.output + chunk.text)[-_OUTPUT_KEPT_BYTES:])
 
         return Output.kept_by(keep, 2**62)
 
-    def ended(self, outcome: LeaseEnded) -> None:
+    def deliver(self, outcome: LeaseEnded) -> None:
         self._leases[outcome.lease_id] = replace(
             self._leases[outcome.lease_id],
             status=outcome.status,
@@ -82,36 +82,23 @@ class ControlSocket:
         for lease_id in [it.id for it in self._leases.values() if it.status != "running"][:-_LEASES_KEPT]:
             del self._leases[lease_id]
 
-    def _on_connection(self, sock: socket.socket) -> None:
-        link: LineSocket = LineSocket(sock, lambda line: link.send(encode(self._answer(line))), lambda: None)
-
-    def _answer(self, line: bytes) -> ControlReply:
-        try:
-            request: ControlRequest = _decode(line)
-        except DECODE_ERRORS as error:
-            return Denied(
-                f"the executor did not understand the request ({error}); restart the node if it is older"
-            )
-        match request:
-            case GetTenancy():
-                return self._tenancy()
-            case TrainingSample(gpus=gpus):
-                self._apply(self._node.training(gpus, 0, now()))
-                self._on_sample(gpus)
-            case StartDirectLease():
-                return self._start(request)
-            case EndDirectLease(id=lease_id):
-                if lease_id not in self._leases:
-                    return Denied(f"there is no lease {lease_id[:80]!r}; see /v1/harvest/leases")
-                self._apply(self._node.release(lease_id, "released by its caller", now()))
-                return self._leases[lease_id]
-        leases = (
-            tuple(self._leases.values()) if isinstance(request, GetOverview) and request.with_leases else ()
-        )
+    def _overview(self, _: Envelope, request: GetOverview) -> Overview:
+        leases = tuple(self._leases.values()) if request.with_leases else ()
         return Overview(tuple(self._node.shown(now())), leases, os.getpid())
 
-    def _start(self, request: StartDirectLease) -> ControlReply:
-        if not self._policy.serves(request.user):
+    def _training(self, envelope: Envelope, sample: TrainingSample) -> Overview:
+        self._apply(self._node.training(sample.gpus, 0, now()))
+        self._on_sample(sample.gpus)
+        return self._overview(envelope, GetOverview())
+
+    def _end(self, _: Envelope, request: EndDirectLease) -> DirectLease | Denied:
+        if request.id not in self._leases:
+            return Denied(f"there is no lease {request.id[:80]!r}; see /v1/harvest/leases")
+        self._apply(self._node.release(request.id, "released by its caller", now()))
+        return self._leases[request.id]
+
+    def _start(self, _: Envelope, request: StartDirectLease) -> DirectLease | Denied:
+        if not self._accounts.serves(request.user):
             return Denied(
                 f"this node does not run jobs of {request.user}; see auth_user, node.users and guest_users"
             )
@@ -129,5 +116,5 @@ class ControlSocket:
             claimed_at=moment.wall,
             expires_at=moment.wall + grant.duration_seconds,
         )
-        self._apply(self._node.begin(grant, moment))
+        self._apply(self._node.begin(grant, "direct", moment))
         return lease

@@ -1,4 +1,4 @@
-"""Local accounts. A look-up can wait on a directory server, so none is made on the way to an eviction."""
+"""Who may claim, and their names. A look-up can wait on a directory server, so no eviction waits for one."""
 
 import asyncio
 import grp
@@ -42,12 +42,12 @@ class OwnerAccounts:
         return uid in (0, os.getuid())
 
     def name(self, uid: int) -> str:
-        """The number stands in until the name has been found."""
+        """Return a user's name. The number stands in until the name has been found."""
         if uid not in self._names:
             self._names[uid] = f"UID {uid}"
             found = asyncio.get_running_loop().run_in_executor(None, self._look_up, uid)
             found.add_done_callback(lambda _: self._on_new_name())
-        return self._names.get(uid, "")
+        return self._names[uid]
 
     def _look_up(self, uid: int) -> None:
         with suppress(KeyError):

@@ -9,7 +9,7 @@ import resource
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
@@ -37,7 +37,6 @@ from sublet.owner import markers
 from sublet_executor.core.lease import Effect
 from sublet_executor.core.node import NodeState
 from sublet_executor.peers.claim_table import ClaimHolder, ClaimTable
-from sublet_executor.peers.owner_accounts import OwnerAccounts
 
 log = logging.getLogger(__name__)
 
@@ -46,23 +45,34 @@ _MAX_REQUESTS_PER_CONNECTION = 16
 _MAX_CLAIMS_PER_USER = 1024
 # A node that cannot look for claims starts no guest. If that lasts this long, it evicts those that it has.
 _DOUBT_SECONDS = 1.0
+# A guest is started only if this many are free, besides all that owners' connections may take.
+_SPARE_DESCRIPTORS = 24
 
 _decode = msgspec.json.Decoder(OwnerRequest).decode
 
 
-def most_connections() -> int:
+def _most_connections() -> int:
     """Owners' connections get a quarter of the executor's descriptors at most."""
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MAX_CONNECTIONS)
 
 
+def check_spare_descriptors() -> None:
+    """Raise `OSError` if one more guest could leave the executor too few descriptors to hear owners."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit - len(os.listdir("/proc/self/fd")) < _most_connections() + _SPARE_DESCRIPTORS:
+        raise OSError(
+            f"too few of its {limit} file descriptors are free; raise the limit (ulimit -n, LimitNOFILE)"
+        )
+
+
 class _Peer:
-    def __init__(self, sock: socket.socket, owners: "Owners", is_guest: Callable[[int], bool]) -> None:
+    def __init__(self, sock: socket.socket, owners: "Owners") -> None:
         self.pid, self.uid = markers.peer(sock)
         # No process can enter or leave a keeper's tree, so this holds for as long as the connection.
         # It is None if that could not be found out.
         self.is_guest: bool | None = None
         with suppress(OSError):
-            self.is_guest = is_guest(self.pid)
+            self.is_guest = owners.claims.is_guest(self.pid)
         self.requests = 0
         self.offered: frozenset[str] = frozenset()
         self.claim_ids: set[str] = set()
@@ -83,25 +93,22 @@ class Owners:
         node_dir: str,
         gpus: str,
         node: NodeState,
-        allowed: Sequence[str] | None,
-        guest_uids: Collection[int],
-        is_guest: Callable[[int], bool],
+        claims: ClaimTable,
         apply: Callable[[list[Effect]], None],
+        notify: Callable[[], None],
     ) -> None:
+        self.claims = claims
         self._node = node
-        self._accounts = OwnerAccounts(allowed, lambda: self.claims.rename())
-        self._is_guest = is_guest
+        self._accounts = claims.accounts
         self._apply = apply
-        # The oldest first.
+        self._notify = notify
+        # Connections, the oldest first, and the claim that each waits for, if any.
         self._peers: dict[_Peer, None] = {}
         self._waiting: dict[_Peer, str] = {}
         self._doubt_since: float | None = None
-        self.claims = ClaimTable(
-            node_dir, gpus == markers.REAL, node, self._accounts, guest_uids, is_guest, apply
-        )
-        self.in_folder = FolderListener(node_dir, paths.OWNER_SOCKET, 0o666, self._on_connection)
+        self.listener = FolderListener(node_dir, paths.OWNER_SOCKET, 0o666, self._on_connection)
         name = f"owners/{markers.key(node_dir)}/{gpus}/{os.urandom(8).hex()}"
-        self._listeners = (self.in_folder, Listener(markers.take_name(name), self._on_connection))
+        self._listeners = (self.listener, Listener(markers.take_name(name), self._on_connection))
 
     def close(self) -> None:
         for listener in self._listeners:
@@ -136,18 +143,18 @@ class Owners:
         self.answer(with_progress=True)
 
     def answer(self, with_progress: bool = False) -> None:
-        """Let go the owners whose GPUs are back."""
+        """Tell each waiting owner whose GPUs are back to go ahead."""
         for peer, claim_id in list(self._waiting.items()):
-            hold = self._node.claims.get(claim_id)
-            if hold is None:
+            claim = self._node.claims.by_id.get(claim_id)
+            if claim is None:
                 del self._waiting[peer]
                 peer.tell(Denied("the claim was broken before its GPUs came back"))
             elif with_progress and (held := self._node.still_held(claim_id, now())):
                 peer.tell(ClaimWaiting(tuple(held)))
             elif self._node.is_met(claim_id, now()):
                 del self._waiting[peer]
-                gpus = self._node.indices(hold.selection.uuids)
-                peer.tell(ClaimReady(gpus, hold.evicted, self._node.caution(hold)))
+                gpus = self._node.indices(claim.selection.uuids)
+                peer.tell(ClaimReady(gpus, claim.evicted, claim.caution(self._node.gpus)))
 
     def on_request(self, peer: _Peer, line: bytes) -> None:
         peer.requests += 1
@@ -183,20 +190,20 @@ class Owners:
     # Connections.
 
     def _on_connection(self, sock: socket.socket) -> None:
-        peer = _Peer(sock, self, self._is_guest)
+        peer = _Peer(sock, self)
         self._peers[peer] = None
         peer.link.catch_up()
         self._make_room()
 
     def _make_room(self) -> None:
-        """A new connection is never refused. The user who has the most loses the one that matters least."""
-        while len(self._peers) > most_connections():
+        """Keep to the limit on connections. The user who has the most loses the one that matters least."""
+        while len(self._peers) > _most_connections():
             uid = Counter(peer.uid for peer in self._peers).most_common(1)[0][0]
             theirs = [peer for peer in self._peers if peer.uid == uid]
             self._cut_off(min(theirs, key=lambda it: (it in self._waiting, bool(it.claim_ids or it.offered))))
 
     def _cut_off(self, peer: _Peer) -> None:
-        """A claim that only this connection held goes on with its process, or else until it is broken."""
+        """Close a connection. A claim that only it held goes on with its process, or else until it is broken."""
         for claim_id in peer.claim_ids & self.claims.holders.keys():
             holder = self.claims.holders[claim_id]
             with suppress(OSError):
@@ -235,29 +242,26 @@ class Owners:
 
     def _on_claim(self, peer: _Peer, request: TakeClaim) -> None:
         known = self.claims.holders.get(request.id)
-        if not claim_reader.is_id(request.id) or (
-            known and known.uid not in (None, peer.uid) and peer.uid != 0
-        ):
+        is_anothers = known and known.uid not in (None, peer.uid) and peer.uid != 0
+        if is_anothers or not claim_reader.is_id(request.id):
             peer.tell(Denied("a claim's id must be new, and made of letters and digits"))
-        elif peer.is_guest:  # or a submitted trainer would evict itself for ever
+        elif reply := self._reply_without_claim(peer, is_new=known is None):
             self.claims.ignore(request.id)
-            peer.tell(ClaimReady(()))
-        elif not self._accounts.may_claim(peer.uid):
-            self.claims.ignore(request.id)
-            peer.tell(Denied(f"UID {peer.uid} may not claim GPUs here; ask to be added to harvest.owners"))
-        elif (
-            not known
-            and sum(it.uid == peer.uid for it in self.claims.holders.values()) >= _MAX_CLAIMS_PER_USER
-        ):
-            self.claims.ignore(request.id)
-            peer.tell(
-                Denied(f"a user may hold {_MAX_CLAIMS_PER_USER} claims; end some, or claim once for all")
-            )
+            peer.tell(reply)
         else:
             self._waiting[peer] = request.id
             peer.claim_ids.add(request.id)
             self.claims.take(ClaimHolder(request, peer.uid, peer.pid, now().wall))
             self.answer()
+
+    def _reply_without_claim(self, peer: _Peer, is_new: bool) -> OwnerReply | None:
+        if peer.is_guest:  # or a submitted trainer would evict itself for ever
+            return ClaimReady(())
+        if not self._accounts.may_claim(peer.uid):
+            return Denied(f"UID {peer.uid} may not claim GPUs here; ask to be added to harvest.owners")
+        if is_new and sum(it.uid == peer.uid for it in self.claims.holders.values()) >= _MAX_CLAIMS_PER_USER:
+            return Denied(f"a user may hold {_MAX_CLAIMS_PER_USER} claims; end some, or claim once for all")
+        return None
 
     def _refusal_to_end(self, peer: _Peer, claim_id: str) -> str | None:
         holder = self.claims.holders.get(claim_id)
@@ -289,16 +293,17 @@ class Owners:
             return Denied(f"the node cannot tell whose claims to set aside: {error.strerror}")
         # The claim that a prolog made for the caller's own job is the caller's too.
         prologs = [
-            hold.pid
-            for hold in self._node.claims.values()
-            if (hold.view.slurm_job, hold.view.slurm_job_uid) == (request.view.slurm_job, peer.uid)
+            claim.pid
+            for claim in self._node.claims.by_id.values()
+            if (claim.view.slurm_job, claim.view.slurm_job_uid) == (request.view.slurm_job, peer.uid)
         ]
         # PID 1 is everybody's ancestor, so a claim in its name, as for pods, is nobody's to set aside.
         # Nor is one whose process is not known.
         lineage = {peer.pid, *prologs, *ancestors} - {0, 1}
-        offered = self._node.offer(request.view, peer.uid, lineage, now())
-        if isinstance(offered, str):
-            return Denied(offered)
+        uuids, doubt = self._node.select(request.view)
+        if doubt:
+            return Denied(f"cannot tell which GPUs are meant: {doubt.partition(': ')[2]}")
+        offered = self._node.claims.offer(uuids, peer.uid, lineage, now().clock)
         peer.offered |= offered
-        self._apply([])
+        self._notify()
         return ClaimReady(self._node.indices(offered))

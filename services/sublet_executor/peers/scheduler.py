@@ -1,18 +1,21 @@
-"""The executor on the bus. Nothing here is on the path of an eviction, and nothing there waits for it."""
+"""The executor's link to the scheduler, over the bus. No eviction waits for anything here."""
 
 import asyncio
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from sublet.bus.connection import Bus, Incoming, Refused
 from sublet.bus.training_feed import follow_training
+from sublet.config.schema import Config
 from sublet.contracts import subjects
-from sublet.contracts.base import DECODE_ERRORS, encode
+from sublet.contracts.base import DECODE_ERRORS, MAX_TEXT_CHARACTERS, encode
 from sublet.contracts.gpus import HEARTBEAT_SECONDS, TrainingResumed
 from sublet.contracts.leases import (
     ExecutorStatus,
@@ -22,6 +25,8 @@ from sublet.contracts.leases import (
     LeaseEnded,
     LeaseEvent,
     Recorded,
+    UnreadableGrant,
+    decode_command,
 )
 from sublet.errors import SubletError, Unreachable
 from sublet.host.event_loop import first_of, pause
@@ -31,109 +36,121 @@ from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
 
 log = logging.getLogger(__name__)
 
-_decode_command = msgspec.json.Decoder(LeaseCommand).decode
+# How long the node takes no work after it failed to start some. This doubles with each failure in a row.
+_FIRST_TROUBLE_SECONDS, _MOST_TROUBLE_SECONDS = 0.5, 10.0
 
 
 class Handlers(NamedTuple):
     status: Callable[[], ExecutorStatus]
-    # With the trace position that came in the headers.
-    command: Callable[[LeaseCommand, str | None], None]
-    # With the event's age in seconds.
+    # Takes the trace position that came in the headers.
+    command: Callable[[LeaseCommand | UnreadableGrant, str | None], None]
+    # Takes the event's age in seconds.
     training: Callable[[tuple[int | str, ...], float], None]
+    # Whether a lease's outcome still waits for its finishing steps.
+    holds_outcome: Callable[[str], bool]
     # Training events wait in their stream until the node knows its GPUs.
     gpus_known: asyncio.Event
 
 
 class SchedulerLink:
-    def __init__(
-        self,
-        node: str,
-        unrecorded: UnrecordedOutcomes,
-        handlers: Handlers,
-        heartbeat_seconds: float,
-        lending: bool,
-    ) -> None:
+    """The executor's session on the bus, and the `LeaseSource` of jobs."""
+
+    def __init__(self, config: Config, unrecorded: UnrecordedOutcomes, handlers: Handlers) -> None:
         self.bus: Bus | None = None
-        self.address = "127.0.0.1"
-        # Leases whose outcomes wait for their checkpoints.
-        self.saving: set[str] = set()
+        # Where other nodes reach this one.
+        self.address = config.node.address or "127.0.0.1"
+        self._config = config
+        self._node = config.node.name
         self._heard = False
-        self._node = node
         # Message ids are shared by the whole stream, so one that could be guessed could be taken first.
         self._salt = os.urandom(8).hex()
         self._unrecorded = unrecorded
         self._handlers = handlers
-        self._heartbeat_seconds = heartbeat_seconds
-        self._lending = lending
+        self._trouble, self._trouble_until, self._trouble_seconds = "", 0.0, _FIRST_TROUBLE_SECONDS
         self._unsent: deque[LeaseEvent] = deque()
+        # The outputs that are not yet all stored, by lease, each with its subject.
         self._outputs: dict[str, tuple[str, Output]] = {}
-        # Empty is every GPU, and None is no sample.
-        self._sampled: set[int | str] | None = None
+        # The GPUs of each training sample that is not yet announced. An empty tuple means every GPU.
+        self._samples: set[tuple[int | str, ...]] = set()
         self._sample_due = asyncio.Event()
         self._events_due = asyncio.Event()
         self._status_due = asyncio.Event()
         self._output_due = asyncio.Event()
 
-    @property
-    def connected(self) -> bool:
-        return self.bus is not None
-
-    def saved(self, lease_id: str) -> None:
-        self.saving.discard(lease_id)
-        if outcome := self._unrecorded.outcomes.get(lease_id):
-            self.send(outcome)
-
-    def open_output(self, grant: Grant, cap_bytes: int) -> Output:
+    def open_output(self, grant: Grant) -> Output:
         launch = grant.launch
-        output = Output(launch.attempt, cap_bytes, self._output_due.set)
-        self._outputs[grant.lease_id] = (
-            subjects.log(self._node, launch.user, launch.job_id, launch.attempt),
-            output,
-        )
+        output = Output(launch.attempt, self._config.harvest.max_log_size, self._output_due.set)
+        subject = subjects.log(self._node, launch.user, launch.job_id, launch.attempt)
+        self._outputs[grant.lease_id] = subject, output
         return output
 
-    def send(self, event: LeaseEvent) -> None:
-        """An outcome is sent until it is recorded. Anything else is made good by the next status."""
+    def report(self, event: LeaseEvent) -> None:
+        """Send an event, which the next status makes good if it is lost. An outcome is only kept, for `deliver`."""
         if isinstance(event, LeaseEnded):
             self._unrecorded.add(event)
-            if event.lease_id in self._outputs or event.lease_id in self.saving:
-                return  # it follows the output, so whoever sees the outcome can read the whole log
-        if self.connected:
-            self._unsent.append(event)
-            self._events_due.set()
+        else:
+            self._send(event)
 
-    def pass_on(self, gpus: tuple[int | str, ...]) -> None:
-        """Have a training sample that the node has acted on become an event, with others of the same second."""
-        self._sampled = set(gpus) | (self._sampled or set()) if gpus and self._sampled != set() else set()
-        self._sample_due.set()
+    def deliver(self, outcome: LeaseEnded) -> None:
+        """Send an outcome. It is sent again with each status until it is recorded."""
+        if outcome.lease_id in self._unrecorded.outcomes:
+            self._send(outcome)
+
+    def start_failed(self, why: str) -> None:
+        """Ask for no grants for a while, so that the node's trouble, such as a full disk, draws no job straight back."""
+        if time.monotonic() >= self._trouble_until:
+            log.warning("cannot start a guest", extra={"error": why})
+            self._trouble, self._trouble_until = (
+                why[:MAX_TEXT_CHARACTERS],
+                time.monotonic() + self._trouble_seconds,
+            )
+            asyncio.get_running_loop().call_later(self._trouble_seconds + 0.1, self.status_soon)
+            self._trouble_seconds = min(2 * self._trouble_seconds, _MOST_TROUBLE_SECONDS)
+            self.status_soon()
+
+    def guest_started(self) -> None:
+        self._trouble_seconds = _FIRST_TROUBLE_SECONDS
+
+    def announce_sample(self, gpus: tuple[int | str, ...]) -> None:
+        """Publish a training sample that the node has acted on, in one event with others of the same second."""
+        if self.bus:
+            self._samples.add(gpus)
+            self._sample_due.set()
 
     def status_soon(self) -> None:
         self._status_due.set()
 
     async def session(self, bus: Bus) -> None:
-        if self._lending and not bus.authenticated:
+        if self._config.harvest.allow_exec and not bus.authenticated:
             raise SubletError(
                 f"harvest.allow_exec is refused: the broker at {bus.address} asks for no credentials, "
                 "so anyone who can reach it could run commands here; turn on its authentication"
             )
         await bus.subscribe(subjects.lease_command(self._node), self._on_command)
-        self.bus, self.address = bus, bus.own_address
+        self.bus, self.address = bus, self._config.node.address or bus.own_address
         try:
             await first_of(
-                self._beat(),
+                self._send_heartbeats(),
                 self._send_events(bus),
                 self._store_output(bus),
-                self._hear_owners(bus),
+                self._follow_training(bus),
                 self._announce_samples(bus),
-                self._doubt_silence(bus),
+                self._expect_answers(bus),
             )
         finally:
             self.bus = None
             self._unsent.clear()
+            self._samples.clear()
+            self._sample_due.clear()
+
+    def _send(self, event: LeaseEvent) -> None:
+        if self.bus:
+            self._unsent.append(event)
+            self._events_due.set()
 
     def _on_command(self, message: Incoming) -> None:
         try:
-            command = _decode_command(message.data)
+            command = decode_command(message.data)
         except DECODE_ERRORS as error:
             log.warning("ignored a command", extra={"error": str(error)})
             return
@@ -142,9 +159,11 @@ class SchedulerLink:
             self._unrecorded.recorded(command.lease_id)
         elif isinstance(command, Hello):
             self.status_soon()
+        elif isinstance(command, UnreadableGrant):
+            self.start_failed(command.detail)
         self._handlers.command(command, tracing.from_headers(message.headers))
 
-    async def _hear_owners(self, bus: Bus) -> None:
+    async def _follow_training(self, bus: Bus) -> None:
         def on_event(body: bytes, age_seconds: float) -> None:
             try:
                 event = msgspec.json.decode(body, type=TrainingResumed)
@@ -157,31 +176,31 @@ class SchedulerLink:
         await follow_training(bus, self._node, on_event)
 
     async def _announce_samples(self, bus: Bus) -> None:
-        self._sampled = None
-        self._sample_due.clear()
         while await self._sample_due.wait():
             self._sample_due.clear()
-            event, self._sampled = (
-                TrainingResumed(tuple(sorted(self._sampled or (), key=str)), from_node=True),
-                None,
-            )
+            gpus = set() if () in self._samples else {gpu for sample in self._samples for gpu in sample}
+            self._samples.clear()
+            event = TrainingResumed(tuple(sorted(gpus, key=str)), from_node=True)
             await bus.publish(subjects.training_resumed(self._node), encode(event))
             await asyncio.sleep(1)
 
-    async def _doubt_silence(self, bus: Bus) -> None:
-        """The scheduler answers every status. Brokers in a cluster can lose track of a subscription, so try another."""
+    async def _expect_answers(self, bus: Bus) -> None:
+        """End the session if no status is answered. A broker in a cluster can lose track of a subscription."""
         while True:
             self._heard = False
             await asyncio.sleep(3 * HEARTBEAT_SECONDS)
             if bus.replicas > 1 and not self._heard:
                 raise Unreachable(f"no scheduler answers through {bus.address}")
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
+        seconds = min(HEARTBEAT_SECONDS, self._config.harvest.max_lease_ttl / 4)
         while True:
-            for outcome in list(self._unrecorded.outcomes.values()):
-                self.send(outcome)
-            self.send(self._handlers.status())
-            await pause(self._status_due, self._heartbeat_seconds)
+            for outcome in self._unrecorded.outcomes.values():
+                if not self._handlers.holds_outcome(outcome.lease_id):
+                    self._send(outcome)
+            trouble = self._trouble if time.monotonic() < self._trouble_until else None
+            self._send(replace(self._handlers.status(), trouble=trouble))
+            await pause(self._status_due, seconds)
 
     async def _send_events(self, bus: Bus) -> None:
         subject = subjects.lease_event(self._node)
@@ -192,21 +211,18 @@ class SchedulerLink:
                 await bus.publish(subject, encode(self._unsent.popleft()))
 
     async def _store_output(self, bus: Bus) -> None:
-        """One chunk of each guest in turn, so that a flood does not hold up the others."""
+        """Store one chunk of each guest in turn, so that a flood does not hold up the others."""
         while True:
             self._output_due.clear()
             for lease_id, (subject, output) in list(self._outputs.items()):
                 if chunk := output.next_chunk():
                     self._output_due.set()
+                    message_id = f"{self._salt}.{lease_id}.{chunk.index}"
                     try:
-                        await bus.store(
-                            subject, encode(chunk), message_id=f"{self._salt}.{lease_id}.{chunk.index}"
-                        )
+                        await bus.store(subject, encode(chunk), message_id=message_id)
                     except Refused as error:
                         log.warning("output was dropped", extra={"lease_id": lease_id, "error": str(error)})
                     output.stored()
                 if output.finished and output.next_chunk() is None:
                     del self._outputs[lease_id]
-                    if outcome := self._unrecorded.outcomes.get(lease_id):
-                        self.send(outcome)
             await self._output_due.wait()

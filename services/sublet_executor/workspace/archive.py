@@ -20,11 +20,11 @@ class TooLarge(Exception):
 
 
 class Changed(Exception):
-    """Its argument is a name that was changed in place after its commit."""
+    """A name, which is the argument, was changed in place after its commit."""
 
 
 def pack(folder: int, names: Mapping[str, float], out: IO[bytes], most_bytes: float) -> None:
-    """Each name comes with a time at which it was whole. No event tells of a folder that is half removed."""
+    """Pack these names, each given with a time at which it was whole. Only times show a half-removed folder."""
 
     def add(within: int, name: str, path: str, renamed_at: float | None = None) -> None:
         try:
@@ -40,7 +40,8 @@ def pack(folder: int, names: Mapping[str, float], out: IO[bytes], most_bytes: fl
             found, entry = os.fstat(descriptor), tarfile.TarInfo(path)
             renamed_at = renamed_at or found.st_ctime
             entry.mode, entry.mtime = found.st_mode & 0o777, found.st_mtime
-            if out.tell() + found.st_size * stat.S_ISREG(found.st_mode) > most_bytes:
+            entry.size = found.st_size if stat.S_ISREG(found.st_mode) else 0
+            if out.tell() + entry.size > most_bytes:
                 raise TooLarge
             if stat.S_ISDIR(found.st_mode):
                 entry.type = tarfile.DIRTYPE
@@ -48,7 +49,6 @@ def pack(folder: int, names: Mapping[str, float], out: IO[bytes], most_bytes: fl
                 for inner in sorted(os.listdir(descriptor)):
                     add(descriptor, inner, f"{path}/{inner}", renamed_at)
             elif stat.S_ISREG(found.st_mode):
-                entry.size = found.st_size
                 with open(descriptor, "rb", closefd=False) as file:
                     archive.addfile(entry, file)
             found, top = os.fstat(descriptor), path.partition("/")[0]
@@ -64,7 +64,7 @@ def pack(folder: int, names: Mapping[str, float], out: IO[bytes], most_bytes: fl
 
 
 def unpack(source: IO[bytes], folder: int) -> set[str]:
-    """Into an empty folder. Returns the names at its top."""
+    """Unpack into an empty folder, and return the names at its top."""
     names = set()
     with tarfile.TarFile(fileobj=source) as archive:
         for entry in archive:

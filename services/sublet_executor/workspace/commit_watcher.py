@@ -14,14 +14,14 @@ _PAUSE_SECONDS = 0.02
 _READ_BYTES = 4096
 # Enough to empty the kernel's queue.
 _MOST_READS = 1024
-# It cannot merge writes to several files in turn. After so many at once, files' times are left to tell of changes.
+# The kernel cannot merge writes to several files in turn. After this many at once, only files' times show changes.
 _MOST_WRITES = 200
 _MOST_NAMES = 10_000
 
 
 class Commits:
     def __init__(self, on_commit: Callable[[], None], on_flood: Callable[[], None]) -> None:
-        # Each with a Unix time at which it was whole.
+        # Committed names, each with a Unix time at which it was whole.
         self.names: dict[str, float] = {}
         # Written in place, and not renamed or removed since.
         self.loose: set[str] = set()
@@ -35,9 +35,10 @@ class Commits:
         self._on_flood = on_flood
 
     def note(self, mask: int, name: str) -> None:
-        self.writes += bool(mask & flags.MODIFY)
-        if self.writes == _MOST_WRITES and mask & flags.MODIFY:
-            self._on_flood()
+        if mask & flags.MODIFY:
+            self.writes += 1
+            if self.writes == _MOST_WRITES:
+                self._on_flood()
         if self.names.pop(name, None) and mask & flags.MODIFY:
             self.spoiled.add(name)
         elif not mask & flags.MODIFY:
@@ -49,11 +50,12 @@ class Commits:
             self._on_commit()
         elif mask & (flags.CREATE | flags.MODIFY):
             for names in (self.loose, self.touched):
-                names.update([name] if len(names) < _MOST_NAMES else [])
+                if len(names) < _MOST_NAMES:
+                    names.add(name)
 
 
 class CommitWatcher:
-    """One for the node: closing an inotify instance takes the kernel many milliseconds."""
+    """The node's one inotify instance, shared by all leases because closing one takes many milliseconds."""
 
     def __init__(self) -> None:
         self._inotify = INotify(nonblocking=True)
@@ -62,8 +64,9 @@ class CommitWatcher:
         self._listen()
 
     def add(self, folder: int, writes: bool = True) -> int:
-        """Or change its watch. This may block. The watch ends when the folder is removed."""
-        return int(self._inotify.add_watch(f"/proc/self/fd/{folder}", _WATCHED | flags.MODIFY * writes))
+        """Watch a folder, or change its watch. This may block. The watch ends when the folder is removed."""
+        mask = _WATCHED | flags.MODIFY if writes else _WATCHED
+        return int(self._inotify.add_watch(f"/proc/self/fd/{folder}", mask))
 
     def catch_up(self) -> None:
         for _ in range(_MOST_READS):
@@ -71,7 +74,7 @@ class CommitWatcher:
                 break
 
     def _read(self) -> bool:
-        """Whether there may be more."""
+        """Read one batch of events, and return whether there may be more."""
         try:
             data = os.read(self._inotify.fileno(), _READ_BYTES)
         except BlockingIOError:

@@ -1,4 +1,4 @@
-"""The files behind SUBLET_CHECKPOINT_DIR. Every call blocks, so the executor makes them from threads.
+"""Makes and removes a lease's folders. Every call blocks, so the executor makes them from threads.
 
 A guest can put anything in its folder, so all that is read or written there is done as the guest's account,
 and through descriptors that follow no link. A checkpoint is a tar file of plain files and folders.
@@ -19,7 +19,7 @@ FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 @contextmanager
 def acting_as(account: Account | None) -> Iterator[None]:
-    """For files, and in this thread only."""
+    """Use files as this account, in this thread only."""
     if account:
         processes.libc().setfsgid(account.gid)
         processes.libc().setfsuid(account.uid)
@@ -32,7 +32,7 @@ def acting_as(account: Account | None) -> Iterator[None]:
 
 
 def make(path: str, account: Account | None) -> int:
-    """In a folder of the node's own. Returns a descriptor of it."""
+    """Make a folder for the account inside one of the node's own, and return its descriptor."""
     os.mkdir(path, 0o700)
     folder = os.open(path, FOLDER)
     if account:
@@ -41,7 +41,7 @@ def make(path: str, account: Account | None) -> int:
 
 
 def enter(path: str, account: Account | None, within: int | None = None) -> int:
-    """In a folder that others can write to. It is made if need be, and must be the account's own."""
+    """Open or make a folder inside one that others can write to. It must be the account's own."""
     with suppress(FileExistsError):
         os.mkdir(path, 0o700, dir_fd=within)
     folder = os.open(path, FOLDER, dir_fd=within)

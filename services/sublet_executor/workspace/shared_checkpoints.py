@@ -44,9 +44,8 @@ class SharedCheckpoints:
         return names
 
     def draft(self, folder: int, names: Mapping[str, float]) -> str:
-        with self._open(
-            name := f"{self._attempt}.draft", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, "wb"
-        ) as file:
+        name = f"{self._attempt}.draft"
+        with self._open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, "wb") as file:
             pack(folder, names, file, float("inf"))
             os.fsync(file.fileno())
         return name

@@ -16,12 +16,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, TYPE_CHECKING, TypeVar
+from typing import IO, TypeVar
 
+from sublet.config.schema import Config
 from sublet.contracts.leases import Grant, LeaseEnded
 from sublet.errors import SubletError
 from sublet.host import paths
 from sublet.units import format_size
+from sublet_executor.core.lease import Cause
 from sublet_executor.guests.accounts import Account
 from sublet_executor.guests.launch_plan import Folders
 from sublet_executor.workspace import archive, lease_folders
@@ -29,24 +31,23 @@ from sublet_executor.workspace.checkpoint_transfer import CheckpointTransfer
 from sublet_executor.workspace.commit_watcher import Commits, CommitWatcher
 from sublet_executor.workspace.shared_checkpoints import SharedCheckpoints
 
-if TYPE_CHECKING:
-    from sublet.config.schema import Config
-
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+# Called with None, or with why the guest cannot start.
+OnReady = Callable[[Cause | None], None]
 
 _LAST_SAVE_SECONDS = 120
 # A guest that commits without pause is saved this often at most.
 _REST_SECONDS = 1.0
 _THREADS = 32
-_MOST_TOLD = 10
+_MOST_NOTED = 10
 # A guest chooses its files' times, and can write to its own archives on a shared filesystem.
 _FILE_ERRORS = (OSError, tarfile.TarError, RecursionError, ValueError, OverflowError, MemoryError)
 
 
-class Checkpoints:
-    """What the leases of a node share."""
+class Workspaces:
+    """What the workspaces of a node share."""
 
     def __init__(self, config: Config, transfer: CheckpointTransfer) -> None:
         self.settings = config.checkpoints
@@ -69,72 +70,75 @@ class Checkpoints:
                 advice = "set checkpoints.scratch to a folder of this user's"
                 raise SubletError(f"cannot use {self.scratch}: {error.strerror}; {advice}") from None
 
+    def open(
+        self, grant: Grant, account: Account | None, note: Callable[[str], None], on_ready: OnReady
+    ) -> Workspace:
+        """Start to prepare a lease's folders. `note` adds a line to the job's output."""
+        return Workspace(self, grant, account, note, on_ready)
+
 
 class Workspace:
-    """One lease's. `on_ready` gets None, or why the guest cannot start."""
+    """The folders of one lease, and the task that saves its checkpoints."""
 
     def __init__(
         self,
-        common: Checkpoints,
+        common: Workspaces,
         grant: Grant,
         account: Account | None,
-        say: Callable[[str], None],
-        on_ready: Callable[[str | None], None],
+        note: Callable[[str], None],
+        on_ready: OnReady,
     ) -> None:
         self.folders = Folders()
         self._common = common
         self._id = grant.lease_id
         self._launch = launch = grant.launch
         self._account = account
-        self._say = say
+        self._note = note
         self._first_node = launch.first_lease_id == grant.lease_id
         self._shared = common.settings.shared or launch.shared_checkpoints
-        self.on_shared_folder = bool(self._shared)
         self._shared_checkpoints: SharedCheckpoints | None = None
         self._folder: int | None = None
         self._watch: int | None = None
-        self._commits = Commits(self._wake_up, self._stop_watching_writes)
         self._wake = asyncio.Event()
-        self._over = asyncio.Event()
+        self._commits = Commits(self._wake.set, self._stop_watching_writes)
+        self._closed = asyncio.Event()
         self._succeeded = False
         self._on_saved: Callable[[], None] | None = None
-        self._complaint = ""
-        self._task = asyncio.create_task(self._live(on_ready))
+        self._last_warning = ""
+        self._task = asyncio.create_task(self._run(on_ready))
         common.busy.add(self._task)
-        self._task.add_done_callback(self._ended)
+        self._task.add_done_callback(self._on_task_done)
         self._transfer: asyncio.Timeout | None = None
         self._saving = False
 
-    def close(self, outcome: LeaseEnded, on_saved: Callable[[], None]) -> bool:
-        """Returns whether a commit is still to be saved. If so, `on_saved` is called when it has been, or cannot be."""
+    def close(self, outcome: LeaseEnded, on_saved: Callable[[], None]) -> None:
+        """End the workspace. `on_saved` is called once the last commit is saved, or cannot be, or need not be."""
         self._common.watcher.catch_up()
         # With several nodes the job may yet fail on another.
         alone = not (self._launch.ranks and any(self._launch.ranks.node_of))
         self._succeeded = outcome.exit_code == 0 and alone
         if self._commits.loose and not self._commits.names and outcome.status in ("preempted", "failed"):
-            self._say(
+            self._note(
                 f"{min(self._commits.loose)!r} in SUBLET_CHECKPOINT_DIR is not kept; "
                 "write under another name, then rename it, at the top of that folder"
             )
-        self._over.set()
+        self._closed.set()
         self._wake.set()
         waits = (self._commits.unsaved or self._saving) and not self._succeeded and not self._task.done()
-        self._on_saved = on_saved if waits else None
-        if waits:
-            self._tell_what_is_left_out()  # the log ends before the last save
-            # A shared filesystem can hang for ever.
-            asyncio.get_running_loop().call_later(_LAST_SAVE_SECONDS, self._let_outcome_go)
+        loop = asyncio.get_running_loop()
         if self._transfer:
-            self._transfer.reschedule(asyncio.get_running_loop().time() + _LAST_SAVE_SECONDS * waits)
-        return waits
+            self._transfer.reschedule(loop.time() + (_LAST_SAVE_SECONDS if waits else 0))
+        if waits:
+            self._on_saved = on_saved
+            self._note_spoiled_commits()  # the log ends before the last save
+            loop.call_later(_LAST_SAVE_SECONDS, self._report_saved)  # a shared filesystem can hang for ever
+        else:
+            on_saved()
 
-    def _let_outcome_go(self) -> None:
+    def _report_saved(self) -> None:
         on_saved, self._on_saved = self._on_saved, None
         if on_saved:
             on_saved()
-
-    def _wake_up(self) -> None:
-        self._wake.set()
 
     def _stop_watching_writes(self) -> None:
         def change(folder: int) -> None:
@@ -146,7 +150,7 @@ class Workspace:
             with suppress(OSError):
                 self._common.threads.submit(change, os.dup(self._folder))
 
-    def _ended(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._common.busy.discard(task)
         if not task.cancelled():
             task.result()
@@ -154,28 +158,30 @@ class Workspace:
     async def _in_thread(self, work: Callable[..., _T], *arguments: object) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._common.threads, work, *arguments)
 
-    async def _live(self, on_ready: Callable[[str | None], None]) -> None:
+    async def _run(self, on_ready: OnReady) -> None:
         try:
             try:
                 await self._prepare()
             except _FILE_ERRORS as error:
                 where = self._shared or self._common.scratch
-                on_ready(
-                    f"the node cannot prepare its folder in {where}: {getattr(error, 'strerror', None) or error}"
-                )
+                problem = f"the node cannot prepare its folder in {where}: {getattr(error, 'strerror', None) or error}"
+                if self._shared:  # every other node would fail in the same way
+                    on_ready(Cause("failed", "could_not_start", problem, 126))
+                else:
+                    on_ready(Cause("failed", "refused", problem))
             else:
                 on_ready(None)
-            while not (self._over.is_set() and (self._succeeded or not self._commits.unsaved)):
+            while not (self._closed.is_set() and (self._succeeded or not self._commits.unsaved)):
                 if self._commits.unsaved:
                     await self._save()
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._over.wait(), _REST_SECONDS)
+                        await asyncio.wait_for(self._closed.wait(), _REST_SECONDS)
                 else:
                     await self._wake.wait()
                     self._wake.clear()
         finally:
             self._common.watcher.watched.pop(self._watch or 0, None)
-            self._let_outcome_go()
+            self._report_saved()
             self._common.threads.submit(self._remove)
 
     async def _prepare(self) -> None:
@@ -186,11 +192,11 @@ class Workspace:
             with await self._in_thread(self._new_file) as file:
                 seed: IO[bytes] | None = None
                 try:
-                    async with asyncio.timeout(0 if self._over.is_set() else None) as self._transfer:
-                        await self._common.transfer.fetch(self._id, checkpoint, file)
+                    async with asyncio.timeout(0 if self._closed.is_set() else None) as self._transfer:
+                        await self._common.transfer.download(self._id, checkpoint, file)
                     seed = file
                 except SubletError as error:
-                    self._say(f"it starts without its checkpoint: {error}")
+                    self._note(f"it starts without its checkpoint: {error}")
                 except TimeoutError:
                     return
                 finally:
@@ -200,37 +206,32 @@ class Workspace:
             self._common.watcher.watched[self._watch] = self._commits
 
     async def _save(self) -> None:
-        commits = self._commits
+        commits, most_bytes = self._commits, self._common.settings.max_size
         self._common.watcher.catch_up()
         names, commits.unsaved, self._saving = dict(commits.names), False, True
         commits.touched.clear()
-        self._tell_what_is_left_out()
+        self._note_spoiled_commits()
 
         def still_whole() -> bool:
             self._common.watcher.catch_up()
-            commits.unsaved |= not (whole := commits.touched.isdisjoint(names))
+            whole = commits.touched.isdisjoint(names)
+            commits.unsaved |= not whole
             return whole
 
         try:
-            if names and self._shared_checkpoints:
-                draft = await self._in_thread(
-                    self._as_guest, self._shared_checkpoints.draft, self._folder, names
-                )
+            if names and (shared := self._shared_checkpoints):
+                draft = await self._in_thread(self._as_guest, shared.draft, self._folder, names)
                 if still_whole():
-                    await self._in_thread(self._as_guest, self._shared_checkpoints.rename, draft)
+                    await self._in_thread(self._as_guest, shared.rename, draft)
             elif names:
                 with await self._in_thread(self._new_file) as file:
-                    most = self._common.settings.max_size
-                    await self._in_thread(self._as_guest, archive.pack, self._folder, names, file, most)
+                    await self._in_thread(self._as_guest, archive.pack, self._folder, names, file, most_bytes)
                     if still_whole():
-                        async with asyncio.timeout(
-                            _LAST_SAVE_SECONDS if self._over.is_set() else None
-                        ) as self._transfer:
-                            await self._common.transfer.deliver(self._id, file)
+                        seconds = _LAST_SAVE_SECONDS if self._closed.is_set() else None
+                        async with asyncio.timeout(seconds) as self._transfer:
+                            await self._common.transfer.upload(self._id, file)
         except archive.TooLarge:
-            self._complain(
-                f"it is over the limit of {format_size(self._common.settings.max_size)} (checkpoints.max_size)"
-            )
+            self._warn_not_kept(f"it is over the limit of {format_size(most_bytes)} (checkpoints.max_size)")
         except archive.Changed as error:
             self._common.watcher.catch_up()
             commits.unsaved, name = True, error.args[0]
@@ -241,22 +242,22 @@ class Workspace:
             self._common.watcher.catch_up()
             commits.unsaved |= commits.names != names
         except (SubletError, *_FILE_ERRORS) as error:
-            self._complain(str(error) or "the fleet did not take it in time")
+            self._warn_not_kept(str(error) or "the fleet did not take it in time")
         finally:
             self._saving, self._transfer = False, None
 
-    def _tell_what_is_left_out(self) -> None:
-        for name in sorted(self._commits.spoiled)[:_MOST_TOLD]:
-            self._say(f"{name!r} in SUBLET_CHECKPOINT_DIR changed after its commit, and is left out")
+    def _note_spoiled_commits(self) -> None:
+        for name in sorted(self._commits.spoiled)[:_MOST_NOTED]:
+            self._note(f"{name!r} in SUBLET_CHECKPOINT_DIR changed after its commit, and is left out")
         self._commits.spoiled.clear()
 
-    def _complain(self, problem: str) -> None:
-        if problem != self._complaint:
-            self._complaint = problem
+    def _warn_not_kept(self, problem: str) -> None:
+        if problem != self._last_warning:
+            self._last_warning = problem
             log.warning("a checkpoint was not kept", extra={"lease_id": self._id, "error": problem})
-            self._say(f"a checkpoint was not kept: {problem}")
+            self._note(f"a checkpoint was not kept: {problem}")
 
-    # In threads.
+    # These run in threads.
 
     def _new_file(self) -> IO[bytes]:
         lease_folders.make_root(self._common.scratch)
@@ -270,26 +271,24 @@ class Workspace:
         launch, account, scratch = self._launch, self._account, self._common.scratch
         names: set[str] = set()
         lease_folders.make_root(scratch)
-        self.folders = Folders(
-            others=(scratch, os.path.realpath(self._shared)) if self._shared else (scratch,)
-        )
+        temporary = None
         if launch.ranks and launch.ranks.mpi:
-            self.folders = self.folders._replace(temporary=f"{scratch}/{self._id}.tmp")
-            os.close(lease_folders.make(f"{scratch}/{self._id}.tmp", account))
+            temporary = f"{scratch}/{self._id}.tmp"
+            self.folders = Folders(temporary=temporary)  # so that it is removed if the rest fails
+            os.close(lease_folders.make(temporary, account))
         if self._shared:
-            shared_checkpoints, name = (
-                f"{self.folders.others[1]}/{launch.checkpoint_key}",
-                f"{launch.attempt}-{launch.first_lease_id}",
-            )
+            root = os.path.realpath(self._shared)
+            job_folder, name = f"{root}/{launch.checkpoint_key}", f"{launch.attempt}-{launch.first_lease_id}"
             with lease_folders.acting_as(account):
                 try:
-                    self._shared_checkpoints, self._folder = self._enter(shared_checkpoints, name)
+                    self._shared_checkpoints, self._folder = self._enter(job_folder, name)
                 except FileNotFoundError:  # the attempt before found the job's folder empty, and removed it
-                    self._shared_checkpoints, self._folder = self._enter(shared_checkpoints, name)
-                self.folders = self.folders._replace(checkpoint=f"{shared_checkpoints}/{name}")
-                names = self._shared_checkpoints.take_over(self._folder) if self._first_node else names
+                    self._shared_checkpoints, self._folder = self._enter(job_folder, name)
+                self.folders = Folders(f"{job_folder}/{name}", temporary, (scratch, root))
+                if self._first_node:
+                    names = self._shared_checkpoints.take_over(self._folder)
         else:
-            self.folders = self.folders._replace(checkpoint=f"{scratch}/{self._id}")
+            self.folders = Folders(f"{scratch}/{self._id}", temporary, (scratch,))
             self._folder = lease_folders.make(f"{scratch}/{self._id}", account)
             if seed:
                 names = self._as_guest(archive.unpack, seed, self._folder)

@@ -1,0 +1,78 @@
+"""The `Runtime` interface, and the plainest runtime: a process on the host."""
+
+from __future__ import annotations
+
+import os
+
+from sublet_executor.keeper.protocol import CannotRun
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from sublet.config.schema import Config
+    from sublet.contracts.gpus import Gpu
+    from sublet.contracts.leases import Launch
+    from sublet_executor.keeper.protocol import LaunchPlan
+
+
+class Runtime:
+    """A way to run a guest. A subclass overrides whatever differs from a process on the host.
+
+    The executor makes one instance, and asks it for each lease's `options`. The class methods are called later,
+    in the order below, by the guest's first process, which finds those options in its plan.
+    """
+
+    name: str
+    # Whether CUDA finds only the leased GPUs, and so numbers only those.
+    hides_other_gpus = False
+    has_network = True
+
+    @classmethod
+    def set_up(
+        cls, config: Config, secret_files: Sequence[str], try_as: tuple[int, int] | None
+    ) -> Runtime | None:
+        """Return None if the settings turn the runtime off. Raises `SubletError` if it fails for this UID and GID."""
+        return cls()
+
+    def accepts(self, launch: Launch) -> bool:
+        """Whether to run this job. One that is not accepted goes to the next runtime, and at last to the host."""
+        return True
+
+    def options(self, launch: Launch, gpus: Sequence[Gpu], own: list[str], others: Sequence[str]) -> object:
+        """Describe one lease in plain data, given its GPUs, its own folders, and those that hold other leases'."""
+
+    @classmethod
+    def prepare_as_root(cls, plan: LaunchPlan, uid: int, gid: int) -> None:
+        """Do what needs root. This is called only if the guest is about to switch to another account."""
+
+    @classmethod
+    def enter(cls, plan: LaunchPlan) -> None:
+        """Enter the working folder, under the guest's account. Raises `CannotRun`."""
+        cwd, env = plan["cwd"], plan["env"]
+        try:
+            os.chdir(cwd or (env["HOME"] if os.access(env.get("HOME", ""), os.X_OK) else "/"))
+        except OSError as error:
+            raise CannotRun(f"cannot enter the working folder {cwd}: {error.strerror}") from None
+        env["PWD"] = cwd or os.getcwd()
+
+    @classmethod
+    def find_program(cls, name: str, env: dict[str, str]) -> str:
+        """Search PATH as a shell would. Raises `FileNotFoundError`."""
+        candidates = [name] if "/" in name else [f"{it or '.'}/{name}" for it in env["PATH"].split(":")]
+        for path in candidates:
+            if os.access(path, os.X_OK) and os.path.isfile(path):
+                return path
+        files = [path for path in candidates if os.path.isfile(path)]
+        if not files and not os.path.lexists(candidates[0]):
+            raise FileNotFoundError
+        return (files or candidates)[0]
+
+    @classmethod
+    def execute(cls, plan: LaunchPlan, program: str, command: list[str], env: dict[str, str]) -> None:
+        """Replace this process with the command. With ranks, each rank's process calls this."""
+        os.execve(program, command, env)
+
+
+class ProcessRuntime(Runtime):
+    name = "process"
