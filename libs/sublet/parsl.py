@@ -55,7 +55,7 @@ class SubletExecutor(ParslExecutor):
         self._executor: Executor | None = None
 
     def __repr__(self) -> str:
-        """Parsl logs this, so it leaves out the settings: `url` and `env` may hold secrets."""
+        """Leave out the settings, since Parsl logs this, and `url` and `env` may hold secrets."""
         return f"SubletExecutor(label={self.label!r})"
 
     def start(self) -> None:
@@ -82,7 +82,7 @@ class SubletExecutor(ParslExecutor):
         return submitter.submit(_run, app)
 
     def shutdown(self) -> None:
-        """Apps that have not finished are stopped, as with Parsl's other remote executors."""
+        """Stop the apps that have not finished, as Parsl's other remote executors do."""
         if self._executor:
             self._executor.stop()
         super().shutdown()
@@ -108,7 +108,7 @@ def _options(asked: Mapping[str, Any]) -> TaskOptions:
 
 
 def _with_ranks(numbers: Mapping[str, Any]) -> TaskOptions:
-    """Any two of the three counts give the third. `gpus` and `cores` are for all ranks together."""
+    """The options for an MPI app. Any two of the counts give the third. `gpus` and `cores` are for all ranks together."""
     given = numbers.keys() & set(_RANK_KEYS)
     if not all(isinstance(numbers[key], int) and numbers[key] > 0 for key in given):
         raise InvalidResourceSpecification(given, "give whole numbers, from 1")
@@ -131,13 +131,13 @@ def _with_ranks(numbers: Mapping[str, Any]) -> TaskOptions:
         "mpi": True,
     }
     counts = dict(zip(_RANK_KEYS, (nodes, ranks, each), strict=True))
-    told = {f"PARSL_{key.upper()}": str(count) for key, count in counts.items() if count}
+    variables = {f"PARSL_{key.upper()}": str(count) for key, count in counts.items() if count}
     # The layout stands in for the executor's own `gpus` and `cpus`.
-    return {"layout": layout, "env": _NO_LAUNCHERS | told, "gpus": 1, "cpus": None}
+    return {"layout": layout, "env": _NO_LAUNCHERS | variables, "gpus": 1, "cpus": None}
 
 
 def _number(key: str, value: Any) -> Any:
-    """Parsl's own examples give some numbers as text."""
+    """Read a number, which may be given as text, as in Parsl's own examples."""
     try:
         number = float(value)
     except (TypeError, ValueError):
@@ -158,7 +158,7 @@ class _Serialized:
 
 
 def _run(app: bytes) -> TaskResult:
-    """On a worker. Parsl leaves a timed-out app's processes running, so they are killed here.
+    """Run an app on a worker. Parsl leaves a timed-out app's processes running, so they are killed here.
 
     Any that have left this process's tree go with the worker's job.
     """

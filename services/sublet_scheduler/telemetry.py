@@ -1,4 +1,4 @@
-"""What the scheduler tells its watchers about each job: logs, metrics and spans."""
+"""The scheduler's logs, metrics and spans."""
 
 import logging
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from sublet.contracts.leases import Outcome
 from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
 from sublet_scheduler.jobs.table import Change
+from sublet_scheduler.nodes.health_breaker import Overruled
 from sublet_scheduler.nodes.view import NodeView
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def lease_span(job: Job, lease_id: str) -> str:
 
 
 def stepped_down() -> None:
-    """A standby must not go on exporting what it knew as the leader."""
+    """Clear the leader's gauges, which a standby must not go on exporting."""
     LEADER.set(0)
     for gauge in (_JOBS, _BREAKER, _SILENT):
         gauge.clear()
@@ -50,11 +51,14 @@ class Telemetry:
         self._tracer = tracer
         # Jobs whose submitter sent no trace, so that the first span is the scheduler's to record.
         self.untraced: set[str] = set()
-        self._overruled: frozenset[tuple[str, str | None]] = frozenset()
+        self._overruled: Overruled = frozenset()
         self._silent: set[str] = set()
         # Prometheus sees no increase in a series that starts at 1.
         for state in get_args(JobState):
-            _JOBS.labels(state).set(0) if state in ("queued", "running") else _FINISHED.labels(state)
+            if state in ("queued", "running"):
+                _JOBS.labels(state).set(0)
+            else:
+                _FINISHED.labels(state)
         for status in (*get_args(Outcome), "lost"):
             _ATTEMPTS.labels(status)
         for job in jobs:
@@ -73,27 +77,23 @@ class Telemetry:
             return
         was_open, is_open = before.open_attempt if before else None, job.open_attempt
         if before and not before.finished and not was_open and (is_open or job.finished):
-            self._queued(before, is_open.granted_at if is_open else at)
+            self._record_wait(before, is_open.granted_at if is_open else at)
         if was_open and not is_open and job.attempts and job.attempts[-1].lease_id == was_open.lease_id:
-            self._lease(job, job.attempts[-1])
+            self._record_attempt(job, job.attempts[-1])
         if before is None or before.state != job.state:
             if before:
                 _JOBS.labels(before.state).dec()
             (_FINISHED if job.finished else _JOBS).labels(job.state).inc()
             fields = {"state": job.state, "reason": job.reason, "trace_id": trace_id(job.traceparent)}
-            log.log(
-                logging.INFO if job.finished else logging.DEBUG,
-                f"job {job.state}",
-                extra=_about(job) | fields,
-            )
+            level = logging.INFO if job.finished else logging.DEBUG
+            log.log(level, f"job {job.state}", extra=_about(job) | fields)
 
-    def note_breaker(self, overruled: frozenset[tuple[str, str | None]]) -> None:
+    def note_breaker(self, overruled: Overruled) -> None:
         for check, model in overruled ^ self._overruled:
             is_open = (check, model) in overruled
             _BREAKER.labels(check, model or "").set(is_open)
-            log.warning(
-                f"health breaker {'opened' if is_open else 'closed'}", extra={"check": check, "model": model}
-            )
+            what = "opened" if is_open else "closed"
+            log.warning(f"health breaker {what}", extra={"check": check, "model": model})
         self._overruled = overruled
 
     def note_silence(self, nodes: Iterable[NodeView], now: float) -> None:
@@ -104,14 +104,14 @@ class Telemetry:
             _SILENT.remove(name)
         self._silent = silent
 
-    def _queued(self, job: Job, until: float) -> None:
+    def _record_wait(self, job: Job, until: float) -> None:
         since = (job.attempts[-1].ended_at if job.attempts else None) or job.submitted_at
         _WAIT.observe(max(0.0, until - since))
         if self._tracer.enabled:
             span = tracing.child(job.traceparent, f"queued until {until}")
             self._tracer.record("queued", span, job.traceparent, since, until, _about(job))
 
-    def _lease(self, job: Job, attempt: Attempt) -> None:
+    def _record_attempt(self, job: Job, attempt: Attempt) -> None:
         _ATTEMPTS.labels(attempt.status).inc()
         if self._tracer.enabled:
             attributes: tracing.Attributes = {

@@ -18,7 +18,7 @@ def taught(idle_seconds):
     idle_forecast = IdleForecast(None, 0)
     for number, seconds in enumerate(idle_seconds * 200):
         idle_forecast.idle(number, 0, 0)
-        idle_forecast.over(number, seconds, by_owner=True)
+        idle_forecast.idle_ended(number, seconds, by_owner=True)
     idle_forecast.tick(600)
     return idle_forecast
 
@@ -32,7 +32,7 @@ def test_with_no_data_the_longest_idle_is_safest_and_with_regular_owners_it_is_n
 def test_a_spell_under_way_counts_and_one_that_could_not_be_watched_is_no_return():
     idle_forecast = IdleForecast(None, 0)
     idle_forecast.idle("a", 0, 300), idle_forecast.idle("b", 0, 300), idle_forecast.idle("c", 0, 300)
-    idle_forecast.over("b", 400, by_owner=False)
+    idle_forecast.idle_ended("b", 400, by_owner=False)
     idle_forecast.idle("c", 500, 800)  # its owner came and went between two reports
     idle_forecast.tick(1000)
     assert (sum(idle_forecast.learned.returns), sum(idle_forecast.learned.seconds)) == pytest.approx(

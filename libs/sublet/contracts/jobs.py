@@ -1,6 +1,6 @@
 """Submissions, and the record of each job with its attempts and its output."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -77,33 +77,36 @@ class Array(Struct, frozen=True, kw_only=True):
 
     @property
     def tally(self) -> str:
-        counts = {
-            name: getattr(self, name) for name in ("running", "queued", "succeeded", "failed", "cancelled")
-        }
-        return ", ".join(f"{count} {name}" for name, count in counts.items() if count)
+        states = "running", "queued", "succeeded", "failed", "cancelled"
+        return ", ".join(f"{getattr(self, state)} {state}" for state in states if getattr(self, state))
 
 
-class Part(Struct, frozen=True, kw_only=True):
-    """An attempt's lease on one node."""
+class _Located(Struct, frozen=True, kw_only=True):
+    """A lease, and the GPUs and the executor that it was granted to."""
 
     node: str
     lease_id: str
     gpus: tuple[int, ...]
     gpu_uuids: tuple[str, ...]
     executor_start_id: str
+
+    @property
+    def location(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _Located.__struct_fields__}
+
+
+class Part(_Located, frozen=True, kw_only=True):
+    """An attempt's lease on one node."""
+
     ranks: tuple[int, ...] = ()
     cores: int = 0
     outcome: LeaseEnded | None = None
 
 
-class Attempt(Struct, frozen=True, kw_only=True):
-    """One try at running a job. Times are Unix seconds."""
+class Attempt(_Located, frozen=True, kw_only=True):
+    """One try at running a job, with the lease on its first node. Times are Unix seconds."""
 
     number: int
-    lease_id: str
-    node: str
-    gpus: tuple[int, ...]
-    gpu_uuids: tuple[str, ...]
     simulated: bool = False
     status: LeaseStatus | Literal["lost"] = "running"
     reason: Open[EndReason] | None = None
@@ -116,7 +119,6 @@ class Attempt(Struct, frozen=True, kw_only=True):
     handback_seconds: float | None = None
     # How many chunks of output it wrote, if its node reported that.
     output_chunks: int | None = None
-    executor_start_id: str
     # For a job with a layout: a part for each node, `node` first, and the layout's counts on those nodes.
     parts: tuple[Part, ...] = ()
     gpu_ranks: int = 0
@@ -124,15 +126,7 @@ class Attempt(Struct, frozen=True, kw_only=True):
 
     @property
     def leases(self) -> tuple[Part, ...]:
-        return self.parts or (
-            Part(
-                node=self.node,
-                lease_id=self.lease_id,
-                gpus=self.gpus,
-                gpu_uuids=self.gpu_uuids,
-                executor_start_id=self.executor_start_id,
-            ),
-        )
+        return self.parts or (Part(**self.location),)
 
     @property
     def place(self) -> str:
@@ -196,6 +190,12 @@ class Job(JobSpec, frozen=True, kw_only=True):
     @property
     def open_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts and self.attempts[-1].status == "running" else None
+
+    @property
+    def open_parts(self) -> dict[str, Part]:
+        """The leases of the open attempt that have not ended, by id."""
+        attempt = self.open_attempt
+        return {it.lease_id: it for it in attempt.leases if it.outcome is None} if attempt else {}
 
     @property
     def exit_status(self) -> int:

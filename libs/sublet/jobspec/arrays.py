@@ -26,6 +26,8 @@ _HOW = "write it like 1-500, 1-500%20, 0-90:10 or 1,3,5-8"
 
 
 class Indices:
+    """An array's indices, in the order in which they were written."""
+
     def __init__(self, text: str) -> None:
         self._ranges = []
         for word in text.split(","):
@@ -57,12 +59,10 @@ class Indices:
         return self._ranges[which][position - self._starts[which]]
 
     def position(self, index: int) -> int | None:
-        found = (
-            start + span.index(index)
-            for start, span in zip(self._starts, self._ranges, strict=False)
-            if index in span
-        )
-        return next(found, None)
+        for start, span in zip(self._starts, self._ranges, strict=False):
+            if index in span:
+                return start + span.index(index)
+        return None
 
     @property
     def bounds(self) -> tuple[int, int]:
@@ -110,7 +110,7 @@ def _check_text(block: bytes) -> None:
     try:
         text = block.decode()
     except UnicodeDecodeError:
-        text = "\0"
+        raise ValueError(_NOT_TEXT) from None
     if "\0" in text:
         raise ValueError(_NOT_TEXT)
     if max(map(len, text.split("\n"))) > _MAX_LINE_BYTES:
@@ -124,7 +124,7 @@ _Parsed = TypeVar("_Parsed", Indices, Lines)
 
 
 class _Cache(Generic[_Key, _Parsed]):
-    """Like `lru_cache`, but limited by size, so that it holds thousands of ordinary arrays or hundreds of the largest."""
+    """A cache of parsed values, limited by size: it holds thousands of ordinary arrays, or hundreds of the largest."""
 
     def __init__(self, parse: Callable[[_Key], _Parsed]) -> None:
         self._parse: Callable[[_Key], _Parsed] = parse
@@ -148,7 +148,7 @@ lines = _Cache(Lines)
 
 
 def parse(array: str | None, line_count: int | None) -> tuple[str, int | None]:
-    """The indices, and how many tasks may run at once. With lines, the indices are their numbers, from 1."""
+    """Split `--array` into the indices and how many tasks may run at once. With lines, indices number them from 1."""
     text, limited, limit = (array or "").partition("%")
     if limited and not re.fullmatch(r"0*[1-9][0-9]{0,8}", limit.strip()):
         raise ValueError(f"{limit[:40]!r} after % is not a number of tasks; {_HOW}")
@@ -167,7 +167,7 @@ def as_text(numbers: Iterable[int]) -> str:
 
 
 def pack(each_line: Iterable[str]) -> bytes:
-    """It stops reading at the limits, so an endless iterator is refused."""
+    """Join and compress an array's lines. Reading stops at the limits, so an endless iterator is refused."""
     kept: list[bytes] = []
     size = -1
     for line in each_line:

@@ -1,4 +1,4 @@
-"""From a description of processes and threads, in any spelling, to ranks on nodes. Mistakes raise `ValueError`."""
+"""Parses a layout in any of its spellings, and packs its ranks onto nodes. Mistakes raise `ValueError`."""
 
 import ast
 import math
@@ -39,8 +39,8 @@ _TYPES = {
     **dict.fromkeys(["gpu_thread_type", "gpu_type"], ("OS", "POSIX", "CUDA", "OpenCL")),
 }
 _SWITCHES = ("mpi", "use_mpi", "open_mp", "see_all_gpus")
-_MEANS = {spelling: name for name, others in _COUNTS.items() for spelling in (name, *others)}
-KEYS = frozenset((*_MEANS, *_TYPES, *_SWITCHES))
+_STANDARD_NAME = {spelling: name for name, others in _COUNTS.items() for spelling in (name, *others)}
+KEYS = frozenset((*_STANDARD_NAME, *_TYPES, *_SWITCHES))
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -52,7 +52,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 class Counts(NamedTuple):
-    """A layout, on nodes of one size."""
+    """A layout's counts, on nodes of one size."""
 
     ranks: int
     threads: int
@@ -63,14 +63,14 @@ class Counts(NamedTuple):
 
 def parse(description: Mapping[str, object]) -> Layout:
     counts: dict[str, Count] = {}
-    said_by: dict[str, str] = {}
+    given_as: dict[str, str] = {}
     words: dict[str, bool] = {}
 
     def take(name: str, key: str, value: object) -> None:
         count = _count(key, value)
         if counts.setdefault(name, count) != count:
-            raise ValueError(f"{said_by[name]} and {key} disagree about {name}; leave one of them out")
-        said_by[name] = key
+            raise ValueError(f"{given_as[name]} and {key} disagree about {name}; leave one of them out")
+        given_as[name] = key
 
     for key, value in description.items():
         if key not in KEYS:
@@ -78,7 +78,11 @@ def parse(description: Mapping[str, object]) -> Layout:
             raise ValueError(f"a layout has no key {key[:60]!r}; {advice}")
         if value is None:
             continue
-        if (name := _MEANS.get(key, "")).endswith("_processes") and isinstance(value, str) and ":" in value:
+        if (
+            (name := _STANDARD_NAME.get(key, "")).endswith("_processes")
+            and isinstance(value, str)
+            and ":" in value
+        ):
             processes, _, threads = value.partition(":")
             take(name, key, processes)
             take(name.replace("processes", "threads"), key, threads)
@@ -86,7 +90,7 @@ def parse(description: Mapping[str, object]) -> Layout:
             take(name, key, value)
         else:
             words[key] = _is_on(key, value)
-    counts.pop("gpu_threads", None)  # the program's own business
+    counts.pop("gpu_threads", None)  # only the program uses it
     if "gpus_per_rank" in counts and description.get("gpus") is not None:
         raise ValueError(
             "gpus and gpus_per_rank both say how many GPUs; leave one of them out, "
@@ -105,14 +109,14 @@ def parse(description: Mapping[str, object]) -> Layout:
 
 
 def override(description: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Each change replaces whatever said the same, in any spelling."""
-    replaced = {_MEANS.get(key, key) for key in changes}
+    """A description with changes. Each change replaces the keys that set the same count, in any spelling."""
+    replaced = {_STANDARD_NAME.get(key, key) for key in changes}
     replaced |= {"use_mpi", "cpu_process_type"} if "mpi" in changes else set()
     replaced |= {"gpus_per_rank"} if "gpus" in changes else set()
     replaced |= {"gpu_processes"} if "gpus_per_rank" in changes and "gpus" in description else set()
     kept: dict[str, Any] = {}
     for key, value in description.items():
-        name = _MEANS.get(key, key)
+        name = _STANDARD_NAME.get(key, key)
         parts = {name: (key, value)}
         if name.endswith("_processes") and isinstance(value, str) and ":" in value:
             names = name, name.replace("processes", "threads")
@@ -123,7 +127,7 @@ def override(description: Mapping[str, Any], changes: Mapping[str, Any]) -> dict
 
 
 def _is_on(key: str, value: object) -> bool:
-    """For a type: whether it is MPI."""
+    """Whether a switch is on, or whether a type of process is MPI."""
     allowed = _TYPES.get(key, ("true", "false"))
     word = str(value).strip().lower()
     if word not in map(str.lower, allowed) and (word or key in _SWITCHES):
@@ -155,7 +159,7 @@ def _count(key: str, value: object) -> Count:
 
 @lru_cache(maxsize=1024)
 def _evaluate(text: str, cores: int, gpus: int) -> Fraction:
-    """Python parses it, and nothing runs it."""
+    """Work out an expression. Python's parser reads it, and it is never run as code."""
 
     def value(node: ast.expr) -> Fraction:
         match node:
@@ -181,7 +185,7 @@ def depends_on_node(layout: Layout) -> bool:
 
 
 def resolve(layout: Layout, cores: int, gpus: int) -> Counts:
-    """For nodes that lend so many cores, and have so many GPUs."""
+    """A layout's counts on nodes that lend `cores` cores and have `gpus` GPUs."""
 
     def number(name: str, least: int) -> int:
         count: Count = getattr(layout, name)
@@ -193,9 +197,8 @@ def resolve(layout: Layout, cores: int, gpus: int) -> Counts:
         if abs(found) > _MAX_COUNT:
             raise ValueError(f"{name} is out of range{where}; it can be {_MAX_COUNT:,} at most")
         if found < least:
-            raise ValueError(
-                f"{name} comes to {found}{where * isinstance(count, str)}; it must be at least {least}"
-            )
+            where = where if isinstance(count, str) else ""
+            raise ValueError(f"{name} comes to {found}{where}; it must be at least {least}")
         return found
 
     each = number("gpus_per_rank", 0)
@@ -209,7 +212,7 @@ def resolve(layout: Layout, cores: int, gpus: int) -> Counts:
 
 
 def pack(counts: Counts, room: Iterable[tuple[int, int]]) -> dict[int, Share] | None:
-    """The ranks on the first few of these nodes, by position in `room`, which has each one's free cores and GPUs."""
+    """Put the ranks on the first few nodes of `room`, which has their free cores and GPUs. Keys are positions in it."""
     fits: dict[int, tuple[int, int]] = {}
     places = with_gpus = 0
     for position, (cores, gpus) in enumerate(room):
@@ -231,7 +234,7 @@ def pack(counts: Counts, room: Iterable[tuple[int, int]]) -> dict[int, Share] | 
 
 
 def plan(layout: Layout, cores: int, gpus: int) -> Plan:
-    """On as many nodes of this size as it takes."""
+    """A layout's plan, on as many nodes of this size as it takes."""
     counts = resolve(layout, cores, gpus)
     if counts.threads > cores:
         raise ValueError(f"each rank needs {counts.threads} cores, and a node lends {cores}")

@@ -1,10 +1,9 @@
-"""Commands for people with jobs."""
+"""The commands that submit, follow, list and cancel jobs."""
 
 import asyncio
 import re
 import signal
 import sys
-from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Annotated
@@ -26,7 +25,7 @@ from sublet_cli.fast import jobs as fast_jobs
 
 _MAX_RANGE = 100_000
 _MAX_IDS = 1_000_000
-_CANCEL_PATIENCE_SECONDS = 15
+_CANCEL_WAIT_SECONDS = 15
 _PROGRESS_COLUMNS = 20
 
 JobId = Annotated[str, Parameter(help="A job's id, a task's like `7_12`, or `last`.")]
@@ -58,10 +57,8 @@ def parse_ids(words: tuple[str, ...]) -> list[str]:
 def _write(chunk: LogChunk, as_json: bool, to_stderr: bool = False) -> None:
     data = chunk.data
     if as_json:
-        data = (
-            msgspec.json.encode({"attempt": chunk.attempt, "stream": chunk.stream, "text": chunk.text})
-            + b"\n"
-        )
+        fields = {"attempt": chunk.attempt, "stream": chunk.stream, "text": chunk.text}
+        data = msgspec.json.encode(fields) + b"\n"
     stream = sys.stderr if to_stderr else sys.stdout
     stream.buffer.write(data)
     stream.flush()
@@ -143,11 +140,10 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
             raise Unreachable(
                 f"{error}; job {job_id} is queued, follow it with: sublet logs -f {job_id}"
             ) from None
+    log_says_why = finished.attempts and finished.reason == finished.attempts[-1].detail
     if as_json:
         output.show(finished, json)
-    elif finished.state != "succeeded" and (
-        not finished.attempts or finished.reason != finished.attempts[-1].detail
-    ):
+    elif finished.state != "succeeded" and not log_says_why:
         console.note(f"job {job_id} {finished.state}: {finished.reason}")
     return finished.exit_status
 
@@ -155,8 +151,8 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
 async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
     line = console.StatusLine()
     try:
-        async with aclosing(client.watch(job_id)) as news:
-            async for item in news:
+        async with aclosing(client.watch(job_id)) as updates:
+            async for item in updates:
                 if isinstance(item, LogChunk):
                     line.clear()
                     if not (item.stream == "sublet" and item.data.endswith(b" ended: exited with code 0\n")):
@@ -165,7 +161,7 @@ async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
                     return item
                 elif item.array:
                     if sys.stderr.isatty() or not item.array.running:
-                        line.set(f"{_bar([item])}array {job_id}: {item.reason}")
+                        line.set(f"{_bar(_finished_tasks(item), _tasks(item))}array {job_id}: {item.reason}")
                 elif item.open_attempt:
                     line.clear()
                 else:
@@ -237,12 +233,12 @@ async def wait(
         found = [await client.job(job_id) for job_id in wanted if job_id != "all"]
         if "all" in wanted:
             found += await client.jobs(states=("queued", "running"), only_mine=True)
-        done, total = 0, _count(found)[1]
+        done, total = 0, sum(map(_tasks, found))
         try:
             async with asyncio.timeout(None if timeout is None else duration("--timeout", timeout)):
                 for known in found:
-                    finished.append(await _wait_for(client, known, line, (done, total - _count([known])[1])))
-                    done += _count([known])[1]
+                    finished.append(await _wait_for(client, known, line, done, total))
+                    done += _tasks(known)
         except TimeoutError:
             raise SubletError(
                 f"job {found[len(finished)].id} has not finished after {timeout}; it goes on"
@@ -253,27 +249,27 @@ async def wait(
     return next((it.exit_status for it in finished if it.exit_status), 0)
 
 
-async def _wait_for(
-    client: AsyncClient, known: Job, line: console.StatusLine, *others: tuple[int, int]
-) -> Job:
+async def _wait_for(client: AsyncClient, known: Job, line: console.StatusLine, done: int, total: int) -> Job:
     if not known.finished:
-        async with aclosing(client.watch(known.id, output=False)) as news:
-            async for item in news:
+        async with aclosing(client.watch(known.id, output=False)) as updates:
+            async for item in updates:
                 if isinstance(item, Job):
                     known = item
                     if sys.stderr.isatty():
-                        line.set(f"{_bar([item], *others)}job {item.id} is {item.state}: {item.reason}")
+                        bar = _bar(done + _finished_tasks(item), total)
+                        line.set(f"{bar}job {item.id} is {item.state}: {item.reason}")
     return known
 
 
-def _count(jobs: Sequence[Job]) -> tuple[int, int]:
-    """How many jobs and tasks have finished, and how many there are."""
-    done = sum(it.array.size - it.array.queued - it.array.running if it.array else it.finished for it in jobs)
-    return done, sum(it.array.size if it.array else 1 for it in jobs)
+def _tasks(job: Job) -> int:
+    return job.array.size if job.array else 1
 
 
-def _bar(jobs: Sequence[Job], *others: tuple[int, int]) -> str:
-    done, total = map(sum, zip(_count(jobs), *others, strict=True))
+def _finished_tasks(job: Job) -> int:
+    return job.array.size - job.array.queued - job.array.running if job.array else int(job.finished)
+
+
+def _bar(done: int, total: int) -> str:
     filled = _PROGRESS_COLUMNS * done // total
     return f"[{'#' * filled:.<{_PROGRESS_COLUMNS}}] {done}/{total}  " if total > 1 else ""
 
@@ -291,7 +287,7 @@ async def cancel(
         with suppress(Unreachable):
             unfinished = await client.jobs(states=("queued", "running")) if cancelled else []
             try:
-                async with asyncio.timeout(_CANCEL_PATIENCE_SECONDS):
+                async with asyncio.timeout(_CANCEL_WAIT_SECONDS):
                     tasks = [it for it in cancelled if "_" in it]
                     for job_id in {it.id for it in unfinished}.intersection(cancelled).union(tasks):
                         await client.wait(job_id)

@@ -11,20 +11,18 @@ from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, MAX_SWEEP_BYTES, Job, Re
 from sublet.contracts.layouts import Layout
 from sublet.formats.suggest import did_you_mean
 from sublet.formats.text import decode_text
-from sublet.jobspec import arrays as jobspec_arrays
 from sublet.jobspec import layout
 from sublet.units import format_size
 from sublet_scheduler.jobs import arrays
 from sublet_scheduler.jobs.lifecycle import reject
 
-_EXAMPLE = '{"command": ["python", "x.py"]}'
+_ADVICE = 'send an object like {"command": ["python", "x.py"]}'
 
 _decode = msgspec.json.Decoder(Submission).decode
 
 
 def admit(job: Job, body: bytes) -> Job | Retry:
     """Fill in a blank job, which has only its id, user and time, from a submission."""
-    at = job.submitted_at
     try:
         body = decode_text(body).encode()
         has_lines = b'"each_line"' in body or b'"packed_lines"' in body
@@ -39,34 +37,30 @@ def admit(job: Job, body: bytes) -> Job | Retry:
         try:
             return msgspec.json.decode(body, type=Retry)
         except DECODE_ERRORS:
-            return reject(job, f"the submission is not valid: {_with_advice(str(error)[:300])}", at)
+            return reject(job, f"the submission is not valid: {_with_advice(str(error)[:300])}")
     except DECODE_ERRORS as error:
-        return reject(
-            job, f"the submission is not JSON ({str(error)[:200]}); send an object like {_EXAMPLE}", at
-        )
+        return reject(job, f"the submission is not JSON ({str(error)[:200]}); {_ADVICE}")
     except ValueError as error:
-        return reject(job, str(error)[:MAX_TEXT_CHARACTERS], at)
+        return reject(job, str(error)[:MAX_TEXT_CHARACTERS])
 
 
 def retry(job: Job, old: Job, tasks: Iterable[Job], only_failed: bool) -> Job:
     """Fill in a blank job from `old`, which must have finished."""
-    at, array = job.submitted_at, old.array
     if not old.finished:
-        return reject(job, f"job {old.id} has not finished; wait for it, or cancel it", at)
+        return reject(job, f"job {old.id} has not finished; wait for it, or cancel it")
     if not old.command:
-        return reject(job, f"job {old.id} was malformed; submit it anew", at)
+        return reject(job, f"job {old.id} was malformed; submit it anew")
     if only_failed and old.state == "succeeded":
-        return reject(job, f"nothing of job {old.id} failed; leave out --failed to run it again", at)
-    if array:
-        left = arrays.unsuccessful(array, tasks) if only_failed else jobspec_arrays.indices(array.indices)
-        if left is None:
+        return reject(job, f"nothing of job {old.id} failed; leave out --failed to run it again")
+    if array := old.array:
+        indices = arrays.unsuccessful(array, tasks) if only_failed else array.indices
+        if indices is None:
             return reject(
-                job, f"history no longer has all the tasks of job {old.id}; submit them with --array", at
+                job, f"history no longer has all the tasks of job {old.id}; submit them with --array"
             )
-        indices = jobspec_arrays.as_text(left) if only_failed else array.indices
         if len(indices) > MAX_SUBMISSION_BYTES:
-            return reject(job, "too many scattered tasks failed to be listed; leave out --failed", at)
-        array = arrays.fresh(array, indices)
+            return reject(job, "too many scattered tasks failed to be listed; leave out --failed")
+        array = arrays.fresh(indices, array.limit, array.max_fails, array.has_lines)
     fields = spec_values(old, JobSpec) | {"key": None, "after": ()}
     return replace(job, array=array, lines=old.lines, layout=old.layout, **fields)
 
@@ -90,5 +84,5 @@ def _with_advice(problem: str) -> str:
         name, known = problem.partition("`")[2].rstrip("`"), Submission.__struct_fields__
         return f"{problem}; " + did_you_mean(name, known, f"use {', '.join(known)}", quote="`")
     if "command" in problem or "`object`" in problem:
-        return f"{problem}; send an object like {_EXAMPLE}"
+        return f"{problem}; {_ADVICE}"
     return problem

@@ -1,4 +1,4 @@
-"""An array's life, as pure functions. Its record counts its tasks, and it finishes with the last of them."""
+"""The changes of an array's state, as pure functions. Its record counts its tasks, and it finishes with the last of them."""
 
 from collections.abc import Iterable
 
@@ -9,12 +9,12 @@ from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Array, Job, JobState, Su
 from sublet.jobspec import arrays
 from sublet.units import format_size
 
-# Its record lists each task that was cancelled before its turn.
+# The most tasks that may be cancelled before their turn, since the array's record lists each of them.
 MOST_EARLY = 1000
 
 
 def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
-    """The array and its packed lines. Raises `ValueError`."""
+    """A submission's array and its packed lines. Raises `ValueError`."""
     packed = asked.packed_lines if asked.each_line is None else arrays.pack(asked.each_line)
     if packed is None and asked.array is None:
         if asked.max_fails is not None:
@@ -28,20 +28,13 @@ def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
                 f"{copies} copies of the longest line are over {format_size(MAX_SUBMISSION_BYTES)}; "
                 "use fewer {}, or read SUBLET_TASK_LINE"
             )
-    return fresh(
-        Array(indices="", size=0, limit=limit, max_fails=asked.max_fails, has_lines=bool(packed)), text
-    ), packed
+    return fresh(text, limit, asked.max_fails, bool(packed)), packed
 
 
-def fresh(like: Array, indices: str) -> Array:
+def fresh(indices: str, limit: int | None, max_fails: int | None, has_lines: bool) -> Array:
     size = len(arrays.indices(indices))
     return Array(
-        indices=indices,
-        size=size,
-        queued=size,
-        limit=like.limit,
-        max_fails=like.max_fails,
-        has_lines=like.has_lines,
+        indices=indices, size=size, queued=size, limit=limit, max_fails=max_fails, has_lines=has_lines
     )
 
 
@@ -50,12 +43,12 @@ def wants_a_gpu(array: Array) -> bool:
 
 
 def task(job: Job, index: int) -> Job:
-    """As it is before its turn."""
+    """The record of an array's task, as it is before the task is first placed."""
     line = arrays.lines(job.lines)[index - 1] if job.lines else None
     word = str(index) if line is None else line
-    env = {"SUBLET_ARRAY_ID": job.id, "SUBLET_TASK_ID": str(index)} | (
-        {} if line is None else {"SUBLET_TASK_LINE": line}
-    )
+    env = {"SUBLET_ARRAY_ID": job.id, "SUBLET_TASK_ID": str(index)}
+    if line is not None:
+        env["SUBLET_TASK_LINE"] = line
     stopped = (job.array and job.array.stopped) or (job.reason if job.finished else None)
     return replace(
         job,
@@ -87,7 +80,7 @@ def counted(job: Job, array: Array, before: Job | None, after: Job, at: float) -
     """The array's job, after a change to one of its tasks."""
     if before is None:
         array = _recorded(array, after.order[1])
-    was, now = _column(before.state if before else "queued"), _column(after.state)
+    was, now = _counted_as(before.state if before else "queued"), _counted_as(after.state)
     if was != now:
         counts = {was: getattr(array, was) - 1, now: getattr(array, now) + 1}
         array = replace(array, active=array.active - after.finished, **counts)
@@ -96,23 +89,23 @@ def counted(job: Job, array: Array, before: Job | None, after: Job, at: float) -
         job = replace(job, exit_code=after.exit_status)
     if array.max_fails is not None and array.failed > array.max_fails:
         return stop(job, array, f"more than {array.max_fails} of its array's tasks failed (--max-fails)", at)
-    return _settled(job, array, at)
+    return _finished_if_done(job, array, at)
 
 
 def stop(job: Job, array: Array, reason: str, at: float) -> Job:
-    """Its tasks that have a record are still to be cancelled."""
+    """Start no more of an array's tasks. Those that have a record are left for the caller to cancel."""
     if not array.stopped:
         rest = array.unrecorded
         array = replace(array, stopped=reason, queued=array.queued - rest, cancelled=array.cancelled + rest)
-    return _settled(replace(job, array=array), array, at)
+    return _finished_if_done(replace(job, array=array), array, at)
 
 
-def unsuccessful(array: Array, tasks: Iterable[Job]) -> list[int] | None:
-    """The indices to try again. None if history has dropped some of them."""
+def unsuccessful(array: Array, tasks: Iterable[Job]) -> str | None:
+    """The indices to try again, or None if history has dropped some of them."""
     every = arrays.indices(array.indices)
     found = {it.order[1] for it in tasks if it.state != "succeeded"}
     found.update(every[position] for position in range(array.reached, array.size))
-    return sorted(found) if len(found) == array.size - array.succeeded else None
+    return arrays.as_text(found) if len(found) == array.size - array.succeeded else None
 
 
 def _recorded(array: Array, index: int) -> Array:
@@ -123,17 +116,16 @@ def _recorded(array: Array, index: int) -> Array:
     return replace(array, reached=reached, early=tuple(sorted(early)), active=array.active + 1)
 
 
-def _column(state: JobState) -> str:
+def _counted_as(state: JobState) -> str:
     return "failed" if state in ("expired", "rejected") else state
 
 
-def _settled(job: Job, array: Array, at: float) -> Job:
+def _finished_if_done(job: Job, array: Array, at: float) -> Job:
     if array.queued or array.running:
         return job
     state: JobState = "cancelled" if array.cancelled else "succeeded"
     if array.failed and not job.cancel_reason:
         state = "failed"
     reason = array.tally + (f"; {array.stopped}" if array.stopped else "")
-    return replace(
-        job, state=state, reason=reason, ended_at=at, exit_code=0 if state == "succeeded" else job.exit_code
-    )
+    exit_code = 0 if state == "succeeded" else job.exit_code
+    return replace(job, state=state, reason=reason, ended_at=at, exit_code=exit_code)

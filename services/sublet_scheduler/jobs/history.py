@@ -1,4 +1,4 @@
-"""Which finished jobs are kept, so that no user's history crowds out another's."""
+"""Which finished jobs are kept."""
 
 from collections import deque
 
@@ -13,22 +13,23 @@ class History:
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._sizes: deque[tuple[str, int, float]] = deque()
+        # Each job's id, its size and when it ended.
+        self._kept: deque[tuple[str, int, float]] = deque()
         self._bytes = 0
 
     def add(self, job: Job) -> list[str]:
-        """Returns the jobs that no longer fit."""
-        self._sizes.append((job.id, size(job), job.ended_at or 0))
-        self._bytes += self._sizes[-1][1]
+        """Add a job, and return the ids of those that no longer fit."""
+        self._kept.append((job.id, size(job), job.ended_at or 0))
+        self._bytes += self._kept[-1][1]
         dropped = []
-        while len(self._sizes) > self._most or self._bytes > HISTORY_BYTES:
-            job_id, freed, _ = self._sizes.popleft()
+        while len(self._kept) > self._most or self._bytes > HISTORY_BYTES:
+            job_id, freed, _ = self._kept.popleft()
             self._bytes -= freed
             dropped.append(job_id)
         return dropped
 
     @property
     def kept_since(self) -> float:
-        """0 while it has room. Judged by how full it is, since nothing remembers a drop across a restart."""
-        full = len(self._sizes) >= self._most or self._bytes > HISTORY_BYTES - 2 * MAX_SWEEP_BYTES
-        return self._sizes[0][2] if full and self._sizes else 0
+        """When the oldest job ended, or 0 if there is still room. A drop is not remembered across a restart."""
+        full = len(self._kept) >= self._most or self._bytes > HISTORY_BYTES - 2 * MAX_SWEEP_BYTES
+        return self._kept[0][2] if full and self._kept else 0

@@ -14,7 +14,7 @@ class IdIndex:
         self._numbers: dict[JobState, list[int]] = {}
 
     def move(self, number: int, before: Job | None, after: Job | None) -> None:
-        """None is a job that is new, or one that was dropped."""
+        """Move a number between states. `before` is None for a new job, and `after` for a dropped one."""
         if before:
             numbers = self._numbers[before.state]
             del numbers[bisect.bisect_left(numbers, number)]
@@ -22,7 +22,7 @@ class IdIndex:
             bisect.insort(self._numbers.setdefault(after.state, []), number)
 
     def descending(self, states: Collection[JobState] = (), below: int | None = None) -> Iterator[int]:
-        """With no states, of every state. Nothing may be moved while this is being read."""
+        """The numbers in these states, or in all. Nothing may be moved while they are being read."""
         runs = []
         for state, numbers in self._numbers.items():
             if not states or state in states:

@@ -1,4 +1,4 @@
-"""How long a job will run: as long as its kind did before, else its time limit, else an hour."""
+"""Forecasts of a job's length: what its kind took before, else its time limit, else an hour."""
 
 import math
 import re
@@ -12,12 +12,12 @@ _NUMBERS = re.compile(r"[0-9.]+")
 
 
 def rounded_up(seconds: float) -> float:
-    """To an hour, doubled or halved, and to about a second at least."""
+    """Round up to an hour times a power of two, and to about a second at least. Zero stays zero."""
     return 3600 * 2.0 ** math.ceil(math.log2(max(seconds, 1) / 3600)) if seconds else 0.0
 
 
 def kind_of(job: Job) -> str:
-    """A user's jobs are of one kind if they have the same name, or else command, but for numbers."""
+    """A job's kind: its user, its rough time limit, and its name or else its command, with numbers left out."""
     what = job.name or " ".join(job.command[:3])[:200].replace("{}", "")
     return f"{job.user} {rounded_up(job.ttl_seconds or 0)} {_NUMBERS.sub('', what)}"
 
@@ -26,6 +26,10 @@ class LengthForecast:
     def __init__(self) -> None:
         self._seen: dict[str, float] = {}
 
+    def learn_from(self, job: Job) -> None:
+        last = job.attempts[-1]
+        self.succeeded(kind_of(job), max((last.ended_at or 0) - (last.started_at or math.inf), 0))
+
     def succeeded(self, kind: str, seconds: float) -> None:
         before = self._seen.pop(kind, seconds)
         self._seen[kind] = before + (seconds - before) * _WEIGHT_OF_LATEST
@@ -33,6 +37,6 @@ class LengthForecast:
             del self._seen[next(iter(self._seen))]
 
     def expect(self, kind: str, limit_seconds: float, ran_seconds: float) -> float:
-        """`ran_seconds` is how long it has run before without finishing."""
+        """A job's expected length. `ran_seconds` is how long it has run before without finishing."""
         seconds = max(self._seen.get(kind, limit_seconds or UNKNOWN_SECONDS), ran_seconds, 0.001)
         return min(seconds, limit_seconds or seconds)

@@ -1,4 +1,4 @@
-"""One job's life, as pure functions.
+"""The changes of one job's state, as pure functions.
 
     queued <-> running -> succeeded | failed | cancelled | expired          (or rejected, at once)
 
@@ -27,21 +27,17 @@ _EXCUSED_FAILURES = 3
 _LIKE_STATUS: dict[Outcome, EndReason] = {"preempted": "drained", "expired": "time_limit"}
 
 
-def reject(job: Job, reason: str, at: float) -> Job:
-    return _finish(job, "rejected", reason, at)
+def finish(job: Job, state: JobState, reason: str, at: float, exit_code: int | None = None) -> Job:
+    return replace(job, state=state, reason=reason, ended_at=at, exit_code=exit_code, checkpoint=None)
 
 
-def fail(job: Job, reason: str, at: float) -> Job:
-    return _finish(job, "failed", reason, at)
+def reject(job: Job, reason: str) -> Job:
+    return finish(job, "rejected", reason, job.submitted_at)
 
 
-def mishap(error: Exception) -> str:
+def internal_error(error: Exception) -> str:
     """The reason given to a job whose handling raised an error that nothing expected."""
     return f"the scheduler could not handle it ({ascii(error)[:200]}); check its options, and report this as a bug"
-
-
-def next_attempt_number(job: Job) -> int:
-    return job.attempts[-1].number + 1 if job.attempts else 1
 
 
 def granted(job: Job, attempt: Attempt) -> Job:
@@ -65,15 +61,12 @@ def started(job: Job, at: float) -> Job:
 
 
 def cancel(job: Job, reason: str, at: float) -> Job:
-    """A job with an open attempt is cancelled when that attempt has ended."""
+    """Cancel a job. One with an open attempt finishes only when that attempt has ended."""
     if job.finished or job.cancel_reason:
         return job
-    job = replace(job, cancel_reason=reason)
-    return (
-        replace(job, reason=f"stopping: {reason}")
-        if job.open_attempt
-        else _finish(job, "cancelled", reason, at)
-    )
+    if job.open_attempt:
+        return replace(job, cancel_reason=reason, reason=f"stopping: {reason}")
+    return finish(replace(job, cancel_reason=reason), "cancelled", reason, at)
 
 
 def understood(outcome: LeaseEnded) -> LeaseEnded:
@@ -88,12 +81,8 @@ def _acts_like(job: Job, outcome: LeaseEnded) -> EndReason:
     """The reason that decides what becomes of the job."""
     if outcome.reason not in get_args(EndReason):
         return _LIKE_STATUS.get(outcome.status, "exited")
-    died_with_gpu = sum(it.reason == "quarantined" and it.exit_code is not None for it in job.attempts)
-    if (
-        outcome.reason == "quarantined"
-        and outcome.exit_code is not None
-        and died_with_gpu > _EXCUSED_FAILURES
-    ):
+    deaths = sum(it.reason == "quarantined" and it.exit_code is not None for it in job.attempts)
+    if outcome.reason == "quarantined" and outcome.exit_code is not None and deaths > _EXCUSED_FAILURES:
         return "exited"
     return outcome.reason
 
@@ -115,44 +104,37 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
     never_ran = outcome.reason == "refused" or (outcome.reason == "cancelled" and attempt.started_at is None)
     job = replace(job, attempts=job.attempts[:-1] + (() if never_ran else (attempt,)))
     if job.cancel_reason:
-        return _finish(job, "cancelled", job.cancel_reason, at)
+        return finish(job, "cancelled", job.cancel_reason, at)
     match _acts_like(job, outcome):
         case "refused":
             return replace(job, state="queued", reason="")
         case "exited" if outcome.exit_code == 0:
-            return replace(_finish(job, "succeeded", detail, at), exit_code=0)
+            return finish(job, "succeeded", detail, at, 0)
         case "time_limit" | "lease_cap":
-            return _finish(job, "expired", detail, at)
+            return finish(job, "expired", detail, at)
         case "not_allowed":
-            return replace(_finish(job, "failed", detail, at), exit_code=outcome.exit_code)
+            return finish(job, "failed", detail, at, outcome.exit_code)
         case "exited" | "could_not_start" | "over_limit" | "wrong_gpu" | "keeper_died":
             if job.retries_used < job.retries:
-                return replace(
-                    job, state="queued", reason="", retries_used=job.retries_used + 1, quick_evictions=0
-                )
-            return replace(_finish(job, "failed", detail, at), exit_code=outcome.exit_code)
+                retries_used = job.retries_used + 1
+                return replace(job, state="queued", reason="", retries_used=retries_used, quick_evictions=0)
+            return finish(job, "failed", detail, at, outcome.exit_code)
     if not job.requeue:
-        return _finish(job, "failed", f"{detail}; it was submitted with --no-requeue", at)
-    quick = (
-        outcome.status == "preempted"
-        and outcome.reason != "quarantined"
-        and at - (attempt.started_at or at) < QUICK_EVICTION_SECONDS
-    )
+        return finish(job, "failed", f"{detail}; it was submitted with --no-requeue", at)
+    evicted = outcome.status == "preempted" and outcome.reason != "quarantined"
+    quick = evicted and at - (attempt.started_at or at) < QUICK_EVICTION_SECONDS
     return replace(job, state="queued", reason="", quick_evictions=job.quick_evictions + 1 if quick else 0)
 
 
-def handed_back(job: Job, lease_id: str, seconds: float) -> Job:
-    attempts = (
-        replace(it, handback_seconds=seconds) if any(part.lease_id == lease_id for part in it.leases) else it
-        for it in job.attempts
-    )
+def handed_back(job: Job, node: str, lease_id: str, seconds: float) -> Job:
+    """Record how long a hand-back took. Only the node that had the lease can say."""
+    attempts = list(job.attempts)
+    for position, attempt in enumerate(attempts):
+        if any((part.node, part.lease_id) == (node, lease_id) for part in attempt.leases):
+            attempts[position] = replace(attempt, handback_seconds=seconds)
     return replace(job, attempts=tuple(attempts))
 
 
 def backoff_seconds(job: Job) -> float:
     over = job.quick_evictions - _FREE_QUICK_EVICTIONS
     return min(2.0 ** min(over - 1, 10), _MAX_BACKOFF_SECONDS) if over > 0 else 0.0
-
-
-def _finish(job: Job, state: JobState, reason: str, at: float) -> Job:
-    return replace(job, state=state, reason=reason, ended_at=at, checkpoint=None)

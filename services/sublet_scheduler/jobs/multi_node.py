@@ -1,7 +1,7 @@
-"""An attempt with a lease on each of several nodes, as pure functions. It lasts until every lease has ended.
+"""Attempts that have a lease on each of several nodes, as pure functions. One lasts until all its leases end.
 
-All are reserved before any starts. The first to end badly has the others stopped. Ranks that lose a peer
-usually crash, and their news can come first, so the attempt's outcome is the most excusing one, not the first.
+All the leases are reserved before any starts. When one ends badly, the others are stopped. Ranks that lose a peer
+usually crash, and their outcome can arrive first, so the attempt takes the outcome that blames the job least.
 """
 
 from msgspec.structs import replace
@@ -62,11 +62,12 @@ def _succeeded(outcome: LeaseEnded) -> bool:
 
 
 def _leads_mpi(job: Job, part: Part) -> bool:
-    """mpirun is there, and speaks for every rank."""
+    """Whether mpirun runs in this part. Its exit then stands for every rank."""
     return bool(job.layout and job.layout.mpi) and part.lease_id == job.attempts[-1].lease_id
 
 
 def _precedence(job: Job, part: Part, outcome: LeaseEnded) -> int:
+    """The rank of a part's outcome. The lowest becomes the attempt's."""
     if _succeeded(outcome):
         return 0 if _leads_mpi(job, part) else 6
     if outcome.status == "preempted" or outcome.reason == "lost":

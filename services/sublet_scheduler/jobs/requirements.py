@@ -5,9 +5,11 @@ the GPUs that fail one, and `sublet why` names the rule.
 """
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -17,7 +19,7 @@ from sublet.contracts.layouts import Count, Layout
 from sublet.contracts.leases import NodeLimits
 from sublet.jobspec import layout as layouts
 from sublet.units import format_duration, format_size, plural
-from sublet_scheduler.jobs.launch import features_of
+from sublet_scheduler.jobs.grants import features_of
 
 _GIB = 2**30
 # What is not known of a node rules nothing out.
@@ -31,7 +33,8 @@ class Needs(NamedTuple):
     memory_bytes: int
     model: str
     seconds: float
-    user: str | None = None
+    # An empty name stands for any user.
+    user: str = ""
     cpus: float = 0
     host_memory_bytes: int = 0
     layout: Layout | None = None
@@ -48,7 +51,7 @@ class Needs(NamedTuple):
             job.ttl_seconds or 0,
             job.user,
             round((job.cpus or 0) / gpus, 9),
-            -(-(job.memory_bytes or 0) // gpus),
+            ((job.memory_bytes or 0) + gpus - 1) // gpus,
             job.layout,
             job.layout is not None and job.layout != Layout(cpu_threads=job.layout.cpu_threads),
             features_of(job),
@@ -71,32 +74,30 @@ class Needs(NamedTuple):
 
     @property
     def least_gpus(self) -> int:
-        """A layout may need more, on the nodes that it gets."""
+        """The fewest GPUs that the job can take. A layout may need more, on the nodes that it gets."""
         if self.layout is None or layouts.depends_on_node(self.layout):
             return self.gpus
         counts = layouts.resolve(self.layout, 1, 1)
-        return max(counts.gpu_ranks * counts.gpus_per_rank, -(-counts.ranks // counts.ranks_per_node))
+        return max(counts.gpu_ranks * counts.gpus_per_rank, math.ceil(counts.ranks / counts.ranks_per_node))
 
     def unknown_to(self, node: NodeLimits) -> str:
         """The job's features that a node lacks, as text."""
-        return (
-            "" if node.features is None else ", ".join(it for it in self.features if it not in node.features)
-        )
+        known = self.features if node.features is None else node.features
+        return ", ".join(it for it in self.features if it not in known)
 
     def suits_model(self, model: str) -> bool:
-        """Any part of the name, in any case. A number must be whole: an A10 is no A100."""
-        wanted, name = self.model.lower(), model.lower()
-        return not wanted or any(
-            name.startswith(wanted, at)
-            and not (wanted[-1].isdigit() and name[at + len(wanted) :][:1].isdigit())
-            for at in range(len(name))
+        """Whether the model asked for is part of this name, in any case. A number must be whole: an A10 is no A100."""
+        wanted = self.model.lower()
+        return bool(
+            re.search(re.escape(wanted) + (r"(?!\d)" if wanted[-1:].isdigit() else ""), model.lower())
         )
 
 
 def _least_layout(one: Layout, other: Layout) -> Layout:
     def smaller(name: str) -> Count:
         first, second = getattr(one, name), getattr(other, name)
-        return first if first == second else 0 if str in (type(first), type(second)) else min(first, second)
+        comparable = first == second or (isinstance(first, int) and isinstance(second, int))
+        return cast(Count, min(first, second)) if comparable else 0
 
     per_node = one.ranks_per_node if one.ranks_per_node == other.ranks_per_node else None
     least = Layout(
@@ -112,6 +113,7 @@ def _least_layout(one: Layout, other: Layout) -> Layout:
     return least
 
 
+@lru_cache(maxsize=256)
 def nominal_bytes(total_bytes: int) -> int:
     """The size that a card is sold as. Its driver reports up to a GiB less, or a sixteenth less under ECC."""
     with_ecc = total_bytes * 16 / 15 / _GIB
@@ -130,7 +132,7 @@ class Rule(NamedTuple):
 
 RULES = (
     Rule(
-        lambda needs, _, node: needs.user is None or node.users is None or needs.user in node.users,
+        lambda needs, _, node: not needs.user or node.users is None or needs.user in node.users,
         lambda needs, *_: f"is on a node that does not run jobs of {needs.user}",
         lambda needs, _: f"no node runs jobs of {needs.user}; ask the admin (node.users, guest_users)",
     ),
@@ -144,9 +146,7 @@ RULES = (
     ),
     Rule(
         lambda needs, gpu, _: (
-            gpu.memory_bytes is None
-            or needs.memory_bytes <= gpu.memory_bytes
-            or needs.memory_bytes <= nominal_bytes(gpu.memory_bytes)
+            gpu.memory_bytes is None or needs.memory_bytes <= nominal_bytes(gpu.memory_bytes)
         ),
         lambda _, gpu, __: f"has only {format_size(nominal_bytes(gpu.memory_bytes or 0))}",
         lambda needs, gpus: (
@@ -207,7 +207,7 @@ class NodeKind(NamedTuple):
 
     hardware: tuple[Hardware, ...]
     limits: NodeLimits
-    # None until its executor has said.
+    # This is None until the node's executor has reported it.
     cores: int | None
 
 
@@ -253,8 +253,8 @@ def _over_cap(gpus: int, cap: int | None) -> str | None:
 def _no_room_for(
     layout: Layout, sizes: Collection[tuple[tuple[int, int], int]], cap: int | None
 ) -> str | None:
-    """Each node is given by its size, and by how many of its GPUs suit the job."""
-    problem, over_cap = None, []
+    """Why a layout fits on no set of nodes. Each node is given by its size, and by how many of its GPUs suit the job."""
+    problem = over_cap = None
     for size in sorted({size for size, _ in sizes}):
         alike = [(it[0], gpus) for it, gpus in sizes if it == size or not layouts.depends_on_node(layout)]
         try:
@@ -264,12 +264,9 @@ def _no_room_for(
         except ValueError as error:
             problem = str(error)
         with suppress(ValueError):
-            if shares := layouts.pack(
-                layouts.resolve(layout, *size), sorted(alike, key=lambda it: it[::-1], reverse=True)
-            ):
+            most_gpus_first = sorted(alike, key=lambda it: (it[1], it[0]), reverse=True)
+            if shares := layouts.pack(layouts.resolve(layout, *size), most_gpus_first):
                 if not (excess := _over_cap(sum(max(it.gpus, 1) for it in shares.values()), cap)):
                     return None
-                over_cap.append(excess)
-    if over_cap:
-        return over_cap[0]
-    return f"its layout does not fit the fleet: {problem}"
+                over_cap = over_cap or excess
+    return over_cap or f"its layout does not fit the fleet: {problem}"

@@ -1,5 +1,6 @@
 """Every job's record, and all that follows from a change to one: the queue, arrays, dependants and history."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -38,7 +39,7 @@ class JobTable:
         self.waiting = JobQueue()
         self.changes: list[Change] = []
         self._on_change = on_change
-        # The jobs that are no tasks: each user's, and under None everybody's. And each array's tasks.
+        # The ids of each user's jobs, and under None of everybody's. Tasks are listed apart, under their array.
         self._listed: defaultdict[str | None, IdIndex] = defaultdict(IdIndex)
         self._tasks: dict[str, IdIndex] = {}
         self._keys: dict[tuple[str, str], str] = {}
@@ -49,67 +50,56 @@ class JobTable:
         self._dependants: dict[str, dict[str, None]] = {}
         self._consequences: deque[Callable[[], None]] = deque()
         self._quotas = Quotas(jobs_per_user)
-        # Kept apart, so that neither a flood of rubbish nor a sweep's successes push anything else out.
-        self._finished, self._successes, self._rejected = (
-            History(history),
-            History(history),
-            History(_REJECTED_KEPT),
-        )
+        # These are kept apart, so that neither many rejected jobs nor a sweep's successes push anything else out.
+        self._finished, self._successes = History(history), History(history)
+        self._rejected = History(_REJECTED_KEPT)
 
     def restore(self, stored: Iterable[Job], now: Now) -> None:
-        """A stored job that could not be queued is failed, so that it does not stop every start."""
-        every = {
-            job.id: job for job in sorted(stored, key=lambda job: (job.order[0], "_" in job.id, job.order))
-        }
-        # History may have dropped a task's array during a snapshot.
-        self.jobs = {job.id: job for job in every.values() if (job.array_id or job.id) in every}
+        """Load the journal's jobs. One that cannot be queued is failed, so that it does not stop every start."""
+        for job in sorted(stored, key=lambda job: (job.order[0], "_" in job.id, job.order)):
+            # History may have dropped a task's array while the journal was being compacted.
+            if job.array_id is None or job.array_id in self.jobs:
+                self.jobs[job.id] = job
         for job in self.jobs.values():
-            self._list(job)
-        troubled: dict[str, str] = {}
+            self._index_new(job)
+        failures: dict[str, str] = {}
         for job in sorted(self.jobs.values(), key=lambda job: (job.ended_at or 0, job.order)):
             if job.id in self.jobs:
                 try:
-                    ticket = QueueEntry.of(job) if _is_waiting(job) else None
+                    entry = QueueEntry.of(job) if _is_waiting(job) else None
                 except Exception as error:
-                    ticket, troubled[job.id] = None, lifecycle.mishap(error)
-                self._index(None, job, ticket, now)
+                    entry, failures[job.id] = None, lifecycle.internal_error(error)
+                self._index_change(None, job, entry, now)
         lost = "the jobs that it was to run after are no longer on record; submit it again"
-        troubled |= {job_id: lost for job_id, awaited in self._awaited.items() if not awaited}
-        for job_id, reason in troubled.items():
+        failures |= {job_id: lost for job_id, awaited in self._awaited.items() if not awaited}
+        for job_id, reason in failures.items():
             self.fail(job_id, reason, now)
 
     def find(self, job_id: str) -> Job | None:
-        """Also by a repeat's id, and a task whose turn has not come."""
+        """Find a job by its id or by the id of a repeat of its key, or a task that has no record yet."""
         if job := self.jobs.get(self._repeats.get(job_id, job_id)):
             return job
         array_id, _, index = job_id.partition("_")
         job = self.jobs.get(array_id)
-        if (
-            job
-            and job.array
-            and index.isascii()
-            and index.isdigit()
-            and len(index) < 10
-            and index == str(int(index))
-        ):
+        if job and job.array and re.fullmatch(r"0|[1-9][0-9]{0,8}", index):
             return arrays.task(job, int(index)) if arrays.is_unrecorded(job.array, int(index)) else None
         return None
 
     def newest_first(
         self, user: str | None = None, states: Collection[JobState] = (), before: int | None = None
     ) -> Iterator[Job]:
-        """With no user, everybody's. Tasks are left out."""
+        """A user's jobs, or everybody's if `user` is None. Tasks are left out."""
         return (self.jobs[str(number)] for number in self._listed[user].descending(states, before))
 
     def tasks_of(
         self, job: Job, states: Collection[JobState] = (), before: int | None = None
     ) -> Iterator[Job]:
-        """Those that have a record, from the highest index down."""
+        """An array's tasks that have a record, from the highest index down."""
         indices = self._tasks.get(job.id, IdIndex()).descending(states, before)
         return (self.jobs[f"{job.id}_{index}"] for index in indices)
 
     def current(self, job: Job) -> Job:
-        """The job with only those in `waiting_for` that have yet to succeed."""
+        """The job, with its `waiting_for` brought up to date."""
         awaited = self._awaited.get(job.array_id or job.id) if job.waiting_for else None
         return job if awaited is None else replace(job, waiting_for=tuple(awaited))
 
@@ -119,13 +109,13 @@ class JobTable:
         return max(self._finished.kept_since, self._successes.kept_since)
 
     def submit(self, blank: Job, body: bytes, impossibility: Callable[[Job], str | None], now: Now) -> None:
-        """Nothing is changed until the submission has been judged, so any error in that rejects it and no more."""
+        """Admit a submission. Nothing changes until it has been checked, so an error there only rejects it."""
         try:
-            job = self._judge(blank, body, impossibility, now)
+            job = self._admit(blank, body, impossibility, now)
             if not job.finished:
-                QueueEntry.of(job)
+                QueueEntry.of(job)  # so that an error in this is met here
         except Exception as error:
-            job = lifecycle.reject(blank, lifecycle.mishap(error), now.wall)
+            job = lifecycle.reject(blank, lifecycle.internal_error(error))
         self.put(job, now)
 
     def cancel(self, job: Job, reason: str, now: Now) -> None:
@@ -135,51 +125,44 @@ class JobTable:
     def fail(self, job_id: str, reason: str, now: Now) -> None:
         """End a waiting job that cannot be run. An array starts no more tasks, and those that run are stopped."""
         if (job := self.jobs.get(job_id)) and not job.finished:
-            ended = (
-                arrays.stop(job, job.array, reason, now.wall)
-                if job.array
-                else lifecycle.fail(job, reason, now.wall)
-            )
-            self.put(ended, now)
+            if job.array:
+                self.put(arrays.stop(job, job.array, reason, now.wall), now)
+            else:
+                self.put(lifecycle.finish(job, "failed", reason, now.wall), now)
 
     def put(self, job: Job, now: Now) -> None:
-        """What follows is worked through in turn, since a chain of dependants can be of any length."""
+        """Store a job and the changes that follow. They are queued, since a chain of dependants can be of any length."""
         self._store(job, now)
         while self._consequences:
             self._consequences.popleft()()
 
-    def _judge(self, blank: Job, body: bytes, impossibility: Callable[[Job], str | None], now: Now) -> Job:
+    def _admit(self, blank: Job, body: bytes, impossibility: Callable[[Job], str | None], now: Now) -> Job:
         """The record to store: a new job, or the first job of its key."""
         job = admission.admit(blank, body)
         if isinstance(job, Retry):
-            old = self._own(job.retry, blank.user)
-            job = (
-                admission.retry(blank, old, self.tasks_of(old), job.failed)
-                if old
-                else lifecycle.reject(blank, f"you have no job {job.retry!r}; see: sublet jobs", now.wall)
-            )
+            if (old := self._job_of(blank.user, job.retry)) is None:
+                return lifecycle.reject(blank, f"you have no job {job.retry!r}; see: sublet jobs")
+            job = admission.retry(blank, old, self.tasks_of(old), job.failed)
         first = self.jobs.get(self._keys.get((job.user, job.key or ""), ""))
-        if first and _work(first) == _work(job):
+        if first and _identity(first) == _identity(job):
             return replace(first, repeats=(*first.repeats[1 - _REPEATS_KEPT :], job.id))
         if first:
             differs = "whose command, folder, variables, layout or tasks differ"
-            job = lifecycle.reject(
-                job, f"its key is that of job {first.id}, {differs}; give another", now.wall
-            )
-        elif not job.finished and (reason := self._quotas.excess(job) or impossibility(job)):
-            job = lifecycle.reject(job, reason, now.wall)
-        return job if job.finished or not job.after else self._behind_others(job, now)
+            return lifecycle.reject(job, f"its key is that of job {first.id}, {differs}; give another")
+        if not job.finished and (reason := self._quotas.excess(job) or impossibility(job)):
+            return lifecycle.reject(job, reason)
+        return job if job.finished or not job.after else self._with_dependencies(job, now)
 
-    def _own(self, job_id: str, user: str) -> Job | None:
+    def _job_of(self, user: str, job_id: str) -> Job | None:
         job = self.find(job_id)
         return job if job and job.user == user else None
 
-    def _behind_others(self, job: Job, now: Now) -> Job:
-        others = {job_id: self._own(job_id, job.user) for job_id in job.after}
+    def _with_dependencies(self, job: Job, now: Now) -> Job:
+        others = {job_id: self._job_of(job.user, job_id) for job_id in job.after}
         for job_id, other in others.items():
             if other is None or other.array_id:
                 what = "one task; name the whole array" if other else "no job of yours; see: sublet jobs"
-                return lifecycle.reject(job, f"it is to run after {job_id!r}, which is {what}", now.wall)
+                return lifecycle.reject(job, f"it is to run after {job_id!r}, which is {what}")
         found = {it.id: it for it in others.values() if it and it.state != "succeeded"}
         if failed := next((it for it in found.values() if it.finished), None):
             return _cancelled_for(job, failed, now.wall)
@@ -192,21 +175,16 @@ class JobTable:
         self.jobs[job.id] = job
         self.changes.append(Change(before, job))
         if before is None:
-            self._list(job)
+            self._index_new(job)
         elif before.state != job.state:
             self._move(job, before, job)
         joins = _is_waiting(job) and not (before and _is_waiting(before))
-        self._index(before, job, QueueEntry.of(job) if joins else None, now)
+        self._index_change(before, job, QueueEntry.of(job) if joins else None, now)
         parent = self.jobs.get(job.array_id or "")
         if parent and parent.array and (before is None or before.state != job.state):
             self._store(arrays.counted(parent, parent.array, before, job, now.wall), now)
-        if (
-            job.array
-            and (reason := job.array.stopped)
-            and before
-            and before.array
-            and not before.array.stopped
-        ):
+        reason = job.array.stopped if job.array else None
+        if reason and before and before.array and not before.array.stopped:
             for task in reversed([*self.tasks_of(job, ("queued", "running"))]):
                 self._later(task.id, lambda it: _cancelled(it, reason, now.wall), now)
         if job.finished:
@@ -231,7 +209,7 @@ class JobTable:
 
         self._consequences.append(make)
 
-    def _list(self, job: Job) -> None:
+    def _index_new(self, job: Job) -> None:
         if job.array:
             self._tasks[job.id] = IdIndex()
         self._move(job, None, job)
@@ -251,8 +229,8 @@ class JobTable:
             for user in (None, job.user):
                 self._listed[user].move(int(job.id), before, after)
 
-    def _index(self, before: Job | None, job: Job, ticket: QueueEntry | None, now: Now) -> None:
-        """A job that joins the queue comes with its ticket."""
+    def _index_change(self, before: Job | None, job: Job, entry: QueueEntry | None, now: Now) -> None:
+        """Update the queue, the quotas and history. `entry` is given for a job that joins the queue."""
         self._on_change(before, job, now)
         if job.repeats:
             for old in before.repeats if before else ():
@@ -260,11 +238,12 @@ class JobTable:
             self._repeats.update(dict.fromkeys(job.repeats, job.id))
         if before and _is_waiting(before) and not _is_waiting(job):
             self.waiting.remove(job.id)
-        if ticket:
-            rest = lifecycle.backoff_seconds(job)
-            self.waiting.add(ticket, now.clock + rest if rest else None)
+        if entry:
+            backoff = lifecycle.backoff_seconds(job)
+            self.waiting.add(entry, now.clock + backoff if backoff else None)
         if job.array_id is None:
-            self._quotas.count(job, (not job.finished) - (before is not None and not before.finished))
+            was_unfinished = before is not None and not before.finished
+            self._quotas.count(job, int(not job.finished) - int(was_unfinished))
         if job.finished and not (before and before.finished):
             history = self._successes if job.array_id and job.state == "succeeded" else self._finished
             for job_id in (self._rejected if job.state == "rejected" else history).add(job):
@@ -282,7 +261,7 @@ class JobTable:
             del self._keys[job.user, job.key]
 
 
-def _work(job: Job) -> object:
+def _identity(job: Job) -> object:
     """What a repeat must share with the first job of its key. It may come from another shell, or with other caps."""
     env = {name: value for name, value in job.env.items() if name not in CARRIED_VARIABLES}
     run = spec_values(job, RunSpec) | {"env": env, "pin": None, "cpus": None, "memory_bytes": None}

@@ -27,13 +27,13 @@ class ObstacleKind(IntEnum):
     UNKNOWN = 6
     OBSERVING = 7
     MEMORY = 8
-    # One of the rules in `fit`.
+    # The GPU fails one of `requirements.RULES`.
     NEVER = 9
 
 
 class Obstacle(NamedTuple):
     kind: ObstacleKind
-    # Follows the GPU's name.
+    # These words follow the GPU's name.
     text: str
     seconds: float = 0
 
@@ -64,9 +64,8 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
     if (silence := node.silence(now)) or status is None:
         return Obstacle(ObstacleKind.UNKNOWN, f"is out of reach: {silence}")
     if not status.lending:
-        return Obstacle(
-            ObstacleKind.OBSERVING, "is not for lending: its node only observes (harvest.allow_exec)"
-        )
+        text = "is not for lending: its node only observes (harvest.allow_exec)"
+        return Obstacle(ObstacleKind.OBSERVING, text)
     if status.trouble:
         return Obstacle(ObstacleKind.UNKNOWN, f"cannot be lent just now: {status.trouble}")
     if drain := node.drain_on(gpu.index):
@@ -74,12 +73,10 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
     if gpu.lendable_in_seconds is None and gpu.idle_seconds is None:
         if gpu.state == "claimed":
             return Obstacle(ObstacleKind.OWNER, f"is {gpu.reason}")
-        return Obstacle(
-            ObstacleKind.OWNER if gpu.state == "busy" else ObstacleKind.UNKNOWN,
-            f"is {gpu.state}: {gpu.reason}",
-        )
+        kind = ObstacleKind.OWNER if gpu.state == "busy" else ObstacleKind.UNKNOWN
+        return Obstacle(kind, f"is {gpu.state}: {gpu.reason}")
     lease_id = node.held.get(gpu.uuid)
-    if lease_id and (job_id := node.open.get(lease_id)):
+    if lease_id and (job_id := node.open_leases.get(lease_id)):
         return Obstacle(ObstacleKind.GUEST, f"is lent to job {job_id}")
     if gpu.lendable_in_seconds is None or (lease_id and gpu.lease_id == lease_id and not gpu.job_id):
         return Obstacle(ObstacleKind.SETTLING, f"is {gpu.state}: {gpu.reason}")
@@ -90,19 +87,19 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
     if gpu.lendable_in_seconds:
         wait = node.wait_seconds(gpu, now)
         return Obstacle(ObstacleKind.WINDOW, f"can be lent in {format_duration(wait)}", wait)
-    if gpu.uuid in node.doubted:
+    if gpu.uuid in node.taken_back_at:
         return Obstacle(ObstacleKind.SETTLING, "is waiting for a fresh reading")
     return None
 
 
 def _is_empty(gpu: Gpu) -> bool:
-    """People ask for the size that a card is sold as, which is never all free. An empty card gives them that."""
+    """Whether a card is empty. It then counts as having the size that it is sold as, which is never all free."""
     total, free = gpu.memory_total_bytes, gpu.lendable_memory_bytes
     return total is not None and free is not None and total - free <= max(_EMPTY_BYTES, total // 64)
 
 
 def choose(needs: Needs, ranked: Iterable[GpuOffer], cores_of: Callable[[NodeView], int]) -> Choice | None:
-    """Of GPUs that suit the job, best first. If one node can take it, the one whose worst GPU of the set is best."""
+    """Choose among GPUs that suit the job, given best first. The first node to offer enough of them gets it."""
     by_node: dict[NodeView, list[Gpu]] = {}
     for node, gpu in ranked:
         gpus = by_node.setdefault(node, [])

@@ -1,6 +1,7 @@
 """Why a job waits: what stands in its way on each GPU. It uses the same rules as placement."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from sublet.contracts.gpus import Gpu
@@ -36,17 +37,18 @@ def verdicts(
     return sorted(found, key=lambda it: (it.distance, it.node.name, it.gpu.index))
 
 
-def _completing(needs: Needs, ranked: Sequence[GpuStanding]) -> Iterator[GpuStanding]:
-    """On each node, the last GPU that the job would have to wait for."""
-    counts: dict[str, int] = {}
-    for verdict in ranked:
-        counts[verdict.node.name] = counts.get(verdict.node.name, 0) + 1
-        if counts[verdict.node.name] == needs.gpus:
-            yield verdict
+def _last_awaited(needs: Needs, ranked: Sequence[GpuStanding]) -> GpuStanding | None:
+    """The last GPU that the job would have to wait for, on the node that is closest to having enough."""
+    counts: Counter[str] = Counter()
+    for standing in ranked:
+        counts[standing.node.name] += 1
+        if counts[standing.node.name] == needs.gpus:
+            return standing
+    return None
 
 
 def summary(needs: Needs, ranked: Sequence[GpuStanding]) -> str:
-    """One line on why a job waits: the obstacle that stands between it and its nearest chance."""
+    """One line on why a job waits: the obstacle on the GPUs that are closest to taking it."""
     if not ranked:
         return "no node has reported any GPUs yet"
     if needs.layout:
@@ -57,8 +59,7 @@ def summary(needs: Needs, ranked: Sequence[GpuStanding]) -> str:
             return f"GPU {ranked[0].gpu.index} of {ranked[0].node.name} {nearest.text}"
         cores = sum(node.free_cores() for node in {it.node for it in free})
         return f"its ranks do not fit on what is free: {plural(len(free), 'GPU')} and {plural(cores, 'core')}"
-    last = next(_completing(needs, ranked), None)
-    if last is None:
+    if (last := _last_awaited(needs, ranked)) is None:
         return f"no node that is reporting has {plural(needs.gpus, 'GPU')}"
     if last.obstacle is None:
         return "about to be placed"

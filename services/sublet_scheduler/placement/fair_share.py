@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from sublet.contracts.base import Now
+from sublet.contracts.jobs import Attempt
 from sublet.contracts.usage import GpuPenalty
 from sublet.units import format_duration, plural
 
@@ -33,27 +34,27 @@ class Shares:
         for penalty in penalties:
             self._penalties.setdefault(penalty.user, []).append(penalty)
 
-    def cap(self, user: str, now: Now) -> tuple[int, str] | None:
-        """The most GPUs that the user may have, and whose word that is."""
-        caps = [(it.max_gpus, _whose(it, now)) for it in self._on(user, now) if it.max_gpus is not None]
-        if (usual := self._rules.caps.get(user, self._rules.cap)) is not None:
-            caps.append((usual, "the fleet's cap"))
-        return min(caps, default=None)
+    def fleet_cap(self, user: str) -> int | None:
+        return self._rules.caps.get(user, self._rules.cap)
 
     def over_cap(self, user: str, more_gpus: int, now: Now) -> str | None:
-        if (cap := self.cap(user, now)) is None or self.leased(user) + more_gpus <= cap[0]:
+        """Why the user may not lease this many more GPUs: the lowest of the fleet's cap and their penalties."""
+        caps = [
+            (it.max_gpus, _source(it, now)) for it in self._in_force(user, now) if it.max_gpus is not None
+        ]
+        if (usual := self.fleet_cap(user)) is not None:
+            caps.append((usual, "the fleet's cap"))
+        if (cap := min(caps, default=None)) is None or self.leased(user) + more_gpus <= cap[0]:
             return None
         return f"{user} may lease {plural(cap[0], 'GPU')} at once ({cap[1]}), and has {self.leased(user)}"
 
     def lowered(self, user: str, now: Now) -> str | None:
-        worst = min(self._on(user, now), key=lambda it: it.share, default=None)
-        return (
-            f"{user}'s share is lowered to {worst.share:.0%} ({_whose(worst, now)})"
-            if worst and worst.share < 1
-            else None
-        )
+        worst = min(self._in_force(user, now), key=lambda it: it.share, default=None)
+        if worst and worst.share < 1:
+            return f"{user}'s share is lowered to {worst.share:.0%} ({_source(worst, now)})"
+        return None
 
-    def _on(self, user: str, now: Now) -> list[GpuPenalty]:
+    def _in_force(self, user: str, now: Now) -> list[GpuPenalty]:
         every = (*self._penalties.get(user, ()), *self._penalties.get(None, ()))
         return [it for it in every if user not in it.but_users and (it.until is None or it.until > now.wall)]
 
@@ -66,24 +67,21 @@ class Shares:
         return seconds * left + gpus * self._fade_seconds * (1 - left)
 
     def rank(self, user: str, now: Now) -> float:
-        weight = self._rules.weights.get(user, 1.0) * min(
-            (it.share for it in self._on(user, now)), default=1.0
-        )
+        share = min((it.share for it in self._in_force(user, now)), default=1.0)
+        weight = self._rules.weights.get(user, 1.0) * share
         return (self.used(user, now.clock) + (self.leased(user) + 1) * _GRANT_SECONDS) / weight
 
-    def hold(self, user: str, more_gpus: int, now: float) -> None:
+    def add_leased(self, user: str, more_gpus: int, now: float) -> None:
         self._use[user] = self.used(user, now), now, self.leased(user) + more_gpus
 
-    def recall(self, user: str, gpus: int, began_ago: float, ended_ago: float, now: float) -> None:
-        """Use from before this scheduler's time."""
-        earlier, later = (math.exp(-max(ago, 0) / self._fade_seconds) for ago in (began_ago, ended_ago))
-        self._use[user] = (
-            self.used(user, now) + gpus * self._fade_seconds * max(later - earlier, 0),
-            now,
-            self.leased(user),
-        )
+    def add_past_use(self, user: str, attempt: Attempt, now: Now) -> None:
+        """Count an attempt that was granted before this scheduler started."""
+        times = attempt.granted_at, attempt.ended_at or now.wall
+        earlier, later = (math.exp(min(at - now.wall, 0) / self._fade_seconds) for at in times)
+        seconds = sum(len(it.gpus) for it in attempt.leases) * self._fade_seconds * max(later - earlier, 0)
+        self._use[user] = self.used(user, now.clock) + seconds, now.clock, self.leased(user)
 
 
-def _whose(penalty: GpuPenalty, now: Now) -> str:
+def _source(penalty: GpuPenalty, now: Now) -> str:
     left = "" if penalty.until is None else f", for {format_duration(penalty.until - now.wall)} more"
     return f"policy {penalty.policy}{left}"

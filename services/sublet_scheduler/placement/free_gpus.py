@@ -6,7 +6,7 @@ from itertools import chain
 
 from sublet_scheduler.placement.choose import GpuOffer
 
-# Since when it has been idle, its node's name, and its index.
+# A GPU's key is the time since when it has been idle, its node's name, and its index.
 Key = tuple[float, str, int]
 
 
@@ -31,7 +31,7 @@ class FreeGpus:
             del self._ranked[bisect.bisect_left(self._ranked, key)]
 
     def aged(self, order: Iterable[tuple[float, float]], now: float) -> list[range]:
-        """The positions of those in each range of ages, which goes from older to younger."""
+        """For each range of idle ages, given from older to younger, the positions of the GPUs in it."""
         ranked, found = self._ranked, []
         for older, younger in order:
             end = bisect.bisect_left(ranked, (now - younger,)) if younger else len(ranked)

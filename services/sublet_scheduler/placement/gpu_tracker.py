@@ -20,14 +20,14 @@ class GpuTracker:
             if gpu.idle_seconds is None or gpu.lendable_in_seconds:
                 # A GPU that is back in its idle window has seen its owner.
                 by_owner = gpu.state not in ("unknown", "quarantined") and not gpu.drained
-                self._idle_forecast.over((node.name, gpu.index), now, by_owner=by_owner)
+                self._idle_forecast.idle_ended((node.name, gpu.index), now, by_owner=by_owner)
             else:
                 self._idle_forecast.idle((node.name, gpu.index), node.idle_since(gpu), now)
 
     def lost_sight_of(self, node: NodeView) -> None:
         self._withdraw(node.name)
         for gpu in node.gpus:
-            self._idle_forecast.over((node.name, gpu.index), node.report_heard_at, by_owner=False)
+            self._idle_forecast.idle_ended((node.name, gpu.index), node.report_heard_at, by_owner=False)
 
     def refresh(self, now: float) -> None:
         for node in list(self._stale.values()):
@@ -38,9 +38,9 @@ class GpuTracker:
                     keys.append((node.idle_since(gpu), node.name, gpu.index))
                     self._free_gpus.add(keys[-1], GpuOffer(node, gpu))
 
-    def taken(self, node: NodeView, index: int) -> None:
-        for key in self._keys_of[node.name]:
-            if key[2] == index:
+    def taken(self, node: str, indices: tuple[int, ...]) -> None:
+        for key in self._keys_of[node]:
+            if key[2] in indices:
                 self._free_gpus.discard(key)
 
     def _withdraw(self, name: str) -> None:

@@ -15,6 +15,7 @@ safety is worth most to long jobs. GPUs are ranked by learned risk, and two rule
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
 
 from sublet.contracts.base import Now
@@ -31,9 +32,9 @@ from sublet_scheduler.placement.idle_forecast import IdleForecast, band
 _PATIENCE_SECONDS = 50 * 3600
 _PATIENCE_IN_LENGTHS = 12
 
-# Takes a job, its expected length, and the GPUs in the order to try. If it places the job, it removes the
-# ticket and the offers, and calls `Matcher.hold`.
-Place = Callable[[QueueEntry, float, Iterator[GpuOffer]], bool]
+# Tries to place a job, given the GPUs in the order to try. If it does, it removes the entry and the offers, and
+# calls `Matcher.lease_opened`.
+Place = Callable[[QueueEntry, Iterator[GpuOffer]], bool]
 
 
 class Matcher:
@@ -41,85 +42,74 @@ class Matcher:
         self, policy: PolicyName, waiting: JobQueue, shares: Shares, learned: Learned | None, now: float
     ) -> None:
         self.free_gpus = FreeGpus()
-        # They learn under either policy, so that changing it needs no new start.
+        # The forecasts learn under either policy, so that changing it needs no new start.
         self.idle_forecast = IdleForecast(learned, now)
         self.lengths = LengthForecast()
         self._by_risk = policy == "survival"
         self._waiting = waiting
-        self._shares = shares
+        self.shares = shares
         # GPUs in use, by the power of two of their jobs' lengths; and each lease's part in that.
-        self._running: dict[int, int] = {}
+        self._running: Counter[int] = Counter()
         self._leases: dict[Hashable, tuple[int, int]] = {}
 
-    def hold(self, lease: Hashable, seconds: float, gpus: int) -> None:
-        self._leases[lease] = size, gpus = _size(seconds), gpus
-        self._running[size] = self._running.get(size, 0) + gpus
+    def lease_opened(self, lease: Hashable, queue_class: QueueClass, gpus: int) -> None:
+        size = _size(self._expected_seconds(queue_class))
+        self._leases[lease] = size, gpus
+        self._running[size] += gpus
 
-    def let_go(self, lease: Hashable) -> None:
+    def lease_closed(self, lease: Hashable) -> None:
         size, gpus = self._leases.pop(lease)
         self._running[size] -= gpus
 
-    def expect(self, line: QueueClass) -> float:
-        return self.lengths.expect(line.kind, line.needs.seconds, line.ran_seconds)
-
     def serve(self, place: Place, fits: Callable[[Needs], bool], now: Now, most: float = math.inf) -> bool:
-        """One round. `fits` says whether GPUs are free for such needs. Returns whether it stopped at `most` placements."""
-        free_gpus, everyone = self.free_gpus, self._waiting.lines
-        if not (free_gpus and everyone):
+        """Run a round. `fits` says whether GPUs are free for such needs. Returns whether it made `most` placements."""
+        free_gpus, queues = self.free_gpus, self._waiting.by_user
+        if not (free_gpus and queues):
             return False
-        alone = len(everyone) == 1
-        turns = [
-            (
-                0 if alone else self._shares.rank(user, now),
-                min(it.tickets[0].order for it in lines.values()),
-                user,
-            )
-            for user, lines in everyone.items()
-        ]
-        heapq.heapify(turns)
-        # For each user who has had a turn, the ticket to try next in each line.
+        rank = self.shares.rank if len(queues) > 1 else lambda *_: 0
+        oldest = {user: min(it.entries[0].order for it in own.values()) for user, own in queues.items()}
+        turns = sorted((rank(user, now), oldest[user], user) for user in queues)
+        # For each user who has had a turn, the entry to try next in each class.
         candidates: dict[str, dict[QueueClass, QueueEntry]] = {}
         while turns and free_gpus and most:
-            _, age, user = heapq.heappop(turns)
+            *_, user = heapq.heappop(turns)
             if user not in candidates:
-                candidates[user] = {line: queue.begin_round() for line, queue in everyone[user].items()}
+                candidates[user] = {key: queue.begin_round() for key, queue in queues[user].items()}
             if not (heads := candidates[user]):
                 continue
-            ticket, seconds, offers = (
-                self._by_survival(heads.values(), now.clock)
-                if self._by_risk
-                else self._in_order(heads.values())
-            )
-            queue = everyone[user][ticket.line]
-            most -= (placed := place(ticket, seconds, offers))
-            if free_gpus and (following := queue.following(ticket, placed, fits)):
-                heads[ticket.line] = following
+            entry, offers = self._next_match(heads.values(), now.clock)
+            queue = queues[user][entry.queue_class]
+            if placed := place(entry, offers):
+                most -= 1
+            if free_gpus and (following := queue.following(entry, placed, fits)):
+                heads[entry.queue_class] = following
             else:
-                del heads[ticket.line]
-            heapq.heappush(turns, (0 if alone else self._shares.rank(user, now), age, user))
+                del heads[entry.queue_class]
+            heapq.heappush(turns, (rank(user, now), oldest[user], user))
         return not most
 
-    def _in_order(self, heads: Collection[QueueEntry]) -> tuple[QueueEntry, float, Iterator[GpuOffer]]:
-        return (first := min(heads)), self.expect(first.line), iter(self.free_gpus)
+    def _expected_seconds(self, queue_class: QueueClass) -> float:
+        return self.lengths.expect(queue_class.kind, queue_class.needs.seconds, queue_class.ran_seconds)
 
-    def _by_survival(
-        self, heads: Collection[QueueEntry], now: float
-    ) -> tuple[QueueEntry, float, Iterator[GpuOffer]]:
+    def _next_match(self, heads: Collection[QueueEntry], now: float) -> tuple[QueueEntry, Iterator[GpuOffer]]:
+        """The entry to try next, and the GPUs in the order to try, as the policy has it."""
         idle_forecast, free_gpus = self.idle_forecast, self.free_gpus
+        if not self._by_risk:
+            return min(heads), iter(free_gpus)
         spans = free_gpus.aged(idle_forecast.order, now)
         risk = idle_forecast.risks[band(now - free_gpus.since(spans[0][0]))] * idle_forecast.confidence
 
-        def turn(ticket: QueueEntry) -> tuple[int, float, tuple[int, int]]:
-            needs, seconds = ticket.line.needs, self.expect(ticket.line)
+        def turn(entry: QueueEntry) -> tuple[int, float, tuple[int, int]]:
+            needs, seconds = entry.queue_class.needs, self._expected_seconds(entry.queue_class)
             patience = min(risk * seconds / 2, 1) * _PATIENCE_SECONDS
             # A large job gives way to none, or nodes would never be kept for it.
             patience = 0 if needs.gpus > 1 or needs.layout else min(patience, seconds * _PATIENCE_IN_LENGTHS)
-            return ticket.lowness, ticket.submitted_at + patience, ticket.order
+            return entry.negated_priority, entry.submitted_at + patience, entry.order
 
         first = next(iter(heads)) if len(heads) == 1 else min(heads, key=turn)
-        size = _size(seconds := self.expect(first.line))
+        size = _size(self._expected_seconds(first.queue_class))
         longer = sum(gpus for other, gpus in self._running.items() if other > size)
-        return first, seconds, free_gpus.at(_leaving_first(spans, math.isqrt(longer)))
+        return first, free_gpus.at(_leaving_first(spans, math.isqrt(longer)))
 
 
 def _size(seconds: float) -> int:
@@ -127,7 +117,7 @@ def _size(seconds: float) -> int:
 
 
 def _leaving_first(spans: list[range], count: int) -> list[range]:
-    """The first so many go to the end, where the last of them comes first."""
+    """Move the first `count` positions to the end, in reverse order."""
     left, rest = [], []
     for span in spans:
         left.append(span[:count][::-1])
