@@ -23,7 +23,7 @@ from tests.benchmarks.usage import cpu_seconds
 from tests.support.cluster import until
 from tests.support.fleet import Fleet
 from tests.support.samples import GIB, at, gpu
-from tests.support.scheduler import Desk
+from tests.support.scheduler import VirtualScheduler
 
 # Ten times the work may cost this many times as much.
 MOST_TIMES = 20
@@ -31,7 +31,7 @@ BUSY = {"state": "busy", "idle_seconds": None, "lendable_in_seconds": None}
 
 
 def roomy_desk(**nodes):
-    return Desk(history=10**6, jobs_per_user=10**6, **nodes)
+    return VirtualScheduler(history=10**6, jobs_per_user=10**6, **nodes)
 
 
 def cpu_of(work, *arguments):

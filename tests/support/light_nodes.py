@@ -40,10 +40,10 @@ decode = msgspec.json.Decoder(LeaseCommand).decode
 
 class LightNode:
     def __init__(self, name, send, busy_share):
-        dice = random.Random(name)
+        chance = random.Random(name)
         self.name, self._send = name, send
-        self._busy = range(GPUS * (dice.random() < busy_share))
-        self._since = time.monotonic() - 300 * 2 ** dice.uniform(0, 9)
+        self._busy = range(GPUS * (chance.random() < busy_share))
+        self._since = time.monotonic() - 300 * 2 ** chance.uniform(0, 9)
         self._leases, self._outcomes, self._answered = {}, {}, set()
 
     def beat(self):

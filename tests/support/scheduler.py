@@ -6,21 +6,19 @@ from sublet.contracts.journal import Batch
 from sublet.contracts.leases import Grant, LeaseReturned
 from sublet_scheduler.api.queries import Queries
 from sublet_scheduler.journal import decode
-from sublet_scheduler.placement import fair_share as placement_fair_share
+from sublet_scheduler.placement.fair_share import ShareRules
 from sublet_scheduler.state import SchedulerRules, State
 from tests.support.samples import TRACE, at, body, gpu, outcome, report, status
 
 
-class Desk:
+class VirtualScheduler:
     """A scheduler that hears every message twice."""
 
     def __init__(self, history=100, jobs_per_user=100, cores=8, fair_share=None, **nodes):
         self.clock, self.cores = 0, cores
         self._granted = set()
         self.nodes = nodes or {"n1": [gpu(0)]}
-        self.rules = SchedulerRules(
-            60, history, jobs_per_user, fair_share=placement_fair_share.ShareRules(**fair_share or {})
-        )
+        self.rules = SchedulerRules(60, history, jobs_per_user, fair_share=ShareRules(**fair_share or {}))
         self.state = State(1, self.rules, at(0))
         self.beat()
 
@@ -83,7 +81,7 @@ class Desk:
         return self.ask().explain(scheduler_api.ExplainJob(job_id)).reason
 
 
-class StoringDesk(Desk):
+class StoringScheduler(VirtualScheduler):
     """A scheduler that encodes its decisions as the journal does, and restarts from those bytes alone.
 
     `limits` has, for some of the nodes, what their executors say in each status.

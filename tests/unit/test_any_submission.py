@@ -18,11 +18,11 @@ from sublet.jobspec import layout
 from sublet_scheduler.api import attempts
 from sublet_scheduler.jobs import arrays, length_forecast, lifecycle
 from tests.support.samples import GIB, TRACE, at, gpu
-from tests.support.scheduler import StoringDesk
+from tests.support.scheduler import StoringScheduler
 from tests.support.strategies import fields_of, json_of
 
 BROKERS_LIMIT_BYTES = 2**20 - 1024
-MISHAP = "the scheduler could not handle it"
+INTERNAL_ERROR = "the scheduler could not handle it"
 
 COUNTS = st.sampled_from(
     [0, 1, 2, 3, 8, 10**6, 0.5, 1e308, "$CPN", "$GPN - 2", "1/($GPN-2)", "2:2", "MPI", True]
@@ -52,7 +52,7 @@ def fleet():
         memory = {"memory_total_bytes": mebibytes * 2**20, "lendable_memory_bytes": (mebibytes - 600) * 2**20}
         return [gpu(index, uuid=f"{node}{index}", model=model, **memory) for index in range(count)]
 
-    return StoringDesk(
+    return StoringScheduler(
         n1=cards("a", 2, "NVIDIA H100", 81559),
         n2=cards("b", 4, "NVIDIA A100", 40960),
         n3=cards("c", 1, "NVIDIA A10", 23028),
@@ -64,68 +64,70 @@ def fleet():
     )
 
 
-def send(desk, fields):
-    sequence = desk.state.last_submission + 1
+def send(scheduler, fields):
+    sequence = scheduler.state.last_submission + 1
     body = json.dumps(fields, ensure_ascii=False).encode()
-    desk.state.submit(sequence, "alice", body, TRACE, at(desk.clock).wall, at(desk.clock))
+    scheduler.state.submit(sequence, "alice", body, TRACE, at(scheduler.clock).wall, at(scheduler.clock))
     return str(sequence)
 
 
-def commit(desk):
+def commit(scheduler):
     """All that would be stored or sent must fit in a message, and read back."""
-    decisions = desk.take()
+    decisions = scheduler.take()
     for _, command in decisions.commands:
         assert len(data := encode(command)) < BROKERS_LIMIT_BYTES
         assert msgspec.json.decode(data, type=LeaseCommand) == command
     for _, job in decisions.changes:
         assert len(encode(job)) < BROKERS_LIMIT_BYTES
-        assert MISHAP not in job.reason
+        assert INTERNAL_ERROR not in job.reason
 
 
-def look_at_everything(desk):
-    for job in list(desk.state.jobs.values()):
-        page = desk.ask().jobs(scheduler_api.ListJobs(array_id=job.id))
+def look_at_everything(scheduler):
+    for job in list(scheduler.state.jobs.values()):
+        page = scheduler.ask().jobs(scheduler_api.ListJobs(array_id=job.id))
         for reply in (
-            desk.ask().explain(scheduler_api.ExplainJob(job.id)),
-            desk.ask().job(scheduler_api.GetJob(job.id)),
+            scheduler.ask().explain(scheduler_api.ExplainJob(job.id)),
+            scheduler.ask().job(scheduler_api.GetJob(job.id)),
             page,
         ):
             assert len(encode(reply)) < BROKERS_LIMIT_BYTES
-    attempts.page(desk.state.table, scheduler_api.ListUses(0), None)
-    listed = desk.ask().jobs(scheduler_api.ListJobs())
+    attempts.page(scheduler.state.table, scheduler_api.ListUses(0), None)
+    listed = scheduler.ask().jobs(scheduler_api.ListJobs())
     assert len(encode(listed)) < BROKERS_LIMIT_BYTES
-    assert listed.more or {it.id for it in listed.jobs} == {it for it in desk.state.jobs if "_" not in it}
+    assert listed.more or {it.id for it in listed.jobs} == {
+        it for it in scheduler.state.jobs if "_" not in it
+    }
 
 
-def running(desk):
-    return [job.id for job in desk.state.jobs.values() if job.open_attempt]
+def running(scheduler):
+    return [job.id for job in scheduler.state.jobs.values() if job.open_attempt]
 
 
 def live_through(submissions, retries=()):
     """Submit, place, evict, end and cancel, with a restart at each step. Returns the state that each job ends in."""
-    desk = fleet()
-    ids = [send(desk, it) for it in submissions]
-    look_at_everything(desk)
+    scheduler = fleet()
+    ids = [send(scheduler, it) for it in submissions]
+    look_at_everything(scheduler)
     for ending in (("preempted", "owner_resumed", None), (), ("failed", "exited", 1), ()):
-        commit(desk)
+        commit(scheduler)
         # What admission lets in, placement can place: on an idle fleet nothing waits.
-        assert running(desk) or all(job.finished for job in desk.state.jobs.values())
-        stored = dict(desk.state.jobs)
-        desk.restart()
-        assert desk.state.jobs == stored
-        look_at_everything(desk)
-        for job_id in running(desk):
-            desk.end(job_id, *ending)
-    ids += [send(desk, it) for it in retries]
-    commit(desk)
-    desk.ask().cancel(scheduler_api.CancelJobs(tuple(ids)))
-    for job_id in running(desk):
-        desk.end(job_id, "released", "cancelled", None)
-    commit(desk)
-    desk.restart()
-    assert all(job.finished for job in desk.state.jobs.values())
-    assert (len(desk.state.table.waiting), desk.state.shares.leased("alice")) == (0, 0)
-    return [desk.ask().find(it).state for it in ids]
+        assert running(scheduler) or all(job.finished for job in scheduler.state.jobs.values())
+        stored = dict(scheduler.state.jobs)
+        scheduler.restart()
+        assert scheduler.state.jobs == stored
+        look_at_everything(scheduler)
+        for job_id in running(scheduler):
+            scheduler.end(job_id, *ending)
+    ids += [send(scheduler, it) for it in retries]
+    commit(scheduler)
+    scheduler.ask().cancel(scheduler_api.CancelJobs(tuple(ids)))
+    for job_id in running(scheduler):
+        scheduler.end(job_id, "released", "cancelled", None)
+    commit(scheduler)
+    scheduler.restart()
+    assert all(job.finished for job in scheduler.state.jobs.values())
+    assert (len(scheduler.state.table.waiting), scheduler.state.shares.leased("alice")) == (0, 0)
+    return [scheduler.ask().find(it).state for it in ids]
 
 
 def test_the_shortest_time_limit_is_run():
@@ -174,35 +176,42 @@ def break_for(monkeypatch, module, name):
 )
 def test_a_bug_that_one_submission_meets_ends_that_job_alone(monkeypatch, module, name, fields, state):
     break_for(monkeypatch, module, name)
-    desk = StoringDesk()
-    bad, dependant, good = desk.submit(name="poison", **fields), desk.submit(after=["1"]), desk.submit()
-    assert desk.placed() == [(good, "GPU-0")]
-    desk.restart()
-    assert [desk.state.jobs[it].state for it in (bad, dependant)] == [state, "cancelled"]
-    assert f"{MISHAP} (ArithmeticError('planted'))" in desk.state.jobs[bad].reason
-    assert desk.end(good).state == "succeeded"
+    scheduler = StoringScheduler()
+    bad, dependant, good = (
+        scheduler.submit(name="poison", **fields),
+        scheduler.submit(after=["1"]),
+        scheduler.submit(),
+    )
+    assert scheduler.placed() == [(good, "GPU-0")]
+    scheduler.restart()
+    assert [scheduler.state.jobs[it].state for it in (bad, dependant)] == [state, "cancelled"]
+    assert f"{INTERNAL_ERROR} (ArithmeticError('planted'))" in scheduler.state.jobs[bad].reason
+    assert scheduler.end(good).state == "succeeded"
 
 
 def test_a_stored_job_that_meets_a_bug_fails_and_the_scheduler_starts(monkeypatch):
-    desk = StoringDesk(n1=[])
-    bad, good = desk.submit(name="poison"), desk.submit()
-    desk.take()
+    scheduler = StoringScheduler(n1=[])
+    bad, good = scheduler.submit(name="poison"), scheduler.submit()
+    scheduler.take()
     break_for(monkeypatch, length_forecast, "kind_of")
-    desk.nodes = {"n1": [gpu(0)]}
-    desk.restart()
-    assert desk.placed() == [(good, "GPU-0")]
-    desk.restart()
-    assert (desk.state.jobs[bad].state, MISHAP in desk.state.jobs[bad].reason) == ("failed", True)
+    scheduler.nodes = {"n1": [gpu(0)]}
+    scheduler.restart()
+    assert scheduler.placed() == [(good, "GPU-0")]
+    scheduler.restart()
+    assert (scheduler.state.jobs[bad].state, INTERNAL_ERROR in scheduler.state.jobs[bad].reason) == (
+        "failed",
+        True,
+    )
 
 
 def test_nothing_is_stored_of_a_request_that_fails_half_way(monkeypatch):
-    desk = StoringDesk(n1=[])
-    ids = desk.submit(), desk.submit(name="poison")
-    desk.take()
+    scheduler = StoringScheduler(n1=[])
+    ids = scheduler.submit(), scheduler.submit(name="poison")
+    scheduler.take()
     break_for(monkeypatch, lifecycle, "cancel")
     with pytest.raises(ArithmeticError):
-        desk.ask().cancel(scheduler_api.CancelJobs(ids))
+        scheduler.ask().cancel(scheduler_api.CancelJobs(ids))
     with pytest.raises(Exception, match="an earlier change failed"):
-        desk.take()
-    desk.restart()
-    assert [job.state for job in desk.state.jobs.values()] == ["queued", "queued"]
+        scheduler.take()
+    scheduler.restart()
+    assert [job.state for job in scheduler.state.jobs.values()] == ["queued", "queued"]

@@ -5,7 +5,7 @@ import pytest
 from sublet.contracts import scheduler_api
 from sublet.units import parse_size
 from tests.support.samples import GIB, gpu
-from tests.support.scheduler import StoringDesk
+from tests.support.scheduler import StoringScheduler
 
 MIB = 2**20
 BUSY = {"state": "busy", "idle_seconds": None, "lendable_in_seconds": None}
@@ -32,49 +32,49 @@ CASES = [
 
 @pytest.mark.parametrize(("fields", "limits", "refusal", "_"), CASES)
 def test_what_no_node_allows_is_refused_at_once_even_while_the_node_is_down(fields, limits, refusal, _):
-    desk = StoringDesk(limits={"n1": limits})
-    first = desk.submit(**fields)
-    desk.take()
-    desk.restart(nodes_up=False)
-    for job in map(desk.state.jobs.get, (first, desk.submit(**fields))):
+    scheduler = StoringScheduler(limits={"n1": limits})
+    first = scheduler.submit(**fields)
+    scheduler.take()
+    scheduler.restart(nodes_up=False)
+    for job in map(scheduler.state.jobs.get, (first, scheduler.submit(**fields))):
         assert (job.state, refusal in job.reason) == ("rejected", True)
 
 
 @pytest.mark.parametrize(("fields", "limits", "_", "obstacle"), CASES)
 def test_what_one_node_allows_waits_for_that_node(fields, limits, _, obstacle):
-    desk = StoringDesk(limits={"n1": limits}, n1=[gpu(0)], n2=[gpu(0, uuid="other", **BUSY)])
-    job_id = desk.submit(**fields)
-    assert desk.placed() == []
+    scheduler = StoringScheduler(limits={"n1": limits}, n1=[gpu(0)], n2=[gpu(0, uuid="other", **BUSY)])
+    job_id = scheduler.submit(**fields)
+    assert scheduler.placed() == []
     assert (
         scheduler_api.GpuVerdict("n1", 0, obstacle)
-        in desk.ask().explain(scheduler_api.ExplainJob(job_id)).gpus
+        in scheduler.ask().explain(scheduler_api.ExplainJob(job_id)).gpus
     )
-    desk.nodes["n2"] = [gpu(0, uuid="other")]
-    desk.beat()
-    assert desk.placed() == [(job_id, "other")]
+    scheduler.nodes["n2"] = [gpu(0, uuid="other")]
+    scheduler.beat()
+    assert scheduler.placed() == [(job_id, "other")]
 
 
 def test_one_node_must_pass_every_rule():
     limits = {"n1": {"cpus_per_gpu": 2}, "n2": {"cpus_per_gpu": 64}}
-    desk = StoringDesk(limits=limits, n1=[gpu(0)], n2=[gpu(0, uuid="other", model="L4")])
-    job = desk.state.jobs[desk.submit(gpu_model="H100", cpus=8)]
+    scheduler = StoringScheduler(limits=limits, n1=[gpu(0)], n2=[gpu(0, uuid="other", model="L4")])
+    job = scheduler.state.jobs[scheduler.submit(gpu_model="H100", cpus=8)]
     assert job.reason == "it asks for 8 cores for each GPU, and a GPU comes with only 2; lower --cpus"
 
 
 def test_the_cores_of_several_gpus_add_up():
-    desk = StoringDesk(limits={"n1": {"cpus_per_gpu": 0.7}}, n1=[gpu(index) for index in range(3)])
-    assert [desk.state.jobs[desk.submit(gpus=3, cpus=it)].state for it in (2.1, 2.2)] == [
+    scheduler = StoringScheduler(limits={"n1": {"cpus_per_gpu": 0.7}}, n1=[gpu(index) for index in range(3)])
+    assert [scheduler.state.jobs[scheduler.submit(gpus=3, cpus=it)].state for it in (2.1, 2.2)] == [
         "queued",
         "rejected",
     ]
 
 
 def test_a_job_that_was_let_in_before_any_node_was_known_says_that_none_could_run_it():
-    desk = StoringDesk(limits={"n1": {"cpus_per_gpu": 4}}, n1=[])
-    desk.submit(cpus=10000)
-    desk.nodes["n1"] = [gpu(0)]
-    desk.beat()
-    assert desk.why().endswith("a GPU comes with only 4; lower --cpus")
+    scheduler = StoringScheduler(limits={"n1": {"cpus_per_gpu": 4}}, n1=[])
+    scheduler.submit(cpus=10000)
+    scheduler.nodes["n1"] = [gpu(0)]
+    scheduler.beat()
+    assert scheduler.why().endswith("a GPU comes with only 4; lower --cpus")
 
 
 @pytest.mark.parametrize(
@@ -88,11 +88,11 @@ def test_the_size_that_a_card_is_sold_as_runs_when_it_is_empty_and_no_more_is_le
         free = (total_mib - taken_mib) * MIB
         return [gpu(0, memory_total_bytes=total_mib * MIB, lendable_memory_bytes=free)]
 
-    desk = StoringDesk(n1=card(total_mib // 4))
-    job_id = desk.submit(gpu_memory_bytes=parse_size(f"{sold_as}{unit}"))
-    assert (desk.placed(), desk.why().endswith(" free")) == ([], True)
-    desk.nodes["n1"] = card(620)
-    desk.beat()
-    assert desk.placed() == [(job_id, "GPU-0")]
-    larger = desk.state.jobs[desk.submit(gpu_memory_bytes=(sold_as + 1) * GIB)]
+    scheduler = StoringScheduler(n1=card(total_mib // 4))
+    job_id = scheduler.submit(gpu_memory_bytes=parse_size(f"{sold_as}{unit}"))
+    assert (scheduler.placed(), scheduler.why().endswith(" free")) == ([], True)
+    scheduler.nodes["n1"] = card(620)
+    scheduler.beat()
+    assert scheduler.placed() == [(job_id, "GPU-0")]
+    larger = scheduler.state.jobs[scheduler.submit(gpu_memory_bytes=(sold_as + 1) * GIB)]
     assert larger.reason == f"it asks for {sold_as + 1} GiB on a GPU, and the largest has {sold_as} GiB"

@@ -22,7 +22,7 @@ from sublet.jobspec import job_file, job_options, layout
 from sublet_cli import app
 from sublet_cli.commands.job_flags import JobFlags
 from tests.support.samples import GIB, TRACE, at, gpu
-from tests.support.scheduler import StoringDesk
+from tests.support.scheduler import StoringScheduler
 
 
 class Example(NamedTuple):
@@ -94,7 +94,7 @@ def from_python(_):
 
 
 def scheduler_with_job_1_done():
-    scheduler = StoringDesk(n1=[gpu(0), gpu(1)])
+    scheduler = StoringScheduler(n1=[gpu(0), gpu(1)])
     scheduler.submit()
     scheduler.take()
     scheduler.end()

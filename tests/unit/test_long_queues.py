@@ -14,7 +14,7 @@ from sublet.jobspec import arrays
 from sublet_scheduler.nodes.view import NodeView
 from sublet_scheduler.placement import choose, explain
 from tests.support.samples import GIB, gpu
-from tests.support.scheduler import Desk, StoringDesk
+from tests.support.scheduler import StoringScheduler, VirtualScheduler
 
 BUSY = {"state": "busy", "idle_seconds": None, "lendable_in_seconds": None}
 SMALL = {"memory_total_bytes": 24 * GIB, "lendable_memory_bytes": 24 * GIB, "model": "L4"}
@@ -27,7 +27,7 @@ def counting(module, name):
 def one_small_gpu_free():
     limits = {"n1": {"cpus_per_gpu": 4, "memory_per_gpu_bytes": 8 * GIB}}
     big = [gpu(index, uuid=f"big{index}", **BUSY) for index in range(2)]
-    return StoringDesk(limits=limits, cores=2000, n1=[gpu(0, **SMALL)], n2=big)
+    return StoringScheduler(limits=limits, cores=2000, n1=[gpu(0, **SMALL)], n2=big)
 
 
 @pytest.mark.parametrize(
@@ -41,45 +41,45 @@ def one_small_gpu_free():
     ],
 )
 def test_distinct_jobs_that_do_not_fit_cost_a_round_little_and_hold_up_no_job_that_does(fields):
-    desk = one_small_gpu_free()
+    scheduler = one_small_gpu_free()
     for number in range(600):
-        desk.submit(**fields(number))
-    late, later = desk.submit(memory_bytes=GIB), desk.submit(memory_bytes=GIB + 1)
+        scheduler.submit(**fields(number))
+    late, later = scheduler.submit(memory_bytes=GIB), scheduler.submit(memory_bytes=GIB + 1)
     with counting(choose, "choose") as searches:
-        assert desk.placed() == [(late, "GPU-0")]
-        desk.end(late)
-        assert desk.placed() == [(later, "GPU-0")]
-        desk.end(later)
-        assert desk.placed() == []
+        assert scheduler.placed() == [(late, "GPU-0")]
+        scheduler.end(late)
+        assert scheduler.placed() == [(later, "GPU-0")]
+        scheduler.end(later)
+        assert scheduler.placed() == []
     assert searches.call_count < 3 * 50
-    assert len(desk.state.table.waiting) == 600
+    assert len(scheduler.state.table.waiting) == 600
 
 
 def test_a_search_that_can_rule_out_nothing_in_bulk_is_spread_over_rounds():
-    desk = one_small_gpu_free()
+    scheduler = one_small_gpu_free()
     for number in range(1000):
-        desk.submit(**{"cpus": 5 + number} if number % 2 else {"memory_bytes": 9 * GIB + number})
-    late = desk.submit()
+        scheduler.submit(**{"cpus": 5 + number} if number % 2 else {"memory_bytes": 9 * GIB + number})
+    late = scheduler.submit()
     rounds = []
     for _ in range(10):
         with counting(choose, "choose") as searches:
-            rounds += desk.placed()
+            rounds += scheduler.placed()
         assert searches.call_count < 300
     assert rounds == [(late, "GPU-0")]
 
 
-def test_a_node_is_kept_for_a_large_job_in_a_mixed_line():
-    desk = Desk(n1=[gpu(0), gpu(1)], n2=[gpu(0, uuid="other", **BUSY | SMALL)])
+def test_a_node_is_kept_for_a_large_job_in_a_mixed_class():
+    scheduler = VirtualScheduler(n1=[gpu(0), gpu(1)], n2=[gpu(0, uuid="other", **BUSY | SMALL)])
     for number in range(20):
-        desk.submit(gpu_model="L4", memory_bytes=GIB + number)
-    first = desk.submit()
-    assert desk.placed() == [(first, "GPU-0")]
-    large = desk.submit(gpus=2)
-    desk.placed(), desk.wait(11), desk.beat()
-    desk.submit()
-    assert desk.placed() == []
-    desk.end(first)
-    assert desk.placed() == [(large, "GPU-0", "GPU-1")]
+        scheduler.submit(gpu_model="L4", memory_bytes=GIB + number)
+    first = scheduler.submit()
+    assert scheduler.placed() == [(first, "GPU-0")]
+    large = scheduler.submit(gpus=2)
+    scheduler.placed(), scheduler.wait(11), scheduler.beat()
+    scheduler.submit()
+    assert scheduler.placed() == []
+    scheduler.end(first)
+    assert scheduler.placed() == [(large, "GPU-0", "GPU-1")]
 
 
 JOBS = st.fixed_dictionaries(
@@ -94,22 +94,24 @@ JOBS = st.fixed_dictionaries(
 
 @settings(max_examples=40)
 @given(st.lists(JOBS, min_size=30, max_size=60))
-def test_jobs_in_mixed_lines_start_in_the_order_that_trying_each_in_turn_gives(asked):
+def test_jobs_in_mixed_classes_start_in_the_order_that_trying_each_in_turn_gives(asked):
     big = [gpu(index, uuid=f"big{index}", **BUSY) for index in range(3)]
-    desk = StoringDesk(limits={"n1": {"cpus_per_gpu": 4}}, n1=[gpu(it, **SMALL) for it in range(5)], n2=big)
-    desk.rules = desk.rules._replace(reserve_after_seconds=10**6)
-    desk.take(), desk.restart()
+    scheduler = StoringScheduler(
+        limits={"n1": {"cpus_per_gpu": 4}}, n1=[gpu(it, **SMALL) for it in range(5)], n2=big
+    )
+    scheduler.rules = scheduler.rules._replace(reserve_after_seconds=10**6)
+    scheduler.take(), scheduler.restart()
     waiting = {}
     for some in (asked[:25], asked[25:30], asked[30:]):
-        waiting |= {desk.submit(**it): it for it in some}
+        waiting |= {scheduler.submit(**it): it for it in some}
         free, expected = 5, []
         for job_id, it in sorted(waiting.items(), key=lambda it: -it[1]["priority"]):
             if it["gpus"] <= free and it["gpu_memory_bytes"] <= 24 * GIB and it["cpus"] <= 4 * it["gpus"]:
                 free -= waiting.pop(job_id)["gpus"]
                 expected.append(job_id)
-        assert [job_id for job_id, *_ in desk.placed()] == expected
+        assert [job_id for job_id, *_ in scheduler.placed()] == expected
         for job_id in expected:
-            desk.end(job_id, ran=3600)
+            scheduler.end(job_id, ran=3600)
 
 
 COUNTS = st.sampled_from([0, 1, 2, 3, 5, "$GPN", "$GPN - 2", "$CPN / 2"])
@@ -131,34 +133,34 @@ def test_the_least_of_two_layouts_fits_wherever_one_of_them_does(one, other, roo
 
 
 def test_listing_many_distinct_jobs_on_a_large_fleet_explains_the_first_and_points_to_why_for_the_rest():
-    desk = Desk(**{f"n{number}": [gpu(0, **BUSY)] for number in range(500)})
+    scheduler = VirtualScheduler(**{f"n{number}": [gpu(0, **BUSY)] for number in range(500)})
     for number in range(50):
-        desk.submit(memory_bytes=GIB + number)
+        scheduler.submit(memory_bytes=GIB + number)
     with counting(explain, "obstacle") as looks:
-        listed = desk.ask().jobs(scheduler_api.ListJobs()).jobs
+        listed = scheduler.ask().jobs(scheduler_api.ListJobs()).jobs
     assert looks.call_count == 5000
     assert ("is busy" in listed[0].reason, listed[-1].reason) == (
         True,
         "waiting for a GPU; see: sublet why 1",
     )
-    assert "is busy" in desk.why("1")
+    assert "is busy" in scheduler.why("1")
 
 
 def test_pages_of_every_filter_hold_each_job_once_as_states_change_and_history_drops_jobs():
-    desk, dice = Desk(history=15, n1=[gpu(index) for index in range(4)]), random.Random(1)
-    array = desk.submit(array="40-60,1-20%2")
+    scheduler, dice = VirtualScheduler(history=15, n1=[gpu(index) for index in range(4)]), random.Random(1)
+    array = scheduler.submit(array="40-60,1-20%2")
     for _ in range(40):
-        desk.submit(dice.choice(["alice", "bob"]), gpus=dice.choice([1, 1, 1, 9]))
-        desk.placed()
-        job = dice.choice([it for it in desk.state.jobs.values() if it.open_attempt])
-        desk.end(job.id, *dice.choice([(), ("failed", "exited", 1)]))
-    newest_first = sorted(desk.state.jobs.values(), key=lambda it: it.order, reverse=True)
+        scheduler.submit(dice.choice(["alice", "bob"]), gpus=dice.choice([1, 1, 1, 9]))
+        scheduler.placed()
+        job = dice.choice([it for it in scheduler.state.jobs.values() if it.open_attempt])
+        scheduler.end(job.id, *dice.choice([(), ("failed", "exited", 1)]))
+    newest_first = sorted(scheduler.state.jobs.values(), key=lambda it: it.order, reverse=True)
     for states in ((), ("queued",), ("failed", "rejected", "succeeded")):
         for admin, array_id in ((True, None), (False, None), (False, array)):
             found, more = [], True
             while more:
                 before = found[-1].order[bool(array_id)] if found else None
-                page = desk.ask(admin=admin).jobs(
+                page = scheduler.ask(admin=admin).jobs(
                     scheduler_api.ListJobs(states, before, 3, array_id=array_id)
                 )
                 found, more = [*found, *page.jobs], page.more
@@ -172,37 +174,37 @@ def test_pages_of_every_filter_hold_each_job_once_as_states_change_and_history_d
 
 
 def test_a_job_after_many_is_stored_twice_and_still_says_which_it_waits_for():
-    desk = StoringDesk(history=5)
-    others = [desk.submit() for _ in range(50)]
-    last = desk.submit(after=others)
+    scheduler = StoringScheduler(history=5)
+    others = [scheduler.submit() for _ in range(50)]
+    last = scheduler.submit(after=others)
     for done, job_id in enumerate(others):
-        assert desk.placed() == [(job_id, "GPU-0")]
+        assert scheduler.placed() == [(job_id, "GPU-0")]
         if done % 20 == 0:  # history has dropped most of those that succeeded
-            desk.restart()
-        assert desk.ask().job(scheduler_api.GetJob(last)).jobs[0].waiting_for == tuple(others[done:])
-        desk.end(job_id)
-    assert desk.placed() == [(last, "GPU-0")]
-    assert sum(f'"id":"{last}"'.encode() in batch for batch in desk.journal) == 2
+            scheduler.restart()
+        assert scheduler.ask().job(scheduler_api.GetJob(last)).jobs[0].waiting_for == tuple(others[done:])
+        scheduler.end(job_id)
+    assert scheduler.placed() == [(last, "GPU-0")]
+    assert sum(f'"id":"{last}"'.encode() in batch for batch in scheduler.journal) == 2
 
 
 def test_a_failure_after_many_successes_cancels_the_job_and_a_cancelled_job_keeps_what_it_waited_for():
-    desk = StoringDesk()
-    others = [desk.submit() for _ in range(3)]
-    kept, cancelled = desk.submit(after=others), desk.submit(after=others)
-    desk.placed(), desk.end("1"), desk.placed()
-    desk.ask().cancel(scheduler_api.CancelJobs((cancelled,)))
-    desk.take(), desk.restart()
-    desk.end("2", "failed", "exited", 1)
-    assert desk.state.jobs[kept].reason == "it was to run after job 2, which failed"
-    assert desk.state.jobs[cancelled].waiting_for == ("2", "3")
+    scheduler = StoringScheduler()
+    others = [scheduler.submit() for _ in range(3)]
+    kept, cancelled = scheduler.submit(after=others), scheduler.submit(after=others)
+    scheduler.placed(), scheduler.end("1"), scheduler.placed()
+    scheduler.ask().cancel(scheduler_api.CancelJobs((cancelled,)))
+    scheduler.take(), scheduler.restart()
+    scheduler.end("2", "failed", "exited", 1)
+    assert scheduler.state.jobs[kept].reason == "it was to run after job 2, which failed"
+    assert scheduler.state.jobs[cancelled].waiting_for == ("2", "3")
 
 
 def test_a_task_unpacks_little_of_its_arrays_lines_however_many_arrays_take_turns():
-    desk = Desk()
-    arrays = [desk.submit(each_line=[f"{name} {'x' * 200}"] * 2000) for name in range(12)]
+    scheduler = VirtualScheduler()
+    arrays = [scheduler.submit(each_line=[f"{name} {'x' * 200}"] * 2000) for name in range(12)]
     with counting(zlib, "decompressobj") as whole:
         for index in (1, 1000, 2000):
-            lines = [desk.ask().find(f"{it}_{index}").env["SUBLET_TASK_LINE"] for it in arrays]
+            lines = [scheduler.ask().find(f"{it}_{index}").env["SUBLET_TASK_LINE"] for it in arrays]
             assert lines == [f"{name} {'x' * 200}" for name in range(12)]
     assert whole.call_count == 0
 

@@ -26,7 +26,7 @@ from sublet.contracts.leases import (
 )
 from sublet.errors import SubletError
 from tests.support.samples import at, gpu, grant, outcome, report, status
-from tests.support.scheduler import StoringDesk
+from tests.support.scheduler import StoringScheduler
 
 BUSY = {"state": "busy", "idle_seconds": None, "lendable_in_seconds": None}
 CHECKPOINT = Checkpoint("name", 1, "digest", 1)
@@ -78,7 +78,7 @@ def test_new_fields_and_values_become_features_by_being_declared(monkeypatch):
     [({"cpus": 2}, "cpus"), ({"pin": "index"}, "pin=index"), ({"layout": {"mpi": True}}, "ranks.mpi")],
 )
 def test_a_job_goes_only_to_a_node_that_understands_it(fields, feature):
-    scheduler = StoringDesk(limits={"n1": OLD}, n1=[gpu(0)], n2=[gpu(0, uuid="new", **BUSY)])
+    scheduler = StoringScheduler(limits={"n1": OLD}, n1=[gpu(0)], n2=[gpu(0, uuid="new", **BUSY)])
     job_id = scheduler.submit(**fields)
     assert scheduler.placed() == []
     verdict = scheduler_api.GpuVerdict(
@@ -94,7 +94,7 @@ def test_a_job_goes_only_to_a_node_that_understands_it(fields, feature):
 
 @pytest.mark.usefixtures("_new_features")
 def test_a_job_that_no_node_understands_is_refused_until_one_is_upgraded():
-    scheduler = StoringDesk(limits={"n1": OLD})
+    scheduler = StoringScheduler(limits={"n1": OLD})
     scheduler.take()
     scheduler.restart(nodes_up=False)
     job = scheduler.state.jobs[scheduler.submit(cpus=2)]
@@ -110,7 +110,7 @@ def test_a_job_that_no_node_understands_is_refused_until_one_is_upgraded():
 
 @pytest.mark.usefixtures("_new_features")
 def test_a_feature_that_a_job_gains_while_it_runs_holds_for_its_next_attempt():
-    scheduler = StoringDesk(limits={"n1": OLD})
+    scheduler = StoringScheduler(limits={"n1": OLD})
     scheduler.submit()
     scheduler.take()
     scheduler.state.checkpointed("1", CHECKPOINT, at(0))
@@ -120,7 +120,7 @@ def test_a_feature_that_a_job_gains_while_it_runs_holds_for_its_next_attempt():
 
 @pytest.mark.usefixtures("_new_features")
 def test_jobs_that_a_node_understands_are_found_among_many_that_it_does_not():
-    scheduler = StoringDesk(limits={"n1": OLD}, n1=[gpu(0)], n2=[gpu(0, uuid="new", **BUSY)])
+    scheduler = StoringScheduler(limits={"n1": OLD}, n1=[gpu(0)], n2=[gpu(0, uuid="new", **BUSY)])
     for cores in range(1, 41):
         scheduler.submit(cpus=cores)
     plain = scheduler.submit()
@@ -129,7 +129,7 @@ def test_jobs_that_a_node_understands_are_found_among_many_that_it_does_not():
 
 def test_a_node_that_advertises_nothing_gets_a_grant_with_only_the_original_fields():
     """A field that is sent with every grant would be dropped by the released node. Put new ones in `Launch`."""
-    scheduler = StoringDesk(n1=[gpu(0)])
+    scheduler = StoringScheduler(n1=[gpu(0)])
     silent = rewritten(status(1, cores=8), lambda it: (it.pop("version"), it.pop("features")))
     scheduler.hear(msgspec.json.decode(silent, type=LeaseEvent))
     scheduler.submit(layout={"ranks": 2, "mpi": True}, pin="index")
@@ -181,7 +181,7 @@ def test_an_order_to_stop_is_obeyed_whatever_else_it_holds():
 def test_an_outcome_from_a_newer_node_is_recorded_and_never_counts_as_success(
     lease_status, reason, retries, state, layout
 ):
-    scheduler = StoringDesk()
+    scheduler = StoringScheduler()
     scheduler.submit(retries=retries, layout=layout)
     scheduler.take()
     ended = replace(outcome(scheduler.lease(), lease_status, reason), owner_signal="cuda_hold")
@@ -194,7 +194,7 @@ def test_an_outcome_from_a_newer_node_is_recorded_and_never_counts_as_success(
 
 
 def test_a_lease_in_an_unknown_phase_is_renewed_if_it_is_wanted_and_released_if_not():
-    scheduler = StoringDesk()
+    scheduler = StoringScheduler()
     scheduler.submit()
     scheduler.take()
     leases = tuple(HeldLease(it, (), "pulling") for it in (scheduler.lease(), "stray"))
@@ -205,7 +205,7 @@ def test_a_lease_in_an_unknown_phase_is_renewed_if_it_is_wanted_and_released_if_
 
 
 def test_a_gpu_in_an_unknown_state_is_shown_with_its_reason_and_not_lent():
-    scheduler = StoringDesk()
+    scheduler = StoringScheduler()
     paused = rewritten(
         report([gpu(0)], 1), lambda it: it["gpus"][0].update(state="paused", reason="for lunch")
     )
@@ -215,7 +215,7 @@ def test_a_gpu_in_an_unknown_state_is_shown_with_its_reason_and_not_lent():
 
 
 def test_a_client_reads_a_newer_job_and_a_scheduler_refuses_to_store_it():
-    scheduler = StoringDesk()
+    scheduler = StoringScheduler()
     scheduler.submit()
     scheduler.take()
     job = scheduler.end()

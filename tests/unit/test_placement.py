@@ -9,7 +9,7 @@ from sublet_scheduler.placement.idle_forecast import IdleForecast, band
 from sublet_scheduler.placement.matcher import _leaving_first
 from sublet_scheduler.placement.simulator import Settings, replay
 from tests.support.samples import gpu
-from tests.support.scheduler import Desk
+from tests.support.scheduler import VirtualScheduler
 from tests.support.traces import DAY, HOUR, generate
 
 
@@ -44,39 +44,39 @@ def test_the_gpus_left_for_longer_jobs_are_the_last_resort_with_the_safest_last(
     assert [at for span in _leaving_first([range(5, 7), range(3)], 3) for at in span] == [1, 2, 0, 6, 5]
 
 
-def learned_desk(*ages):
-    desk = Desk(n1=[gpu(index, idle_seconds=age) for index, age in enumerate(ages)])
-    desk.restart(taught([1000, 1000, 30 * DAY]).learned)
-    return desk
+def scheduler_that_has_learned(*ages):
+    scheduler = VirtualScheduler(n1=[gpu(index, idle_seconds=age) for index, age in enumerate(ages)])
+    scheduler.restart(taught([1000, 1000, 30 * DAY]).learned)
+    return scheduler
 
 
 def test_a_short_job_leaves_the_safest_gpu_to_long_ones_and_overtakes_only_on_a_risky_gpu():
-    desk = learned_desk(3 * DAY, 2 * DAY, DAY)
-    desk.submit(ttl_seconds=4 * HOUR)
-    assert desk.placed() == [("1", "GPU-0")]
-    desk.submit(ttl_seconds=600)
-    assert desk.placed() == [("2", "GPU-2")]
+    scheduler = scheduler_that_has_learned(3 * DAY, 2 * DAY, DAY)
+    scheduler.submit(ttl_seconds=4 * HOUR)
+    assert scheduler.placed() == [("1", "GPU-0")]
+    scheduler.submit(ttl_seconds=600)
+    assert scheduler.placed() == [("2", "GPU-2")]
     for age, waited, first in ((400, 2 * HOUR, "2"), (5 * DAY, 2 * HOUR, "1"), (400, 49 * HOUR, "1")):
-        desk = learned_desk(age)
-        desk.submit(ttl_seconds=4 * HOUR), desk.submit(ttl_seconds=600, submitted_at=waited)
-        assert desk.placed() == [(first, "GPU-0")]
+        scheduler = scheduler_that_has_learned(age)
+        scheduler.submit(ttl_seconds=4 * HOUR), scheduler.submit(ttl_seconds=600, submitted_at=waited)
+        assert scheduler.placed() == [(first, "GPU-0")]
 
 
 def test_a_kinds_length_is_learned_and_recalled_and_neither_fair_share_nor_priority_gives_way():
-    desk = learned_desk(400)
-    desk.submit(command=["quick", "1"])
-    desk.placed(), desk.wait(5), desk.end("1", ran=5)
-    desk.restart(desk.state.matcher.idle_forecast.learned)
+    scheduler = scheduler_that_has_learned(400)
+    scheduler.submit(command=["quick", "1"])
+    scheduler.placed(), scheduler.wait(5), scheduler.end("1", ran=5)
+    scheduler.restart(scheduler.state.matcher.idle_forecast.learned)
     (
-        desk.submit(command=["slow"]),
-        desk.submit(command=["quick", "22"]),
-        desk.submit(command=["slow"], priority=1),
+        scheduler.submit(command=["slow"]),
+        scheduler.submit(command=["quick", "22"]),
+        scheduler.submit(command=["slow"], priority=1),
     )
-    desk.submit("bob", ttl_seconds=DAY)
+    scheduler.submit("bob", ttl_seconds=DAY)
     order = []
     for _ in range(4):
-        order += [job_id for job_id, _ in desk.placed()]
-        desk.end(order[-1], ran=HOUR)
+        order += [job_id for job_id, _ in scheduler.placed()]
+        scheduler.end(order[-1], ran=HOUR)
     assert order == ["5", "4", "3", "2"]
 
 
@@ -152,11 +152,11 @@ def test_a_bad_trace_names_the_line_and_the_cause(tmp_path, rows, message):
 
 
 def test_a_job_in_a_coarse_line_is_still_judged_by_its_own_time_limit():
-    desk = Desk()
-    desk.beat(renews=False, max_lease_ttl_seconds=2700)
+    scheduler = VirtualScheduler()
+    scheduler.beat(renews=False, max_lease_ttl_seconds=2700)
     for hours in range(1, 17):
-        desk.submit(ttl_seconds=hours * HOUR)
-    assert [(desk.submit(ttl_seconds=2400), "GPU-0")] == desk.placed()
+        scheduler.submit(ttl_seconds=hours * HOUR)
+    assert [(scheduler.submit(ttl_seconds=2400), "GPU-0")] == scheduler.placed()
 
 
 def test_a_replay_of_a_few_seconds_keeps_its_length():

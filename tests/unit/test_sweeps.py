@@ -11,7 +11,7 @@ from sublet.contracts.leases import Grant, Release
 from sublet.jobspec import arrays
 from sublet_scheduler.api.job_events import JobEvents
 from tests.support.samples import TRACE, at, gpu
-from tests.support.scheduler import Desk
+from tests.support.scheduler import VirtualScheduler
 
 FAIL = ("failed", "exited", 3)
 
@@ -20,50 +20,50 @@ def gpus(count):
     return {"n1": [gpu(index) for index in range(count)]}
 
 
-def ids(desk):
-    return [job_id for job_id, *_ in desk.placed()]
+def ids(scheduler):
+    return [job_id for job_id, *_ in scheduler.placed()]
 
 
-def retry(desk, job_id, user="alice", **fields):
-    sequence = desk.state.last_submission + 1
-    desk.state.submit(
-        sequence, user, json.dumps({"retry": job_id} | fields).encode(), TRACE, 0, at(desk.clock)
+def retry(scheduler, job_id, user="alice", **fields):
+    sequence = scheduler.state.last_submission + 1
+    scheduler.state.submit(
+        sequence, user, json.dumps({"retry": job_id} | fields).encode(), TRACE, 0, at(scheduler.clock)
     )
-    return desk.state.jobs[str(sequence)]
+    return scheduler.state.jobs[str(sequence)]
 
 
 def test_a_huge_array_is_one_record_and_one_row_until_its_tasks_have_their_turn():
-    desk = Desk(**gpus(3))
-    desk.submit(array="1-100000%2")
-    assert (ids(desk), len(desk.state.jobs)) == (["1_1", "1_2"], 3)
-    desk.end("1_2")
-    assert ids(desk) == ["1_3"]
-    (row,) = desk.ask().jobs(scheduler_api.ListJobs()).jobs
+    scheduler = VirtualScheduler(**gpus(3))
+    scheduler.submit(array="1-100000%2")
+    assert (ids(scheduler), len(scheduler.state.jobs)) == (["1_1", "1_2"], 3)
+    scheduler.end("1_2")
+    assert ids(scheduler) == ["1_3"]
+    (row,) = scheduler.ask().jobs(scheduler_api.ListJobs()).jobs
     assert (row.id, row.reason) == ("1", "99999 queued, 1 succeeded")
-    assert desk.why("1_99999") == "its turn in the array has not come (2 run at once)"
+    assert scheduler.why("1_99999") == "its turn in the array has not come (2 run at once)"
 
 
 def test_an_arrays_counts_are_told_now_and_then_and_its_tasks_and_its_end_at_once():
-    desk, news = Desk(**gpus(1)), JobEvents()
+    scheduler, news = VirtualScheduler(**gpus(1)), JobEvents()
 
     def told(clock, *changed):
-        due = news.due({it: desk.state.jobs[it] for it in changed}, clock)
+        due = news.due({it: scheduler.state.jobs[it] for it in changed}, clock)
         return [(it.id, it.array.succeeded if it.array else it.state) for it in due]
 
-    desk.submit(array="1-2")
-    assert (ids(desk), told(0, "1")) == (["1_1"], [("1", 0)])
-    desk.end("1_1")
+    scheduler.submit(array="1-2")
+    assert (ids(scheduler), told(0, "1")) == (["1_1"], [("1", 0)])
+    scheduler.end("1_1")
     assert told(0.01, "1", "1_1") == [("1_1", "succeeded")]
     assert (told(0.05), told(0.1), told(0.15)) == ([], [("1", 1)], [])
-    assert ids(desk) == ["1_2"]
-    desk.end("1_2")
+    assert ids(scheduler) == ["1_2"]
+    scheduler.end("1_2")
     assert told(0.16, "1") == [("1", 2)]
 
 
 def test_a_line_is_one_argument_and_a_variable_whatever_it_holds():
-    desk = Desk(**gpus(2))
-    desk.submit(command=["echo", "{}", "d={}"], each_line=["skipped", "$(rm) 'a b'"], array="2")
-    (grant,) = desk.commands(Grant)
+    scheduler = VirtualScheduler(**gpus(2))
+    scheduler.submit(command=["echo", "{}", "d={}"], each_line=["skipped", "$(rm) 'a b'"], array="2")
+    (grant,) = scheduler.commands(Grant)
     assert grant.launch.command == ("echo", "$(rm) 'a b'", "d={}")
     assert grant.launch.env == {
         "SUBLET_ARRAY_ID": "1",
@@ -73,99 +73,102 @@ def test_a_line_is_one_argument_and_a_variable_whatever_it_holds():
 
 
 def test_an_evicted_task_keeps_its_place_and_its_slot_across_a_restart():
-    desk = Desk(**gpus(2))
-    desk.submit(array="0-4:2%1")
-    assert ids(desk) == ["1_0"]
-    desk.end("1_0", "preempted", "owner_resumed", None)
+    scheduler = VirtualScheduler(**gpus(2))
+    scheduler.submit(array="0-4:2%1")
+    assert ids(scheduler) == ["1_0"]
+    scheduler.end("1_0", "preempted", "owner_resumed", None)
     for task in ("1_0", "1_2", "1_4"):
-        desk.restart()
-        assert ids(desk) == [task]
-        desk.end(task)
-    job = desk.state.jobs["1"]
+        scheduler.restart()
+        assert ids(scheduler) == [task]
+        scheduler.end(task)
+    job = scheduler.state.jobs["1"]
     assert (job.state, job.reason, job.exit_status) == ("succeeded", "3 succeeded", 0)
 
 
 def test_max_fails_cancels_the_rest_and_retry_runs_only_what_did_not_succeed():
-    desk = Desk(**gpus(4))
-    desk.submit(array="1-9", max_fails=1, env={"SECRET": "kept"})
-    desk.placed()
-    assert "has not finished" in retry(desk, "1", failed=True).reason
+    scheduler = VirtualScheduler(**gpus(4))
+    scheduler.submit(array="1-9", max_fails=1, env={"SECRET": "kept"})
+    scheduler.placed()
+    assert "has not finished" in retry(scheduler, "1", failed=True).reason
     for task, how in (("1_1", FAIL), ("1_2", ()), ("1_3", FAIL)):
-        desk.end(task, *how)
-    assert {it.lease_id for it in desk.commands(Release)} == {desk.lease("1_4")}
-    desk.end("1_4", "released", "cancelled", None)
-    job = desk.state.jobs["1"]
+        scheduler.end(task, *how)
+    assert {it.lease_id for it in scheduler.commands(Release)} == {scheduler.lease("1_4")}
+    scheduler.end("1_4", "released", "cancelled", None)
+    job = scheduler.state.jobs["1"]
     assert (job.state, job.exit_status, job.array.tally) == (
         "failed",
         3,
         "1 succeeded, 2 failed, 6 cancelled",
     )
-    assert desk.ask().find("1_9").state == "cancelled"
-    assert "you have no job" in retry(desk, "1", user="bob").reason
-    again = retry(desk, "1", failed=True)
+    assert scheduler.ask().find("1_9").state == "cancelled"
+    assert "you have no job" in retry(scheduler, "1", user="bob").reason
+    again = retry(scheduler, "1", failed=True)
     assert (again.array.indices, again.array.max_fails, again.env) == ("1,3-9", 1, {"SECRET": "kept"})
 
 
 def test_a_task_can_be_cancelled_before_its_turn():
-    desk = Desk(**gpus(4))
-    desk.submit(array="1-4")
-    assert desk.ask().cancel(scheduler_api.CancelJobs(("1_3", "1_1"))).job_ids == ("1_3", "1_1")
-    assert ids(desk) == ["1_2", "1_4"]
-    desk.end("1_2"), desk.end("1_4")
-    assert (desk.state.jobs["1"].state, desk.state.jobs["1"].reason) == (
+    scheduler = VirtualScheduler(**gpus(4))
+    scheduler.submit(array="1-4")
+    assert scheduler.ask().cancel(scheduler_api.CancelJobs(("1_3", "1_1"))).job_ids == ("1_3", "1_1")
+    assert ids(scheduler) == ["1_2", "1_4"]
+    scheduler.end("1_2"), scheduler.end("1_4")
+    assert (scheduler.state.jobs["1"].state, scheduler.state.jobs["1"].reason) == (
         "cancelled",
         "2 succeeded, 2 cancelled",
     )
 
 
 def test_a_sweeps_successes_push_nothing_else_out_of_history_and_go_with_their_array():
-    desk = Desk(history=2)
-    desk.submit(), desk.submit(array="1-5")
+    scheduler = VirtualScheduler(history=2)
+    scheduler.submit(), scheduler.submit(array="1-5")
     for _ in range(6):
-        desk.end(*ids(desk))
-    assert [*desk.state.jobs] == ["1", "2", "2_4", "2_5"]
+        scheduler.end(*ids(scheduler))
+    assert [*scheduler.state.jobs] == ["1", "2", "2_4", "2_5"]
     for _ in range(2):
-        desk.submit()
-        desk.end(*ids(desk))
-    assert [*desk.state.jobs] == ["3", "4"]
+        scheduler.submit()
+        scheduler.end(*ids(scheduler))
+    assert [*scheduler.state.jobs] == ["3", "4"]
 
 
 def test_a_job_runs_after_others_succeed_and_a_failure_cancels_a_chain_of_any_length():
-    desk = Desk(history=5000, jobs_per_user=5000, **gpus(4))
-    desk.submit(array="1-2"), desk.submit(after=["1"])
+    scheduler = VirtualScheduler(history=5000, jobs_per_user=5000, **gpus(4))
+    scheduler.submit(array="1-2"), scheduler.submit(after=["1"])
     for previous in range(2, 2000):
-        desk.submit(after=[str(previous)])
-    assert (ids(desk), desk.why("2")) == (["1_1", "1_2"], "it runs after job 1")
-    desk.end("1_1")
-    assert "is one task; name the whole array" in desk.state.jobs[desk.submit(after=["1_1"])].reason
-    desk.restart()
-    assert ids(desk) == []
-    desk.end("1_2")
-    assert ids(desk) == ["2"]
-    desk.end("2", *FAIL)
-    assert desk.state.jobs["3"].reason == "it was to run after job 2, which failed"
-    assert desk.state.jobs["2000"].state == "cancelled"
-    assert desk.state.jobs[desk.submit("bob", after=["1"])].state == "rejected"
+        scheduler.submit(after=[str(previous)])
+    assert (ids(scheduler), scheduler.why("2")) == (["1_1", "1_2"], "it runs after job 1")
+    scheduler.end("1_1")
+    assert "is one task; name the whole array" in scheduler.state.jobs[scheduler.submit(after=["1_1"])].reason
+    scheduler.restart()
+    assert ids(scheduler) == []
+    scheduler.end("1_2")
+    assert ids(scheduler) == ["2"]
+    scheduler.end("2", *FAIL)
+    assert scheduler.state.jobs["3"].reason == "it was to run after job 2, which failed"
+    assert scheduler.state.jobs["2000"].state == "cancelled"
+    assert scheduler.state.jobs[scheduler.submit("bob", after=["1"])].state == "rejected"
 
 
 def test_priority_orders_a_users_own_jobs_and_nobody_elses():
-    desk = Desk(**gpus(4))
-    desk.submit("bob", priority=-5)
+    scheduler = VirtualScheduler(**gpus(4))
+    scheduler.submit("bob", priority=-5)
     for priority in (0, 9, 1):
-        desk.submit(priority=priority)
-    assert ids(desk) == ["1", "3", "4", "2"]
+        scheduler.submit(priority=priority)
+    assert ids(scheduler) == ["1", "3", "4", "2"]
 
 
 def test_a_repeated_key_names_the_first_job_for_that_user_alone():
-    desk = Desk(**gpus(4))
-    desk.submit(key="k")
-    desk.restart()
-    repeat, others = desk.submit(key="k", env={"PATH": "/another/shell"}), desk.submit("bob", key="k")
+    scheduler = VirtualScheduler(**gpus(4))
+    scheduler.submit(key="k")
+    scheduler.restart()
+    repeat, others = (
+        scheduler.submit(key="k", env={"PATH": "/another/shell"}),
+        scheduler.submit("bob", key="k"),
+    )
     changes = {"command": ["x"], "env": {"LR": "0.2"}, "cwd": "/elsewhere", "layout": {"ranks": 2}}
-    different = [desk.submit(key="k", **{name: value}) for name, value in changes.items()]
-    desk.restart()
-    assert (desk.ask().find(repeat).id, ids(desk)) == ("1", ["1", others])
-    assert all("its key is that of job 1" in desk.state.jobs[it].reason for it in different)
+    different = [scheduler.submit(key="k", **{name: value}) for name, value in changes.items()]
+    scheduler.restart()
+    assert (scheduler.ask().find(repeat).id, ids(scheduler)) == ("1", ["1", others])
+    assert all("its key is that of job 1" in scheduler.state.jobs[it].reason for it in different)
 
 
 @pytest.mark.parametrize(
@@ -185,8 +188,8 @@ def test_a_repeated_key_names_the_first_job_for_that_user_alone():
     ],
 )
 def test_a_malformed_array_is_rejected_with_the_cause(fields, message):
-    desk = Desk()
-    job = desk.state.jobs[desk.submit(**fields)]
+    scheduler = VirtualScheduler()
+    job = scheduler.state.jobs[scheduler.submit(**fields)]
     assert (job.state, message in job.reason) == ("rejected", True)
 
 
@@ -197,11 +200,11 @@ def test_indices_survive_being_written_down(numbers):
 
 
 def test_no_submission_or_cancellation_makes_a_record_too_large_for_a_message():
-    desk = Desk()
-    job = desk.state.jobs[desk.submit(command=["echo", *["{}"] * 70], each_line=["x" * 16000])]
+    scheduler = VirtualScheduler()
+    job = scheduler.state.jobs[scheduler.submit(command=["echo", *["{}"] * 70], each_line=["x" * 16000])]
     assert (job.state, "70 copies of the longest line" in job.reason) == ("rejected", True)
-    desk.submit(array="1-1000000")
-    cancel = desk.ask().cancel
+    scheduler.submit(array="1-1000000")
+    cancel = scheduler.ask().cancel
     assert cancel(scheduler_api.CancelJobs(("2_5", "2_5"))).job_ids == ("2_5",)
     refusal = cancel(scheduler_api.CancelJobs(tuple(f"2_{index}" for index in range(10, 1010))))
-    assert ("cancel all of job 2" in refusal.error, desk.state.jobs["2"].array.early) == (True, (5,))
+    assert ("cancel all of job 2" in refusal.error, scheduler.state.jobs["2"].array.early) == (True, (5,))
