@@ -15,11 +15,11 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sublet import __version__
 from sublet.config.schema import Config
@@ -63,12 +63,9 @@ class StartupMessage(Struct, frozen=True, kw_only=True):
         return replace(self, config=config)
 
 
-class Context(NamedTuple):
-    config: Config
-    credentials: Credentials | None
-    supervisor_id: str
-    personal: bool
-    secret_files: tuple[str, ...]
+class Context(StartupMessage, frozen=True):
+    """What a service is given to work with."""
+
     tracer: Tracer
     # Set on SIGTERM.
     stopping: asyncio.Event
@@ -123,16 +120,7 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
             {} if port is None else {"metrics_url": metrics.serve(config.metrics_host, port, config.token())}
         )
         ready = partial(_tell_supervisor, version=__version__, **facts)
-        context = Context(
-            config,
-            startup.credentials,
-            startup.supervisor_id,
-            startup.personal,
-            startup.secret_files,
-            Tracer(name),
-            stopping,
-            ready,
-        )
+        context = Context(Tracer(name), stopping, ready, **asdict(startup))
         await first_of(_crash_on_callback_error(), serve(context))
 
     try:
