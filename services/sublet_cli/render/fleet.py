@@ -9,6 +9,14 @@ from sublet.contracts.health import GpuPulse
 from sublet.contracts.scheduler_api import Status
 from sublet_cli.render.tables import state, table, time_since
 
+# A newer node may send a value that these lack.
+_CLEARS = {"passes": "clears by itself", "reset": "clears after a reset", "person": "until cleared by hand"}
+_LAST_PULSE = {
+    "passed": "",
+    "failed": "cleared since its pulse failed: ",
+    "could_not_run": "the pulse could not run: ",
+}
+
 
 def gpu_row(gpu: Gpu) -> list[object]:
     used, total = gpu.memory_used_bytes, gpu.memory_total_bytes
@@ -33,19 +41,12 @@ def pulse_row(gpu: GpuPulse) -> list[object]:
 
 def health_row(gpu: Gpu) -> list[object]:
     health, last = gpu.health, gpu.health.last_pulse
-    clears = {
-        "passes": "clears by itself",
-        "reset": "clears after a reset",
-        "person": "until cleared by hand",
-    }
-    details = [f"{it.text} ({clears[it.clears] if it.enforced else 'not enforced'})" for it in health.faults]
+    details = [
+        f"{it.text} ({_CLEARS.get(it.clears, it.clears) if it.enforced else 'not enforced'})"
+        for it in health.faults
+    ]
     if last and not details:
-        how = {
-            "passed": "",
-            "failed": "cleared since its pulse failed: ",
-            "could_not_run": "the pulse could not run: ",
-        }
-        details.append(how[last.outcome] + last.detail)
+        details.append(_LAST_PULSE.get(last.outcome, f"{last.outcome}: ") + last.detail)
     word = "quarantined" if health.quarantine else "suspect" if health.faults else "ok"
     if gpu.state == "unknown":
         word, details = "unknown", [gpu.reason, *details]
