@@ -140,10 +140,10 @@ async def test_a_slow_request_pings_with_the_cheapest_request(play_scheduler):
         assert (await client.gpus(), heard) == ([], ["list_gpus", "get_caller"])
 
 
-async def test_the_scheduler_says_its_version_and_what_it_does_not_know(lending):
+async def test_the_scheduler_says_each_parts_version_and_what_it_does_not_know(lending):
     async with sublet.AsyncClient(state=lending.state) as client:
         versions = {it.name: it.version for it in (await client.fleet_status()).services}
-        assert re.fullmatch(r"2\.\d+\.\d+", versions["nats"])
-        assert versions["scheduler"] == sublet.__version__
+        assert re.fullmatch(r"2\.\d+\.\d+", versions.pop("nats"))
+        assert versions == dict.fromkeys(["scheduler", "sensor", "executor"], sublet.__version__)
         with pytest.raises(sublet.SubletError, match="upgrade the scheduler"):
             await client.ask(scheduler_api.GetCaller(v=2))

@@ -14,13 +14,14 @@ from msgspec.structs import replace
 import sublet
 from sublet.bus.connection import Incoming, Refused
 from sublet.client.watch import Watch
-from sublet.contracts import checkpoints, health_api, policies, scheduler_api
+from sublet.contracts import checkpoints, control_api, health_api, policies, scheduler_api
 from sublet.contracts.base import Message, encode
 from sublet.contracts.jobs import Job
 from sublet.contracts.owner_api import Denied
 from sublet.contracts.rpc import PAGE_BYTES, Failure, Request, all_pages, fill_page, unwrap
 from sublet.daemon.rpc import Limits, Router, as_denied
 from sublet.errors import JobNotFound, SubletError, Unreachable
+from sublet_executor.peers.control_socket import ControlSocket
 from sublet_policy import routes as policy_routes
 from sublet_scheduler.api import routes as scheduler_routes
 from sublet_scheduler.api.checkpoint_store import CheckpointStore
@@ -308,6 +309,7 @@ def test_a_page_is_cut_at_its_size_but_is_never_empty():
         (scheduler_api, scheduler_routes.Routes, {"drain_gpus", "forget_node", "ask_sensor"}),
         (policies, policy_routes.Routes, {"apply_policies", "pardon"}),
         (checkpoints, CheckpointStore, set()),
+        (control_api, ControlSocket, set()),
         (health_api, sensor_routes.Routes, set()),
     ],
 )

@@ -28,7 +28,7 @@ def node_here(state: str | os.PathLike[str] | None = None) -> str:
     raise Unreachable(f"no Sublet node is running at {' or '.join(folders)}; name a node of the fleet")
 
 
-def ask(node_dir: str, request: Request[Reply], *_: object) -> Reply:
+def ask(node_dir: str, request: Request[Reply]) -> Reply:
     """Send a request, and block for a few seconds at most. Raises `Unreachable` if no sensor answers."""
     try:
         answer = unix_sockets.ask(node_dir, paths.HEALTH_SOCKET, encode_request(request), _ANSWER_SECONDS)

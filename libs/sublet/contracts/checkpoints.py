@@ -49,6 +49,3 @@ class GetPiece(Request[Answer], frozen=True):
 
     lease_id: Id
     cursor: Annotated[int, Meta(ge=0, lt=2**62)] = 0
-
-
-CheckpointRequest = PutPiece | Commit | GetPiece

@@ -5,7 +5,6 @@ from msgspec import Struct
 from sublet.contracts.base import Message
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import LeaseStatus
-from sublet.contracts.owner_api import Denied
 from sublet.contracts.rpc import Request
 
 
@@ -72,7 +71,3 @@ class Tenancy(Message, frozen=True, kw_only=True):
 
 class GetTenancy(Request[Tenancy], frozen=True):
     """The warden asks who is on the node."""
-
-
-ControlRequest = GetOverview | TrainingSample | StartDirectLease | EndDirectLease | GetTenancy
-ControlReply = Overview | DirectLease | Tenancy | Denied
