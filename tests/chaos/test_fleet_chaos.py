@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -67,7 +68,17 @@ class Site:
         with self.claim(gpu):
             self.records.owner_uses(gpu, seconds)
 
+    def started(self, host, service):
+        """The service's PID, once Python has loaded it. A role that failed to start is run again, as its unit would."""
+        if self.fleet.roles[host].poll() is not None:
+            self.boot(host)
+        with suppress(FileNotFoundError):
+            if pid := self.fleet.pid(host, service):
+                return any("socket" in os.readlink(it) for it in Path(f"/proc/{pid}/fd").iterdir()) and pid
+        return None
+
     def fault(self, kind, host, service, seconds, dice):
+        pid = until(lambda: self.started(host, service), f"{service} on {host}", seconds=90)
         if kind == "partition":
             self.network.cut(host)
             time.sleep(seconds)
@@ -95,7 +106,7 @@ class Site:
                 time.sleep(_CATCH_UP_SECONDS)
         else:
             with suppress(ProcessLookupError):  # it may be ending by itself
-                self._hurt(until(lambda: self.fleet.pid(host, service)), kind, seconds, dice)
+                self._hurt(pid, kind, seconds, dice)
 
     def _hurt(self, pid, kind, seconds, dice):
         if kind == "few descriptors":
@@ -181,13 +192,14 @@ def test_a_seeded_run_of_faults_breaks_no_promise(site):
                 lane = "brokers" if hosts is BROKERS else host
                 if lane in busy:
                     busy[lane].result()
+                seconds = 1 + 13 * dice.random() ** 2  # most are short, and some outlast every timeout
                 busy[lane] = threads.submit(
-                    site.fault, kind, host, service, dice.uniform(1, 14), random.Random(dice.random())
+                    site.fault, kind, host, service, seconds, random.Random(dice.random())
                 )
                 work.append(busy[lane])
                 faults_done[kind] += 1
                 print(f"{time.strftime('%T')} fault {number + 1}: {kind} on {host}", flush=True)
-                time.sleep(dice.uniform(1, 3))
+                time.sleep(dice.uniform(0.5, 2))
             for fault in busy.values():
                 fault.result()
         finally:
