@@ -55,6 +55,7 @@ class Child(ABC):
         self.ready = False
         self.restarts = 0
         self.metrics_url: str | None = None
+        self.version: str | None = None
         self._log_copy: asyncio.Future[None] | None = None
 
     @abstractmethod
@@ -115,6 +116,7 @@ class Child(ABC):
             node=node,
             restarts=self.restarts,
             metrics_url=self.metrics_url,
+            version=self.version,
             log=str(self.log) if self.log else None,
         )
 
@@ -151,7 +153,7 @@ class SubletService(Child):
         if "metrics_url" not in report:
             await process.wait()
             raise SubletError(await self.exit_message())
-        self.metrics_url, self.url = report["metrics_url"], report.get("url")
+        self.metrics_url, self.url, self.version = report["metrics_url"], report.get("url"), report["version"]
         self.port = urlsplit(self.metrics_url).port
 
     async def exit_message(self) -> str:

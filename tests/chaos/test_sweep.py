@@ -153,7 +153,7 @@ class Sweep:
         for job_id in {self.waiting, self.running} & self.jobs.keys():
             job = until(lambda: self.client.wait(job_id, timeout=60))  # noqa: B023
             assert job.state == "succeeded" or ("--accept-loss" in said and "sublet retry" in job.reason), job
-        assert self.cluster.sublet("status").returncode == 0
+        until(lambda: self.cluster.sublet("status").returncode == 0, "every service, after any restart")
 
     def while_stopped(self, pick):
         self.set_the_scene()

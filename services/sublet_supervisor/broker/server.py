@@ -174,6 +174,8 @@ class Broker(Child):
         started = asyncio.Event()
 
         async def session(bus: Bus) -> None:
+            version = bus.nats.connected_server_version
+            self.version = f"{version.major}.{version.minor}.{version.patch}"
             await submission_relay.start(bus, self.settings.name, self.settings.hub.password or "")
             started.set()
             await asyncio.Future()
