@@ -26,7 +26,6 @@ from sublet_scheduler.nodes.reconcile import Reconciler
 from sublet_scheduler.nodes.view import QUIET_SECONDS, NodeView
 from sublet_scheduler.placement.fair_share import ShareRules, Shares
 from sublet_scheduler.placement.matcher import Matcher
-from sublet_scheduler.placement.placer import LARGE_FLEET_GPUS as LARGE_FLEET_GPUS
 from sublet_scheduler.placement.placer import Placer
 from sublet_scheduler.placement.reservations import Reservations
 

@@ -21,7 +21,8 @@ from sublet_scheduler.nodes import drains
 from sublet_scheduler.nodes.view import QUIET_SECONDS
 from sublet_scheduler.placement import choose, explain
 from sublet_scheduler.placement.explain import GpuStanding
-from sublet_scheduler.state import LARGE_FLEET_GPUS, State
+from sublet_scheduler.placement.placer import LARGE_FLEET_GPUS
+from sublet_scheduler.state import State
 
 _PAGE_GPUS = 200
 _EXPLAINED_GPUS = 32
