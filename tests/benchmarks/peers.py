@@ -60,7 +60,8 @@ def alternate(rounds, *sides):
 
 
 def claims(report, program, rounds):
-    for containment, times in [("cgroup", 1.5)] * cgroups_work() + [("subreaper", 2)]:
+    targets = {"cgroup": 1.5, "subreaper": 2} if cgroups_work() else {"subreaper": 2}
+    for containment, times in targets.items():
         with running(program, env={"SUBLET_NODE_CONTAINMENT": containment}) as cluster:
             claim(cluster)
             bare, calm, loud = alternate(

@@ -77,6 +77,7 @@ def ended(call, lease):
     )[0]
 
 
+@pytest.mark.cluster
 def test_trainpulses_file_loads_and_direct_leases_work_with_no_broker(lone_node, scratch):
     call, notices = lone_node, (scratch / "node.log").read_text()
     for notice in (

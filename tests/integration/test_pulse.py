@@ -1,4 +1,4 @@
-"""`sublet pulse` with no cluster: the pulse's own routine, on NumPy and the stand-in driver."""
+"""`sublet pulse` with no node running: the pulse's real workload, on NumPy and the stand-in driver."""
 
 import json
 import os
@@ -10,6 +10,9 @@ import pytest
 
 from tests.support.cluster import SUBLET, guest, until
 from tests.support.needs import need
+
+# The command starts a sensor and an executor of its own.
+pytestmark = pytest.mark.cluster
 
 REAL_CUPY = Path(sys.prefix, "cupy")
 BIND_CALLS = """
