@@ -30,6 +30,8 @@ def test_up_writes_private_credentials_and_stops_leaving_nothing(up):
         assert (cluster.state / private).stat().st_mode & 0o077 == 0
     services = cluster.json("status")["services"]
     assert [it["name"] for it in services] == ["nats", "scheduler", "sensor", "executor", "api", "gateway"]
+    assert services[0]["version"].startswith("2.")
+    assert {it["version"] for it in services[1:]} == {sublet.__version__}
     assert {(gpu["simulated"], gpu["model"]) for gpu in cluster.json("gpus")} == {(True, "Simulated GPU")}
     _, pids = cluster.start_guest("plain")
     pids += [processes.parent(pids[0]), *(it["pid"] for it in services)]

@@ -23,7 +23,7 @@ from tests.support.needs import need_program
 from tests.support.released import Released
 from tools import reference
 
-pytestmark = pytest.mark.xdist_group("upgrade")
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300), pytest.mark.xdist_group("upgrade")]
 
 POLICY = {"name": "budget", "above": {"gpu_hours": 500}, "window": "7d", "watcher": True}
 # The fields of a job that change as it runs.
