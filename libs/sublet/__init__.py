@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from sublet.owner.claim import claim
     from sublet.owner.lend import lend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncClient",
     "ClaimError",

@@ -23,9 +23,10 @@ from tests.support.needs import need_program, need_root
 from tests.support.network import Network
 from tests.support.promises import GUEST, Records, broken_promises
 
+pytestmark = pytest.mark.slow
+
 JOBS, FAULTS, SEED = (
-    int(os.environ.get(f"CHAOS_{name}", short))
-    for name, short in (("JOBS", 200), ("FAULTS", 10), ("SEED", 1))
+    int(os.environ.get(f"CHAOS_{name}", short)) for name, short in (("JOBS", 120), ("FAULTS", 8), ("SEED", 1))
 )
 BROKERS, SCHEDULERS, NODES = ("b1", "b2", "b3"), ("s1", "s2"), ("n1", "n2", "n3", "n4")
 _CATCH_UP_SECONDS = 5

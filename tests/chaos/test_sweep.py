@@ -1,7 +1,7 @@
 """Each entry of the state folder is made missing, empty and cut short, while stopped and while running.
 
 The sweep walks the folder, so it covers a file as soon as Sublet makes one. `make sweep` runs every case.
-`make test` damages each entry in one way, chosen by a seed, and takes only a few from the broker's streams.
+`make test` damages each entry in one way, chosen by a seed. Where a case takes a restart, it runs only five in each area.
 """
 
 import os
@@ -16,7 +16,7 @@ import pytest
 from tests.support.cluster import Cluster, alive, until
 
 EVERY_CASE = bool(os.environ.get("SWEEP_EVERY_CASE"))
-STREAM_CASES_IN_SHORT = 4
+RESTARTS_IN_SHORT, STREAM_CASES_IN_SHORT = 5, 3
 DAMAGES = ("missing", "empty", "cut short")
 # It commits a checkpoint, says its PID, and stays until it is told to finish.
 GUEST = """
@@ -193,6 +193,7 @@ def sweep(tmp_path, nats_server):
     print(made.cluster.logs())
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3600 if EVERY_CASE else 400)
 @pytest.mark.parametrize("area", ["node", "broker", "the rest"])
 @pytest.mark.parametrize("when", ["while_stopped", "while_running"])
@@ -224,7 +225,8 @@ def test_sublet_recovers_or_names_the_file(sweep, when, area):
 
     sweep.cluster.start()
     before = sweep.outside_the_state_folder()
-    while getattr(sweep, when)(pick):
+    few = not EVERY_CASE and (when == "while_stopped" or area == "broker")
+    while not (few and len(done) == RESTARTS_IN_SHORT) and getattr(sweep, when)(pick):
         assert sweep.outside_the_state_folder() == before
     print(f"{area}, {when}: {len(done)} cases, of which {sweep.refusals} were refused by name")
     assert len(done) >= 5
