@@ -17,13 +17,13 @@ def wants_json(flag: bool) -> bool:
     return flag or os.environ.get("SUBLET_JSON", "").lower() in ("1", "true", "yes")
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape the control characters in untrusted text, so that a terminal shows them and does not act on them."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def note(text: str) -> None:
-    print(f"sublet: {inert(text)}", file=sys.stderr, flush=True)
+    print(f"sublet: {escape_controls(text)}", file=sys.stderr, flush=True)
 
 
 def fail(text: str, as_json: bool) -> None:
@@ -62,7 +62,12 @@ class StatusLine:
     def set(self, text: str) -> None:
         if self._live:
             width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            print(f"\r\x1b[K{f'sublet: {inert(text)}'[: width - 1]}", end="", file=sys.stderr, flush=True)
+            print(
+                f"\r\x1b[K{f'sublet: {escape_controls(text)}'[: width - 1]}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
         elif _without_numbers(text) != _without_numbers(self._shown):
             note(text)
         self._shown = text

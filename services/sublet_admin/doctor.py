@@ -63,7 +63,7 @@ def _check_host(config: Config, is_node: bool) -> Iterator[Check]:
             yield Check("guests", "fail", *str(error).split("; ", 1))
 
 
-def judge_brokers(found: Sequence[BrokerInfo], expected: int) -> Iterator[Check]:
+def check_brokers(found: Sequence[BrokerInfo], expected: int) -> Iterator[Check]:
     names = ", ".join(f"{it.name} {it.version}" for it in found)
     old = [it for it in found if tuple(map(int, re.findall(r"\d+", it.version)[:3])) < OLDEST_FOR_A_CLUSTER]
     if len(found) < expected:
@@ -111,7 +111,7 @@ async def _check_cluster(credentials: Credentials, file: str | None) -> list[Che
         else:
             transport = "over TLS" if credentials.ca else "without TLS"
             login = Check("credentials", "ok", f"{credentials.user}, {transport}")
-        checks = [login, *judge_brokers(await server_info.survey(bus), bus.replicas)]
+        checks = [login, *check_brokers(await server_info.survey(bus), bus.replicas)]
     finally:
         await bus.close()
     if (credentials.user or "").startswith(logins.USER_PREFIX):
@@ -131,7 +131,7 @@ def _check_disk(folder: Path) -> Check:
     return Check("disk", "warn", detail, "free some")
 
 
-async def examine(
+async def run_checks(
     config: Config, credentials: Credentials | None, file: str | None, store: Path | None
 ) -> list[Check]:
     is_node = config.harvest.enabled

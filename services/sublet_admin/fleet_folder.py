@@ -84,7 +84,7 @@ class FleetFolder:
             )
         return credentials.read(self.path / "scheduler" / CREDENTIALS_FILE, Credentials)
 
-    def place_of(self, member: Member) -> Path:
+    def folder_of(self, member: Member) -> Path:
         return self.path / ("nodes" if member.role == "node" else "users") / member.name
 
     def create(self, brokers: Sequence[str], members: Sequence[Member], guest_user: str | None) -> None:
@@ -137,7 +137,7 @@ class FleetFolder:
 
     def issue(self, member: Member, hub: Credentials, guest_user: str | None = None) -> Credentials:
         """Write a member's folder. A node lends from the start only if its guests' account is known."""
-        folder = self.place_of(member)
+        folder = self.folder_of(member)
         issued = replace(hub, user=logins.login(member), password=member.password)
         credentials.write(folder / CREDENTIALS_FILE, issued)
         if member.role == "node":
@@ -154,7 +154,7 @@ class FleetFolder:
 
     def withdraw(self, member: Member) -> None:
         """Delete the files that `issue` wrote, and their folder if the admin has put nothing else in it."""
-        folder = self.place_of(member)
+        folder = self.folder_of(member)
         # The name comes from the stored roster, and only a name that Sublet admits stays inside this folder.
         if _NAME.fullmatch(member.name) and not folder.is_symlink():
             try:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sublet.bus.reconnect import stay_connected
-from sublet.contracts.control_api import Tenancy, Tenant
+from sublet.contracts.control_api import RunningGuest, Tenancy
 from sublet.contracts.leases import ExecutorStatus, LeaseCommand, SetDrains, Start, UnreadableGrant
 from sublet.daemon.main import Context
 from sublet.errors import SubletError
@@ -160,7 +160,9 @@ class Executor:
 
     def _tenancy(self) -> Tenancy:
         guests = tuple(
-            Tenant(lease_id=it.id, user=it.grant.launch.user, gpus=tuple(it.held), keeper_pid=keeper.pid)
+            RunningGuest(
+                lease_id=it.id, user=it.grant.launch.user, gpus=tuple(it.held), keeper_pid=keeper.pid
+            )
             for it in self.node.leases.values()
             if it.phase_name == "running"
             and it.kind != "pulse"

@@ -102,7 +102,7 @@ class Routes:
         """Whether a sample counts; a guest's does not. It can only give GPUs back, so local programs need no token."""
         host, port = request.client or ("", 0)
         has_token = bool(
-            self._token and tcp_listener.bears(request.headers.get("authorization"), self._token)
+            self._token and tcp_listener.has_bearer_token(request.headers.get("authorization"), self._token)
         )
         relayed = "x-forwarded-for" in request.headers or "forwarded" in request.headers
         if not has_token and (relayed or http.from_a_browser(request) or not tcp_listener.is_loopback(host)):

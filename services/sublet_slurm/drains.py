@@ -47,7 +47,7 @@ def by_name(rows: Iterable[Sequence[str]]) -> dict[str, SlurmNode]:
     return nodes
 
 
-def judge(name: str, health: NodeHealth, nodes: Mapping[str, SlurmNode], breaker_pct: float) -> Verdict:
+def decide(name: str, health: NodeHealth, nodes: Mapping[str, SlurmNode], breaker_pct: float) -> Verdict:
     node = nodes[name]
     ours = node.drained_for is not None
     if node.states & _TAKEN_OUT or ("drain" in node.states and not ours):

@@ -25,7 +25,7 @@ def _drain_or_resume(name: str, health: NodeHealth, breaker_pct: float) -> Verdi
     nodes = drains.by_name(scontrol.nodes())
     if name not in nodes:
         raise SubletError(f"sinfo lists no node {name!r}; put it in a partition, or set SLURMD_NODENAME")
-    verdict = drains.judge(name, health, nodes, breaker_pct)
+    verdict = drains.decide(name, health, nodes, breaker_pct)
     if verdict.action == "drain":
         scontrol.drain(name, verdict.reason)
     elif verdict.action == "resume":

@@ -66,7 +66,7 @@ def warden(file: Path | None) -> None:
     role_process.become(["warden"], startup)
 
 
-def alone(name: str, file: Path | None) -> None:
+def single_service(name: str, file: Path | None) -> None:
     """Run a role that is one service and needs a broker: the scheduler, the gateway or the policy service."""
     startup = _load(file, {})
     if not startup.credentials:
@@ -103,5 +103,5 @@ async def broker(folder: Path, store: Path, accept_loss: bool) -> None:
     server, supervisor = Broker(program, settings, follower.roster, folder, store, log=None), Supervisor()
     server.accept_loss = accept_loss
     await supervisor.run(
-        partial(supervisor.start, server), server.mind_storage, partial(follower.follow, server)
+        partial(supervisor.start, server), server.watch_storage, partial(follower.follow, server)
     )

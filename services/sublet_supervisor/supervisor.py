@@ -35,7 +35,7 @@ def say(text: str) -> None:
 
     def write() -> None:
         with suppress(OSError):
-            os.write(2, f"sublet: {console.inert(text)}\n".encode(errors="replace"))
+            os.write(2, f"sublet: {console.escape_controls(text)}\n".encode(errors="replace"))
 
     in_thread(write)
 

@@ -43,7 +43,7 @@ def _user_name() -> str:
         return str(os.getuid())
 
 
-def settle(
+def load_config(
     file: Path | None, state: Path | None, *, simulate: int | None, observe: bool, idle_window: str | None
 ) -> Config:
     """The settings of a personal cluster. Running `sublet up` is what switches lending on."""
@@ -124,7 +124,7 @@ def _greeting(
     lines += ["  sublet gpus"]
     lines += ["  sublet run -- python my.py", "  sublet claim -- python train.py"] if lending else []
     lines += ["", f"Logs are in {state / 'logs'}. Ctrl-C stops the cluster and keeps its queue."]
-    return "\n".join(map(console.inert, lines))
+    return "\n".join(map(console.escape_controls, lines))
 
 
 def hub(state: Path) -> Credentials | None:
@@ -207,6 +207,6 @@ async def run(config: Config, may_fetch: bool, accept_loss: bool) -> None:
         )
 
     try:
-        await first_of(supervisor.run(bring_up, broker.mind_storage), files.keep(contents, say))
+        await first_of(supervisor.run(bring_up, broker.watch_storage), files.keep(contents, say))
     finally:
         files.close()

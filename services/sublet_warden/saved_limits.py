@@ -56,8 +56,8 @@ def now() -> Now:
 def usual_folder(node_dir: str) -> str:
     """The default folder. Root gets a separate one, since a broker on the same host owns the fleet's."""
     if node_dir == paths.FLEET_NODE_DIR and os.geteuid() == 0:
-        return f"{paths.FLEET_KEPT_DIR}-warden"
-    return paths.kept_dir(node_dir)
+        return f"{paths.FLEET_PERSISTENT_DIR}-warden"
+    return paths.persistent_dir(node_dir)
 
 
 class SavedLimits:

@@ -70,7 +70,7 @@ def test_an_endless_input_is_refused_and_its_tasks_are_cancelled(executor):
 
 
 def test_a_range_that_could_never_be_submitted_counts_as_endless(executor, monkeypatch):
-    monkeypatch.setattr(mapping, "MOST_ITEMS", 10)
+    monkeypatch.setattr(mapping, "MAX_ITEMS", 10)
     for length in (10**12, 10**30):
         with pytest.raises(sublet.SubletError, match="may be endless"):
             executor.map(abs, range(length))

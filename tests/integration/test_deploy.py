@@ -176,7 +176,7 @@ class LocalCompose:
             host, port = (
                 tcp_listener.split_address(value) if field == "listen" else (settings.metrics_host, value)
             )
-            assert tcp_listener.guard(key, host, settings.token()), (
+            assert tcp_listener.required_token(key, host, settings.token()), (
                 f"{name}: {key} is on the container's loopback"
             )
             self.ports[f"{name}:{port}"] = free

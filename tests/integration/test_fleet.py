@@ -12,7 +12,7 @@ import pytest
 import sublet
 from sublet.bus.server_info import BrokerInfo
 from sublet_admin import backup
-from sublet_admin.doctor import judge_brokers
+from sublet_admin.doctor import check_brokers
 from tests.support.cluster import alive, until
 from tests.support.needs import need_root
 
@@ -169,12 +169,12 @@ def test_doctor_passes_a_sound_fleet_and_says_how_to_mend_what_is_not(fleet):
 def test_doctor_judges_brokers():
     sound = BrokerInfo("a", "2.10.27", True, True, 0.01)
     found = [sound, sound, BrokerInfo("c", "2.10.21", True, False, -30)]
-    assert [(it.name, it.status) for it in judge_brokers(found, 3)] == [
+    assert [(it.name, it.status) for it in check_brokers(found, 3)] == [
         ("broker", "fail"),
         ("fsync", "fail"),
         ("clock", "warn"),
     ]
-    assert [next(judge_brokers([sound] * count, 3)).status for count in (3, 2, 1)] == ["ok", "warn", "fail"]
+    assert [next(check_brokers([sound] * count, 3)).status for count in (3, 2, 1)] == ["ok", "warn", "fail"]
 
 
 def test_a_frozen_leader_is_replaced_and_cannot_act_when_it_thaws(fleet):

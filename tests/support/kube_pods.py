@@ -42,7 +42,7 @@ class Container:
         self.env |= {"SUBLET_STATE": str(host / "none"), "SUBLET_PORTS_KUBE": str(self._port)}
         defaults = {
             "SUBLET_NODE_DIRECTORY": paths.FLEET_NODE_DIR,
-            "SUBLET_HEALTH_DIRECTORY": paths.FLEET_KEPT_DIR,
+            "SUBLET_HEALTH_DIRECTORY": paths.FLEET_PERSISTENT_DIR,
             "SUBLET_KUBE_CHECKPOINT": schema.Kube().checkpoint,
         }
         self.env |= {variable: self._local(path) for variable, path in defaults.items()}

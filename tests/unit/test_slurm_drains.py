@@ -2,7 +2,7 @@ import pytest
 
 from sublet.contracts.health import REASONS, Fault, Health
 from sublet.contracts.health_api import NodeHealth
-from sublet_slurm.drains import by_name, judge
+from sublet_slurm.drains import by_name, decide
 from tests.support.samples import gpu
 
 SLOW = ("idle+drain", "sublet: latency on GPU 1: latency_threshold_exceeded: as before")
@@ -19,7 +19,7 @@ def verdict(*faults, state=("idle", "none"), others=(), name="n4", total=8, chec
     rows = [(node, it[0], "gpu:h100:8(S:0-1)", it[1]) for node, it in states.items()]
     rows += [(f"cpu{number}", "idle", "(null)", "none") for number in range(50)]
     health = NodeHealth((gpu(0), gpu(1, health=Health(faults=faults))), False, enforcing, checked)
-    return judge(name, health, by_name(rows * 2), 25)
+    return decide(name, health, by_name(rows * 2), 25)
 
 
 def test_the_reason_names_the_check_and_the_gpu_on_one_line():
@@ -48,7 +48,7 @@ def test_a_node_is_drained_while_a_gpu_is_quarantined(faults, options, action):
 def test_a_gpu_with_no_name_and_no_fault_does_not_keep_a_node_drained():
     nodes = by_name([("n0", SLOW[0], "gpu:2", SLOW[1])])
     gpus = (gpu(0, uuid="unknown-0", state="unknown"), gpu(1))
-    assert judge("n0", NodeHealth(gpus, False, True, True), nodes, 25).action == "resume"
+    assert decide("n0", NodeHealth(gpus, False, True, True), nodes, 25).action == "resume"
 
 
 @pytest.mark.parametrize("faults", [[], [fault("ecc")]])

@@ -49,7 +49,7 @@ class TrainingSample(Request[Overview], frozen=True):
     gpus: tuple[int, ...] = ()
 
 
-class Tenant(Struct, frozen=True, kw_only=True):
+class RunningGuest(Struct, frozen=True, kw_only=True):
     lease_id: str
     user: str
     gpus: tuple[str, ...]
@@ -64,7 +64,7 @@ class Claimant(Struct, frozen=True):
 class Tenancy(Message, frozen=True, kw_only=True):
     """The guests that are running, pulses aside, and who holds a claim."""
 
-    tenants: tuple[Tenant, ...] = ()
+    tenants: tuple[RunningGuest, ...] = ()
     claimants: tuple[Claimant, ...] = ()
     executor_pid: int | None = None
 

@@ -67,7 +67,7 @@ def authorize(request: Request, token: str | None) -> None:
     """Check the token. With none configured, the listener is on loopback and serves this machine's own programs."""
     header = request.headers.get("host", "")
     host = header.rpartition(":")[0].strip("[]") or header
-    if token and not tcp_listener.bears(request.headers.get("authorization"), token):
+    if token and not tcp_listener.has_bearer_token(request.headers.get("authorization"), token):
         raise unauthorized()
     if not token and (from_a_browser(request) or not tcp_listener.is_loopback(host)):
         raise HTTPException(403, "with no auth_token, only programs that ask for localhost are served")
@@ -167,7 +167,7 @@ async def serve(
 ) -> None:
     token = context.config.token()
     host, port = tcp_listener.split_address(address)
-    tcp_listener.guard(setting, host, token)
+    tcp_listener.required_token(setting, host, token)
 
     async def healthy(*_: object) -> str:
         return "ok"

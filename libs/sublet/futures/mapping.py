@@ -13,10 +13,10 @@ from sublet.futures import pickling
 
 _T = TypeVar("_T")
 
-MOST_OF_KNOWN_LENGTH = 10_000_000
+MAX_KNOWN_LENGTH = 10_000_000
 # Limits on input with no length, such as a generator. Bytes are counted over the pickled items.
-MOST_ITEMS = 1_000_000
-MOST_BYTES = 2**30
+MAX_ITEMS = 1_000_000
+MAX_BYTES = 2**30
 # This many tasks start while a slow generator is still being read. The rest wait until it has ended.
 _STARTED_EARLY = 1000
 _ADVICE = "give map a buffersize, like buffersize=1000, to read it only as results are taken"
@@ -43,7 +43,7 @@ def _has_usable_length(iterables: Sequence[Iterable[Any]]) -> bool:
     for iterable in iterables:
         # A range can be too long for `len`, and a class can have the method but no length.
         with suppress(OverflowError, TypeError):
-            if isinstance(iterable, Sized) and len(iterable) <= MOST_OF_KNOWN_LENGTH:
+            if isinstance(iterable, Sized) and len(iterable) <= MAX_KNOWN_LENGTH:
                 return True
     return False
 
@@ -62,8 +62,8 @@ def _submit_if_it_ends(
                 size += len(packed := pickling.dumps(row))
             except Exception as error:
                 packed = error.with_traceback(None)
-            if count > MOST_ITEMS or size > MOST_BYTES:
-                limit = f"{MOST_ITEMS:,} items" if count > MOST_ITEMS else "1 GiB"
+            if count > MAX_ITEMS or size > MAX_BYTES:
+                limit = f"{MAX_ITEMS:,} items" if count > MAX_ITEMS else "1 GiB"
                 raise SubletError(f"map's input has over {limit}, and may be endless; {_ADVICE}")
             if count <= _STARTED_EARLY:
                 futures.append(_submit_packed(executor, fn, packed))

@@ -4,7 +4,7 @@ import os
 
 FLEET_NODE_DIR = "/run/sublet"
 # For what a fleet's node must remember across a reboot.
-FLEET_KEPT_DIR = "/var/lib/sublet"
+FLEET_PERSISTENT_DIR = "/var/lib/sublet"
 
 # In a fleet's folder.
 BROKER_FILE = "broker.json"
@@ -66,10 +66,10 @@ def has_a_node(node_dir: str) -> bool:
     return any(os.path.lexists(os.path.join(node_dir, name)) for name in (EXECUTOR_LOCK, OWNER_SOCKET))
 
 
-def kept_dir(node_dir: str) -> str:
+def persistent_dir(node_dir: str) -> str:
     """The folder for what is large or must outlast a reboot. A fleet's node folder is in /run, which is memory."""
-    if node_dir == FLEET_NODE_DIR and (os.geteuid() == 0 or os.access(FLEET_KEPT_DIR, os.W_OK)):
-        return FLEET_KEPT_DIR
+    if node_dir == FLEET_NODE_DIR and (os.geteuid() == 0 or os.access(FLEET_PERSISTENT_DIR, os.W_OK)):
+        return FLEET_PERSISTENT_DIR
     return node_dir
 
 

@@ -197,7 +197,7 @@ def kill_children(pid: int) -> None:
             handle.close()
 
 
-def hurry(pid: int) -> None:
+def restore_priority(pid: int) -> None:
     """Give a session's leader back its usual priority, as far as this user may. A process needs CPU time to exit."""
     try:
         os.setpriority(os.PRIO_PGRP, pid, 0)
@@ -253,7 +253,7 @@ def stop_with_parent(number: int = signal.SIGTERM) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
-def become(command: list[str]) -> int:
+def exec_command(command: list[str]) -> int:
     """Replace this process with a command. If that fails, say why and return a shell's exit code."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would keep that
         signal.signal(number, signal.SIG_DFL)

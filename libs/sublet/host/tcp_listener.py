@@ -25,7 +25,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def guard(setting: str, host: str, token: str | None) -> str | None:
+def required_token(setting: str, host: str, token: str | None) -> str | None:
     """The token that a listener on this host must demand, or None on loopback. Raises if one is needed but unset."""
     if is_loopback(host):
         return None
@@ -34,7 +34,7 @@ def guard(setting: str, host: str, token: str | None) -> str | None:
     return token
 
 
-def bears(authorization: str | None, token: str) -> bool:
+def has_bearer_token(authorization: str | None, token: str) -> bool:
     """Whether an Authorization header carries this bearer token."""
     scheme, _, given = (authorization or "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), token.encode())

@@ -52,11 +52,11 @@ class _Handler(WSGIRequestHandler):
 
 def serve(host: str, port: int, token: str | None) -> str:
     """Serve metrics, on any free port if `port` is taken, and return the URL. Beyond loopback it needs the token."""
-    token = tcp_listener.guard("metrics_host", host, token)
+    token = tcp_listener.required_token("metrics_host", host, token)
     metrics = make_wsgi_app()
 
     def app(environ: dict[str, Any], start_response: Any) -> Any:
-        if token and not tcp_listener.bears(environ.get("HTTP_AUTHORIZATION"), token):
+        if token and not tcp_listener.has_bearer_token(environ.get("HTTP_AUTHORIZATION"), token):
             start_response("401 Unauthorized", [("WWW-Authenticate", "Bearer")])
             return [b"send auth_token as a bearer token\n"]
         return metrics(environ, start_response)

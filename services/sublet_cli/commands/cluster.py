@@ -39,7 +39,7 @@ async def up(
     """
     from sublet_supervisor import up as supervisor_up
 
-    settings = supervisor_up.settle(
+    settings = supervisor_up.load_config(
         config, state, simulate=simulate, observe=observe, idle_window=idle_window
     )
     await supervisor_up.run(settings, may_fetch=not no_fetch, accept_loss=accept_loss)

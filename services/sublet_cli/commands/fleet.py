@@ -36,7 +36,7 @@ Names = Annotated[
 
 
 def _listed(folder: FleetFolder, member: Member) -> Listed:
-    return Listed(member.name, member.role, str(folder.place_of(member)))
+    return Listed(member.name, member.role, str(folder.folder_of(member)))
 
 
 def init(
@@ -69,7 +69,7 @@ def init(
         "",
         "Then check any of them with sublet doctor, and add more with sublet user add and sublet node add.",
     ]
-    print("\n".join(map(console.inert, steps)))
+    print("\n".join(map(console.escape_controls, steps)))
 
 
 async def broker(
@@ -93,14 +93,14 @@ def scheduler(*, config: ConfigFile = None) -> None:
     """Run a scheduler. If another leads, this one stands by."""
     from sublet_supervisor import roles
 
-    roles.alone("scheduler", config)
+    roles.single_service("scheduler", config)
 
 
 def gateway(*, config: ConfigFile = None) -> None:
     """Serve the fleet's HTTP API, as the user whose credentials it has."""
     from sublet_supervisor import roles
 
-    roles.alone("gateway", config)
+    roles.single_service("gateway", config)
 
 
 def kube(*, config: ConfigFile = None) -> None:
@@ -225,7 +225,7 @@ async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:
     """Check this host and its cluster, and say how to mend what is wrong. Exits with 1 on a failure."""
     from sublet.client.connection import ClusterConnection
     from sublet.config.load import load
-    from sublet_admin.doctor import examine
+    from sublet_admin.doctor import run_checks
 
     settings, cluster = load(config, say=console.note), ClusterConnection(None, None, None)
     file, store = settings.nats.credentials, None
@@ -235,6 +235,6 @@ async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:
         else:
             file, store = None, cluster.state / "broker"
             found = cluster.personal() if state_folder.has_cluster(cluster.state) else None
-    checks = await examine(settings, found, file, store)
+    checks = await run_checks(settings, found, file, store)
     output.show(checks, json)
     return int(any(check.status == "fail" for check in checks))

@@ -83,7 +83,7 @@ def occupy(
         raise SubletError("--utilization is a percentage, from 0 to 100")
     simulated.occupy(gpu.split(",") if gpu else None, memory_bytes=size, utilization_pct=utilization)
     if command:
-        return processes.become(list(command))
+        return processes.exec_command(list(command))
     console.note("using the simulated GPU; Ctrl-C lets it go")
     signal.pause()
     return 0

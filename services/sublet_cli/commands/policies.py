@@ -90,7 +90,7 @@ def _serve(*, config: ConfigFile = None) -> None:
     """Run the policy service, with the scheduler's credentials. If another leads, this one stands by."""
     from sublet_supervisor import roles
 
-    roles.alone("policy", config)
+    roles.single_service("policy", config)
 
 
 async def violations(

@@ -20,7 +20,7 @@ def run(command: list[str], gpus: str | None, timeout: float, strict: bool) -> i
         return EXIT_NOT_RUN
     except KeyboardInterrupt:
         return 130
-    code = processes.become(command)
+    code = processes.exec_command(command)
     held.release()
     return code
 

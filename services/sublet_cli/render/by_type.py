@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from rich.table import Table
 from rich.text import Text
 
-from sublet.console import inert
+from sublet.console import escape_controls
 from sublet.contracts.accounting import Report
 from sublet.contracts.backup import BackupEnd
 from sublet.contracts.cli_output import Check, Listed
@@ -28,7 +28,7 @@ from sublet_cli.render.tables import comma_separated, date_and_time, put, state,
 
 def show(data: object, view: str = "") -> None:
     for part in _parts(data, view):
-        put(Text(inert(part)) if isinstance(part, str) else part)
+        put(Text(escape_controls(part)) if isinstance(part, str) else part)
 
 
 def _drain_line(node: str, drain: Drain) -> str:

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from html import escape
 
-from sublet.console import inert
+from sublet.console import escape_controls
 from sublet.contracts.placement import Replay
 from sublet.units import format_duration
 from sublet_cli.render.report import gpu_hours
-from sublet_scheduler.placement.simulator import Course
+from sublet_scheduler.placement.simulator import UsageSeries
 
 GREY, BLUE, ORANGE = "#b8bec7", "#2a6fc9", "#e07b00"
 
 
 def text(x: float, y: float, words: str, anchor: str = "start", style: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{escape(inert(words))}</text>'
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" {style}>{escape(escape_controls(words))}</text>'
 
 
 def box(x: float, y: float, width: float, height: float, colour: str) -> str:
@@ -26,7 +26,7 @@ def picture(width: int, height: int, title: str, parts: Iterable[str]) -> str:
     return "\n".join([head, box(0, 0, width, height, "white"), heading, *parts, "</svg>\n"])
 
 
-def replay(name: str, result: Replay, course: Course) -> str:
+def replay(name: str, result: Replay, course: UsageSeries) -> str:
     left, top, width, height = 64, 72, 860, 300
     layers = (
         ("held by owners", course.owner, GREY),

@@ -6,7 +6,7 @@ import time
 from rich.table import Table
 from rich.text import Text
 
-from sublet.console import inert
+from sublet.console import escape_controls
 from sublet.contracts.base import trace_id
 from sublet.contracts.jobs import Attempt, Job
 from sublet.contracts.layouts import Layout, Plan
@@ -31,7 +31,7 @@ def job_name(job: Job) -> str:
 
 
 def job_row(job: Job) -> list[object]:
-    name = Text(inert(job_name(job)))
+    name = Text(escape_controls(job_name(job)))
     name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
     last = job.attempts[-1] if job.attempts else None
     never_tried = None if job.array else 0  # an array's tasks have tries, and it has none of its own

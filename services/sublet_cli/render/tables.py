@@ -10,7 +10,7 @@ from rich.segment import Segment, Segments
 from rich.table import Table
 from rich.text import Text
 
-from sublet.console import inert
+from sublet.console import escape_controls
 from sublet.units import format_duration
 
 _COLOURS = {
@@ -34,7 +34,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
         grid.add_column(heading, no_wrap=True)
     grid.add_column(headings[-1], overflow="fold")
     for row in rows:
-        cells = (it if isinstance(it, Text) else Text("-" if it is None else inert(str(it))) for it in row)
+        cells = (
+            it if isinstance(it, Text) else Text("-" if it is None else escape_controls(str(it)))
+            for it in row
+        )
         grid.add_row(*cells)
     return grid
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from sublet.console import inert
+from sublet.console import escape_controls
 from sublet.contracts.cli_output import Overview
 from sublet.contracts.gpus import Gpu, GpuState
 from sublet.contracts.jobs import Job
@@ -44,7 +44,7 @@ def draw(view: Overview, width: int, height: int, lost: str | None = None) -> Gr
 
 
 def _line(text: str | Text, style: str = "", columns: int | None = None) -> Text:
-    line = Text(inert(text), style) if isinstance(text, str) else text
+    line = Text(escape_controls(text), style) if isinstance(text, str) else text
     line.no_wrap, line.overflow = True, "ellipsis"
     if columns:
         line.truncate(columns)
@@ -118,7 +118,7 @@ def _fleet(gpus: Sequence[Gpu], width: int, room: int) -> list[_Part]:
 
 def _nodes(gpus: Sequence[Gpu], width: int, room: int) -> list[_Part]:
     """Show each node's GPUs as marks. Returns nothing if the nodes do not fit."""
-    nodes = {inert(name): its for name, its in _group_by(lambda it: it.node, gpus).items()}
+    nodes = {escape_controls(name): its for name, its in _group_by(lambda it: it.node, gpus).items()}
     name_columns, most = max(map(len, nodes)), max(map(len, nodes.values()))
     if len(nodes) > (width + 2) // (name_columns + most + 3) * room:
         return []

@@ -139,7 +139,7 @@ class KeeperHandle:
         """Hurry a killed guest. Its death wakes the keeper, which gets an order only if processes remain."""
         if self.occupied and self.alive:
             if self.guest_pid and not self._reaped:
-                processes.hurry(self.guest_pid)
+                processes.restore_priority(self.guest_pid)
             self._killed_at = time.monotonic()
             loop = asyncio.get_running_loop()
             self._follow_up = loop.call_later(_FOLLOW_UP_SECONDS, self.order, protocol.KILL)

@@ -54,7 +54,7 @@ class Workspaces:
         self.transfer = transfer
         self.watcher = CommitWatcher()
         self.threads = ThreadPoolExecutor(_THREADS)
-        above = self.settings.scratch or os.path.join(paths.kept_dir(config.node.directory), "work")
+        above = self.settings.scratch or os.path.join(paths.persistent_dir(config.node.directory), "work")
         # The folder above may hold other people's files, or another node's. Only this one is ever emptied.
         key = hashlib.sha256(os.fsencode(f"{config.node.name} {config.node.directory}")).hexdigest()[:12]
         self.scratch = os.path.join(os.path.realpath(above), f"sublet-{key}")

@@ -42,7 +42,7 @@ class Sessions:
     @asynccontextmanager
     async def admit(self, request: Request) -> AsyncIterator[Session]:
         authorization = request.headers.get("authorization", "")
-        if tcp_listener.bears(authorization, self._token):
+        if tcp_listener.has_bearer_token(authorization, self._token):
             yield Session(self._own, await self._own.caller())
             return
         scheme, _, token = authorization.partition(" ")

@@ -146,7 +146,7 @@ class Queries:
         needs, now = Needs.of(job), self._now.clock
 
         def reservation_on(node: str) -> choose.Obstacle | None:
-            kept = self._state.reservations.bars(needs, node, now)
+            kept = self._state.reservations.blocks(needs, node, now)
             other = kept and self._state.jobs.get(kept.job_id)
             if not (kept and other) or Needs.of(other) == needs:
                 return None
@@ -168,8 +168,8 @@ class Queries:
         ):
             limit = f" ({array.limit} run at once)" if array.limit else ""
             return f"its turn in the array has not come{limit}"
-        if resting := self._state.table.waiting.resting.get(job.id):
-            left = format_duration(max(resting[0] - self._now.clock, 0.1))
+        if backing_off := self._state.table.waiting.backing_off.get(job.id):
+            left = format_duration(max(backing_off[0] - self._now.clock, 0.1))
             return (
                 f"evicted soon after starting, {job.quick_evictions} times in a row; it tries again in {left}"
             )

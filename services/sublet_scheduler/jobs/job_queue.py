@@ -142,7 +142,7 @@ class JobQueue:
         self.by_user: dict[str, dict[QueueClass, ClassQueue]] = {}
         self._entries: dict[str, QueueEntry] = {}
         # Jobs that are backing off, and until when.
-        self.resting: dict[str, tuple[float, QueueEntry]] = {}
+        self.backing_off: dict[str, tuple[float, QueueEntry]] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -152,7 +152,7 @@ class JobQueue:
 
     def add(self, entry: QueueEntry, not_before: float | None = None) -> None:
         if not_before is not None:
-            self.resting[entry.job_id] = not_before, entry
+            self.backing_off[entry.job_id] = not_before, entry
             return
         queue_class, needs = entry.queue_class, entry.needs
         queues = self.by_user.setdefault(needs.user, {})
@@ -169,7 +169,7 @@ class JobQueue:
         queue.add(entry)
 
     def remove(self, job_id: str) -> None:
-        self.resting.pop(job_id, None)
+        self.backing_off.pop(job_id, None)
         if entry := self._entries.pop(job_id, None):
             queues = self.by_user[user := entry.needs.user]
             queues[entry.queue_class].remove(entry)
@@ -179,9 +179,9 @@ class JobQueue:
                 del self.by_user[user]
 
     def wake(self, now: float) -> None:
-        for until, entry in list(self.resting.values()):
+        for until, entry in list(self.backing_off.values()):
             if until <= now:
-                del self.resting[entry.job_id]
+                del self.backing_off[entry.job_id]
                 self.add(entry)
 
     def ahead_of(self, job: Job) -> int:

@@ -119,7 +119,7 @@ class Placer:
     def _choose(self, needs: Needs, offers: Iterable[GpuOffer], now: float) -> Choice | None:
         if now < self._searched_at.get(needs, -math.inf) + _SEARCH_AGAIN_SECONDS:
             return None
-        unreserved = (it for it in offers if not self._reservations.bars(needs, it.node.name, now))
+        unreserved = (it for it in offers if not self._reservations.blocks(needs, it.node.name, now))
         suitable = (it for it in unreserved if not choose.obstacle(needs, it.node, it.gpu, now))
         choice = choose.choose(needs, suitable, NodeView.free_cores)
         if choice is None and len(self._matcher.free_gpus) > LARGE_FLEET_GPUS:

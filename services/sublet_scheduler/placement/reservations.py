@@ -45,7 +45,7 @@ class Reservations:
             del self._blocked_since[queue_class]
             self._last.pop(queue_class, None)
 
-    def bars(self, needs: Needs, node: str, now: float) -> Reservation | None:
+    def blocks(self, needs: Needs, node: str, now: float) -> Reservation | None:
         kept = self.in_force.get(node)
         return kept if kept and not 0 < needs.seconds <= kept.due_at - now else None
 

@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     idle_window_seconds: float = 300
 
 
-class Course:
+class UsageSeries:
     """GPU-seconds of each kind, in equal steps of time after the warm-up."""
 
     def __init__(self, start: float, end: float) -> None:
@@ -62,7 +62,7 @@ class _SimulatedGpu:
 
 class _Simulation:
     def __init__(self, activity: OwnerActivity, settings: Settings) -> None:
-        self.course = Course(settings.warmup_seconds, activity.seconds)
+        self.course = UsageSeries(settings.warmup_seconds, activity.seconds)
         self._settings, self._end, self._now = settings, activity.seconds, 0.0
         self._arrivals = [random.Random(f"{settings.seed} {length}") for length in LENGTHS_SECONDS]
         self._errors = random.Random(settings.seed)
@@ -179,7 +179,7 @@ class _Simulation:
             self._matcher.free_gpus.add(gpu.key, gpu.offer)
 
 
-def replay(activity: OwnerActivity, settings: Settings) -> tuple[Replay, Course]:
+def replay(activity: OwnerActivity, settings: Settings) -> tuple[Replay, UsageSeries]:
     """Run the simulation. Raises `ValueError` if it would take too long."""
     run = _Simulation(activity, settings)
     run.simulate()

@@ -30,7 +30,7 @@ class Saved(Versioned, frozen=True):
 
 
 def _folder(config: Config) -> str:
-    folder = config.health.directory or paths.kept_dir(config.node.directory)
+    folder = config.health.directory or paths.persistent_dir(config.node.directory)
     setting = "node.directory" if folder == config.node.directory else "health.directory"
     advice = f"set {setting} to a folder of this user's"
     try:

@@ -110,7 +110,7 @@ class Broker(Child):
             lines = self.log.read_text(errors="replace").splitlines() if self.log else []
         return f"nats-server did not start: {f'{lines[-1]}; see {self.log}' if lines else 'its log says why'}"
 
-    async def mind_storage(self) -> None:
+    async def watch_storage(self) -> None:
         """Keep the broker's own files written, and restart the server when its store is damaged or has failed."""
         restart = asyncio.Event()
 
