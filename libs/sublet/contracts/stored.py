@@ -4,10 +4,10 @@ A reader of a stored record may write it again, so it must never drop a part tha
 in flight are decoded with msgspec alone, which skips unknown fields, so that a client can read a newer service.
 """
 
-from collections.abc import Iterator
+import re
 from functools import cache
 from types import UnionType
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, Union, cast, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
@@ -20,7 +20,8 @@ _T = TypeVar("_T")
 
 class NewerRecord(SubletError):
     def __init__(self, what: str, sign: str) -> None:
-        super().__init__(f"{what} was written by a newer Sublet ({sign}); upgrade this one")
+        advice = "upgrade this one, or if there is none newer, treat it as damaged"
+        super().__init__(f"{what} was written by a newer Sublet ({sign}); {advice}")
 
 
 class _Stamp(Versioned, frozen=True):
@@ -55,34 +56,27 @@ def decode_stored(data: bytes, kind: type[_T] | UnionType, what: str) -> _T:
     check_version(data, kind, what)
     try:
         record: _T = msgspec.json.decode(data, type=kind)
+        if encode(record) != data:  # what this version wrote needs no second look
+            msgspec.json.decode(data, type=_strict(cast(object, kind)))
     except msgspec.ValidationError as error:
+        if unknown := re.fullmatch(r"(?s)Object contains unknown field `(.*?)`(?: - at `(.*)`)?", str(error)):
+            raise NewerRecord(what, f"it has the unknown field `{unknown[2] or '$'}.{unknown[1]}`") from None
         if str(error).startswith(("Invalid enum value", "Invalid value")):  # of a `Literal`, or of a tag
             raise NewerRecord(what, str(error)) from None
         raise
-    # The search is slow, and what this version wrote needs none.
-    if encode(record) != data and (field := next(_unknown_fields(msgspec.json.decode(data), record), None)):
-        raise NewerRecord(what, f"it has the unknown field `{field}`")
     return record
 
 
 @cache
-def _attributes(kind: type[Struct]) -> dict[str, str]:
-    return dict(zip(kind.__struct_encode_fields__, kind.__struct_fields__, strict=True))
-
-
-def _unknown_fields(written: object, decoded: object, path: str = "$") -> Iterator[str]:
-    """The path of each field in the plain JSON that the decoded value has no place for."""
-    if isinstance(written, dict) and isinstance(decoded, Struct):
-        attributes = _attributes(type(decoded))
-        for name, value in written.items():
-            if name not in attributes:
-                if name != decoded.__struct_config__.tag_field:
-                    yield f"{path}.{name}"
-            elif value and isinstance(value, dict | list):
-                yield from _unknown_fields(value, getattr(decoded, attributes[name]), f"{path}.{name}")
-    elif isinstance(written, dict) and isinstance(decoded, dict):
-        for name, item in zip(written, decoded.values(), strict=False):
-            yield from _unknown_fields(written[name], item, f"{path}.{name}")
-    elif isinstance(written, list) and isinstance(decoded, list | tuple):
-        for index, (value, item) in enumerate(zip(written, decoded, strict=False)):
-            yield from _unknown_fields(value, item, f"{path}[{index}]")
+def _strict(kind: Any) -> Any:
+    """A type of the same shape, in which every struct refuses unknown fields."""
+    if isinstance(kind, type) and issubclass(kind, Struct):
+        fields = [(it.encode_name, _strict(it.type), None) for it in msgspec.structs.fields(kind)]
+        kept = {name: getattr(kind.__struct_config__, name) for name in ("tag", "tag_field", "array_like")}
+        return msgspec.defstruct(kind.__name__, fields, forbid_unknown_fields=True, gc=False, **kept)
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _strict(parts[0])
+    if origin in (Union, UnionType, tuple, list, dict):
+        return (Union if origin is UnionType else origin)[tuple(map(_strict, parts))]
+    return kind
