@@ -19,6 +19,7 @@ from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import Batch, Head, NodeRecord
 from sublet.contracts.placement import Learned
+from sublet.contracts.rpc import fill_page
 from sublet.contracts.stored import check_version, decode_stored
 from sublet.errors import SubletError, Unreachable
 
@@ -27,14 +28,13 @@ JOURNAL_HAS_GAPS = (
     "or stop a damaged one of three and empty its store"
 )
 
-_MESSAGE_BYTES = 2**19
-_NODES_PER_MESSAGE = 4
 _SUBMISSIONS_KEPT = 256
 _COMPACTION_STEP_JOBS = 500
 # A compaction is due when the journal holds this many records, and three for each live one.
 _MIN_RECORDS_BEFORE_COMPACTION = 10_000
 
 _H = TypeVar("_H", bound=Head)
+_T = TypeVar("_T")
 
 
 class Replayed(NamedTuple):
@@ -75,16 +75,11 @@ def _completed(job: Job, earlier: Job | None) -> Job:
     return replace(job, lines=job.lines or earlier.lines, after=job.after or earlier.after, array=array)
 
 
-def _in_messages(jobs: Sequence[Job]) -> Iterator[tuple[Job, ...]]:
-    start = size = 0
-    for index, job in enumerate(jobs):
-        own = len(encode(job))
-        if index > start and size + own > _MESSAGE_BYTES:
-            yield tuple(jobs[start:index])
-            start, size = index, 0
-        size += own
-    if start < len(jobs):
-        yield tuple(jobs[start:])
+def _in_messages(records: Sequence[_T]) -> Iterator[tuple[_T, ...]]:
+    while records:
+        part, _ = fill_page(records)
+        yield part
+        records = records[len(part) :]
 
 
 class Journal(FencedStream):
@@ -184,9 +179,8 @@ class Journal(FencedStream):
     async def write(
         self, jobs: Sequence[Job], nodes: Mapping[str, NodeRecord | None], last_submission: int = 0
     ) -> None:
-        names = list(nodes)
-        for start in range(0, len(names), _NODES_PER_MESSAGE):
-            await self._append((), {name: nodes[name] for name in names[start : start + _NODES_PER_MESSAGE]})
+        for some_nodes in _in_messages(list(nodes.items())):
+            await self._append((), dict(some_nodes))
         self._last_submission = max(self._last_submission, last_submission)
         parts = [*_in_messages([_shortened(it) if it.id in self._arrays_written else it for it in jobs])]
         self._arrays_written.update(job.id for job in jobs if job.array)

@@ -6,6 +6,7 @@ import re
 from functools import reduce
 from operator import getitem
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import jsonschema
 import msgspec
@@ -16,14 +17,14 @@ from sublet.contracts.backup import BackupLine, SavedPolicyRecord
 from sublet.contracts.base import Message, encode
 from sublet.contracts.credentials import BrokerSettings, Credentials, Roster
 from sublet.contracts.jobs import Job
-from sublet.contracts.journal import Batch
-from sublet.contracts.leases import LeaseEnded, SetDrains
+from sublet.contracts.journal import Batch, NodeRecord
+from sublet.contracts.leases import LeaseEnded, NodeLimits, SetDrains
 from sublet.contracts.policies import Leader, PolicySet, Record
 from sublet.contracts.stored import NewerRecord, decode_stored
 from sublet.contracts.usage import HostLimits
 from sublet_admin import backup
 from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
-from sublet_scheduler.journal import decode
+from sublet_scheduler.journal import Journal, decode
 from sublet_warden.saved_limits import Saved
 from tests.support.samples import grant
 from tools import schemas
@@ -118,7 +119,7 @@ def test_each_kind_of_newer_record_is_refused_by_name(name, change, sign):
     [
         (["jobs", 0], "warp", "`$.jobs[0].warp`"),
         (["jobs", 0, "attempts", 0, "parts", 0, "outcome"], "warp", ".parts[0].outcome.warp`"),
-        (["nodes", "x", "drains", 0], "warp", "`$.nodes.x.drains[0].warp`"),
+        (["nodes", "x", "drains", 0], "warp", "`$.nodes[...].drains[0].warp`"),
         (["jobs", 0], "state", "'new' - at `$.jobs[0].state`"),
     ],
 )
@@ -127,6 +128,20 @@ def test_a_journal_with_an_unknown_field_or_value_at_any_depth_is_refused(steps,
     reduce(getitem, steps, batch)[field] = "new"
     with pytest.raises(NewerRecord, match=f"journal record 5 .*{re.escape(sign)}"):
         decode(encode(batch), 5, Batch)
+
+
+def test_a_record_with_a_garbled_name_is_said_to_be_newer_or_damaged():
+    with pytest.raises(NewerRecord, match=r"`\$.revisiom`.*upgrade this one, or .* damaged"):
+        decode_stored(encode(Roster(())).replace(b"revision", b"revisiom"), Roster, "it")
+
+
+async def test_the_journal_splits_large_records_of_nodes_so_that_each_message_fits():
+    record = NodeRecord(limits=NodeLimits(users=tuple(f"user{it:06}" for it in range(25_000))))
+    nodes, bus = {f"n{it}": record for it in range(4)}, AsyncMock()
+    await Journal(bus, None, "test").write((), nodes)
+    sent = [call.args[1] for call in bus.store.await_args_list]
+    assert max(map(len, sent)) < 2**20
+    assert {name: it for data in sent for name, it in decode(data, 1, Batch).nodes.items()} == nodes
 
 
 def test_a_client_reads_a_job_with_a_field_that_it_does_not_know():

@@ -93,7 +93,7 @@ async def all_pages(
 
 
 def fill_page(items: Iterable[_Item]) -> tuple[tuple[_Item, ...], bool]:
-    """Take the items that fit in one reply, and at least one. Also say whether any were left out."""
+    """Take the items that fit in one message, and at least one. Also say whether any were left out."""
     page: list[_Item] = []
     size = 0
     for item in items:
