@@ -3,15 +3,8 @@
 from collections.abc import Awaitable, Callable
 
 from sublet.bus.connection import Bus
+from sublet.contracts import policies as api
 from sublet.contracts import subjects
-from sublet.contracts.policies import (
-    ApplyPolicies,
-    ExplainLimits,
-    ListPolicies,
-    ListViolations,
-    Pardon,
-    Policies,
-)
 from sublet.contracts.rpc import Failure
 from sublet.daemon.rpc import Envelope, Limits, Router
 from sublet.errors import SubletError
@@ -39,13 +32,13 @@ class Routes:
         self._can_query = can_query
         queries = self._queries
         routes = [
-            ListPolicies.route(lambda it, _: queries(it).policies(), commit=True),
-            ListViolations.route(lambda it, request: queries(it).violations(request), commit=True),
-            ExplainLimits.route(
+            api.ListPolicies.route(lambda it, _: queries(it).policies(), commit=True),
+            api.ListViolations.route(lambda it, request: queries(it).violations(request), commit=True),
+            api.ExplainLimits.route(
                 lambda it, request: queries(it).explain(request, publisher.hosts(evaluator)), commit=True
             ),
-            Pardon.route(lambda it, request: queries(it).pardon(request), admin=True, commit=True),
-            ApplyPolicies.route(self._apply, admin=True, commit=True),
+            api.Pardon.route(lambda it, request: queries(it).pardon(request), admin=True, commit=True),
+            api.ApplyPolicies.route(self._apply, admin=True, commit=True),
         ]
         self.router = Router("the policy service", routes, _LIMITS, committed=committed)
 
@@ -57,7 +50,7 @@ class Routes:
         self._evaluator.tick(moment := now().wall)
         return Queries(self._evaluator, envelope.caller, envelope.admin, moment)
 
-    def _apply(self, envelope: Envelope, request: ApplyPolicies) -> Policies | Failure:
+    def _apply(self, envelope: Envelope, request: api.ApplyPolicies) -> api.Policies | Failure:
         try:
             parsed = policy_file.parse(request.document, "the file")
         except SubletError as error:

@@ -15,7 +15,6 @@ from sublet.config.schema import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, Now, encode
 from sublet.contracts.gpus import NodeReport
-from sublet.contracts.journal import NodeRecord
 from sublet.contracts.leases import Grant, LeaseEvent
 from sublet.contracts.usage import GpuLimits
 from sublet.daemon.main import Context
@@ -27,7 +26,6 @@ from sublet_scheduler.api.checkpoint_store import CheckpointStore
 from sublet_scheduler.api.job_events import JobEvents
 from sublet_scheduler.api.queries import without_secrets
 from sublet_scheduler.api.routes import Routes
-from sublet_scheduler.jobs.quotas import RateLimiter
 from sublet_scheduler.journal import JOURNAL_HAS_GAPS, Journal, Replayed
 from sublet_scheduler.nodes.view import QUIET_SECONDS
 from sublet_scheduler.placement import fair_share
@@ -55,14 +53,12 @@ class Term:
         self, context: Context, bus: Bus, journal: Journal, state: State, commits: CommitBarrier
     ) -> None:
         self._bus = bus
-        self._streams = streams = Streams(bus)
+        self._streams = Streams(bus)
         self._commits = commits
         self._journal = journal
         self._state = state
         self._telemetry = telemetry.Telemetry(context.tracer, state.jobs.values())
-        self._routes = Routes(
-            bus, streams, state, RateLimiter(context.config.scheduler.requests_per_second), commits.committed
-        )
+        self._routes = Routes(bus, state, context.config.scheduler.requests_per_second, commits.committed)
         self._checkpoint_store = CheckpointStore(bus, state, context.config.checkpoints, commits.committed)
         self._new_node = asyncio.Event()
         self._subscriptions: list[Callable[[], Awaitable[None]]] = []
@@ -126,12 +122,11 @@ class Term:
                 for node in self._state.nodes.keys() - with_consumer:
                     await self._streams.create_training_consumer(node)
                     with_consumer.add(node)
-            self._telemetry.note_silence(self._state.nodes.values(), now().clock)
+            silent = {name for name, node in self._state.nodes.items() if node.silence(now().clock)}
+            self._telemetry.note_silence(silent)
             # Brokers in a cluster can lose track of a subscription. What is missed meanwhile is sent again.
             due = self._bus.replicas > 1 and now().clock - self._subscribed_at > QUIET_SECONDS
-            if due and (
-                not self._state.nodes or any(it.silence(now().clock) for it in self._state.nodes.values())
-            ):
+            if due and (silent or not self._state.nodes):
                 await self._listen_to_nodes()
             await pause(self._new_node, _NODE_CHECK_SECONDS)
 
@@ -191,7 +186,7 @@ class Term:
                     self._checkpoint_store.sweep_due.set()
             await self._journal.drop_old_submissions()
             if self._journal.compacting:
-                await self._journal.finish_compaction(_node_records(self._state))
+                await self._journal.finish_compaction(self._state.node_records)
             elif not self._state.more_to_place:
                 await self._commits.wait_for_work(_TICK_SECONDS)
         await self._journal.step_down()
@@ -217,10 +212,6 @@ class Term:
         for job in self._job_events.due(changed, moment.clock):
             await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
         return decisions
-
-
-def _node_records(state: State) -> dict[str, NodeRecord | None]:
-    return {name: node.record for name, node in state.nodes.items()}
 
 
 def _rules(config: Config) -> SchedulerRules:
@@ -301,7 +292,7 @@ class Scheduler:
                 telemetry.LEADER.set(1)
                 await Term(self._context, bus, journal, state, commits).run()
             finally:
-                self._remembered = journal.contents(state.jobs, _node_records(state), state.last_submission)
+                self._remembered = journal.contents(state.jobs, state.node_records, state.last_submission)
                 telemetry.stepped_down()
 
 

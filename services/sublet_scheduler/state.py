@@ -95,6 +95,10 @@ class State:
         self._breaker_is_stale = False
         self._changed_nodes: dict[str, NodeRecord | None] = {}
 
+    @property
+    def node_records(self) -> dict[str, NodeRecord | None]:
+        return {name: node.record for name, node in self.nodes.items()}
+
     def restore(
         self, stored: Iterable[Job], nodes: Mapping[str, NodeRecord | None], last_submission: int, now: Now
     ) -> None:
@@ -196,15 +200,12 @@ class State:
         for node in self.nodes.values():
             if self._ticked_at <= node.report_heard_at + QUIET_SECONDS < now.clock:
                 self._placer.gpu_tracker.lost_sight_of(node)
+            silence = now.clock - node.silent_since
             if stalled:
                 node.silent_since = now.clock
-            elif (
-                node.open_leases
-                and (silence := now.clock - node.silent_since) > self._rules.node_timeout_seconds
-            ):
-                self._reconciler.lose_leases(
-                    node, f"{node.name} was silent for {format_duration(silence)}", now
-                )
+            elif node.open_leases and silence > self._rules.node_timeout_seconds:
+                detail = f"{node.name} was silent for {format_duration(silence)}"
+                self._reconciler.lose_leases(node, detail, now)
         self._ticked_at = now.clock
         self.table.waiting.wake(now.clock)
         self.matcher.idle_forecast.tick(now.clock)

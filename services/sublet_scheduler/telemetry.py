@@ -13,7 +13,6 @@ from sublet.telemetry import tracing
 from sublet.telemetry.metrics import SECONDS_BUCKETS
 from sublet_scheduler.jobs.table import Change
 from sublet_scheduler.nodes.health_breaker import Overruled
-from sublet_scheduler.nodes.view import NodeView
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +95,7 @@ class Telemetry:
             log.warning(f"health breaker {what}", extra={"check": check, "model": model})
         self._overruled = overruled
 
-    def note_silence(self, nodes: Iterable[NodeView], now: float) -> None:
-        silent = {node.name for node in nodes if node.silence(now)}
+    def note_silence(self, silent: set[str]) -> None:
         for name in silent - self._silent:
             _SILENT.labels(name).set(1)
         for name in self._silent - silent:

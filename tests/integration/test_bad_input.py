@@ -17,7 +17,6 @@ from sublet.contracts.jobs import Job
 from sublet.host.event_loop import now
 from sublet.jobspec.job_options import build
 from sublet_scheduler.api.routes import Routes
-from sublet_scheduler.jobs.quotas import RateLimiter
 from sublet_scheduler.journal import Journal
 from sublet_scheduler.state import SchedulerRules, State
 from tests.support.cluster import SUBLET, until
@@ -65,7 +64,7 @@ async def test_a_request_that_fails_is_answered_and_a_ping_waits_for_no_commit(u
     cluster.keep_down("scheduler")
     hub = await Bus.connect(from_url(cluster.url_of("hub")), "test")
     state = State(1, SchedulerRules(60, 100, 100), now())
-    serving = asyncio.create_task(Routes(hub, Streams(hub), state, RateLimiter(1000), stuck.wait).serve())
+    serving = asyncio.create_task(Routes(hub, state, 1000, stuck.wait).serve())
     try:
         async with sublet.AsyncClient(state=cluster.state) as client:
             assert (await client.caller()).admin

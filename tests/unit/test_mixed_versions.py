@@ -105,7 +105,7 @@ def test_a_job_that_no_node_understands_is_refused_until_one_is_upgraded():
     scheduler.limits = {"n1": {"version": "9.1"}}
     scheduler.beat()
     job_id = scheduler.submit(cpus=2)
-    assert (scheduler.placed(), scheduler.state.nodes["n1"].version) == ([(job_id, "GPU-0")], "9.1")
+    assert (scheduler.placed(), scheduler.state.nodes["n1"].status.version) == ([(job_id, "GPU-0")], "9.1")
 
 
 @pytest.mark.usefixtures("_new_features")
@@ -134,7 +134,7 @@ def test_a_node_that_advertises_nothing_gets_a_grant_with_only_the_original_fiel
     scheduler.hear(msgspec.json.decode(silent, type=LeaseEvent))
     scheduler.submit(layout={"ranks": 2, "mpi": True}, pin="index")
     [sent] = scheduler.commands(Grant)
-    assert (scheduler.state.nodes["n1"].version, features.used_by(sent.launch)) == (None, ())
+    assert (scheduler.state.nodes["n1"].status.version, features.used_by(sent.launch)) == (None, ())
     assert set(json.loads(encode(sent))) == {
         *("type", "v", "epoch", "lease_id", "gpus", "launch", "start_id", "node_clock"),
         *("duration_seconds", "time_limit_seconds"),

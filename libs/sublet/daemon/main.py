@@ -52,15 +52,12 @@ class StartupMessage(Struct, frozen=True, kw_only=True):
     def with_port(self, service: str, port: int) -> StartupMessage:
         """A copy that has this service listen on another port."""
         config = self.config
-        if service == "api":
-            config = replace(config, node=replace(config.node, listen=_on_port(config.node.listen, port)))
-        elif service == "gateway":
-            config = replace(
-                config, gateway=replace(config.gateway, listen=_on_port(config.gateway.listen, port))
-            )
+        if name := {"api": "node", "gateway": "gateway"}.get(service):
+            section = getattr(config, name)
+            section = replace(section, listen=f"{section.listen.rpartition(':')[0]}:{port}")
         else:
-            config = replace(config, ports=replace(config.ports, **{service: port}))
-        return replace(self, config=config)
+            name, section = "ports", replace(config.ports, **{service: port})
+        return replace(self, config=replace(config, **{name: section}))
 
 
 class Context(StartupMessage, frozen=True):
@@ -71,10 +68,6 @@ class Context(StartupMessage, frozen=True):
     stopping: asyncio.Event
     # Tells the supervisor that the service is ready, with any further facts as keywords.
     ready: Callable[..., None]
-
-
-def _on_port(address: str, port: int) -> str:
-    return f"{address.rpartition(':')[0]}:{port}"
 
 
 def _tell_supervisor(**facts: str) -> None:

@@ -78,11 +78,8 @@ def parse(description: Mapping[str, object]) -> Layout:
             raise ValueError(f"a layout has no key {key[:60]!r}; {advice}")
         if value is None:
             continue
-        if (
-            (name := _STANDARD_NAME.get(key, "")).endswith("_processes")
-            and isinstance(value, str)
-            and ":" in value
-        ):
+        name = _STANDARD_NAME.get(key, "")
+        if name.endswith("_processes") and isinstance(value, str) and ":" in value:
             processes, _, threads = value.partition(":")
             take(name, key, processes)
             take(name.replace("processes", "threads"), key, threads)

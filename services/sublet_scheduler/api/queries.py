@@ -126,12 +126,13 @@ class Queries:
 
     def node_services(self) -> Iterable[api.Service]:
         for name, node in sorted(self._state.nodes.items()):
+            version = node.status.version if node.status else None
             for service, pid, heard_at in (
                 ("sensor", node.report.sensor_pid if node.report else None, node.report_heard_at),
                 ("executor", node.status.pid if node.status else None, node.status_heard_at),
             ):
                 running = pid is not None and self._now.clock - heard_at <= QUIET_SECONDS
-                yield api.Service(name=service, pid=pid, running=running, node=name, version=node.version)
+                yield api.Service(name=service, pid=pid, running=running, node=name, version=version)
 
     def _shown(self, job: Job) -> Job:
         job = self._state.table.current(job)
@@ -161,12 +162,9 @@ class Queries:
     def _why_waiting(self, job: Job) -> str:
         if job.waiting_for:
             return f"it runs after {'job' if len(job.waiting_for) == 1 else 'jobs'} {', '.join(job.waiting_for[:10])}"
-        if (
-            job.array_id
-            and job.id not in self._state.jobs
-            and (array := self._state.jobs[job.array_id].array)
-        ):
-            limit = f" ({array.limit} run at once)" if array.limit else ""
+        if job.array_id and job.id not in self._state.jobs:
+            array = self._state.jobs[job.array_id].array
+            limit = f" ({array.limit} run at once)" if array and array.limit else ""
             return f"its turn in the array has not come{limit}"
         if backing_off := self._state.table.waiting.backing_off.get(job.id):
             left = format_duration(max(backing_off[0] - self._now.clock, 0.1))

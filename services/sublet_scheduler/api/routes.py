@@ -37,16 +37,10 @@ _SENSOR_SECONDS = 6.0
 
 
 class Routes:
-    def __init__(
-        self,
-        bus: Bus,
-        streams: Streams,
-        state: State,
-        rate_limiter: RateLimiter,
-        committed: Callable[[], Awaitable[None]],
-    ) -> None:
+    def __init__(self, bus: Bus, state: State, rate: float, committed: Callable[[], Awaitable[None]]) -> None:
+        """`rate` is how many requests a second each user may make."""
         self._bus = bus
-        self._streams = streams
+        self._streams = Streams(bus)
         self._state = state
         routes = [
             *(it._replace(handler=partial(self._query, it.handler)) for it in ROUTES),
@@ -58,10 +52,9 @@ class Routes:
             api.ListTransitions.route(self._read_transitions),
             api.AskSensor.route(self._ask_sensor, admin=True),
         ]
+        limits = Limits(RateLimiter(rate).allows)
         # After an error in the middle of a change, `State` itself lets nothing more be stored.
-        self.router = Router(
-            "the scheduler", routes, Limits(rate_limiter.allows), committed=committed, survives_errors=True
-        )
+        self.router = Router("the scheduler", routes, limits, committed=committed, survives_errors=True)
 
     async def serve(self) -> None:
         await self.router.serve_bus(

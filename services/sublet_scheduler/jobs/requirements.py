@@ -88,9 +88,8 @@ class Needs(NamedTuple):
     def suits_model(self, model: str) -> bool:
         """Whether the model asked for is part of this name, in any case. A number must be whole: an A10 is no A100."""
         wanted = self.model.lower()
-        return bool(
-            re.search(re.escape(wanted) + (r"(?!\d)" if wanted[-1:].isdigit() else ""), model.lower())
-        )
+        ending = r"(?!\d)" if wanted[-1:].isdigit() else ""
+        return bool(re.search(re.escape(wanted) + ending, model.lower()))
 
 
 def _least_layout(one: Layout, other: Layout) -> Layout:

@@ -93,9 +93,8 @@ class Reconciler:
         if not all(part.outcome or part.lease_id in reserved for part in attempt.parts):
             return
         first = next(iter(reserved.values()))
-        if first.address.startswith("127.") and not all(
-            it.address.startswith("127.") for it in reserved.values()
-        ):
+        on_loopback = [it.address.startswith("127.") for it in reserved.values()]
+        if on_loopback[0] and not all(on_loopback):
             first = replace(first, address=attempt.node)
         for part, lease in leases:
             if lease and lease.phase == "starting":

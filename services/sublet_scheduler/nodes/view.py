@@ -57,11 +57,6 @@ class NodeView:
         return self.report.gpus if self.report else ()
 
     @property
-    def version(self) -> str | None:
-        """The node's version of Sublet, if its executor has said."""
-        return self.status.version if self.status else None
-
-    @property
     def record(self) -> NodeRecord:
         return NodeRecord(self.hardware, self.drains, self.cores, self.limits)
 
@@ -85,9 +80,8 @@ class NodeView:
 
     def checks_among(self, overruled: Iterable[tuple[str, str | None]]) -> tuple[str, ...]:
         """The overruled health checks that are for a model of GPU which this node has."""
-        return tuple(
-            sorted({check for check, model in overruled if any(it.model == model for it in self.hardware)})
-        )
+        models = {it.model for it in self.hardware}
+        return tuple(sorted({check for check, model in overruled if model in models}))
 
     def drain_on(self, index: int) -> Drain | None:
         return next((drain for drain in self.drains if drain.covers(index)), None)
@@ -119,9 +113,7 @@ class NodeView:
         self.status, self.status_heard_at, self.silent_since = status, now, now
         ours = {uuid: lease_id for uuid, lease_id in self.held.items() if lease_id in self.open_leases}
         self.held = {uuid: lease.lease_id for lease in status.leases for uuid in lease.gpus} | ours
-        our_cores = {
-            lease_id: cores for lease_id, cores in self.cores_held.items() if lease_id in self.open_leases
-        }
+        our_cores = {it: cores for it, cores in self.cores_held.items() if it in self.open_leases}
         self.cores_held = {it.lease_id: it.cores for it in status.leases if it.cores} | our_cores
         self.cores = self.cores if status.cores is None else status.cores
         self.limits = status.limits
