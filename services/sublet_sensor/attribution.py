@@ -5,7 +5,7 @@ its utilization. Any other use that cannot be explained is the owner's.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,24 +15,14 @@ from sublet.units import format_size
 from sublet_sensor.drivers.interface import Process, Sample
 from sublet_sensor.paused_owner import PausedOwner
 
+if TYPE_CHECKING:
+    from sublet.config.schema import Harvest
+
 # Utilization covers the driver's last sample period, which is up to a second.
 _LINGER_SECONDS = 2.0
 # A guest's short-lived child can be dead before it is first seen, and its memory can outlast its
 # entry in the list. For this long such traces on a leased GPU are taken to be the guest's.
 _BENEFIT_OF_DOUBT_SECONDS = 2.0
-
-
-class IdleRules(Struct, frozen=True, kw_only=True):
-    idle_utilization_pct: float
-    idle_window_seconds: float
-    unexplained_memory_bytes: int
-    display_programs: tuple[str, ...]
-    display_memory_bytes: int
-    # Lend a GPU whose owner is resident but quiet, and keep back `headroom_bytes` of its free memory.
-    quiet: bool = False
-    headroom_bytes: int = 0
-    lend_exclusive: bool = False
-    lend_in_pid_namespace: bool = False
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -64,7 +54,7 @@ class _GuestProcess(NamedTuple):
 class Attribution:
     """Tells guests from the owner on one GPU, over a series of samples."""
 
-    def __init__(self, rules: IdleRules) -> None:
+    def __init__(self, rules: "Harvest") -> None:
         self.last_guest_at: float | None = None
         self.accepted_offer: Offered | None = None
         self._rules = rules
@@ -96,7 +86,7 @@ class Attribution:
 
         # Managed memory is not counted per process, so any guest or owner may account for the excess.
         excess = (sample.memory_used_bytes or 0) - sum(p.memory_bytes or 0 for p in processes)
-        residue = excess > rules.unexplained_memory_bytes and not (guests or owners)
+        residue = excess > rules.unexplained_memory and not (guests or owners)
         if not residue:
             self._residue_since = None
         elif self._residue_since is None:
@@ -109,7 +99,7 @@ class Attribution:
         if offer and not ((owners or offer.claimed) and all(p.uid == offer.uid for p in owners)):
             offer = None
         self.accepted_offer = offer
-        if owners and (rules.quiet or offer):
+        if owners and (rules.idle_rule == "quiet" or offer):
             return replace(finding, owner=self._resident_owner(sample, owners, now), resident=True)
         self._paused_owner.forget()
         if owners:
@@ -155,7 +145,7 @@ class Attribution:
         reason = self._paused_owner.sign_of_work(owners, utilization_pct, self.accepted_offer, now)
         if not recent:
             self.last_guest_at = None
-            if not reason and (sample.memory_free_bytes or 0) <= self._rules.headroom_bytes:
+            if not reason and (sample.memory_free_bytes or 0) <= self._rules.quiet_headroom:
                 reason = "there is no room beyond the headroom"
         return f"{_describe(owners)}: {reason}" if reason else None
 
@@ -179,7 +169,7 @@ class Attribution:
         )
 
 
-def _why_unknown(sample: Sample, rules: IdleRules) -> str | None:
+def _why_unknown(sample: Sample, rules: "Harvest") -> str | None:
     if sample.mig:
         return "MIG is on, which hides utilization and processes"
     if sample.private_pids and not rules.lend_in_pid_namespace:
@@ -197,7 +187,7 @@ def _why_unknown(sample: Sample, rules: IdleRules) -> str | None:
     return None
 
 
-def _why_unfit(sample: Sample, rules: IdleRules) -> str | None:
+def _why_unfit(sample: Sample, rules: "Harvest") -> str | None:
     # /proc cuts the name of another user's process to 15 characters.
     if any(p.kind == "mps" or p.program.startswith("nvidia-cuda-mps") for p in sample.processes or ()):
         return "MPS is running, and killing one of its clients can damage the others"
@@ -211,12 +201,12 @@ def _why_unfit(sample: Sample, rules: IdleRules) -> str | None:
     return None
 
 
-def _is_display(process: Process, rules: IdleRules) -> bool:
+def _is_display(process: Process, rules: "Harvest") -> bool:
     return (
         process.kind == "graphics"
         and process.program in rules.display_programs
         and process.memory_bytes is not None
-        and process.memory_bytes <= rules.display_memory_bytes
+        and process.memory_bytes <= rules.display_memory
     )
 
 

@@ -4,7 +4,7 @@ The clock counts time since the owner was last seen, and a failed or missing rea
 A guest never resets it. `attribution` decides which use is the owner's.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.gpus import Gpu, GpuState
@@ -13,8 +13,11 @@ from sublet.contracts.health_api import GpuLoad, OwnerProcess
 from sublet.contracts.leases import Drain
 from sublet.contracts.sensor_link import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
 from sublet.units import format_duration
-from sublet_sensor.attribution import Attribution, Finding, IdleRules
+from sublet_sensor.attribution import Attribution, Finding
 from sublet_sensor.drivers.interface import Identity, Sample
+
+if TYPE_CHECKING:
+    from sublet.config.schema import Harvest
 
 _FIRST_READING_SECONDS = 0.5
 # Followed by the index, this replaces the UUID of a GPU that has never answered.
@@ -47,7 +50,7 @@ class Availability(NamedTuple):
 class IdleClock:
     """The idle clock of one GPU. Its inputs are `hold` and `observe`; its outputs are `gpu` and `reading`."""
 
-    def __init__(self, node: str, index: int, rules: IdleRules, now: float) -> None:
+    def __init__(self, node: str, index: int, rules: "Harvest", now: float) -> None:
         self.identity = Identity(uuid=f"{NAMELESS}{index}")
         self.guest: Guest | None = None
         # The health tracker sets these two. `withheld` is why a healthy GPU is not lent yet.
@@ -156,7 +159,7 @@ class IdleClock:
             self._sample = sample
             self._finding = self._attribution.examine(sample, before, self.offer, read_at)
             if not (self.guest or self._finding.guests):
-                headroom = self._rules.headroom_bytes if self._finding.resident else 0
+                headroom = self._rules.quiet_headroom if self._finding.resident else 0
                 self._lendable_memory = (sample.memory_free_bytes or 0) - headroom
             self._note_use(sample, read_at)
         if self._finding.resets_clock:
@@ -176,7 +179,7 @@ class IdleClock:
             state, reason = obstacle
         else:
             since = max(self._idle_since, self._owner_seen_at() or 0)
-            idle_seconds, window = max(0.0, now - since), self._rules.idle_window_seconds
+            idle_seconds, window = max(0.0, now - since), self._rules.idle_window
             # Only a reading ends the window, so the executor always hears of it before the scheduler.
             over = self._read_at - since >= window or self._offer_skips_window()
             wait = 0.0 if over else max(window - idle_seconds, _SHORTEST_WAIT_SECONDS)

@@ -1,12 +1,10 @@
 """Serves requests about health: on a socket for the node's own user, and on the bus for admins."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from sublet.bus.connection import Bus
+from sublet.config.schema import Config
 from sublet.contracts import subjects
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health_api import (
@@ -28,9 +26,6 @@ from sublet.host.unix_listener import FolderListener
 from sublet_sensor.health.node_health import HealthTracker
 from sublet_sensor.health.saved_health import SavedHealth
 from sublet_sensor.publisher import fit_in_message
-
-if TYPE_CHECKING:
-    from sublet.config.schema import Config
 
 
 class Routes:
@@ -55,12 +50,9 @@ class Routes:
         ]
         routes = [*self._shared_routes, RequestPulse.route(self._pulse), GetGpuUse.route(lambda *_: use())]
         self.router = Router("the node", routes, refusal=as_denied)
-        self._listener = FolderListener(
+        self.listener = FolderListener(
             config.node.directory, paths.HEALTH_SOCKET, 0o600, self.router.serve_connection
         )
-
-    async def serve_here(self) -> None:
-        await self._listener.keep_in_place()
 
     async def session(self, bus: Bus) -> None:
         routes = [*self._shared_routes, RequestPulse.route(self._pulse_for_admin)]

@@ -6,10 +6,12 @@ import math
 import os
 import time
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import asdict, replace
+from prometheus_client import REGISTRY
 
 from sublet.bus.connection import Bus
 from sublet.bus.reconnect import stay_connected
@@ -24,9 +26,6 @@ from sublet.host import paths, processes, unix_sockets
 from sublet.host.event_loop import first_of, in_thread, now, pause
 from sublet.host.line_socket import LineSocket
 from sublet.owner import markers
-from sublet_sensor import telemetry
-from sublet_sensor.attribution import IdleRules
-from sublet_sensor.crash_marker import CrashMarker
 from sublet_sensor.drivers.interface import Driver
 from sublet_sensor.drivers.poller import DETACHED, Poll, Poller
 from sublet_sensor.events import Events
@@ -37,6 +36,7 @@ from sublet_sensor.health.saved_health import SavedHealth
 from sublet_sensor.idle import IdleClock
 from sublet_sensor.publisher import Publisher
 from sublet_sensor.routes import Routes
+from sublet_sensor.telemetry import GpuCollector
 
 log = logging.getLogger(__name__)
 
@@ -57,21 +57,6 @@ _SIGN_OFF_SECONDS = 0.3
 _decode = msgspec.json.Decoder(ToSensor).decode
 
 
-def _idle_rules(config: Config) -> IdleRules:
-    harvest = config.harvest
-    return IdleRules(
-        idle_utilization_pct=harvest.idle_utilization_pct,
-        idle_window_seconds=harvest.idle_window,
-        unexplained_memory_bytes=harvest.unexplained_memory,
-        display_programs=harvest.display_programs,
-        display_memory_bytes=harvest.display_memory,
-        quiet=harvest.idle_rule == "quiet",
-        headroom_bytes=harvest.quiet_headroom,
-        lend_exclusive=harvest.lend_exclusive,
-        lend_in_pid_namespace=harvest.lend_in_pid_namespace,
-    )
-
-
 def health_thresholds(config: Config) -> thresholds.Thresholds:
     given = asdict(config.health)
     off = (key.removeprefix("check_") for key, on in given.items() if key.startswith("check_") and not on)
@@ -86,24 +71,26 @@ def health_thresholds(config: Config) -> thresholds.Thresholds:
 
 class Sensor:
     def __init__(self, config: Config, driver: Driver, count: int) -> None:
-        rules, health, name = _idle_rules(config), health_thresholds(config), config.node.name
+        health, name = health_thresholds(config), config.node.name
         self._config = config
         self._folder = config.node.directory
         self._link: LineSocket | None = None
         gpu_kind = markers.SIMULATED if config.node.simulate else markers.REAL
         self._guests_marker = markers.for_guests(markers.key(self._folder), self._folder, gpu_kind)
-        self._clocks = [IdleClock(name, index, rules, time.monotonic()) for index in range(count)]
+        self._clocks = [IdleClock(name, index, config.harvest, time.monotonic()) for index in range(count)]
         self._store = SavedHealth(config)
         schedule = PulseSchedule(name, health, os.urandom(4).hex())
         self._tracker = HealthTracker(schedule, health, self._clocks, processes.boot_id(), self._store.saved)
         self.routes = Routes(config, self._tracker, self._store, self.gpus, self._advance, self._use)
         self._publisher = Publisher(name, self.gpus)
         self._events = Events(self._publisher)
-        self._crash_marker = CrashMarker(self._store.folder)
-        if self._crash_marker.crashed_at:
-            self._events.sensor_crashed(self.gpus(), self._crash_marker.crashed_at)
+        # This empty file exists until the sensor stops cleanly. Its modification time is when the GPUs were
+        # last watched, so that time after a crash is not counted as idle.
+        self._crash_marker = self._store.folder / "watching"
+        with suppress(OSError):
+            self._events.sensor_crashed(self.gpus(), self._crash_marker.stat().st_mtime)
         self._poller = Poller(driver, count, config.health.poll, self._on_polls)
-        self._quiet = self._poller.per_process = rules.quiet
+        self._quiet = self._poller.per_process = config.harvest.idle_rule == "quiet"
         self._publish_timer: asyncio.TimerHandle | None = None
         self._next_publish_at = 0.0
         self._health_changed = asyncio.Event()
@@ -113,13 +100,15 @@ class Sensor:
         await stopping.wait()
         self._events.sensor_stopping(self.gpus())
         await self._publisher.all_sent.wait()
-        await in_thread(self._crash_marker.remove)
+        with suppress(OSError):
+            await in_thread(self._crash_marker.unlink)
 
     async def keep_crash_marker(self) -> None:
         """Keep the crash marker fresh, but only once any earlier crash has been announced."""
         await self._publisher.all_sent.wait()
         while True:
-            await in_thread(self._crash_marker.touch)
+            with suppress(OSError):
+                await in_thread(self._crash_marker.touch)
             await asyncio.sleep(_CRASH_MARKER_SECONDS)
 
     def gpus(self) -> tuple[Gpu, ...]:
@@ -211,7 +200,7 @@ class Sensor:
         self._poller.per_process = self._quiet or bool(holds and holds.offered)
         if holds:  # while the executor is away, detached GPUs stay detached
             self._poller.detached = frozenset(n for n, clock in enumerate(self._clocks) if clock.may_detach)
-            self._tracker.overrule(holds.overruled)
+            self._tracker.overruled = frozenset(holds.overruled)
         self._send_readings(changed)
         self._poller.poll_due(at_once=poll_now)
 
@@ -281,14 +270,14 @@ async def _run(context: Context) -> None:
     config = context.config
     driver = _driver(config)
     sensor = Sensor(config, driver, await open_driver(driver))
-    telemetry.export(sensor.gpus)
+    REGISTRY.register(GpuCollector(sensor.gpus))
     context.ready()
     await first_of(
         sensor.talk_to_executor(),
         sensor.notice_hangs(),
         sensor.keep_saved(),
         sensor.keep_crash_marker(),
-        sensor.routes.serve_here(),
+        sensor.routes.listener.keep_in_place(),
         stay_connected(context.credentials, f"sensor {config.node.name}", sensor.session),
         sensor.sign_off(context.stopping),
     )

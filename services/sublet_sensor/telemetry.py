@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import get_args
 
-from prometheus_client import REGISTRY, Counter, Gauge, Histogram, Metric
+from prometheus_client import Counter, Gauge, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -59,7 +59,7 @@ def _health(gpus: tuple[Gpu, ...], simulated: str) -> Iterator[Metric]:
     yield from (heat, faults, measured)
 
 
-class _GpuCollector(Collector):
+class GpuCollector(Collector):
     def __init__(self, gpus: Callable[[], tuple[Gpu, ...]]) -> None:
         self._gpus = gpus
 
@@ -77,7 +77,3 @@ class _GpuCollector(Collector):
                     family.add_metric([str(gpu.index), gpu.uuid, simulated], value)
             yield family
         yield from _health(gpus, simulated)
-
-
-def export(gpus: Callable[[], tuple[Gpu, ...]]) -> None:
-    REGISTRY.register(_GpuCollector(gpus))

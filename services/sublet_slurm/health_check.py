@@ -13,11 +13,10 @@ def check(breaker_pct: float) -> Verdict:
     name = hooks.node_name()
     health = local_sensor.ask(paths.own_node_dir(), GetHealth())
     verdict = _drain_or_resume(name, health, breaker_pct)
-    if (
-        verdict.action == "drain"
-        and (again := _drain_or_resume(name, health, breaker_pct)).action == "resume"
-    ):
-        return Verdict(name, "held_back", again.reason)  # others drained themselves at the same moment
+    if verdict.action == "drain":
+        again = _drain_or_resume(name, health, breaker_pct)
+        if again.action == "resume":  # others drained themselves at the same moment
+            return Verdict(name, "held_back", again.reason)
     return verdict
 
 

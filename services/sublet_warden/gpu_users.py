@@ -60,17 +60,15 @@ class GpuUsers:
             with suppress(BlockingIOError):  # it has been asked too often to say whose it is
                 self._marked[name] = markers.taken_by(name)
         found = [Claimant(uid, pid) for pid, uid in filter(None, self._marked.values())]
-        for file in filter(
-            None, (claim_reader.read(self._folder, it) for it in claim_reader.names(self._folder))
-        ):
+        files = (claim_reader.read(self._folder, it) for it in claim_reader.names(self._folder))
+        for file in filter(None, files):
             if file.locked or (file.request and claim_reader.follows_a_process(file.request)):
                 found.append(Claimant(file.uid, file.request.pid if file.request else 0))
         return tuple(found)
 
     def _ask(self, socket_name: str, request: Request[Reply]) -> Reply | None:
         with suppress(ConnectionError, TimeoutError, BlockingIOError), process_stats.unless_gone():
-            reply = request.read_reply(
-                unix_sockets.ask(self._folder, socket_name, encode(request), _ANSWER_SECONDS)
-            )
+            answer = unix_sockets.ask(self._folder, socket_name, encode(request), _ANSWER_SECONDS)
+            reply = request.read_reply(answer)
             return None if isinstance(reply, Failure) else reply
         return None

@@ -2,6 +2,7 @@
 
 import json
 
+from sublet.config.schema import Harvest
 from sublet.contracts import features
 from sublet.contracts.base import Now
 from sublet.contracts.gpus import Gpu, NodeReport
@@ -10,7 +11,6 @@ from sublet.contracts.leases import ExecutorStatus, Grant, Launch, LeaseEnded
 from sublet.contracts.sensor_link import Reading
 from sublet_executor.core import lease
 from sublet_scheduler.jobs import admission
-from sublet_sensor import idle
 
 GIB = 2**30
 DEV = 5
@@ -35,14 +35,7 @@ def lease_rules(**changes):
 
 
 def idle_rules(**changes):
-    usual = {
-        "idle_utilization_pct": 5,
-        "idle_window_seconds": 5,
-        "unexplained_memory_bytes": 64 * 2**20,
-        "display_programs": ("Xorg",),
-        "display_memory_bytes": 256 * 2**20,
-    }
-    return idle.IdleRules(**usual | changes)
+    return Harvest(**{"idle_window": 5, "display_programs": ("Xorg",), "quiet_headroom": 0} | changes)
 
 
 def gpu(index, **changes):

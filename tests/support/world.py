@@ -47,7 +47,7 @@ class Machine:
         self.locks = {}
         self.owners = set()
         self.boots = 0
-        self.clocks = [IdleClock(name, i, idle_rules(idle_window_seconds=WINDOW), 0) for i in range(GPUS)]
+        self.clocks = [IdleClock(name, i, idle_rules(idle_window=WINDOW), 0) for i in range(GPUS)]
         for clock, uuid in zip(self.clocks, self.uuids, strict=True):
             clock.identify(Identity(uuid=uuid))
         self.restart_executor()

@@ -300,9 +300,9 @@ def test_the_breaker_overrules_a_threshold_but_never_the_hardwares_own_word():
     host = settled(cool_down=0)
     host.set(0, temperature_c=71)
     host.set(1, xids=(79,))
-    host.tracker.overrule(["temperature", "xid"])
+    host.tracker.overruled = frozenset(["temperature", "xid"])
     assert host.wait(10).states == [LENT, "hardware_fault"]
-    host.tracker.overrule([])
+    host.tracker.overruled = frozenset()
     assert host.wait(1).states == ["pre_flight_failure", "hardware_fault"]
 
 

@@ -47,7 +47,7 @@ def test_the_window_runs_from_the_first_reading_without_the_owner():
 
 
 def test_time_alone_does_not_end_the_window():
-    gpu = Watched(idle_window_seconds=10.5)
+    gpu = Watched(idle_window=10.5)
     assert (gpu.clock.gpu(11).state, gpu.see(11)[0]) == ("idle", "harvestable")
 
 
@@ -164,7 +164,8 @@ def test_exclusive_mode_and_a_private_namespace_can_be_allowed():
     ("uid", "resident", "state"), [(1000, True, "harvestable"), (2000, True, "busy"), (1000, False, "idle")]
 )
 def test_an_offer_counts_only_from_the_gpus_own_owner(quiet, uid, resident, state):
-    gpu, trainer = Watched(quiet=quiet), Process(pid=9, memory_bytes=GIB, utilization_pct=100, uid=1000)
+    gpu = Watched(idle_rule="quiet" if quiet else "empty")
+    trainer = Process(pid=9, memory_bytes=GIB, utilization_pct=100, uid=1000)
     gpu.see(11, trainer, utilization_pct=100)
     gpu.clock.hold(Holds(offered={"GPU-0": Offered(uid, 11.5)}), 11.5)
     assert gpu.see(12, *[trainer] * resident, utilization_pct=100 * resident)[0] == state

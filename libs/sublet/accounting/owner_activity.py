@@ -39,7 +39,7 @@ def _merged(spans: Spans) -> Spans:
 def read(path: Path) -> OwnerActivity:
     """Read a trace. A row of zero length only declares a GPU, or the trace's length."""
     busy: dict[tuple[str, int], Spans] = {}
-    for where, (node, *cells) in csv_tables.read_rows(path, "trace", _COLUMNS):
+    for where, (node, *cells) in csv_tables.Table(path, "trace", _COLUMNS).rows(_COLUMNS):
         index, start, end = (_number(where, *it) for it in zip(_COLUMNS[1:], cells, strict=True))
         if not (node and start <= end):
             raise SubletError(f"{where}: it needs a node, and a start_s that is not after its end_s")

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, Unpack, cast
+from typing import Self, Unpack, cast
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from sublet.client.watch import Watch
 from sublet.contracts import policies as policy_api
 from sublet.contracts import scheduler_api as api
 from sublet.contracts import subjects
-from sublet.contracts.accounting import Transition
+from sublet.contracts.accounting import Report, Transition
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Credentials
 from sublet.contracts.gpus import Gpu, TrainingResumed
@@ -32,9 +32,6 @@ from sublet.formats import documents
 from sublet.jobspec import arrays, job_options
 from sublet.jobspec.job_options import Command, JobOptions, listed
 from sublet.telemetry import tracing
-
-if TYPE_CHECKING:
-    from sublet.contracts.accounting import Report
 
 JobId = str | int
 
@@ -262,11 +259,11 @@ class AsyncClient:
         """Who the broker takes these credentials for."""
         return await self.ask(api.GetCaller())
 
-    async def report(self, *, within_seconds: float = 7 * 86400, price: float | None = None) -> "Report":
+    async def report(self, *, within_seconds: float = 7 * 86400, price: float | None = None) -> Report:
         """GPU-hours idle, lent and wasted, and every hand-back. `price` is that of one GPU-hour."""
-        since = time.time() - within_seconds
         from sublet.accounting import report, timeline
 
+        since = time.time() - within_seconds
         caller, events = await self.caller(), await self.transitions()
         uses, gpus, now = await self.uses(since), await self.gpus(), time.time()
         return report.build(timeline.of_fleet(events, gpus, since, now), uses, caller, price)

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from functools import update_wrapper
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sublet.client.aio import AsyncClient
@@ -21,7 +22,7 @@ def _blocking(
     def call(self: "Client", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
         return self._run(method(self._client, *args, **kwargs))
 
-    _describe_as(call, method)
+    update_wrapper(call, method)
     return call
 
 
@@ -40,13 +41,8 @@ def _iterating(
         while taken := self._run(step()):
             yield taken[0]
 
-    _describe_as(call, method)
+    update_wrapper(call, method)
     return call
-
-
-def _describe_as(wrapper: Callable[..., object], method: Callable[..., object]) -> None:
-    wrapper.__name__, wrapper.__doc__ = method.__name__, method.__doc__
-    vars(wrapper)["__wrapped__"] = method
 
 
 def _serve(client: AsyncClient, loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:

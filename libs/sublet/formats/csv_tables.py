@@ -63,10 +63,6 @@ class Table:
             raise SubletError(f"{where()}: {error}; check its quotes") from None
 
 
-def read_rows(path: Path, kind: str, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    return Table(path, kind, columns).rows(columns)
-
-
 def as_cell(text: str) -> str:
     """A user's text, escaped so that no spreadsheet takes it for a formula."""
     like_a_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))

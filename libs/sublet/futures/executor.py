@@ -1,20 +1,20 @@
 """`sublet.Executor`: a `concurrent.futures` executor whose workers are jobs."""
 
 import atexit
-import concurrent.futures
 import math
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
 from sublet.client.connection import PathLike
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Credentials
-from sublet.futures import mapping, pickling, protocol
+from sublet.futures import pickling, protocol
 from sublet.futures.dispatcher import Dispatcher
+from sublet.futures.mapping import WithMap
 from sublet.futures.pool import Pool
 from sublet.futures.tasks import Kind
 from sublet.jobspec import job_options
@@ -34,24 +34,7 @@ class TaskOptions(job_options.WorkerOptions, total=False):
     priority: float
 
 
-class _WithMap(concurrent.futures.Executor):
-    def map(
-        self,
-        fn: Callable[..., _T],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
-    ) -> Iterator[_T]:
-        """Submit a task for each item, and return their results in order. `chunksize` has no effect.
-
-        With `buffersize`, the input may be endless: only so many tasks are ahead of the results taken.
-        Without it, input that seems endless raises `SubletError`.
-        """
-        return mapping.map_calls(self, fn, iterables, timeout, buffersize)
-
-
-class Submitter(_WithMap):
+class Submitter(WithMap):
     """An executor's `submit` and `map`, with other options. It shares the executor's workers, and ends with it."""
 
     def __init__(self, executor: "Executor", options: TaskOptions) -> None:
@@ -82,7 +65,7 @@ class Submitter(_WithMap):
         return dispatcher.submit(self._kind, call, self._priority, self._timeout)
 
 
-class Executor(_WithMap):
+class Executor(WithMap):
     """Runs Python calls on lent GPUs. A task that is evicted runs again, and its future knows nothing of it.
 
     It finds the cluster as `Client` does. `python` is the workers' interpreter, by default this one.

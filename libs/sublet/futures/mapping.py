@@ -22,21 +22,28 @@ _STARTED_EARLY = 1000
 _ADVICE = "give map a buffersize, like buffersize=1000, to read it only as results are taken"
 
 
-def map_calls(
-    executor: Executor,
-    fn: Callable[..., _T],
-    iterables: Sequence[Iterable[Any]],
-    timeout: float | None,
-    buffersize: int | None,
-) -> Iterator[_T]:
-    if buffersize is not None and buffersize < 1:
-        raise ValueError("buffersize must be 1 or more, or None to submit every task at once")
-    deadline = None if timeout is None else time.monotonic() + timeout
-    rows = zip(*iterables, strict=False)
-    if buffersize is None and not _has_usable_length(iterables):
-        return _results(_submit_if_it_ends(executor, fn, rows), iter(()), deadline)
-    submissions = (executor.submit(fn, *row) for row in rows)
-    return _results(deque(islice(submissions, buffersize)), submissions, deadline)
+class WithMap(Executor):
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_T]:
+        """Submit a task for each item, and return their results in order. `chunksize` has no effect.
+
+        With `buffersize`, the input may be endless: only so many tasks are ahead of the results taken.
+        Without it, input that seems endless raises `SubletError`.
+        """
+        if buffersize is not None and buffersize < 1:
+            raise ValueError("buffersize must be 1 or more, or None to submit every task at once")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        rows = zip(*iterables, strict=False)
+        if buffersize is None and not _has_usable_length(iterables):
+            return _results(_submit_if_it_ends(self, fn, rows), iter(()), deadline)
+        submissions = (self.submit(fn, *row) for row in rows)
+        return _results(deque(islice(submissions, buffersize)), submissions, deadline)
 
 
 def _has_usable_length(iterables: Sequence[Iterable[Any]]) -> bool:

@@ -20,9 +20,9 @@ from sublet.contracts.owner_api import Claim
 from sublet.contracts.placement import Replay
 from sublet.contracts.scheduler_api import Cancelled, Drains, Explanation, Status
 from sublet.units import plural
+from sublet_cli.render import report
 from sublet_cli.render.fleet import gpu_row, health_row, pulse_finding, pulse_row, services_table
 from sublet_cli.render.jobs import explanation_parts, job_details, job_row, plan_table
-from sublet_cli.render.report import replay_table
 from sublet_cli.render.tables import comma_separated, date_and_time, put, state, table, time_since
 
 
@@ -46,11 +46,9 @@ def _parts(data: Any, view: str) -> list[Table | str]:
         case Job():
             return job_details(data)
         case Report():
-            from sublet_cli.render import report
-
             return report.parts(data)
         case Replay():
-            return replay_table(data)
+            return report.replay_table(data)
         case Plan():
             return plan_table(data)
         case Explanation():
@@ -61,9 +59,8 @@ def _parts(data: Any, view: str) -> list[Table | str]:
             shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
             return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
         case Drains():
-            return [_drain_line(data.node, it) for it in data.drains] or [
-                f"nothing on {data.node} is drained"
-            ]
+            lines: list[Table | str] = [_drain_line(data.node, it) for it in data.drains]
+            return lines or [f"nothing on {data.node} is drained"]
         case BackupEnd():
             also = f", with {plural(data.violations, 'violation')}" if data.violations else ""
             return [f"{plural(data.jobs, 'job')} and {plural(data.output_chunks, 'piece')} of output{also}"]

@@ -256,7 +256,6 @@ class Evaluator:
 
 
 def grace_ends_at(policy: Policy, last: Violation) -> float:
-    """When the grace after a violation ends."""
     # After a pardon it lasts at least a window, or the same usage would count again.
     at_least = policy.window_seconds if last.state == "pardoned" else 0
     return last.end_s + max(policy.grace_seconds, at_least)

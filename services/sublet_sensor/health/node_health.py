@@ -3,7 +3,7 @@
 Records are kept by UUID. A GPU whose UUID cannot be read is taken to be the one last seen at its index.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -40,7 +40,7 @@ class HealthTracker:
         self._by_uuid: dict[str, GpuHealth] = {}
         self._last_seen = {it.index: uuid for uuid, it in kept.items() if it.index is not UNSET}
         self._by_index: dict[int, GpuHealth] = {}
-        self._overruled: frozenset[str] = frozenset()
+        self.overruled: frozenset[str] = frozenset()
         self._detached: set[int] = set()
         self._wedged: set[int] = set()
 
@@ -73,9 +73,6 @@ class HealthTracker:
             record.observe(vitals, self._clocks[index].unused_seconds(now.clock), now)
         self._update_clock(index, record, now)
 
-    def overrule(self, checks: Iterable[str]) -> None:
-        self._overruled = frozenset(checks)
-
     def advance(self, now: Now) -> tuple[list[int], StartPulse | None]:
         """Let time pass. Returns the GPUs whose health or readiness has changed, and any pulse to start."""
         for index, clock in enumerate(self._clocks):
@@ -84,7 +81,7 @@ class HealthTracker:
         uuids = {clock.identity.uuid for clock in self._clocks}
         all_named = not any(uuid.startswith(NAMELESS) for uuid in uuids)
         for index, record in self._by_index.items():
-            record.overruled = self._overruled
+            record.overruled = self.overruled
             if all_named:
                 record.drop_absent_peers(uuids)
             record.tick(now)
@@ -134,7 +131,7 @@ class HealthTracker:
             self._last_seen = {at: it for at, it in self._last_seen.items() if it != uuid} | {index: uuid}
         if uuid not in self._by_uuid:
             self._by_uuid[uuid] = GpuHealth(self._rules, self._boot_id, self._kept.get(uuid), now)
-            self._by_uuid[uuid].overruled = self._overruled
+            self._by_uuid[uuid].overruled = self.overruled
         self._by_index[index] = self._by_uuid[uuid]
         return self._by_index[index]
 
