@@ -40,9 +40,8 @@ class EffectQueue:
     def apply(self, effects: list[Effect], traceparent: str | None = None) -> None:
         """Carry out effects. A lease that begins with them joins the trace given."""
         at, parts = time.time(), self._parts
-        to_kill = [
-            keeper for it in effects if isinstance(it, Kill) and (keeper := self.keeper_of(it.lease_id))
-        ]
+        keepers = (self.keeper_of(it.lease_id) for it in effects if isinstance(it, Kill))
+        to_kill = [keeper for keeper in keepers if keeper]
         for keeper in to_kill:
             keeper.send_kill()
         for keeper in to_kill:
@@ -73,10 +72,8 @@ class EffectQueue:
         if not wanted_phases and self._report_timer is None:
             self.report_all()
             return
-        if (
-            wanted_phases and "stopping" not in wanted_phases
-        ):  # one pass over the GPUs can now confirm them all
-            self._parts.sensor.tell()
+        if wanted_phases and "stopping" not in wanted_phases:
+            self._parts.sensor.tell()  # one pass over the GPUs can now confirm them all
         if self._report_timer is None:
             self._report_timer = self._loop.call_later(_REPORT_DELAY_SECONDS, self.report_all)
 

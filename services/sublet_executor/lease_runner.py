@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted
+from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned
 from sublet.host.event_loop import now
 from sublet.telemetry.tracing import Tracer
 from sublet_executor.core import lease
@@ -113,7 +113,7 @@ class LeaseRunner:
             if self._finishing:  # the scheduler has named a lease that `NodeState` has forgotten
                 return
             effect = self._finish(effect)
-        if isinstance(effect, LeaseStarted | LeaseEnded | LeaseReturned):
+        if isinstance(effect, lease.Report):
             if self._kind == "job":
                 self._parts.scheduler.report(effect)
             else:  # the scheduler needs to know only which GPUs are held
@@ -170,10 +170,8 @@ class LeaseRunner:
             for stream in ("stdout", "stderr"):
                 pipes.append(self._output.open_pipe(stream))
                 guests_ends.callback(os.close, pipes[-1])
-            self.keeper = self._parts.keepers.take()
-            self._caps = self._parts.planner.enforcement(
-                self._parts.node.leases[self._id], self.keeper.cgroup
-            )
+            self.keeper, starting = self._parts.keepers.take(), self._parts.node.leases[self._id]
+            self._caps = self._parts.planner.enforcement(starting, self.keeper.cgroup)
             self.keeper.contain(pipes, self._caps, partial(done, None), self._on_event)
 
     def open_workspace(self, done: OnReady) -> None:

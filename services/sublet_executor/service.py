@@ -171,13 +171,9 @@ class Executor:
         return Tenancy(tenants=guests, claimants=self.owners.claims.claimants(), executor_pid=os.getpid())
 
     def _on_command(self, command: LeaseCommand | UnreadableGrant, traceparent: str | None) -> None:
-        runners = self._effects.runners
-        if (
-            isinstance(command, Start)
-            and command.lease_id in runners
-            and (doubt := self.owners.look_for_claims())
-        ):
-            runners[command.lease_id].refuse(doubt)
+        to_start = self._effects.runners.get(command.lease_id) if isinstance(command, Start) else None
+        if to_start and (doubt := self.owners.look_for_claims()):
+            to_start.refuse(doubt)
         self._effects.apply(self.node.command(command, now()), traceparent)
         if isinstance(command, SetDrains):
             self._drains.changed.set()

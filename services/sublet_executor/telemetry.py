@@ -68,9 +68,8 @@ class LeaseTrace:
                 if self._stopped_at and effect.started_at:
                     name = "eviction" if effect.status == "preempted" else "stop"
                     self._span(name, self._stopped_at, at, reason=effect.reason, signal=effect.owner_signal)
-                note_outcome(
-                    effect, job_id=self._lease.grant.launch.job_id, trace_id=trace_id(self.traceparent)
-                )
+                job_id = self._lease.grant.launch.job_id
+                note_outcome(effect, job_id=job_id, trace_id=trace_id(self.traceparent))
             case LeaseReturned(handback_seconds=handback_seconds):
                 self._span("memory returned", self._ended_at or at, at, handback_seconds=handback_seconds)
 

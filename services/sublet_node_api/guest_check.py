@@ -1,7 +1,7 @@
 """Whether a connection from this machine comes from a guest."""
 
+import ipaddress
 import os
-import socket
 from contextlib import suppress
 
 from sublet.host import processes
@@ -10,14 +10,8 @@ from sublet.host import processes
 def _as_listed(host: str) -> set[bytes]:
     """The ways that /proc/net may write an address: as native 32-bit words, and IPv4 perhaps mapped into IPv6."""
     host = host.removeprefix("::ffff:")
-    forms = (
-        [(socket.AF_INET6, host)]
-        if ":" in host
-        else [(socket.AF_INET, host), (socket.AF_INET6, f"::ffff:{host}")]
-    )
-    packed = (
-        memoryview(socket.inet_pton(family, text.partition("%")[0])).cast("I") for family, text in forms
-    )
+    forms = [host] if ":" in host else [host, f"::ffff:{host}"]
+    packed = (memoryview(ipaddress.ip_address(form).packed).cast("I") for form in forms)
     return {b"".join(b"%08X" % word for word in words) for words in packed}
 
 

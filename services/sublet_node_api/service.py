@@ -68,13 +68,12 @@ class Routes:
                 reader, writer = await asyncio.open_unix_connection(sock=sock, limit=2**23)
                 try:
                     writer.write(encode(request) + b"\n")
-                    reply = request.read_reply(
-                        await reader.readuntil(), "the node's API, by restarting the node"
-                    )
+                    line = await reader.readuntil()
                 finally:
                     writer.close()
         except (OSError, asyncio.IncompleteReadError):
             raise Unreachable("the node's executor does not answer; try again in a moment") from None
+        reply = request.read_reply(line, "the node's API, by restarting the node")
         if isinstance(reply, rpc.Failure):
             raise HTTPException(status_if_denied, reply.error)
         return reply
@@ -101,9 +100,8 @@ class Routes:
     async def _from_an_owner(self, request: Request) -> bool:
         """Whether a sample counts; a guest's does not. It can only give GPUs back, so local programs need no token."""
         host, port = request.client or ("", 0)
-        has_token = bool(
-            self._token and tcp_listener.has_bearer_token(request.headers.get("authorization"), self._token)
-        )
+        authorization = request.headers.get("authorization")
+        has_token = self._token and tcp_listener.has_bearer_token(authorization, self._token)
         relayed = "x-forwarded-for" in request.headers or "forwarded" in request.headers
         if not has_token and (relayed or http.from_a_browser(request) or not tcp_listener.is_loopback(host)):
             raise http.unauthorized()

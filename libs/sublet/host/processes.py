@@ -45,6 +45,15 @@ def read(path: str, one_record: bool = False) -> bytes:
         os.close(descriptor)
 
 
+def write(path: str, text: str) -> None:
+    """Write to a file under /proc or in a cgroup. Unlike the rest, this raises `OSError` if it has gone."""
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, text.encode())
+    finally:
+        os.close(descriptor)
+
+
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
@@ -201,11 +210,7 @@ def restore_priority(pid: int) -> None:
     """Give a session's leader back its usual priority, as far as this user may. A process needs CPU time to exit."""
     try:
         os.setpriority(os.PRIO_PGRP, pid, 0)
-        descriptor = os.open(f"/proc/{pid}/autogroup", os.O_WRONLY)
-        try:
-            os.write(descriptor, b"0")
-        finally:
-            os.close(descriptor)
+        write(f"/proc/{pid}/autogroup", "0")
     except OSError:
         return
 

@@ -25,6 +25,7 @@ from sublet.contracts.layouts import Rendezvous
 from sublet.contracts.leases import (
     EndReason,
     Grant,
+    HeldLease,
     LeaseEnded,
     LeasePhase,
     LeaseReturned,
@@ -130,6 +131,10 @@ class Lease(Struct, frozen=True, kw_only=True):
     @property
     def phase_name(self) -> LeasePhase:
         return _PHASE_NAMES[type(self.phase)]
+
+    def as_held(self) -> HeldLease:
+        gpus, direct = tuple(sorted(self.held)), self.kind != "job"
+        return HeldLease(self.id, gpus, self.phase_name, direct, len(self.cores), self.rendezvous)
 
 
 class Finishing(Struct, frozen=True):
@@ -303,9 +308,8 @@ def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease
         case Stopping(cause=cause, reported=reported), Gone() if not lease.executed:
             return None, _returned(lease, None if reported else cause, now)
         case Stopping(cause=cause, reported=reported), Gone():
-            return replace(lease, phase=Returning(now.clock)), [] if reported else [
-                _outcome(lease, cause, now)
-            ]
+            lease = replace(lease, phase=Returning(now.clock))
+            return lease, [] if reported else [_outcome(lease, cause, now)]
         case Returning(gone_at, unreported), SeenClean(uuid, read_at) if read_at > gone_at:
             if held := lease.held - {uuid}:
                 return replace(lease, held=held), []
@@ -375,9 +379,8 @@ def _exit_cause(lease: Lease, exited: Exited) -> Cause:
         return Cause("failed", "could_not_start", "its first process died before the command could run", 126)
     if exited.code < 0:
         return Cause("failed", "exited", f"killed by {exited.signal_name}{exited.remark}", 128 - exited.code)
-    return Cause(
-        "failed" if exited.code else "released", "exited", f"exited with code {exited.code}", exited.code
-    )
+    status: Outcome = "failed" if exited.code else "released"
+    return Cause(status, "exited", f"exited with code {exited.code}", exited.code)
 
 
 def _slow_start(lease: Lease, rules: LeaseRules) -> Cause:

@@ -16,7 +16,6 @@ from sublet.contracts.leases import (
     Drain,
     ExecutorStatus,
     Grant,
-    HeldLease,
     Launch,
     LeaseCommand,
     OwnerSignal,
@@ -39,6 +38,7 @@ MAX_GRANT_AGE_SECONDS = 30.0
 FIRST_READING_SECONDS = 2.0
 # An event this young always evicts, however short the idle window.
 _FRESH_EVENT_SECONDS = 2.0
+_STALE = "its readings stopped"
 
 
 class NodeState:
@@ -82,13 +82,7 @@ class NodeState:
                 state = "leased" if gpu.state == "harvestable" else gpu.state
                 gpu = replace(gpu, lease_id=holders[0].id, state=state)
             if not self._fresh(uuid, now) and reading.readable:
-                gpu = replace(
-                    gpu,
-                    state="unknown",
-                    reason="its readings stopped",
-                    utilization_pct=None,
-                    idle_seconds=None,
-                )
+                gpu = replace(gpu, state="unknown", reason=_STALE, utilization_pct=None, idle_seconds=None)
             yield gpu
 
     def status(self, pid: int, now: Now) -> ExecutorStatus:
@@ -101,17 +95,7 @@ class NodeState:
             lending=self._rules.lending and not self._closing,
             renews=self._rules.renew,
             max_lease_ttl_seconds=self._rules.max_lease_ttl_seconds,
-            leases=tuple(
-                HeldLease(
-                    it.id,
-                    tuple(sorted(it.held)),
-                    it.phase_name,
-                    it.kind != "job",
-                    len(it.cores),
-                    it.rendezvous,
-                )
-                for it in self.leases.values()
-            ),
+            leases=tuple(it.as_held() for it in self.leases.values()),
             overruled=self.overruled,
             cores=self.cores,
             users=self._rules.users,
@@ -216,7 +200,7 @@ class NodeState:
         )
 
     def begin(self, grant: Grant, kind: Kind, now: Now) -> list[Effect]:
-        cores = self._free_cores()[: _cores_for(grant)] if grant.launch.ranks else ()
+        cores = self._free_cores()[: _cores_for(grant)]
         self.leases[grant.lease_id], effects = lease.begin(grant, kind, self._rules, now, cores)
         return effects
 
@@ -225,9 +209,8 @@ class NodeState:
         return tuple(core for core in range(self.cores or 0) if core not in taken)
 
     def release(self, lease_id: str, detail: str, now: Now) -> list[Effect]:
-        return self.step(
-            lease_id, Stop(Cause("released", "cancelled", detail), self._rules.stop_grace_seconds), now
-        )
+        stop = Stop(Cause("released", "cancelled", detail), self._rules.stop_grace_seconds)
+        return self.step(lease_id, stop, now)
 
     def _refusal(self, grant: Grant, now: Now) -> Cause | None:
         if grant.start_id != self._start_id:  # the executor before this one may have run it
@@ -241,7 +224,7 @@ class NodeState:
             problem = "the grant arrived too late"
         elif not grant.gpus or len(set(grant.gpus)) != len(grant.gpus):
             problem = "the grant must name each of its GPUs once"
-        elif grant.launch.ranks and _cores_for(grant) > len(self._free_cores()):
+        elif _cores_for(grant) > len(self._free_cores()):
             problem = "too few of its cores are free"
         for uuid in grant.gpus:
             problem = problem or self._unavailable(uuid, now)
@@ -290,7 +273,7 @@ class NodeState:
         effects = []
         for it in list(self.leases.values()):
             if not all(self._fresh(uuid, now) for uuid in it.grant.gpus):
-                effects += self.step(it.id, _unreadable("its readings stopped"), now)
+                effects += self.step(it.id, _unreadable(_STALE), now)
             effects += self.step(it.id, lease.Tick(), now)
         self._answered = {
             lease_id: until
@@ -322,9 +305,8 @@ class NodeState:
         if known is None or self.gpu_count != reading.gpu_count:
             effects += self._gpus_changed(reading, now)
         if reading.owner:
-            effects += self._evict(
-                {uuid}, "process", f"the owner returned to GPU {index}: {reading.owner}", now
-            )
+            detail = f"the owner returned to GPU {index}: {reading.owner}"
+            effects += self._evict({uuid}, "process", detail, now)
         if fault := reading.gpu.health.quarantine:
             cause = Cause("preempted", "quarantined", f"GPU {index} was quarantined ({fault.text})")
             guests = [it for it in self._holders({uuid}) if it.kind != "pulse"]
@@ -376,9 +358,8 @@ class NodeState:
 
     def is_met(self, claim_id: str, now: Now) -> bool:
         """Whether the claim's owner may go ahead."""
-        return not (
-            self._holders(self.claims.by_id[claim_id].selection.uuids) or self.still_held(claim_id, now)
-        )
+        uuids = self.claims.by_id[claim_id].selection.uuids
+        return not (self._holders(uuids) or self.still_held(claim_id, now))
 
     def still_held(self, claim_id: str, now: Now) -> list[str]:
         """Say what stands between a claim and its GPUs."""

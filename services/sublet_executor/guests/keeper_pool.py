@@ -41,11 +41,11 @@ _MOST_STOPS = 5
 
 # Isolated and without site-packages, a keeper starts in milliseconds and stays a few MiB.
 _PACKAGE_ROOTS = sorted({str(Path(it.__file__ or "").parents[1]) for it in (sublet, sublet_executor)})
-_KEEPER_PROGRAM = (
-    f"import sys; sys.path += {_PACKAGE_ROOTS!r}; from sublet_executor.keeper.main import main; main()"
-)
+_PROGRAM = f"import sys; sys.path += {_PACKAGE_ROOTS!r}; from sublet_executor.keeper.main import main; main()"
+_KEEPER_COMMAND = (sys.executable, "-I", "-S", "-c", _PROGRAM, protocol.VERSION)
 
 OnEvent = Callable[[lease.Event], None]
+OnDeath = Callable[["KeeperHandle"], None]
 
 
 def _signal_name(number: int) -> str:
@@ -58,13 +58,7 @@ def _signal_name(number: int) -> str:
 class KeeperHandle:
     """One keeper, and the guest that it has now."""
 
-    def __init__(
-        self,
-        node: Sequence[str],
-        cgroup: Path | None,
-        others: Sequence[Path],
-        on_death: Callable[[KeeperHandle], None],
-    ) -> None:
+    def __init__(self, command: list[str], cgroup: Path | None, on_death: OnDeath) -> None:
         self.guest_pid: int | None = None
         self.idle_since = 0.0
         self.cgroup = cgroup
@@ -80,8 +74,6 @@ class KeeperHandle:
         self._stops = 0
         self._follow_up: asyncio.TimerHandle | None = None
         self._kill_switch: int | None = None
-        arguments = ["-I", "-S", "-c", _KEEPER_PROGRAM, protocol.VERSION, *node]
-        arguments += [str(cgroup or ""), *map(str, others)]
         env = {name: value for name, value in os.environ.items() if name.startswith(("LC_", "LANG", "LD_"))}
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
@@ -91,7 +83,7 @@ class KeeperHandle:
                 self._kill_switch = os.open(cgroup / "cgroup.kill", os.O_WRONLY)
                 on_failure.callback(os.close, self._kill_switch)
             streams = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
-            self.pid = os.posix_spawn(sys.executable, [sys.executable, *arguments], env, file_actions=streams)
+            self.pid = os.posix_spawn(command[0], command, env, file_actions=streams)
             on_failure.pop_all()
         self._link = LineSocket(ours, self._on_keeper_line, lambda: on_death(self))
 
@@ -236,21 +228,18 @@ class KeeperHandle:
         if self._gate:  # what came through the gate happened first
             self._gate.catch_up()
         word, _, code = line.partition(b" ")
-        memory = format_size(self._limits.memory_bytes)
+        memory_cap = f"memory cap of {format_size(self._limits.memory_bytes)} (--mem)"
         if word == protocol.EXITED:
             number, self._reaped = -int(code), True
             # The keeper kills what the command left behind.
             if self._killed_at is None and not self._in_grace:
                 self._killed_at = time.monotonic()
             maybe_capped = number == signal.SIGKILL and self._limits.memory_bytes
-            remark = f", as happens at its memory cap of {memory} (--mem)" if maybe_capped else ""
+            remark = f", as happens at its {memory_cap}" if maybe_capped else ""
             self._emit(lease.Exited(-number, _signal_name(number) if number > 0 else "", remark))
-        elif word == protocol.OVER and code == b"memory":
-            self._stop("failed", "over_limit", f"it passed its memory cap of {memory} (--mem)", 137)
         elif word == protocol.OVER:
-            self._stop(
-                "failed", "over_limit", f"it passed its cap of {self._limits.processes} processes", 137
-            )
+            cap = memory_cap if code == b"memory" else f"cap of {self._limits.processes} processes"
+            self._stop("failed", "over_limit", f"it passed its {cap}", 137)
         elif word == protocol.STALLED:
             self._stop("preempted", "executor_stalled", "the node's executor stopped answering")
         else:
@@ -263,7 +252,7 @@ class KeeperPool:
     def __init__(self, node_dir: str, gpus: str, cgroup: Path | None, other_cgroups: Sequence[Path]) -> None:
         # If a keeper is killed, its guest's processes come here rather than to init.
         processes.become_subreaper()
-        self._node = markers.key(node_dir), node_dir, gpus
+        self._command = [*_KEEPER_COMMAND, markers.key(node_dir), node_dir, gpus]
         self._cgroup = cgroup
         self._other_cgroups = other_cgroups
         self._numbers = itertools.count()
@@ -278,8 +267,8 @@ class KeeperPool:
         if self._idle:
             return self._idle.pop()
         cgroup = self._cgroup / f"guest-{next(self._numbers)}" if self._cgroup else None
-        others = [folder / cgroup.name for folder in self._other_cgroups] if cgroup else []
-        self._all.append(KeeperHandle(self._node, cgroup, others, self._on_death))
+        others = [str(folder / cgroup.name) for folder in self._other_cgroups] if cgroup else []
+        self._all.append(KeeperHandle([*self._command, str(cgroup or ""), *others], cgroup, self._on_death))
         return self._all[-1]
 
     def give_back(self, keeper: KeeperHandle) -> None:

@@ -76,9 +76,8 @@ class LaunchPlanner:
     ) -> LaunchPlan:
         """Make a lease's plan. A pulse is Sublet's own code, and runs as the node does."""
         launch, pulse = lease.grant.launch, lease.kind == "pulse"
-        runtime = (
-            ProcessRuntime() if pulse else next(it for it in self._accounts.runtimes if it.accepts(launch))
-        )
+        runtimes = [ProcessRuntime()] if pulse else self._accounts.runtimes
+        runtime = next(it for it in runtimes if it.accepts(launch))
         account = None if pulse else self._accounts.account_of(launch.user)
         allowlist = None if pulse else self._config.guests.allow_commands
         visible = self._device_names(lease, runtime)

@@ -62,10 +62,8 @@ def _delegate(cgroup: Path) -> set[str]:
     with suppress(OSError):
         if wanted - _words(above / "cgroup.subtree_control"):
             members = list(map(int, _words(above / "cgroup.procs")))
-            if any(
-                os.getppid() not in (pid, *processes.ancestors(pid)) and processes.exists(pid)
-                for pid in members
-            ):
+            strangers = (pid for pid in members if os.getppid() not in (pid, *processes.ancestors(pid)))
+            if any(map(processes.exists, strangers)):
                 return set()  # shared with processes that are not Sublet's
             (above / cgroups.SERVICES).mkdir(exist_ok=True)
             for pid in members:
@@ -113,11 +111,8 @@ class ResourceLimits:
         each = self.per_gpu(gpu_count)
         # Ranks are pinned to cores of their own instead.
         cpus = 0 if launch.ranks else min(filter(None, (launch.cpus, each.cpus * gpus)), default=0)
-        return LeaseLimits(
-            cpus,
-            min(filter(None, (launch.memory_bytes, each.memory_bytes * gpus)), default=0),
-            each.processes,
-        )
+        memory_bytes = min(filter(None, (launch.memory_bytes, each.memory_bytes * gpus)), default=0)
+        return LeaseLimits(cpus, memory_bytes, each.processes)
 
     def enforce(self, limits: LeaseLimits, cgroup: Path | None, first_gpu: int) -> Enforcement:
         quota = limits.cpus and max(int(limits.cpus * _PERIOD_MICROSECONDS), 1000)

@@ -41,21 +41,13 @@ def node_failed(doing: str, error: OSError) -> CannotRun:
     return CannotRun(f"the node cannot {doing}: {error}", "refused" if temporary else "could_not_start")
 
 
-def write(path: str, text: str) -> None:
-    descriptor = os.open(path, os.O_WRONLY)
-    try:
-        os.write(descriptor, text.encode())
-    finally:
-        os.close(descriptor)
-
-
 def _lower_priority() -> None:
     """Put the owner first for the CPU, for the disk, and when memory runs out."""
     os.nice(max(_NICE - os.nice(0), 0))
     # With autogroups, a new session competes as one process, whatever the niceness inside it.
     for path, value in (("/proc/self/autogroup", _NICE), ("/proc/self/oom_score_adj", 1000)):
         with contextlib.suppress(OSError):
-            write(path, str(value))
+            processes.write(path, str(value))
     if _IOPRIO_SET:
         processes.libc().syscall(_IOPRIO_SET, 1, 0, _LOWEST_BEST_EFFORT)
 
@@ -63,10 +55,10 @@ def _lower_priority() -> None:
 def _confine(plan: LaunchPlan) -> None:
     for path, value in plan["cgroup_writes"]:
         try:
-            write(path, value)
+            processes.write(path, value)
         except FileNotFoundError:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            write(path, value)
+            processes.write(path, value)
     if plan["cores"]:
         os.sched_setaffinity(0, plan["cores"])
     if plan["low_priority"]:
@@ -95,12 +87,8 @@ def _allowed(program: str, patterns: list[str], variables: list[str]) -> str:
 
 def execute(plan: LaunchPlan) -> None:
     """Confine this process and execute the plan's command. Returns only by raising `CannotRun`."""
-    command, env, allowlist, runtime = (
-        plan["command"],
-        plan["env"],
-        plan["allowlist"],
-        RUNTIMES[plan["runtime"]],
-    )
+    command, env, allowlist = plan["command"], plan["env"], plan["allowlist"]
+    runtime = RUNTIMES[plan["runtime"]]
     try:
         _confine(plan)
     except OSError as error:

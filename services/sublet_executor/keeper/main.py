@@ -46,7 +46,7 @@ def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
                 _signal.signal(number, _signal.SIG_DFL)
             os.setsid()
             if cgroup:
-                exec_guest.write(f"{cgroup}/cgroup.procs", "0")
+                processes.write(f"{cgroup}/cgroup.procs", "0")
             for source, target in ((os.open(os.devnull, os.O_RDONLY), 0), (stdout, 1), (stderr, 2)):
                 os.dup2(source, target)
         except OSError as error:
@@ -78,19 +78,10 @@ def _exceeded_cap(memory_bytes: int, most_processes: int) -> bytes | None:
 
 
 class Keeper:
-    def __init__(
-        self,
-        executor: socket.socket,
-        node_key: str,
-        node_dir: str,
-        gpus: str,
-        cgroup: str,
-        *other_cgroups: str,
-    ) -> None:
-        self._other_cgroups = other_cgroups
+    def __init__(self, executor: socket.socket, marker: markers.Marker, cgroup: str) -> None:
         self._executor = executor
         self._cgroup = cgroup
-        self._marker = markers.for_guests(node_key, node_dir, gpus)
+        self._marker = marker
         self._main_pid: int | None = None
         self._caps = (0, 0)
         self._in_grace = False
@@ -117,9 +108,6 @@ class Keeper:
                     self._reap_and_kill()
             else:
                 self._send_lines()
-        for folder in filter(None, (self._cgroup, *self._other_cgroups)):
-            with contextlib.suppress(OSError):
-                os.rmdir(folder)
 
     def _listen(self) -> None:
         try:
@@ -213,11 +201,8 @@ class Keeper:
 
     def _sweep(self, interval_seconds: float) -> None:
         if self._cgroup:
-            with (
-                contextlib.suppress(OSError),
-                open(f"{self._cgroup}/cgroup.kill", "wb", buffering=0) as switch,
-            ):
-                switch.write(b"1")
+            with contextlib.suppress(OSError):
+                processes.write(f"{self._cgroup}/cgroup.kill", "1")
         processes.signal_descendants(os.getpid(), signal.SIGKILL)
         self._sweep_at = time.monotonic() + interval_seconds
         self._sweep_seconds = min(interval_seconds * 1.2, _SLOWEST_SWEEP_SECONDS)
@@ -242,4 +227,8 @@ def main() -> None:
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()
-    Keeper(executor, *sys.argv[2:]).run()
+    node_key, node_dir, gpus, *cgroups = sys.argv[2:]
+    Keeper(executor, markers.for_guests(node_key, node_dir, gpus), cgroups[0]).run()
+    for folder in filter(None, cgroups):
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)

@@ -110,15 +110,11 @@ def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
                 if (greeting := peer.recv(64)).startswith(theirs):
                     waiting[int(greeting[_SECRET_BYTES:])] = peer
         for node in list(waiting):
-            with (
-                contextlib.suppress(OSError),
-                open(
-                    os.open(f"{mpi['folder']}/sublet-lease-{node}", os.O_RDONLY | os.O_NOFOLLOW), "rb"
-                ) as asked,
-                waiting.pop(node) as peer,
-            ):
-                left -= 1
-                peer.sendall(ours + asked.read())
+            with contextlib.suppress(OSError):
+                descriptor = os.open(f"{mpi['folder']}/sublet-lease-{node}", os.O_RDONLY | os.O_NOFOLLOW)
+                with open(descriptor, "rb") as asked, waiting.pop(node) as peer:
+                    left -= 1
+                    peer.sendall(ours + asked.read())
     server.close()
     os._exit(_code(os.waitpid(mpirun, 0)[1]))
 

@@ -10,7 +10,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -158,9 +158,7 @@ class ClaimTable:
             self._ignored.discard(claim_id)
             self.holders[claim_id] = holder
             self._apply(self._node.claim(claim_id, self._who(holder), holder.request.view, now(), holder.pid))
-            self._log_and_save_later(
-                "claim taken", {"claim_id": claim_id, "uid": holder.uid, "pid": holder.pid}
-            )
+            self._log_and_save_later("claim taken", claim_id=claim_id, uid=holder.uid, pid=holder.pid)
 
     def ignore(self, claim_id: str) -> None:
         if claim_id not in self.holders:
@@ -172,7 +170,7 @@ class ClaimTable:
         self._node.claims.end(claim_id, now().clock)
         self._remove_file(claim_id)
         self._notify()
-        self._log_and_save_later("claim ended", {"claim_id": claim_id})
+        self._log_and_save_later("claim ended", claim_id=claim_id)
 
     def is_held(self, claim_id: str) -> bool:
         """Whether anything other than a connection shows that the claim is held. Raises `OSError` if unsure."""
@@ -267,7 +265,7 @@ class ClaimTable:
         if os.path.lexists(path := claim_writer.path_of(self._node_dir, claim_id)):
             in_thread(partial(os.unlink, path)).add_done_callback(asyncio.Future.exception)
 
-    def _log_and_save_later(self, message: str, fields: Mapping[str, object]) -> None:
+    def _log_and_save_later(self, message: str, **fields: object) -> None:
         def note() -> None:
             log.info(message, extra=fields)
             self._changed.set()

@@ -224,10 +224,9 @@ class Owners:
         connected = set()
         for peer in [peer for peer in self._peers if peer.claim_ids and not peer.link.peer_has_left()]:
             with suppress(OSError):
-                if not (peer in self._waiting or peer.offered) and all(
-                    map(self._needs_no_connection, peer.claim_ids)
-                ):
-                    self._cut_off(peer)
+                in_force = peer.claim_ids & self.claims.holders.keys()
+                if not (peer in self._waiting or peer.offered) and all(map(self.claims.is_marked, in_force)):
+                    self._cut_off(peer)  # the markers hold its claims
             connected |= peer.claim_ids
         for claim_id in self.claims.holders.keys() - connected:
             try:
@@ -236,9 +235,6 @@ class Owners:
                 continue
             if released:
                 self.claims.end(claim_id)
-
-    def _needs_no_connection(self, claim_id: str) -> bool:
-        return claim_id not in self.claims.holders or self.claims.is_marked(claim_id)
 
     def _on_claim(self, peer: _Peer, request: TakeClaim) -> None:
         known = self.claims.holders.get(request.id)

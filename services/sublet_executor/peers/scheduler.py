@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -67,13 +66,12 @@ class SchedulerLink:
         self._unrecorded = unrecorded
         self._handlers = handlers
         self._trouble, self._trouble_until, self._trouble_seconds = "", 0.0, _FIRST_TROUBLE_SECONDS
-        self._unsent: deque[LeaseEvent] = deque()
+        self._unsent = asyncio.Queue[LeaseEvent]()
         # The outputs that are not yet all stored, by lease, each with its subject.
         self._outputs: dict[str, tuple[str, Output]] = {}
         # The GPUs of each training sample that is not yet announced. An empty tuple means every GPU.
         self._samples: set[tuple[int | str, ...]] = set()
         self._sample_due = asyncio.Event()
-        self._events_due = asyncio.Event()
         self._status_due = asyncio.Event()
         self._output_due = asyncio.Event()
 
@@ -100,10 +98,8 @@ class SchedulerLink:
         """Ask for no grants for a while, so that the node's trouble, such as a full disk, draws no job straight back."""
         if time.monotonic() >= self._trouble_until:
             log.warning("cannot start a guest", extra={"error": why})
-            self._trouble, self._trouble_until = (
-                why[:MAX_TEXT_CHARACTERS],
-                time.monotonic() + self._trouble_seconds,
-            )
+            self._trouble = why[:MAX_TEXT_CHARACTERS]
+            self._trouble_until = time.monotonic() + self._trouble_seconds
             asyncio.get_running_loop().call_later(self._trouble_seconds + 0.1, self.status_soon)
             self._trouble_seconds = min(2 * self._trouble_seconds, _MOST_TROUBLE_SECONDS)
             self.status_soon()
@@ -139,14 +135,13 @@ class SchedulerLink:
             )
         finally:
             self.bus = None
-            self._unsent.clear()
+            self._unsent = asyncio.Queue()
             self._samples.clear()
             self._sample_due.clear()
 
     def _send(self, event: LeaseEvent) -> None:
         if self.bus:
-            self._unsent.append(event)
-            self._events_due.set()
+            self._unsent.put_nowait(event)
 
     def _on_command(self, message: Incoming) -> None:
         try:
@@ -203,12 +198,8 @@ class SchedulerLink:
             await pause(self._status_due, seconds)
 
     async def _send_events(self, bus: Bus) -> None:
-        subject = subjects.lease_event(self._node)
         while True:
-            await self._events_due.wait()
-            self._events_due.clear()
-            while self._unsent:
-                await bus.publish(subject, encode(self._unsent.popleft()))
+            await bus.publish(subjects.lease_event(self._node), encode(await self._unsent.get()))
 
     async def _store_output(self, bus: Bus) -> None:
         """Store one chunk of each guest in turn, so that a flood does not hold up the others."""
