@@ -186,7 +186,7 @@ def test_an_allowed_script_does_not_find_its_interpreter_on_the_jobs_path(up, tm
 def test_a_guest_that_is_about_to_be_killed_gets_the_cpu_to_die_with():
     need_root()
     with subprocess.Popen(["sleep", "99"], start_new_session=True, preexec_fn=lambda: os.nice(10)) as process:
-        processes.hurry(process.pid)
+        processes.restore_priority(process.pid)
         niceness = os.getpriority(os.PRIO_PROCESS, process.pid)
         process.kill()
     assert niceness == 0
