@@ -28,8 +28,13 @@ class EffectQueue:
         self.got_busy = asyncio.Event()
         self._parts = parts
         self._loop = asyncio.get_running_loop()
-        self._answer_due = False
+        # Nobody is answered before `start`, since building the other parts can still fail.
+        self._answer_due = True
         self._report_timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        """Call this once all parts exist."""
+        self._loop.call_soon(self._answer)
 
     def keeper_of(self, lease_id: str) -> KeeperHandle | None:
         return self.runners[lease_id].keeper if lease_id in self.runners else None

@@ -103,6 +103,7 @@ class Executor:
         self._control = ControlSocket(folder, node, self.accounts, apply, announce, self._tenancy)
         self.sources: Mapping[Kind, LeaseSource]
         self.sources = {"job": self.scheduler, "direct": self._control, "pulse": self.sensor}
+        self._effects.start()
 
     async def keep_time(self) -> None:
         while True:

@@ -6,6 +6,7 @@ keeps no service from starting or from dying, and a deleted log comes back.
 
 import fcntl
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,14 +14,22 @@ _PIPE_BYTES = 2**18
 _LOG_BYTES = 16 * 2**20
 
 
-def copy(pipe: int, log: Path) -> None:
-    """Copy from the pipe until its writers have gone, and close it. What the disk refuses is dropped."""
+def copy(pipe: int, log: Path | None, read: Callable[[bytes], None] | None) -> None:
+    """Copy from the pipe to the log, or else to standard error, until its writers have gone.
+
+    `read` is shown each piece first. What the disk refuses is dropped.
+    """
     with suppress(OSError):
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     with open(pipe, "rb", buffering=0) as lines:
         while data := lines.read(_PIPE_BYTES):
+            if read:
+                read(data)
             with suppress(OSError):
-                append(log, data)
+                if log:
+                    append(log, data)
+                else:
+                    os.write(2, data)
 
 
 def append(log: Path, data: bytes) -> None:

@@ -56,6 +56,8 @@ class Child(ABC):
         self.restarts = 0
         self.metrics_url: str | None = None
         self.version: str | None = None
+        # If set, it is called from a thread with each piece of the process's log.
+        self.read_log: Callable[[bytes], None] | None = None
         self._log_copy: asyncio.Future[None] | None = None
 
     @abstractmethod
@@ -67,10 +69,10 @@ class Child(ABC):
         processes.libc()  # loaded here, since the forked child may have no descriptor left to do it with
         with ExitStack() as pipe_ends:
             writer, inherited = None, []
-            if self.log:
+            if self.log or self.read_log:
                 reader, writer = os.pipe()
                 pipe_ends.callback(os.close, writer)
-                self._log_copy = in_thread(partial(log_files.copy, reader, self.log))
+                self._log_copy = in_thread(partial(log_files.copy, reader, self.log, self.read_log))
                 inherited = [reader] if self.holds_log_reader else []
             # A session of its own keeps Ctrl-C from the child, so that the supervisor chooses the order of stopping.
             self.process = await asyncio.create_subprocess_exec(

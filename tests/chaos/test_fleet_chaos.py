@@ -1,5 +1,6 @@
 """A whole fleet on a network of its own, judged from what its guests recorded. `make chaos` is the long form."""
 
+import json
 import os
 import random
 import resource
@@ -96,18 +97,23 @@ class Site:
             lost = dice.choice(sorted(self.folder_of(host).rglob("*")))
             shutil.rmtree(lost, ignore_errors=True) if lost.is_dir() else lost.unlink(missing_ok=True)
             time.sleep(seconds)
-            if host in BROKERS:  # as docs/recovery.md says, and one at a time
-                self.fleet.stop(host)
-                self.boot(host, "--accept-loss")
-                until(lambda: self.fleet.pid(host, "nats"))
-                until(
-                    lambda: list(self.folder_of(host).glob("jetstream/*/streams/JOURNAL/msgs/*.blk")),
-                    seconds=90,
-                )
-                time.sleep(_CATCH_UP_SECONDS)
         else:
             with suppress(ProcessLookupError):  # it may be ending by itself
                 self._hurt(pid, kind, seconds, dice)
+        if host in BROKERS and (kind == "lost file" or self._refuses_its_store(host)):
+            self._copy_from_the_others(host)
+
+    def _refuses_its_store(self, broker):
+        time.sleep(0.5)
+        return bool(json.loads((self.folder_of(broker) / "stored.json").read_text()).get("damaged"))
+
+    def _copy_from_the_others(self, broker):
+        """As docs/recovery.md says, and one at a time."""
+        self.fleet.stop(broker)
+        self.boot(broker, "--accept-loss")
+        until(lambda: self.fleet.pid(broker, "nats"))
+        until(lambda: list(self.folder_of(broker).glob("jetstream/*/streams/JOURNAL/msgs/*.blk")), seconds=90)
+        time.sleep(_CATCH_UP_SECONDS)
 
     def _hurt(self, pid, kind, seconds, dice):
         if kind == "few descriptors":

@@ -1,13 +1,22 @@
 """Promise 4 when the broker's files are damaged or its disk fills. CI runs some of this on a current nats-server too."""
 
+import asyncio
 import json
 import os
+import resource
+import signal
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import sublet
 from sublet.auth.credentials import from_url
-from sublet.bus.connection import Bus
+from sublet.bus.connection import Bus, Refused
+from sublet.bus.reconnect import connected
+from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, Streams
+from sublet_admin.fleet_folder import FleetFolder
 from tests.support.cluster import alive, until
 from tests.support.store import (
     RECORD,
@@ -242,6 +251,54 @@ def test_one_damaged_broker_of_three_stays_out_until_it_may_copy_from_the_others
     until(lambda: list(store.glob("jetstream.damaged-*")))
     until(lambda: any(b"true" in it.read_bytes() for it in blocks(store, "SUBMISSIONS")), seconds=90)
     assert first in states(site.client())
+
+
+async def test_a_broker_of_three_that_skips_a_message_is_kept_out(fleet):
+    site = fleet(brokers=3)
+    for name in site.brokers:
+        site.start_broker(name, "--store", f"{name}-store")
+    hub = FleetFolder(site.folder / "fleet").hub
+    elsewhere = replace(hub, urls=hub.urls[1:])
+
+    def eventually(act):
+        async def once():
+            with suppress(Refused):  # while the brokers find each other
+                async with connected(elsewhere, "test") as bus:
+                    await act(bus)
+                return True
+            return False
+
+        return asyncio.to_thread(until, lambda: asyncio.run(once()), seconds=90)
+
+    def write(bus):
+        return bus.store(JOURNAL_SUBJECT, b"a change")
+
+    def open_files():
+        folder = Path(f"/proc/{site.pid('b1', 'nats')}/fd")
+        return " ".join(os.path.realpath(it) for it in folder.glob("*"))
+
+    async def open_the_raft_log(bus):
+        await Streams(bus).drop_subject(JOURNAL, "no.such.subject")
+        logs = store.glob("jetstream/system/_js_/S-R3F-*/msgs/*.blk")
+        (raft_log,) = [it.parent for it in logs if b"a change" in it.read_bytes()]
+        if str(raft_log) not in open_files():
+            raise sublet.Unreachable("not yet")
+
+    store = site.folder / "b1-store"
+    await eventually(lambda bus: Streams(bus).ensure(JOURNAL))
+    await eventually(write)
+    until(lambda: any(block.stat().st_size for block in blocks(store, "JOURNAL")))
+    # After a restart, the server has to open the journal's block to store the next message.
+    os.kill(killed := site.pid("b1", "nats"), signal.SIGKILL)
+    until(lambda: site.pid("b1", "nats") not in (None, killed))
+    await eventually(open_the_raft_log)
+    resource.prlimit(starved := site.pid("b1", "nats"), resource.RLIMIT_NOFILE, (3, 3))
+    await eventually(write)
+    until(lambda: "streams/JOURNAL is damaged" in (site.folder / "b1.log").read_text())
+    assert (alive(starved), site.pid("b1", "nats")) == (False, None)
+    site.stop("b1")
+    site.start_broker("b1", "--store", store)
+    assert site.roles["b1"].wait(40) == 1
 
 
 async def test_a_full_disk_wedges_no_stream(disk, used):

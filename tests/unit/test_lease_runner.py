@@ -99,6 +99,7 @@ class Rig:
         self.node = NodeState(rules, "boot", DEV, now())
         self.node.lend_cores(4)
         self.effects = effect_queue.EffectQueue(self)
+        self.effects.start()
         self.read_gpus()
         self.accounts = SimpleNamespace(account_of=lambda user: None)
         self.keepers = SimpleNamespace(

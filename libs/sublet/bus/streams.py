@@ -163,8 +163,8 @@ async def _ask_repeatedly(bus: Bus, ask: Callable[[], Awaitable[_T]]) -> _T:
         raise TimeoutError
     finally:
         for spare in tries:
-            if not spare.cancel():
-                spare.exception()
+            spare.cancel()
+            spare.add_done_callback(lambda it: it.cancelled() or it.exception())  # it may fail all the same
 
 
 class Streams:

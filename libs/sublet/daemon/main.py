@@ -123,6 +123,9 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
         _tell_supervisor(error=str(error))
         sys.exit(EXIT_FOR_GOOD)
     except Exception as error:
+        # Without descriptors, closing the loop fails too, and that error hides the first.
+        if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
+            error = error.__context__
         if isinstance(error, OSError) and error.errno in _HOST_FAULTS:
             log.error("cannot go on", extra={"error": str(error)})
             _tell_supervisor(error=f"the {name} cannot go on: {error}")

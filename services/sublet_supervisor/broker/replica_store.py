@@ -5,12 +5,13 @@ left. It does copy everything into an empty store. So a damaged store is refused
 """
 
 import asyncio
+import re
 import time
 from functools import partial
 from pathlib import Path
 
 from sublet.bus.connection import Bus
-from sublet.bus.streams import JOURNAL, SUBMISSIONS
+from sublet.bus.streams import JOURNAL, POLICY, ROSTER, SUBMISSIONS
 from sublet.errors import SubletError
 from sublet.host.event_loop import in_thread
 from sublet_supervisor.broker.single_store import CHECKS_TO_CONFIRM, RECHECK_SECONDS, marks_file
@@ -18,6 +19,10 @@ from sublet_supervisor.broker.store_check import Marks
 from sublet_supervisor.broker.store_files import StoreFiles
 from sublet_supervisor.supervisor import say
 from sublet_supervisor.write_failures import WriteFailures
+
+# A server that fails to store a message goes on without it, and says so only in its log. Its copy then differs from
+# the others for good. A full disk is the exception: the server stops storing, and replays the message after a restart.
+_SKIPPED_MESSAGE = re.compile(rb"failed to store a msg on stream '\w+ > (\w+)': (?!.*no space left)")
 
 
 class ReplicaStore:
@@ -38,6 +43,7 @@ class ReplicaStore:
             return
         cause = f"{self._data / min(damaged)} is damaged"
         if not accept_loss:
+            await self._marks_file.save(self._marks)
             raise SubletError(
                 f"{cause}; while the other two brokers are sound, run this again with --accept-loss, "
                 "and it copies everything from them"
@@ -57,9 +63,20 @@ class ReplicaStore:
             if not (damaged := await in_thread(partial(self._files.broken, (JOURNAL, SUBMISSIONS)))):
                 return None
             await asyncio.sleep(RECHECK_SECONDS)
-        names = {str((self._files.root / it).relative_to(self._data)) for it in damaged}
-        self._marks = Marks(damaged=frozenset(names))
-        return self._data / min(names)
+        self._mark_damaged(damaged)
+        return self._files.root / min(damaged)
+
+    def note_skipped_message(self, log: bytes) -> bool:
+        """If this piece of the server's log says that it skipped a message, mark the store as damaged."""
+        streams = {it.decode() for it in _SKIPPED_MESSAGE.findall(log)} & {
+            JOURNAL,
+            SUBMISSIONS,
+            POLICY,
+            ROSTER,
+        }
+        if streams:
+            self._mark_damaged(streams)
+        return bool(streams)
 
     async def before_stop(self, bus: Bus) -> None:
         await self.find_damage(bus)
@@ -68,6 +85,10 @@ class ReplicaStore:
         self._marks = Marks(sizes=await in_thread(self._sizes), damaged=self._marks.damaged)
         with WriteFailures().reported():
             await self._marks_file.save(self._marks)
+
+    def _mark_damaged(self, names: set[str]) -> None:
+        paths = (self._files.root / name for name in names)
+        self._marks = Marks(damaged=frozenset(str(path.relative_to(self._data)) for path in paths))
 
     def _sizes(self) -> dict[str, int]:
         files = (path for path in self._data.rglob("*") if path.is_file())

@@ -59,6 +59,8 @@ class Broker(Child):
         self._stopping = asyncio.Lock()
         self._writing = threading.Lock()
         self._write_failures = WriteFailures()
+        if isinstance(self._store, ReplicaStore):
+            self.read_log = partial(self._kill_if_diverged, self._store)
 
     @property
     def hub(self) -> Credentials:
@@ -73,6 +75,7 @@ class Broker(Child):
         if isinstance(self._store, SingleStore):
             await self._check(self._store)
         else:
+            await self.log_written()
             await self._store.check(self.accept_loss)
         await self._store.before_start()
         port = await self._listen(await in_thread(self._write_config), self.settings.port)
@@ -135,6 +138,11 @@ class Broker(Child):
         for _ in range(2):
             self.signal(signal.SIGHUP)
             await asyncio.sleep(0.3)
+
+    def _kill_if_diverged(self, store: ReplicaStore, log: bytes) -> None:
+        """If a replica that has skipped a message were elected, the others would drop their copies for its own."""
+        if store.note_skipped_message(log):
+            self.signal(signal.SIGKILL)
 
     async def _why_restart(self, bus: Bus) -> str | None:
         if not await self._is_storing(bus):
