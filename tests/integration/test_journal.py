@@ -83,9 +83,10 @@ async def test_a_standby_waits_while_the_leader_lives_and_not_once_it_has_steppe
     standby, store = Leader("standby", asyncio.Event()), RecordStore(hub, "standby")
     store.heartbeat_seconds, store.term_seconds = 0.01, 3600
     await standby.wait_for_doubt(store)
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(standby.wait_for_turn(store), 0.1)
+    waiting = asyncio.create_task(standby.wait_for_turn(store))
+    assert (await asyncio.wait([waiting], timeout=0.1))[1] == {waiting}
     await leader.step_down()
+    assert not await waiting  # the stream has changed, so it must be read again
     await standby.wait_for_doubt(store)
     assert await standby.wait_for_turn(store)
 
