@@ -202,7 +202,7 @@ def test_a_misspelt_variable_is_an_error(monkeypatch):
 @pytest.mark.parametrize(("simulate", "flag", "window"), [(None, None, 300), (4, None, 2), (4, "1m", 60)])
 def test_only_simulated_gpus_get_the_short_idle_window(simulate, flag, window):
     assert (
-        up.settle(None, None, simulate=simulate, observe=False, idle_window=flag).harvest.idle_window
+        up.load_config(None, None, simulate=simulate, observe=False, idle_window=flag).harvest.idle_window
         == window
     )
 
