@@ -220,15 +220,18 @@ def main() -> None:
     processes.stop_with_parent(signal.SIGCONT)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    executor = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A batch process that wakes takes the CPU from nobody. So the first guest to die, and its keeper, do not
     # delay the killing of the others, and a guest, which inherits this, interrupts no owner.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()
     node_key, node_dir, gpus, *cgroups = sys.argv[2:]
-    Keeper(executor, markers.for_guests(node_key, node_dir, gpus), cgroups[0]).run()
+    try:
+        executor = socket.socket(fileno=os.dup(0))
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        Keeper(executor, markers.for_guests(node_key, node_dir, gpus), cgroups[0]).run()
+    except OSError as error:  # the executor sees the keeper die, and kills any guest that it had
+        sys.exit(f"a keeper cannot go on: {error}")
     for folder in filter(None, cgroups):
         with contextlib.suppress(OSError):
             os.rmdir(folder)
