@@ -6,10 +6,12 @@
 import mmap
 import os
 import random
+import re
 import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,13 @@ def library(tmp_path_factory):
     return built
 
 
+def assert_only_injected_errors_crash(cluster):
+    """Python itself can meet an injected error, and print it. Any other traceback is a bug."""
+    logs = (log.read_text() for log in cluster.folder.glob("**/*.log"))
+    entries = [it for log in logs for it in re.split(r"\n(?=\{)", log) if "Traceback" in it]
+    assert [it for it in entries if not re.search(r"OSError: \[Errno (5|24|28)\]", it)] == []
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.slow
 def test_the_promises_hold_while_calls_fail(tmp_path, library, up, seed):
@@ -46,6 +55,7 @@ def test_the_promises_hold_while_calls_fail(tmp_path, library, up, seed):
         stop_grace=0.2,
         env=env | {"SUBLET_NODE_CONTAINMENT": ("auto", "subreaper")[seed % 2]},
     )
+    cluster.assert_no_traceback = partial(assert_only_injected_errors_crash, cluster)
     gpus, calm, dice = cluster.client.gpus(), threading.Event(), random.Random(seed)
     records, acknowledged = Records(tmp_path / "records", gpus), []
 

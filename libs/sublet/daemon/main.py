@@ -123,8 +123,8 @@ def run(name: str, serve: Callable[[Context], Coroutine[Any, Any, None]]) -> Non
         _tell_supervisor(error=str(error))
         sys.exit(EXIT_FOR_GOOD)
     except Exception as error:
-        # Without descriptors, closing the loop fails too, and that error hides the first.
-        if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError):
+        # Without descriptors, the loop also fails to run and to close, and those errors hide the first.
+        while isinstance(error, RuntimeError) and isinstance(error.__context__, RuntimeError | OSError):
             error = error.__context__
         if isinstance(error, OSError) and error.errno in _HOST_FAULTS:
             log.error("cannot go on", extra={"error": str(error)})
