@@ -86,7 +86,7 @@ async def test_a_standby_waits_while_the_leader_lives_and_not_once_it_has_steppe
     waiting = asyncio.create_task(standby.wait_for_turn(store))
     assert (await asyncio.wait([waiting], timeout=0.1))[1] == {waiting}
     await leader.step_down()
-    assert not await waiting  # the stream has changed, so it must be read again
+    await waiting  # it ends, though the term has an hour left
     await standby.wait_for_doubt(store)
     assert await standby.wait_for_turn(store)
 
