@@ -31,6 +31,7 @@ JOBS, FAULTS, SEED = (
 )
 BROKERS, SCHEDULERS, NODES = ("b1", "b2", "b3"), ("s1", "s2"), ("n1", "n2", "n3", "n4")
 _CATCH_UP_SECONDS = 5
+_STALL_SECONDS = 180
 KINDS = ("kill", "freeze", "partition", "restart", "full disk", "lost file", "few descriptors")
 
 
@@ -183,8 +184,14 @@ def test_a_seeded_run_of_faults_breaks_no_promise(site):
         work = [threads.submit(job, random.Random(SEED + n)) for n, job in enumerate((submit, *owners))]
         work.append(threads.submit(look))
         try:
-            busy = {}
+            busy, ended, ended_at = {}, 0, time.monotonic()
             for number in range(FAULTS):
+                if len(outcomes_seen) > ended:
+                    ended, ended_at = len(outcomes_seen), time.monotonic()
+                assert time.monotonic() - ended_at < _STALL_SECONDS, "jobs have stopped ending"
+                for job in work:
+                    if job.done():
+                        job.result()  # raises now what would otherwise be seen only at the end
                 hosts = (BROKERS, NODES, SCHEDULERS, NODES)[number % 4]
                 host = dice.choice(hosts)
                 # A scheduler keeps no files. Each kind comes once before any comes twice.
