@@ -18,6 +18,8 @@ class BrokerInfo(NamedTuple):
     syncs_each_write: bool
     # How far its clock is ahead of this host's.
     clock_skew_seconds: float
+    # Whether it leads its cluster, or the leader hears from it. A lone broker always counts as heard.
+    heard: bool = True
 
 
 async def survey(bus: Bus, seconds: float = 1.0) -> list[BrokerInfo]:
@@ -27,11 +29,20 @@ async def survey(bus: Bus, seconds: float = 1.0) -> list[BrokerInfo]:
     )
     # From 2.14 on, a failed write stops only its own stream, and shows only here.
     failed = {json.loads(it)["server"]["name"] for it in health if b"write error" in it}
-    for answer in answers:
-        facts = json.loads(answer)["data"]
+    brokers = [json.loads(answer)["data"] for answer in answers]
+    heard = set()
+    for facts in brokers:
+        cluster = facts.get("jetstream", {}).get("meta", {})
+        if bus.replicas == 1 or cluster.get("leader") == facts["server_name"]:
+            heard |= {
+                facts["server_name"],
+                *(it["name"] for it in cluster.get("replicas", ()) if it.get("current")),
+            }
+    for facts in brokers:
         storage = facts.get("jetstream", {}).get("config", {})
         skew = datetime.fromisoformat(facts["now"]).timestamp() - asked_at
         name = facts["server_name"]
         storing = bool(storage) and name not in failed
-        found.append(BrokerInfo(name, facts["version"], storing, bool(storage.get("sync_always")), skew))
+        syncs = bool(storage.get("sync_always"))
+        found.append(BrokerInfo(name, facts["version"], storing, syncs, skew, name in heard))
     return sorted(found)

@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 import threading
+import time
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,9 @@ ANY_PORT = -1
 _ROOM_TO_RESTART_BYTES = 4 * 2**20
 _CHECK_SECONDS = 1.0
 _ANSWER_SECONDS = 3.0
+# Now and then a nats-server 2.10 starts in a state where it hears the others, but they never hear it. It then holds no
+# vote, and a new fleet cannot make its streams. This is longer than two elections.
+_UNHEARD_SECONDS = 20.0
 
 
 def _hub_of(settings: BrokerSettings) -> Credentials:
@@ -56,6 +60,7 @@ class Broker(Child):
         self._folder = folder
         self._store = ReplicaStore(store, folder) if settings.routes else SingleStore(store, folder)
         self._relay: asyncio.Task[None] | None = None
+        self._heard_at = 0.0
         self._stopping = asyncio.Lock()
         self._writing = threading.Lock()
         self._write_failures = WriteFailures()
@@ -99,7 +104,7 @@ class Broker(Child):
                         bus = await until_stopped.enter_async_context(
                             connected(self.hub, "broker's last check")
                         )
-                        if await self._is_storing(bus):
+                        if self._is_storing(await server_info.survey(bus)):
                             await self._store.before_stop(bus)
             await super().stop()
             if was_serving:
@@ -114,10 +119,11 @@ class Broker(Child):
         return f"nats-server did not start: {f'{lines[-1]}; see {self.log}' if lines else 'its log says why'}"
 
     async def watch_storage(self) -> None:
-        """Keep the broker's own files written, and restart the server when its store is damaged or has failed."""
+        """Keep the broker's own files written, and restart the server when it has failed, or its store is damaged."""
         restart = asyncio.Event()
 
         async def watch(bus: Bus) -> None:
+            self._heard_at = time.monotonic()
             while True:
                 await self._keep_config()
                 if (cause := await self._why_restart(bus)) and self._has_room():
@@ -145,16 +151,22 @@ class Broker(Child):
             self.signal(signal.SIGKILL)
 
     async def _why_restart(self, bus: Bus) -> str | None:
-        if not await self._is_storing(bus):
+        brokers = await server_info.survey(bus)
+        if not self._is_storing(brokers):
             return "the broker stopped storing after a failed write, and its disk has room"
+        # Cut off from both others, it has nobody to be heard by.
+        if len(brokers) < 2 or all(it.heard for it in brokers if it.name == self.settings.name):
+            self._heard_at = time.monotonic()
+        elif time.monotonic() - self._heard_at > _UNHEARD_SECONDS:
+            return "the broker reaches the others, but takes no part in their cluster"
         with suppress(SubletError, OSError):
             if damaged := await self._store.find_damage(bus):
                 return f"{damaged} is damaged"
         return None
 
-    async def _is_storing(self, bus: Bus) -> bool:
+    def _is_storing(self, brokers: list[server_info.BrokerInfo]) -> bool:
         """False after a failed write. What the server then reports of its streams cannot be trusted."""
-        return all(it.storing for it in await server_info.survey(bus) if it.name == self.settings.name)
+        return all(it.storing for it in brokers if it.name == self.settings.name)
 
     def _has_room(self) -> bool:
         """Whether the disk has the room that the server needs to start again."""
