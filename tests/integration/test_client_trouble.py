@@ -109,7 +109,7 @@ async def play_scheduler(up):
 
     async def start(answer):
         await hub.subscribe("admin.*.*", lambda message: asyncio.ensure_future(reply(message, answer)))
-        await hub.nats.flush()
+        await hub.flush()
         return sublet.AsyncClient(state=cluster.state)
 
     yield start

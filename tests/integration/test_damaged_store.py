@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 import sublet
 from sublet.auth.credentials import from_url
-from sublet.bus.connection import Bus, Refused
+from sublet.bus.connection import Bus, Full, Refused
+from sublet.bus.object_store import ObjectStore
 from sublet.bus.reconnect import connected
 from sublet.bus.streams import JOURNAL, JOURNAL_SUBJECT, Streams
 from sublet_admin.fleet_folder import FleetFolder
@@ -230,6 +231,20 @@ def test_a_fleets_roster_and_jobs_outlive_the_loss_of_either_copy(fleet):
     restart_without(store)
     assert int(until(lambda: site.client("alice").submit(["true"]))) == int(first) + 1
     assert list(states(site.client("alice"))) == ["1", "2"]
+
+
+async def test_only_a_lack_of_room_makes_a_failed_write_final(up):
+    """A node gives up on a checkpoint when the broker is `Full`, and tries again when it is `Unreachable`."""
+    cluster = up(gpus=1)
+    async with connected(from_url(cluster.url_of("hub")), "test") as bus:
+        await Streams(bus).create_checkpoints(most_bytes=1000)
+        await ObjectStore(bus).append("large", bytes(600))
+        with pytest.raises(Full):
+            await ObjectStore(bus).append("large", bytes(600))
+        broker = cluster.service("nats").pid
+        resource.prlimit(broker, resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
+        with pytest.raises(sublet.Unreachable, match="cannot store anything just now"):
+            await ObjectStore(bus).append("small", b"1")
 
 
 def test_one_damaged_broker_of_three_stays_out_until_it_may_copy_from_the_others(fleet):

@@ -258,7 +258,7 @@ async def test_a_worker_s_credential_reaches_its_user_s_tasks_and_nothing_else(f
 
         await bus.subscribe(">", heard.append)
         await bus.publish(own.subject, b"not sealed, so ignored")
-        await bus.nats.flush()
+        await bus.flush()
         assert [it.submit(print, "private").result() for it in (bobs, alices)] == [None, None]
         await bus.publish("done", b"")
         while not any(it.subject == "done" for it in heard):

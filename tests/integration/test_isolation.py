@@ -44,7 +44,7 @@ async def overheard(site, act):
             seen.append(message.subject)
 
     await hub.subscribe(">", hear)
-    await hub.nats.flush()
+    await hub.flush()
     await act()
     await hub.publish("done", b"")
     await done.wait()
@@ -71,7 +71,7 @@ async def test_a_user_cannot_listen_in_nor_use_jetstream_nor_pass_for_an_admin(s
     """Within one account, a consumer with a wildcard in its name let one user read another's logs."""
     bob, heard = await site.bus("bob"), []
     await bob.subscribe(">", lambda it: heard.append(it.data))
-    await bob.nats.flush()
+    await bob.flush()
     job, _ = site.run("alice", "echo private")
     consumer = json.dumps({"stream_name": "LOGS", "config": {"deliver_subject": "mine"}}).encode()
     requests = {
@@ -110,7 +110,7 @@ async def test_a_node_speaks_only_for_itself_even_through_reply_subjects(site):
             await node.nats.publish("$KV.fleet.n2.gpus", b"{}", reply=reply)
             await node.nats.publish("HUB.CONSUMER.INFO.TRAINING.n2", reply=reply)
         await node.store("log.n2.alice.1.1", b"FORGED, in its own name")
-        await node.nats.flush()
+        await node.flush()
 
     seen = await overheard(site, forge)
     assert [subject for subject in seen if not subject.startswith("out.")] == ["log.n2.alice.1.1"]

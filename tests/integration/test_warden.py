@@ -216,7 +216,7 @@ async def test_a_host_reads_only_its_own_limits_and_writes_none(fleet):
     heard, reports, entries = [], [], asyncio.Queue()
     await hub.subscribe("usage.*", lambda it: reports.append(it.subject))
     await host.subscribe("$KV.>", lambda it: heard.append(it.data))
-    await host.nats.flush()
+    await host.flush()
     for name in (None, "n2", "n1"):
         await hub.store(subjects.limits_key(name), f"for {name}".encode())
 

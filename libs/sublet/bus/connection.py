@@ -31,7 +31,8 @@ _HEAD_START_SECONDS = 0.2
 _RELOAD_SECONDS = 0.02
 # The broker closes the connection of a client that sends more than its limit, headers included.
 _HEADER_ROOM_BYTES = 1024
-_NOT_STORED = 10077
+# The broker has one error code for every failed write. Only these words tell a lack of room from a fault that passes.
+_NO_ROOM = ("resources", "maximum", "no space", "quota")
 _WRONG_LAST_SEQUENCE = (10071, 10164)
 
 
@@ -230,7 +231,7 @@ class Bus:
             sent["Nats-Expected-Last-Sequence"] = str(after)
         answer = json.loads(await self.request(subject, data, timeout, sent or None))
         if error := answer.get("error"):
-            if error.get("err_code") == _NOT_STORED or "resources" in str(error.get("description")):
+            if any(word in str(error.get("description")) for word in _NO_ROOM):
                 raise Full(f"the broker has no room ({error.get('description')})")
             if error.get("code") == 503:
                 raise Unreachable(f"the cluster cannot store anything just now ({error.get('description')})")
@@ -253,6 +254,12 @@ class Bus:
         with self.translating():
             subscription = await self.nats.subscribe(subject, cb=deliver)
         return unsubscribe
+
+    async def flush(self) -> None:
+        """Wait until the broker has read all that was sent."""
+        with self.translating():
+            for _ in range(2):  # nats-py writes its ping ahead of whatever it still has buffered
+                await self.nats.flush()
 
     @contextmanager
     def translating(self) -> Iterator[None]:

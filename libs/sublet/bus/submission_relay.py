@@ -61,4 +61,4 @@ async def start(bus: Bus, broker: str, secret: str) -> None:
         await bus.nats.subscribe(f"{inbox}.>", cb=pass_on_answer)
         await bus.nats.subscribe(f"{subjects.RELAY}.{subjects.token(broker)}.*", cb=pass_on_submission)
         await bus.nats.subscribe("training.resumed.*", cb=copy_training_event)
-        await bus.nats.flush()
+    await bus.flush()
