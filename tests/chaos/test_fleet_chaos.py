@@ -101,18 +101,26 @@ class Site:
         else:
             with suppress(ProcessLookupError):  # it may be ending by itself
                 self._hurt(pid, kind, seconds, dice)
-        if host in BROKERS and (kind == "lost file" or self._refuses_its_store(host)):
-            self._copy_from_the_others(host)
+        if host in BROKERS:
+            time.sleep(0.5)
+            for broker in BROKERS:
+                if self._refuses_its_store(broker) or (broker, kind) == (host, "lost file"):
+                    self._copy_from_the_others(broker)
 
     def _refuses_its_store(self, broker):
-        time.sleep(0.5)
-        return bool(json.loads((self.folder_of(broker) / "stored.json").read_text()).get("damaged"))
+        marks = self.folder_of(broker) / "stored.json"
+        return marks.exists() and bool(json.loads(marks.read_text()).get("damaged"))
 
     def _copy_from_the_others(self, broker):
-        """As docs/recovery.md says, and one at a time."""
+        """As docs/recovery.md says, and one at a time. The broker refuses until the other two are sound."""
+
+        def is_started():
+            if self.fleet.roles[broker].poll() is not None:
+                self.boot(broker, "--accept-loss")
+            return self.fleet.pid(broker, "nats")
+
         self.fleet.stop(broker)
-        self.boot(broker, "--accept-loss")
-        until(lambda: self.fleet.pid(broker, "nats"))
+        until(is_started, f"{broker} to accept its loss", seconds=90)
         until(lambda: list(self.folder_of(broker).glob("jetstream/*/streams/JOURNAL/msgs/*.blk")), seconds=90)
         time.sleep(_CATCH_UP_SECONDS)
 
@@ -156,10 +164,10 @@ def site(network, disks, fleet):
 @pytest.mark.timeout(300 + JOBS // 2 + 5 * FAULTS)
 def test_a_seeded_run_of_faults_breaks_no_promise(site):
     site, dice, calm = site(), random.Random(SEED), threading.Event()
-    acknowledged, outcomes_seen, faults_done = [], set(), Counter()
+    acknowledged, outcomes_seen, faults_done, failed = [], set(), Counter(), threading.Event()
 
     def submit(dice):
-        while len(acknowledged) < JOBS:
+        while len(acknowledged) < JOBS and not failed.is_set():
             until(
                 lambda: calm.is_set() or len(acknowledged) < JOBS * (faults_done.total() + 1) / (FAULTS + 1),
                 seconds=120,
@@ -216,6 +224,9 @@ def test_a_seeded_run_of_faults_breaks_no_promise(site):
                 time.sleep(dice.uniform(0.5, 2))
             for fault in busy.values():
                 fault.result()
+        except BaseException:
+            failed.set()
+            raise
         finally:
             calm.set()
         for job in work:

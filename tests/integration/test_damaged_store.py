@@ -262,10 +262,44 @@ def test_one_damaged_broker_of_three_stays_out_until_it_may_copy_from_the_others
         1,
         True,
     )
+    site.stop("b2")
+    site.start_broker("b1", "--store", store, "--accept-loss")
+    assert (site.roles["b1"].wait(40), block.exists()) == (1, True)
+    assert "the other two brokers do not both have everything" in (site.folder / "b1.log").read_text()
+    site.start_broker("b2", "--store", "b2-store")
+    until(lambda: states(site.client()), seconds=90)
     site.start_broker("b1", "--store", store, "--accept-loss")
     until(lambda: list(store.glob("jetstream.damaged-*")))
     until(lambda: any(b"true" in it.read_bytes() for it in blocks(store, "SUBMISSIONS")), seconds=90)
     assert first in states(site.client())
+
+
+def test_three_brokers_whose_disks_fill_together_forget_nothing(disk, fleet):
+    site = fleet(brokers=3)
+    for name in site.brokers:
+        site.start_broker(name, "--store", disk.path / name)
+    site.start_scheduler()
+    client = site.client("alice")
+    first = until(lambda: client.submit(["true"], check=False), seconds=90)
+    until(lambda: client.job(first))
+    until(lambda: len(list(disk.path.glob("*/jetstream/system/meta-links/msgs/*.blk"))) == 3)
+    disk.fill()
+
+    def said(text):
+        return [(site.folder / f"{name}.log").read_text().count(text) for name in site.brokers]
+
+    async def write_too_much():
+        async with connected(FleetFolder(site.folder / "fleet").hub, "test") as bus:
+            with suppress(sublet.SubletError):
+                await bus.store("gpu.idle.n1", bytes(20_000), timeout=1)
+
+    until(lambda: asyncio.run(write_too_much()) or sum(map(bool, said("will be DISABLED"))) >= 2, seconds=90)
+    site.stop("s1")
+    disk.make_room()
+    site.start_scheduler()
+    second = until(lambda: client.submit(["true"], check=False), seconds=90)
+    assert until(lambda: second in (found := states(client)) and found, seconds=90).keys() == {first, second}
+    assert said("cluster bootstrapping") == [1, 1, 1]
 
 
 async def test_a_broker_of_three_that_skips_a_message_is_kept_out(fleet):

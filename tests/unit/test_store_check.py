@@ -1,12 +1,16 @@
 """Telling a damaged block from the server's own work, and what is made of a journal with gaps."""
 
+import json
 import os
 
 import pytest
 
 from sublet.bus.streams import Extent
+from sublet.contracts.credentials import Credentials
 from sublet.contracts.jobs import Array, Job
 from sublet_supervisor.broker import store_check
+from sublet_supervisor.broker.raft_files import RaftFiles
+from sublet_supervisor.broker.replica_store import ReplicaStore
 from sublet_supervisor.broker.store_files import StoreFiles
 
 RECORD = (40).to_bytes(4, "little") + b"x" * 36
@@ -54,3 +58,46 @@ def test_an_array_counts_only_the_unfinished_tasks_whose_records_are_left():
     jobs = {it.id: it for it in (job("1", "running", array), job("1_4", "running"))}
     after = store_check._recounted(jobs)["1"].array
     assert (after.queued, after.running, after.active) == (6, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "failed", "damaged"),
+    [
+        ("Temporary Client Accept Error(accept tcp [::]:4222: accept4: too many open files)", False, False),
+        ("RAFT [IJAv3Q5J - _meta_] Resetting WAL state", False, False),
+        ("RAFT [IJAv3Q5J - _meta_] Critical write error: write 1.blk: no space left on device", False, False),
+        ("RAFT [IJAv3Q5J - _meta_] Critical write error: open tav.idx: too many open files", True, False),
+        (
+            "RAFT [IJAv3Q5J - S-R3M-6aJA] Error reading snapshot: open snap.4.8: too many open files",
+            True,
+            False,
+        ),
+        (
+            "RAFT [IJAv3Q5J - S-R3F-w77n] Error reading snapshot: open snap.4.8: too many open files",
+            True,
+            True,
+        ),
+        (
+            "RAFT [IJAv3Q5J - _meta_] Error reading snapshot: open snap.43.861: too many open files",
+            True,
+            True,
+        ),
+    ],
+)
+async def test_a_replica_is_stopped_after_a_file_error_and_kept_out_if_it_forgot_its_votes(
+    tmp_path, line, failed, damaged
+):
+    store = ReplicaStore(tmp_path, tmp_path, Credentials(urls=()))
+    assert store.has_failed(f"[7] 2026/01/01 00:00:00.000000 [WRN] {line}\n".encode()) == failed
+    await store.after_stop()
+    assert bool(json.loads((tmp_path / "stored.json").read_text())["damaged"]) == damaged
+
+
+def test_a_snapshot_that_a_full_disk_cut_short_does_not_replace_a_whole_one(tmp_path):
+    raft = RaftFiles(tmp_path)
+    sizes = {"_meta_/snapshots/snap.1.5": 2500, "_meta_/snapshots/snap.2.9": 0, "S/snapshots/snap.1.1": 4096}
+    for name, size in sizes.items():
+        (raft.groups / name).parent.mkdir(parents=True, exist_ok=True)
+        (raft.groups / name).write_bytes(bytes(size))
+    raft.mend()
+    assert sorted(it.name for it in raft.groups.glob("*/snapshots/*")) == ["snap.1.1", "snap.1.5"]

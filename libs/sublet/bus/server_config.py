@@ -18,7 +18,7 @@ from sublet.contracts.subjects import token
 
 CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "broker.pem", "broker.key"
 
-_SYSTEM = "system"
+SYSTEM_ACCOUNT = "system"
 _ABOUT_BROKERS = {
     "$SYS.REQ.SERVER.PING.VARZ": subjects.BROKER_INFO,
     "$SYS.REQ.SERVER.PING.HEALTHZ": subjects.BROKER_HEALTH,
@@ -39,7 +39,7 @@ def _stream(subject: str, local: str | None = None) -> _Entry:
 
 
 def _broker_info() -> list[_Entry]:
-    return [_service(subject, local, _SYSTEM) for subject, local in _ABOUT_BROKERS.items()]
+    return [_service(subject, local, SYSTEM_ACCOUNT) for subject, local in _ABOUT_BROKERS.items()]
 
 
 def _imports(member: Member, broker: str) -> list[_Entry]:
@@ -95,7 +95,7 @@ def _hub_exports() -> list[_Entry]:
 def render(settings: BrokerSettings, members: Iterable[Member], folder: Path, store: Path) -> bytes:
     """A configuration file for nats-server, in its JSON form. `folder` holds the certificates."""
     accounts: dict[str, _Entry] = {
-        _SYSTEM: {"exports": [{"service": it, "response_type": "stream"} for it in _ABOUT_BROKERS]},
+        SYSTEM_ACCOUNT: {"exports": [{"service": it, "response_type": "stream"} for it in _ABOUT_BROKERS]},
         HUB: {
             "users": [{"user": HUB, "password": settings.hub.password}],
             "jetstream": "enabled",
@@ -124,7 +124,7 @@ def render(settings: BrokerSettings, members: Iterable[Member], folder: Path, st
         "port": settings.port,
         # The default syncs every two minutes, and a power cut then loses acknowledged jobs.
         "jetstream": {"store_dir": str(store), "sync_interval": "always", "max_file_store": _NO_RESERVATIONS},
-        "system_account": _SYSTEM,
+        "system_account": SYSTEM_ACCOUNT,
         "accounts": accounts,
     }
     tls = {"cert_file": str(folder / CERTIFICATE_FILE), "key_file": str(folder / KEY_FILE), "timeout": 5}

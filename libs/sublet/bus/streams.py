@@ -1,8 +1,9 @@
 """Defining, creating and reading the hub's streams. Only the hub account may use this."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import nats.errors
@@ -213,6 +214,16 @@ class Streams:
         return {
             it.config.name or "": _extent(it) for it in found if it.config.storage == api.StorageType.FILE
         }
+
+    async def are_replicated(self, names: Iterable[str]) -> bool:
+        """Whether each of these streams that exists has a leader, and a follower that has all of it."""
+        with self._bus.translating():
+            for name in names:
+                with suppress(NotFoundError):
+                    cluster = (await _ask_repeatedly(self._bus, partial(self._js.stream_info, name))).cluster
+                    if not (cluster and cluster.leader and any(it.current for it in cluster.replicas or ())):
+                        return False
+        return True
 
     async def last(self, stream: str, subject: str) -> tuple[int, bytes] | None:
         """The newest message's sequence number and body, from the stream's leader."""

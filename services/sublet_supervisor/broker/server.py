@@ -58,14 +58,16 @@ class Broker(Child):
         self._program = program
         self._members = roster.members
         self._folder = folder
-        self._store = ReplicaStore(store, folder) if settings.routes else SingleStore(store, folder)
+        self._store = (
+            ReplicaStore(store, folder, settings.hub) if settings.routes else SingleStore(store, folder)
+        )
         self._relay: asyncio.Task[None] | None = None
         self._heard_at = 0.0
         self._stopping = asyncio.Lock()
         self._writing = threading.Lock()
         self._write_failures = WriteFailures()
         if isinstance(self._store, ReplicaStore):
-            self.read_log = partial(self._kill_if_diverged, self._store)
+            self.read_log = partial(self._kill_if_failed, self._store)
 
     @property
     def hub(self) -> Credentials:
@@ -126,6 +128,8 @@ class Broker(Child):
             self._heard_at = time.monotonic()
             while True:
                 await self._keep_config()
+                if isinstance(self._store, ReplicaStore):
+                    await self._store.keep_links()
                 if (cause := await self._why_restart(bus)) and self._has_room():
                     say(f"{cause}; restarting the broker")
                     restart.set()
@@ -145,9 +149,9 @@ class Broker(Child):
             self.signal(signal.SIGHUP)
             await asyncio.sleep(0.3)
 
-    def _kill_if_diverged(self, store: ReplicaStore, log: bytes) -> None:
-        """If a replica that has skipped a message were elected, the others would drop their copies for its own."""
-        if store.note_skipped_message(log):
+    def _kill_if_failed(self, store: ReplicaStore, log: bytes) -> None:
+        """If a replica that has lost something were elected, the others would drop their copies for its own."""
+        if store.has_failed(log):
             self.signal(signal.SIGKILL)
 
     async def _why_restart(self, bus: Bus) -> str | None:
