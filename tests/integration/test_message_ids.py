@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+import sublet
 from tests.support.cluster import until
 
 
@@ -30,6 +31,26 @@ async def test_two_users_who_send_the_same_id_at_once_each_get_their_own_job(fle
     site.start_scheduler()
     jobs = {job.id: (job.user, job.command[1]) for job in until(site.client().jobs)}
     assert (len(jobs), [jobs[it] for it in ids]) == (20, [(user, user) for user, _ in sent])
+
+
+async def test_a_repeat_that_overtakes_its_first_copy_is_never_acknowledged_as_job_0(fleet):
+    site = fleet(brokers=3)
+    for name in site.brokers:
+        site.start_broker(name)
+    site.start_scheduler()
+    until(lambda: site.client().jobs() == [], seconds=90)
+    bus = await site.bus("alice")
+    sends = (
+        bus.request("job.submit", b'{"command": ["true"]}', 20, {"Nats-Msg-Id": "once"}) for _ in range(20)
+    )
+    answers = [json.loads(it) for it in await asyncio.gather(*sends)]
+    sends = (
+        bus.store("job.direct", b'{"command": ["true"]}', message_id="twice", timeout=20) for _ in range(20)
+    )
+    stored = await asyncio.gather(*sends, return_exceptions=True)
+    await bus.close()
+    assert {it for it in stored if not isinstance(it, sublet.Unreachable)} == {2}
+    assert {it["seq"] for it in answers if "error" not in it} == {1}
 
 
 async def test_a_training_event_reaches_its_node_though_its_id_was_used_for_another(fleet):

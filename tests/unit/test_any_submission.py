@@ -1,9 +1,11 @@
 """No submission stops the scheduler, and an error never leaves its state half changed."""
 
 import base64
+import errno
 import json
 import zlib
 from collections import Counter
+from unittest import mock
 
 import msgspec
 import pytest
@@ -187,6 +189,17 @@ def test_a_bug_that_one_submission_meets_ends_that_job_alone(monkeypatch, module
     assert [scheduler.state.jobs[it].state for it in (bad, dependant)] == [state, "cancelled"]
     assert f"{INTERNAL_ERROR} (ArithmeticError('planted'))" in scheduler.state.jobs[bad].reason
     assert scheduler.end(good).state == "succeeded"
+
+
+def test_a_lack_of_descriptors_rejects_no_job(monkeypatch):
+    scheduler = StoringScheduler()
+    with monkeypatch.context() as patch:
+        patch.setattr(length_forecast, "kind_of", mock.Mock(side_effect=OSError(errno.EMFILE, "too many")))
+        with pytest.raises(OSError, match="too many"):
+            scheduler.submit()
+    scheduler.restart()
+    assert scheduler.state.jobs == {}
+    assert scheduler.state.last_submission == 0, "so the submission is read again"
 
 
 def test_a_stored_job_that_meets_a_bug_fails_and_the_scheduler_starts(monkeypatch):

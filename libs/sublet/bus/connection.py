@@ -63,6 +63,11 @@ class Incoming(NamedTuple):
     reply: str
 
 
+def is_premature(acknowledgement: Mapping[str, object]) -> bool:
+    """A cluster answers a repeat with the sequence number 0 while the first copy is not yet stored, and may never be."""
+    return "error" not in acknowledgement and not acknowledgement.get("seq")
+
+
 def addresses(credentials: Credentials) -> str:
     return ", ".join(url.partition("://")[2] for url in credentials.urls)
 
@@ -237,6 +242,8 @@ class Bus:
                 raise Unreachable(f"the cluster cannot store anything just now ({error.get('description')})")
             kind = Fenced if error.get("err_code") in _WRONG_LAST_SEQUENCE else Refused
             raise kind(f"the broker would not store it: {error.get('description')}")
+        if is_premature(answer):
+            raise Unreachable("the cluster is still storing an earlier copy of it")
         return int(answer["seq"])
 
     async def subscribe(

@@ -244,7 +244,15 @@ class Streams:
             ack_wait=2,
         )
         with self._bus.translating():
-            await self._js.add_consumer(subjects.TRAINING_STREAM, config)
+            await self._add_consumer(subjects.TRAINING_STREAM, config)
+
+    async def _add_consumer(self, stream: str, config: api.ConsumerConfig) -> api.ConsumerInfo:
+        try:
+            return await self._js.add_consumer(stream, config)
+        except (
+            TypeError
+        ):  # a broker that loses the consumer while making it sends an answer with nothing in it
+            raise TimeoutError from None
 
     async def extent(self, stream: str) -> Extent:
         with self._bus.translating():
@@ -266,7 +274,7 @@ class Streams:
         """What the stream holds now on a subject, oldest first. Close it if you stop early."""
         config = _reader_config(subject, after).evolve(inactive_threshold=30)
         with self._bus.translating():
-            consumer = await _ask_repeatedly(self._bus, lambda: self._js.add_consumer(stream, config))
+            consumer = await _ask_repeatedly(self._bus, lambda: self._add_consumer(stream, config))
             puller = await self._js.pull_subscribe_bind(consumer.name, stream)
             try:
                 left, delivered, batch, largest = consumer.num_pending or 0, 0, 4, 1
@@ -312,7 +320,7 @@ class Streams:
             # Each try has a subject of its own. Only the one that is then listened to delivers.
             inbox = self._bus.nats.new_inbox
             made = await _ask_repeatedly(
-                self._bus, lambda: self._js.add_consumer(stream, config.evolve(deliver_subject=inbox()))
+                self._bus, lambda: self._add_consumer(stream, config.evolve(deliver_subject=inbox()))
             )
             await self._bus.nats.subscribe(made.config.deliver_subject or "", cb=deliver)
         while heard and not broken.is_set():

@@ -12,7 +12,7 @@ from contextlib import suppress
 import nats.errors
 from nats.aio.msg import Msg
 
-from sublet.bus.connection import MESSAGE_ID, Bus
+from sublet.bus.connection import MESSAGE_ID, Bus, is_premature
 from sublet.contracts import subjects
 from sublet.contracts.jobs import MAX_SWEEP_BYTES
 from sublet.telemetry import tracing
@@ -21,6 +21,9 @@ from sublet.telemetry import tracing
 _SENDER = "Nats-Request-Info"
 _NO_STREAM = json.dumps(
     {"error": {"code": 503, "description": "the broker's disk is full, or no scheduler has ever run"}}
+).encode()
+_TRY_AGAIN = json.dumps(
+    {"error": {"code": 503, "description": "an earlier copy is still being stored; send it again"}}
 ).encode()
 
 
@@ -44,8 +47,12 @@ async def start(bus: Bus, broker: str, secret: str) -> None:
             await bus.nats.publish(f"{subjects.SUBMIT}.{user}", message.data, reply, headers or None)
 
     async def pass_on_answer(message: Msg) -> None:
+        answer = message.data or _NO_STREAM
         with suppress(nats.errors.Error):
-            await bus.nats.publish(message.subject.removeprefix(f"{inbox}."), message.data or _NO_STREAM)
+            await bus.nats.publish(
+                message.subject.removeprefix(f"{inbox}."),
+                _TRY_AGAIN if is_premature(json.loads(answer)) else answer,
+            )
 
     async def copy_training_event(message: Msg) -> None:
         """Send a copy under a scoped id. The original goes straight to its stream, since an eviction must not wait."""

@@ -36,7 +36,12 @@ def reject(job: Job, reason: str) -> Job:
 
 
 def internal_error(error: Exception) -> str:
-    """The reason given to a job whose handling raised an error that nothing expected."""
+    """The reason given to a job whose handling raised an error that nothing expected.
+
+    An error of the host's is raised again, since it is no fault of the job's. A library may read files when first used.
+    """
+    if isinstance(error, OSError | ImportError):
+        raise error
     return f"the scheduler could not handle it ({ascii(error)[:200]}); check its options, and report this as a bug"
 
 
