@@ -193,6 +193,7 @@ def test_a_bug_that_one_submission_meets_ends_that_job_alone(monkeypatch, module
 
 def test_a_lack_of_descriptors_rejects_no_job(monkeypatch):
     scheduler = StoringScheduler()
+    scheduler.take()
     with monkeypatch.context() as patch:
         patch.setattr(length_forecast, "kind_of", mock.Mock(side_effect=OSError(errno.EMFILE, "too many")))
         with pytest.raises(OSError, match="too many"):
