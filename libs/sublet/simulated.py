@@ -6,9 +6,11 @@ memory, and a forked child keeps it in use under its dead parent's PID.
 
 import fcntl
 import json
+import mmap
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Literal
 
 from sublet.errors import SubletError
@@ -17,6 +19,7 @@ from sublet.host import paths, processes
 MEMORY_BYTES = 80 * 2**30
 MODEL = "Simulated GPU"
 FOLDER_VARIABLE = "SUBLET_SIMULATED"
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _IMPAIRMENT_FILE = ".impairment"
 
 # The first four show only in a pulse.
@@ -45,6 +48,22 @@ def _folder_of(gpu: int | str) -> str:
     raise SubletError(f"there is no simulated GPU {gpu!r}; they are numbered 0 to {len(folders) - 1}")
 
 
+def _start_cuda(gpu_folders: list[str]) -> None:
+    """Do what the CUDA hold sees of a real `cuInit`: with the library loaded and these GPUs visible, open the hold file."""
+    if not gpu_folders:
+        return
+    node_dir = os.path.dirname(os.path.dirname(gpu_folders[0]))
+    before = os.environ.get(_VISIBLE)
+    os.putenv(_VISIBLE, ",".join(folder.rpartition("_")[2] for folder in gpu_folders))
+    try:
+        with suppress(OSError), open(os.memfd_create("libcuda.so.simulated"), "r+b") as library:
+            library.truncate(1)
+            with mmap.mmap(library.fileno(), 1):
+                os.close(os.open(os.path.join(node_dir, paths.HOLD_FILE), os.O_RDONLY))
+    finally:
+        os.unsetenv(_VISIBLE) if before is None else os.putenv(_VISIBLE, before)
+
+
 def occupy(
     gpus: Iterable[int | str] | None = None, *, memory_bytes: int = 2**30, utilization_pct: int = 100
 ) -> list[int]:
@@ -53,8 +72,10 @@ def occupy(
     `gpus` are the node's indices or UUIDs. The default is CUDA_VISIBLE_DEVICES, or else GPU 0.
     """
     descriptors = []
-    for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",") if gpus is None else gpus:
-        folder = _folder_of(gpu)
+    names = os.environ.get(_VISIBLE, "0").split(",") if gpus is None else gpus
+    folders = list(map(_folder_of, names))
+    _start_cuda(folders)
+    for folder in folders:
         name = os.urandom(8).hex()
         draft = os.path.join(folder, f".{name}")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)

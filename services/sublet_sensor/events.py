@@ -27,7 +27,15 @@ class Events:
         counting = gpu.state == "idle" and gpu.lendable_in_seconds
         reason = round(time.monotonic() - (gpu.idle_seconds or 0)) if counting else gpu.reason
         faults, last_pulse = gpu.health.faults, gpu.health.last_pulse
-        summary = (gpu.state, reason, gpu.lease_id, gpu.lendable_in_seconds is None, faults, last_pulse)
+        summary = (
+            gpu.state,
+            reason,
+            gpu.lease_id,
+            gpu.lendable_in_seconds is None,
+            faults,
+            last_pulse,
+            gpu.cuda_hold,
+        )
         if self._reported.get(gpu.index) == summary:
             return
         self._reported[gpu.index] = summary

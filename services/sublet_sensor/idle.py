@@ -208,18 +208,21 @@ class IdleClock:
             minor_number=self.identity.minor_number,
             pci_bus_id=self.identity.pci_bus_id,
             health=self.health,
+            cuda_hold=self._holds.cuda_hold if self._holds else None,
         )
 
     def reading(self, gpu_count: int, now: float, checked: bool = False) -> Reading | None:
         """What to tell the executor. A GPU that never answers is reported too, so that nothing waits for it."""
         if not self._has_reading and now - self._read_at < _FIRST_READING_SECONDS:
             return None
+        _, owners = self._attribution.split((self._sample and self._sample.processes) or (), now)
         return Reading(
             gpu=self.gpu(now),
             gpu_count=gpu_count,
             read_at=self._read_at,
             readable=self._finding.unknown is None,
             owner=None if self._finding.phantom else self._finding.owner or self._finding.unfit,
+            owner_pids=tuple(it.pid for it in owners),
             guests=self._finding.guests,
             residue=self._finding.residue,
             checked=checked,
@@ -258,7 +261,15 @@ class IdleClock:
         self._attribution.set_guests(self.guest, guests)
 
     def _executor_view(self) -> object:
-        return self._holds and (self.guest, self._claim(), self.offer, self.drain, self._owner_seen_at())
+        holds = self._holds
+        return holds and (
+            self.guest,
+            self._claim(),
+            self.offer,
+            self.drain,
+            self._owner_seen_at(),
+            holds.cuda_hold,
+        )
 
     def _claim(self) -> str | None:
         return self._holds.claimed.get(self.identity.uuid) if self._holds else None

@@ -20,6 +20,8 @@ class StandIn:
     def __init__(self, root, library_folder, count):
         self.root = root
         self.env = {"STAND_IN_NVML": str(root), "LD_LIBRARY_PATH": str(library_folder)}
+        # On a machine with a real driver, the hold would put its link in the tester's home or in /etc.
+        self.env["SUBLET_HARVEST_CUDA_HOLD"] = "off"
         # With these variables, a pulse runs its real workload, on NumPy.
         self.with_cupy = self.env | {
             "PYTHONPATH": str(Path(__file__).with_name("numpy_cupy")),

@@ -112,6 +112,7 @@ class Harvest(Section, frozen=True):
     stuck_after: Annotated[Seconds, Meta(gt=0)] = 45
     start_timeout: Annotated[Seconds, Meta(gt=0)] = 60
     owners: Names | None = None
+    cuda_hold: Literal["all", "named", "off"] = "all"
     pin: Pin = "uuid"
     max_log_size: Annotated[Bytes, Meta(ge=1024)] = 16 * 2**20
     unexplained_memory: Bytes = 64 * 2**20
@@ -125,11 +126,17 @@ class Harvest(Section, frozen=True):
 
 class Guests(Section, frozen=True):
     allow_commands: Names | None = None
-    sandbox: bool = False
+    # None is on for a fleet's node, and off for `sublet up`.
+    sandbox: bool | None = None
     network: bool = False
+    readable: Names = ()
     writable: Names = ()
     cpus_per_gpu: Annotated[float, Meta(ge=0, le=10**6)] | None = None
     mem_per_gpu: Bytes | None = None
+    cpu_priority: Literal["idle", "low"] = "idle"
+    disk_per_gpu: Bytes | None = None
+    min_free_disk: Bytes | None = None
+    min_free_memory: Bytes | None = None
     max_processes: Annotated[int, Meta(ge=0, le=2**22)] | None = None
 
 
@@ -180,6 +187,7 @@ class Node(Section, frozen=True):
     )
     directory: str = field(default_factory=paths.own_node_dir)
     simulate: Annotated[int, Meta(ge=0, le=64)] = 0
+    gpus: Names | None = None
     containment: Literal["auto", "cgroup", "subreaper"] = "auto"
     users: Names | None = None
     listen: Listener = "127.0.0.1:9876"

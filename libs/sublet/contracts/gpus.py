@@ -14,6 +14,15 @@ _STATES = get_args(GpuState)
 HEARTBEAT_SECONDS = 3.0
 
 
+class HoldCoverage(Struct, frozen=True, kw_only=True):
+    """Whose programs a node's CUDA hold covers, or else why it covers none."""
+
+    covers: Text | None = None
+    problem: Text | None = None
+    # The link that the node has put in NVIDIA's folder of profiles.
+    link: Text | None = None
+
+
 class Gpu(Struct, frozen=True, kw_only=True):
     """One GPU. A value that could not be read is null, never zero."""
 
@@ -39,6 +48,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     minor_number: int | None = None
     pci_bus_id: Id | None = None
     health: Health = Health()
+    # Null on a node that does not lend, or has not yet tested its hold.
+    cuda_hold: HoldCoverage | None = None
 
     def __post_init__(self) -> None:
         """A state from a newer Sublet becomes `unknown`, which is never idle. `reason` still explains it."""
@@ -68,6 +79,16 @@ class GpuEvent(Versioned, frozen=True):
 
     gpu: Gpu
     at: float
+
+
+class NeedlessEviction(Versioned, frozen=True):
+    """The CUDA hold evicted guests for a program that was then seen on no GPU."""
+
+    program: Text
+    guests: Annotated[int, Meta(ge=0, le=64)]
+    at: float
+    # Set by the scheduler, from the subject.
+    node: Text = ""
 
 
 class TrainingResumed(Versioned, frozen=True):

@@ -14,7 +14,7 @@ from sublet.contracts.stored import NewerRecord, decode_stored
 Outcome = Literal["released", "expired", "preempted", "failed"]
 LeaseStatus = Literal["running", Outcome]
 LeasePhase = Literal["starting", "running", "stopping", "returning"]
-OwnerSignal = Literal["claim", "training", "process"]
+OwnerSignal = Literal["claim", "cuda_init", "training", "process"]
 EndReason = Literal[
     "exited",  # the command ended by itself
     "cancelled",

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from sublet.contracts.base import Message, encode
-from sublet.contracts.gpus import Gpu
+from sublet.contracts.gpus import Gpu, HoldCoverage
 from sublet.contracts.leases import Drain, EndReason, LeasePhase
 
 # A reading older than this says nothing: the GPU is unknown, and its guest is evicted.
@@ -20,6 +20,7 @@ class Reading(Message, frozen=True, kw_only=True):
     readable: bool
     # What shows that an owner is on the GPU, if anything does.
     owner: str | None = None
+    owner_pids: tuple[int, ...] = ()
     # The leases whose processes the driver lists, living or dead.
     guests: tuple[str, ...] = ()
     # Memory is in use that no listed process accounts for.
@@ -87,6 +88,7 @@ class Holds(Message, frozen=True):
     drains: tuple[Drain, ...] = ()
     # The checks that the fleet's breaker overrules.
     overruled: tuple[str, ...] = ()
+    cuda_hold: HoldCoverage | None = None
 
 
 FromSensor = Reading | StartPulse

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from sublet.contracts.gpus import Gpu
+from sublet.contracts.leases import OwnerSignal
 from sublet.contracts.owner_api import DeviceView
 from sublet.contracts.sensor_link import Offered
 from sublet_executor.core.devices import Selection
@@ -15,6 +16,7 @@ class NodeClaim(Struct):
     who: str
     view: DeviceView
     pid: int
+    signal: OwnerSignal = "claim"
     selection: Selection = Selection(frozenset())
     evicted: int = 0
     # GPUs that the claim's own process is lending for now.

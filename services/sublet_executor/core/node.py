@@ -74,6 +74,10 @@ class NodeState:
     def indices(self, uuids: Iterable[str]) -> tuple[int, ...]:
         return tuple(sorted(self._readings[uuid].gpu.index for uuid in uuids if uuid in self._readings))
 
+    def used_by(self, pid: int) -> frozenset[str]:
+        """The GPUs on which the driver lists this process of an owner's."""
+        return frozenset(uuid for uuid, reading in self._readings.items() if pid in reading.owner_pids)
+
     def shown(self, now: Now) -> Iterator[Gpu]:
         """Yield each GPU as last read, corrected for leases that began since and for readings gone stale."""
         for uuid, reading in self._readings.items():
@@ -343,10 +347,12 @@ class NodeState:
 
     # The owners.
 
-    def claim(self, claim_id: str, who: str, view: DeviceView, now: Now, pid: int = 0) -> list[Effect]:
+    def claim(
+        self, claim_id: str, who: str, view: DeviceView, now: Now, pid: int = 0, signal: OwnerSignal = "claim"
+    ) -> list[Effect]:
         if claim_id in self.claims.by_id:
             return []
-        claim = self.claims.by_id[claim_id] = NodeClaim(who, view, pid)
+        claim = self.claims.by_id[claim_id] = NodeClaim(who, view, pid, signal)
         return self._enforce(claim, now)
 
     def select(self, view: DeviceView) -> devices.Selection:
@@ -392,7 +398,7 @@ class NodeState:
     def _enforce(self, claim: NodeClaim, now: Now) -> list[Effect]:
         claim.selection = self.select(claim.view)
         claim.evicted += sum(it.phase_name in ("starting", "running") for it in self._holders(claim.uuids))
-        return self._evict(claim.uuids, "claim", f"the owner returned: claimed by {claim.who}", now)
+        return self._evict(claim.uuids, claim.signal, f"the owner returned: claimed by {claim.who}", now)
 
     def _evict(self, uuids: Collection[str], signal: OwnerSignal, detail: str, now: Now) -> list[Effect]:
         cause = Cause("preempted", "owner_resumed", detail, owner_signal=signal)

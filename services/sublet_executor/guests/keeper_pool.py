@@ -8,19 +8,17 @@ import logging
 import os
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import sublet
-import sublet_executor
 from sublet.contracts.leases import EndReason, Outcome
 from sublet.host import processes
 from sublet.host.line_socket import LineSocket
 from sublet.owner import markers
 from sublet.units import format_size
+from sublet_executor import light_python
 from sublet_executor.core import lease
 from sublet_executor.core.lease import Cause, Stop
 from sublet_executor.guests import lease_cgroups
@@ -39,10 +37,7 @@ _BLOCKED_AFTER_SECONDS = 0.5
 # A keeper gets SIGCONT each time that it is found stopped. After this many ticks in a row, its guest ends.
 _MOST_STOPS = 5
 
-# Isolated and without site-packages, a keeper starts in milliseconds and stays a few MiB.
-_PACKAGE_ROOTS = sorted({str(Path(it.__file__ or "").parents[1]) for it in (sublet, sublet_executor)})
-_PROGRAM = f"import sys; sys.path += {_PACKAGE_ROOTS!r}; from sublet_executor.keeper.main import main; main()"
-_KEEPER_COMMAND = (sys.executable, "-I", "-S", "-c", _PROGRAM, protocol.VERSION)
+_KEEPER_COMMAND = (*light_python.command("sublet_executor.keeper.main"), protocol.VERSION)
 
 OnEvent = Callable[[lease.Event], None]
 OnDeath = Callable[["KeeperHandle"], None]
@@ -262,6 +257,8 @@ class KeeperPool:
         self._dead: list[KeeperHandle] = []
         self._unreaped: set[int] = set()
         self._alive_sent_at = 0.0
+        # The executor's other children, which are neither keepers nor guests.
+        self.helpers: set[int] = set()
 
     def take(self) -> KeeperHandle:
         if self._idle:
@@ -323,7 +320,7 @@ class KeeperPool:
     def _reap(self) -> None:
         """Reap keepers that have gone, and kill and reap any guest that a dead keeper left here."""
         with suppress(OSError):  # /proc could not be read, and the next tick tries again
-            self._reap_strays(frozenset(keeper.pid for keeper in self._all))
+            self._reap_strays(frozenset(self.helpers.union(keeper.pid for keeper in self._all)))
 
     def _reap_strays(self, keepers: frozenset[int]) -> None:
         if self._dead:

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from sublet.contracts.base import Versioned
 from sublet.contracts.control_api import Claimant
+from sublet.contracts.leases import OwnerSignal
 from sublet.contracts.owner_api import Claim, TakeClaim
 from sublet.host import claim_reader, claim_writer, processes
 from sublet.host.event_loop import in_thread, now
@@ -45,6 +46,8 @@ class ClaimHolder(Struct):
     since: float
     # False while nothing has said which GPUs it means.
     explained: bool = True
+    # Set for a claim that the CUDA hold made: the program that it was made for.
+    program: str | None = None
 
 
 class SavedClaims(Versioned, frozen=True):
@@ -157,7 +160,9 @@ class ClaimTable:
         if claim_id not in self.holders:
             self._ignored.discard(claim_id)
             self.holders[claim_id] = holder
-            self._apply(self._node.claim(claim_id, self._who(holder), holder.request.view, now(), holder.pid))
+            signal: OwnerSignal = "cuda_init" if holder.program else "claim"
+            who = self._who(holder)
+            self._apply(self._node.claim(claim_id, who, holder.request.view, now(), holder.pid, signal))
             self._log_and_save_later("claim taken", claim_id=claim_id, uid=holder.uid, pid=holder.pid)
 
     def ignore(self, claim_id: str) -> None:
@@ -279,4 +284,6 @@ class ClaimTable:
         view = holder.request.view
         if view.slurm_job and view.slurm_job_uid is not None and self.accounts.is_admin(holder.uid):
             return f"Slurm job {view.slurm_job[:20]}"
+        if holder.program:
+            return f"{self._user(holder)}, whose {holder.program} (PID {holder.pid}) started CUDA"
         return self._user(holder) + (f" (PID {holder.pid})" if holder.pid else "")

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -65,6 +66,12 @@ def check_spare_descriptors() -> None:
         )
 
 
+class Waiter(Protocol):
+    """Whoever waits to hear that a claim is met."""
+
+    def tell(self, reply: OwnerReply) -> None: ...
+
+
 class _Peer:
     def __init__(self, sock: socket.socket, owners: "Owners") -> None:
         self.pid, self.uid = markers.peer(sock)
@@ -104,7 +111,7 @@ class Owners:
         self._notify = notify
         # Connections, the oldest first, and the claim that each waits for, if any.
         self._peers: dict[_Peer, None] = {}
-        self._waiting: dict[_Peer, str] = {}
+        self._waiting: dict[Waiter, str] = {}
         self._doubt_since: float | None = None
         self.listener = FolderListener(node_dir, paths.OWNER_SOCKET, 0o666, self._on_connection)
         name = f"owners/{markers.key(node_dir)}/{gpus}/{os.urandom(8).hex()}"
@@ -155,6 +162,16 @@ class Owners:
                 del self._waiting[peer]
                 gpus = self._node.indices(claim.selection.uuids)
                 peer.tell(ClaimReady(gpus, claim.evicted, claim.caution(self._node.gpus)))
+
+    def may_take(self, uid: int) -> bool:
+        """Whether this user may have one more claim."""
+        held = sum(it.uid == uid for it in self.claims.holders.values())
+        return self._accounts.may_claim(uid) and held < _MAX_CLAIMS_PER_USER
+
+    def take(self, holder: ClaimHolder, waiter: Waiter) -> None:
+        self._waiting[waiter] = holder.request.id
+        self.claims.take(holder)
+        self.answer()
 
     def on_request(self, peer: _Peer, line: bytes) -> None:
         peer.requests += 1
@@ -245,17 +262,15 @@ class Owners:
             self.claims.ignore(request.id)
             peer.tell(reply)
         else:
-            self._waiting[peer] = request.id
             peer.claim_ids.add(request.id)
-            self.claims.take(ClaimHolder(request, peer.uid, peer.pid, now().wall))
-            self.answer()
+            self.take(ClaimHolder(request, peer.uid, peer.pid, now().wall), peer)
 
     def _reply_without_claim(self, peer: _Peer, is_new: bool) -> OwnerReply | None:
         if peer.is_guest:  # or a submitted trainer would evict itself for ever
             return ClaimReady(())
         if not self._accounts.may_claim(peer.uid):
             return Denied(f"UID {peer.uid} may not claim GPUs here; ask to be added to harvest.owners")
-        if is_new and sum(it.uid == peer.uid for it in self.claims.holders.values()) >= _MAX_CLAIMS_PER_USER:
+        if is_new and not self.may_take(peer.uid):
             return Denied(f"a user may hold {_MAX_CLAIMS_PER_USER} claims; end some, or claim once for all")
         return None
 

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -15,7 +17,7 @@ from sublet.bus.training_feed import follow_training
 from sublet.config.schema import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, MAX_TEXT_CHARACTERS, encode
-from sublet.contracts.gpus import HEARTBEAT_SECONDS, TrainingResumed
+from sublet.contracts.gpus import HEARTBEAT_SECONDS, NeedlessEviction, TrainingResumed
 from sublet.contracts.leases import (
     ExecutorStatus,
     Grant,
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 
 # How long the node takes no work after it failed to start some. This doubles with each failure in a row.
 _FIRST_TROUBLE_SECONDS, _MOST_TROUBLE_SECONDS = 0.5, 10.0
+_MOST_UNSENT_EVENTS = 1000
 
 
 class Handlers(NamedTuple):
@@ -72,6 +75,9 @@ class SchedulerLink:
         # The GPUs of each training sample that is not yet announced. An empty tuple means every GPU.
         self._samples: set[tuple[int | str, ...]] = set()
         self._sample_due = asyncio.Event()
+        # Each with its message id.
+        self._needless: deque[tuple[str, NeedlessEviction]] = deque(maxlen=_MOST_UNSENT_EVENTS)
+        self._needless_due = asyncio.Event()
         self._status_due = asyncio.Event()
         self._output_due = asyncio.Event()
 
@@ -113,6 +119,10 @@ class SchedulerLink:
             self._samples.add(gpus)
             self._sample_due.set()
 
+    def announce_needless(self, event: NeedlessEviction) -> None:
+        self._needless.append((os.urandom(12).hex(), event))
+        self._needless_due.set()
+
     def status_soon(self) -> None:
         self._status_due.set()
 
@@ -131,6 +141,7 @@ class SchedulerLink:
                 self._store_output(bus),
                 self._follow_training(bus),
                 self._announce_samples(bus),
+                self._store_needless(bus),
                 self._expect_answers(bus),
             )
         finally:
@@ -178,6 +189,18 @@ class SchedulerLink:
             event = TrainingResumed(tuple(sorted(gpus, key=str)), from_node=True)
             await bus.publish(subjects.training_resumed(self._node), encode(event))
             await asyncio.sleep(1)
+
+    async def _store_needless(self, bus: Bus) -> None:
+        while True:
+            self._needless_due.clear()
+            while self._needless:
+                message_id, event = self._needless[0]
+                with suppress(Refused):
+                    await bus.store(
+                        subjects.gpu_event("needless", self._node), encode(event), message_id=message_id
+                    )
+                self._needless.popleft()
+            await self._needless_due.wait()
 
     async def _expect_answers(self, bus: Bus) -> None:
         """End the session if no status is answered. A broker in a cluster can lose track of a subscription."""

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import msgspec
 
 from sublet.contracts.base import encode
+from sublet.contracts.gpus import HoldCoverage
 from sublet.contracts.jobs import OutputStream
 from sublet.contracts.leases import Grant, LeaseEnded
 from sublet.contracts.sensor_link import FromSensor, Guest, Holds, PulseEnded, Reading, StartPulse
@@ -46,12 +47,17 @@ class SensorLink:
         self._on_gpus_changed = on_gpus_changed
         self._link: LineSocket | None = None
         self._told: Holds | None = None
+        self._cuda_hold: HoldCoverage | None = None
         self._printed: dict[str, dict[OutputStream, bytearray]] = {}
         self.listener = FolderListener(node_dir, paths.SENSOR_SOCKET, 0o600, self._on_connection)
 
     def catch_up(self) -> None:
         if self._link:
             self._link.catch_up()
+
+    def show_coverage(self, coverage: HoldCoverage) -> None:
+        self._cuda_hold = coverage
+        self.tell()
 
     def tell(self) -> None:
         """Send all that holds a GPU, if that has changed."""
@@ -63,6 +69,7 @@ class SensorLink:
             offered=dict(node.claims.offered),
             drains=node.drains,
             overruled=node.overruled,
+            cuda_hold=self._cuda_hold,
         )
         if self._link and holds != self._told:
             self._link.send(encode(holds))
