@@ -67,6 +67,7 @@ MESSAGES: dict[str, Any] = {
     "lease_event": leases.LeaseEvent,
     "node_report": gpus.NodeReport,
     "gpu_event": gpus.GpuEvent,
+    "needless_eviction": gpus.NeedlessEviction,
     "training_resumed": gpus.TrainingResumed,
     "journal_batch": journal.Batch,
     "sensor_link": sensor_link.FromSensor | sensor_link.ToSensor,
@@ -119,6 +120,11 @@ CHANNELS = {
     "fleet": Channel("$KV.fleet.{node}.gpus", "node_report", "Sensor to the fleet bucket."),
     "gpuIdle": Channel("gpu.idle.{node}", "gpu_event", "Sensor: a GPU's idle window began, or ended."),
     "gpuBusy": Channel("gpu.busy.{node}", "gpu_event", "Sensor: a GPU cannot be lent."),
+    "gpuNeedless": Channel(
+        "gpu.needless.{node}",
+        "needless_eviction",
+        "Executor: the CUDA hold evicted guests for a program that then used no GPU.",
+    ),
     "gpuPulse": Channel("gpu.pulse.{node}", "pulse", "Sensor: a pulse has finished."),
     "gpuQuarantine": Channel("gpu.quarantine.{node}", "gpu_event", "Sensor: a GPU's faults changed."),
     "health": Channel(

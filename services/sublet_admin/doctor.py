@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from sublet.accounting.coverage import describe_coverage, nodes_by_coverage
 from sublet.auth import logins
 from sublet.bus import server_info
 from sublet.bus.connection import Bus
@@ -15,6 +16,7 @@ from sublet.client.aio import AsyncClient
 from sublet.config.schema import Config
 from sublet.contracts.cli_output import Check
 from sublet.contracts.credentials import Credentials
+from sublet.contracts.gpus import Gpu
 from sublet.errors import SubletError
 from sublet.units import format_duration, format_size, plural
 from sublet_executor.guests import accounts, lease_cgroups, resource_limits
@@ -117,10 +119,18 @@ async def _check_cluster(credentials: Credentials, file: str | None) -> list[Che
     if (credentials.user or "").startswith(logins.USER_PREFIX):
         async with AsyncClient(credentials=credentials) as client:
             try:
-                checks.append(Check("scheduler", "ok", f"sees {plural(len(await client.gpus()), 'GPU')}"))
+                gpus = await client.gpus()
+                checks += [Check("scheduler", "ok", f"sees {plural(len(gpus), 'GPU')}"), *_check_holds(gpus)]
             except SubletError:
                 checks.append(Check("scheduler", "fail", "none answers", "start one with sublet scheduler"))
     return checks
+
+
+def _check_holds(gpus: Sequence[Gpu]) -> Iterator[Check]:
+    for coverage, nodes in nodes_by_coverage(gpus).items():
+        detail = f"on {nodes}, {describe_coverage(coverage)}"
+        fix = "until it works, owners there must use sublet claim; see docs/owners.md"
+        yield Check("CUDA hold", "ok", detail) if coverage.covers else Check("CUDA hold", "warn", detail, fix)
 
 
 def _check_disk(folder: Path) -> Check:

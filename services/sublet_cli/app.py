@@ -12,7 +12,7 @@ _COMMANDS = {
         "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"]
     },
     "Watch": {"watch": ["top", "trace"], "completion": ["completion"]},
-    "Own GPUs": {"owners": ["claim", "claims", "unclaim"], "slurm": ["slurm"]},
+    "Own GPUs": {"owners": ["claim", "claims", "unclaim"], "selftest": ["selftest"], "slurm": ["slurm"]},
     "Run a cluster": {
         "cluster": ["up", "status", "gpus"],
         "fleet": ["doctor", "drain", "undrain", "backup", "restore"],

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from sublet import console
+from sublet.accounting.coverage import describe_coverage
 from sublet.auth import logins, web_tokens
 from sublet.client.aio import AsyncClient
 from sublet.client.connection import ClusterConnection
@@ -73,13 +74,13 @@ def _port_for(config: Config, name: str, earlier: int | None) -> int:
     return earlier if earlier and not (port and tcp_listener.is_free(host, port)) else port
 
 
-async def _first_readings(login: Credentials) -> list[Gpu]:
+async def _first_readings(login: Credentials, lending: bool) -> list[Gpu]:
     """The GPUs, once each has been read and could be given a job. One that hangs is not waited for."""
     gpus: list[Gpu] = []
     async with AsyncClient(credentials=login) as client:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_READINGS_SECONDS):
-                while not gpus or any(map(_not_ready, gpus)):
+                while not gpus or any(_not_ready(it) or (lending and not it.cuda_hold) for it in gpus):
                     await asyncio.sleep(0.02)
                     with suppress(Unreachable):
                         gpus = await client.gpus()
@@ -118,11 +119,16 @@ def _greeting(
     lines += [
         f"  GPU {gpu.index} cannot be lent now: {gpu.reason}" for gpu in gpus if gpu.idle_seconds is None
     ]
+    if hold := gpus and gpus[0].cuda_hold:
+        text = describe_coverage(hold)
+        lines += [f"{text[0].upper()}{text[1:]}."] + (
+            [f"Until Sublet stops, it keeps a link at {hold.link}."] if hold.link else []
+        )
     lines += ["", f"In a browser: {page}"] if page else []
     lines += ["", "In another terminal:"]
     lines += [f"  export SUBLET_STATE={shlex.quote(str(state))}"] if needs_state_variable else []
     lines += ["  sublet gpus"]
-    lines += ["  sublet run -- python my.py", "  sublet claim -- python train.py"] if lending else []
+    lines += ["  sublet run -- python my.py"] if lending else []
     lines += ["", f"Logs are in {state / 'logs'}. Ctrl-C stops the cluster and keeps its queue."]
     return "\n".join(map(console.escape_controls, lines))
 
@@ -198,7 +204,7 @@ async def run(config: Config, may_fetch: bool, accept_loss: bool) -> None:
         await supervisor.start(*together)
         if config.policy.enabled:
             await supervisor.start(service("policy", None))
-        gpus = await _first_readings(login(user))
+        gpus = await _first_readings(login(user), config.harvest.allow_exec)
         ready = True
         await files.save(contents)
         page = url_of("gateway")

@@ -11,7 +11,8 @@ from typing import get_args
 from msgspec.structs import asdict, replace
 
 from sublet.accounting.timeline import Timeline
-from sublet.contracts.accounting import Handback, HandbackTimes, Hours, Report
+from sublet.contracts.accounting import Handback, HandbackTimes, Hours, NeedlessProgram, Report
+from sublet.contracts.gpus import NeedlessEviction
 from sublet.contracts.leases import OwnerSignal
 from sublet.contracts.scheduler_api import Caller, Uses
 from sublet.formats.csv_tables import as_cell
@@ -21,7 +22,13 @@ from sublet.units import format_duration, plural
 _Seconds = defaultdict[str, float]
 
 
-def build(timeline: Timeline, uses: Uses, caller: Caller, price: float | None = None) -> Report:
+def build(
+    timeline: Timeline,
+    uses: Uses,
+    caller: Caller,
+    price: float | None = None,
+    needless: Sequence[NeedlessEviction] = (),
+) -> Report:
     total: _Seconds = defaultdict(float)
     nodes: defaultdict[str, _Seconds] = defaultdict(lambda: defaultdict(float))
     users: defaultdict[str, _Seconds] = defaultdict(lambda: defaultdict(float))
@@ -56,6 +63,7 @@ def build(timeline: Timeline, uses: Uses, caller: Caller, price: float | None = 
         handbacks=handbacks,
         complete=not gaps,
         notes=tuple(notes),
+        needless=_by_program(needless),
     )
 
 
@@ -113,6 +121,17 @@ def _handback_times(handbacks: Sequence[Handback]) -> Iterator[HandbackTimes]:
                 median_seconds=median(times) if times else None,
                 slowest_seconds=max(times, default=None),
             )
+
+
+def _by_program(needless: Sequence[NeedlessEviction]) -> tuple[NeedlessProgram, ...]:
+    guests = defaultdict[tuple[str, str], list[int]](list)
+    for it in needless:
+        guests[it.program, it.node].append(it.guests)
+    rows = (
+        NeedlessProgram(program=program, node=node, times=len(each), guests_evicted=sum(each))
+        for (program, node), each in guests.items()
+    )
+    return tuple(sorted(rows, key=lambda it: (-it.guests_evicted, it.program, it.node)))
 
 
 def _gaps(timeline: Timeline, uses: Uses) -> Iterator[str]:

@@ -20,7 +20,7 @@ from sublet.contracts import subjects
 from sublet.contracts.accounting import Report, Transition
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Credentials
-from sublet.contracts.gpus import Gpu, TrainingResumed
+from sublet.contracts.gpus import Gpu, NeedlessEviction, TrainingResumed
 from sublet.contracts.health import Pulse
 from sublet.contracts.health_api import ClearQuarantine, GetHealth, NodeHealth, SensorRequest, SetQuarantine
 from sublet.contracts.jobs import MAX_SWEEP_BYTES, Job, JobState, LogChunk, Retry, Submission
@@ -249,6 +249,14 @@ class AsyncClient:
         pages = await all_pages(self.ask, api.ListTransitions(cursor))
         return replace(pages[-1], transitions=tuple(it for page in pages for it in page.transitions))
 
+    async def needless_evictions(self, since: float) -> list[NeedlessEviction]:
+        """Each time that the CUDA hold evicted guests for a program that then used no GPU."""
+        return [
+            it
+            for page in await all_pages(self.ask, api.ListNeedlessEvictions(since))
+            for it in page.evictions
+        ]
+
     async def uses(self, since: float) -> api.Uses:
         """The caller's attempts, or for an admin everybody's, that ran at or after this Unix time."""
         pages = await all_pages(self.ask, api.ListUses(since))
@@ -266,7 +274,8 @@ class AsyncClient:
         since = time.time() - within_seconds
         caller, events = await self.caller(), await self.transitions()
         uses, gpus, now = await self.uses(since), await self.gpus(), time.time()
-        return report.build(timeline.of_fleet(events, gpus, since, now), uses, caller, price)
+        needless = await self.needless_evictions(since)
+        return report.build(timeline.of_fleet(events, gpus, since, now), uses, caller, price, needless)
 
     async def apply_policies(self, file: PathLike) -> Policies:
         """Replace all of the fleet's policies with those in a file. For admins."""

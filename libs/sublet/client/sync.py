@@ -121,6 +121,7 @@ class Client:
     pulse = _blocking(AsyncClient.pulse)
     quarantine = _blocking(AsyncClient.quarantine)
     clear_quarantine = _blocking(AsyncClient.clear_quarantine)
+    needless_evictions = _blocking(AsyncClient.needless_evictions)
     transitions = _blocking(AsyncClient.transitions)
     transitions_after = _blocking(AsyncClient.transitions_after)
     uses = _blocking(AsyncClient.uses)

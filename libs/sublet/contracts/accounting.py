@@ -48,6 +48,15 @@ class HandbackTimes(Struct, frozen=True, kw_only=True):
     slowest_seconds: float | None
 
 
+class NeedlessProgram(Struct, frozen=True, kw_only=True):
+    """A program that started CUDA, so that guests were evicted, and was then seen on no GPU."""
+
+    program: str
+    node: str
+    times: int
+    guests_evicted: int
+
+
 class Report(Versioned, frozen=True, kw_only=True):
     """What `sublet report` prints."""
 
@@ -64,6 +73,7 @@ class Report(Versioned, frozen=True, kw_only=True):
     # Whether history covers the whole period. If not, a note says what is missing.
     complete: bool
     notes: tuple[str, ...]
+    needless: tuple[NeedlessProgram, ...] = ()
 
 
 # `evicted` is any end that was not the job's own doing. `stopped` is a failure, a cancel or its time limit.

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sublet.contracts.accounting import Transition, Use
 from sublet.contracts.base import Message
-from sublet.contracts.gpus import Gpu
+from sublet.contracts.gpus import Gpu, NeedlessEviction
 from sublet.contracts.health import Pulse
 from sublet.contracts.health_api import NodeHealth, PulseProgress, SensorRequest
 from sublet.contracts.jobs import Job, JobState, LogChunk
@@ -180,6 +180,22 @@ class ListTransitions(Request[Transitions], frozen=True):
     cursor: _Cursor = 0
 
     def next_page(self, page: Transitions) -> Self | None:
+        return replace(self, cursor=page.cursor) if page.more else None
+
+
+class NeedlessEvictions(Message, frozen=True):
+    evictions: tuple[NeedlessEviction, ...]
+    cursor: int
+    more: bool
+
+
+class ListNeedlessEvictions(Request[NeedlessEvictions], frozen=True):
+    """List the times that the CUDA hold evicted guests for a program that then used no GPU, oldest first."""
+
+    since: float = 0
+    cursor: _Cursor = 0
+
+    def next_page(self, page: NeedlessEvictions) -> Self | None:
         return replace(self, cursor=page.cursor) if page.more else None
 
 

@@ -64,7 +64,7 @@ def occupy(
 ) -> int:
     """Use a simulated GPU, as a CUDA program would, while a command runs or until Ctrl-C.
 
-    Outside a job this plays an owner who announces nothing. Inside one, it plays a guest.
+    Outside a job this plays an owner who knows nothing of Sublet. Inside one, it plays a guest.
 
     Parameters
     ----------

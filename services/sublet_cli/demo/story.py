@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 
-from sublet import AsyncClient, Gpu, Job, SubletError, claim, console
+from sublet import AsyncClient, Gpu, Job, SubletError, console
 from sublet.contracts.jobs import LogChunk
 from sublet.host import paths, processes
 from sublet.host.event_loop import first_of
@@ -62,17 +62,22 @@ class Story:
                 readers.create_task(self._follow_progress(job_id))
             await self._until(lambda: self._epoch() >= 20)
             evicted_id = self._gpus[_OWNERS_GPU].job_id
-            say(f"The owner of GPU {_OWNERS_GPU} returns, and claims it from job {evicted_id}.", "magenta")
-            with claim([self._gpus[_OWNERS_GPU].uuid], strict=True) as held:
-                handback = format_duration(held.waited_seconds)
-                say(f"Handed back in {handback}: the guest is gone and so is its memory.", "bold green")
-                async with _running(
-                    "occupy", "--gpu", str(_OWNERS_GPU), "--memory", "70GiB", "--", "sleep", "60"
-                ):
-                    await self._until(lambda: len(self._job(evicted_id).attempts) > 1)
-                    gpu = self._job(evicted_id).attempts[-1].gpus[0]
-                    say(f"Job {evicted_id} kept its place, and starts again on GPU {gpu}.")
-                    await self._until(lambda: all(job.finished for job in self._jobs))
+            say(f"The owner of GPU {_OWNERS_GPU} starts a program that knows nothing of Sublet.", "magenta")
+            async with _running(
+                "occupy", "--gpu", str(_OWNERS_GPU), "--memory", "70GiB", "--", "sleep", "60"
+            ):
+                await self._until(lambda: self._job(evicted_id).attempts[0].handback_seconds is not None)
+                first = self._job(evicted_id).attempts[0]
+                if first.owner_signal != "cuda_init":
+                    raise SubletError(
+                        "the CUDA hold did not catch the demo's owner; see: sublet selftest --simulate 2"
+                    )
+                handback = format_duration(first.handback_seconds or 0)
+                say(f"Handed back in {handback}, while the program waited for CUDA to start.", "bold green")
+                await self._until(lambda: len(self._job(evicted_id).attempts) > 1)
+                gpu = self._job(evicted_id).attempts[-1].gpus[0]
+                say(f"Job {evicted_id} kept its place, and starts again on GPU {gpu}.")
+                await self._until(lambda: all(job.finished for job in self._jobs))
         await self._until(lambda: not any(gpu.job_id for gpu in self._gpus))
         say("The sweep is done.")
         return self._summary(self._job(evicted_id), handback)

@@ -21,7 +21,7 @@ from sublet.contracts.placement import Replay
 from sublet.contracts.scheduler_api import Cancelled, Drains, Explanation, Status
 from sublet.units import plural
 from sublet_cli.render import report
-from sublet_cli.render.fleet import gpu_row, health_row, pulse_finding, pulse_row, services_table
+from sublet_cli.render.fleet import gpu_row, health_row, hold_lines, pulse_finding, pulse_row, services_table
 from sublet_cli.render.jobs import explanation_parts, job_details, job_row, plan_table
 from sublet_cli.render.tables import comma_separated, date_and_time, put, state, table, time_since
 
@@ -90,7 +90,10 @@ def _parts(data: Any, view: str) -> list[Table | str]:
         case [Gpu(), *_] if view == "health":
             return [table(["NODE", "GPU", "HEALTH", "TEMP", "PULSED", "DETAIL"], map(health_row, data))]
         case [Gpu(), *_]:
-            return [table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(gpu_row, data))]
+            return [
+                table(["NODE", "GPU", "MODEL", "USE", "MEMORY", "STATE", "REASON"], map(gpu_row, data)),
+                *hold_lines(data),
+            ]
         case [Claim(), *_]:
             rows = ([it.id, it.user, it.pid, time_since(it.since), comma_separated(it.gpus)] for it in data)
             return [table(["ID", "USER", "PID", "HELD FOR", "GPUS"], rows)]

@@ -1,9 +1,11 @@
 """GPUs, their health and a cluster's services, as text for a person."""
 
+from collections.abc import Iterable, Iterator
 from statistics import median
 
 from rich.table import Table
 
+from sublet.accounting.coverage import describe_coverage, nodes_by_coverage
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import GpuPulse
 from sublet.contracts.scheduler_api import Status
@@ -26,6 +28,11 @@ def gpu_row(gpu: Gpu) -> list[object]:
     faults = gpu.health.faults
     shown_only = f"; not enforced: {faults[0].text}" if faults and not gpu.health.quarantine else ""
     return [gpu.node, gpu.index, model, use, memory, state(gpu.state), gpu.reason + shown_only]
+
+
+def hold_lines(gpus: Iterable[Gpu]) -> Iterator[str]:
+    for coverage, nodes in nodes_by_coverage(gpus).items():
+        yield f"On {nodes}, {describe_coverage(coverage)}."
 
 
 def pulse_finding(gpu: GpuPulse) -> str:

@@ -9,7 +9,12 @@ from sublet.contracts.cli_output import Lifecycle, Phase, Span
 from sublet.contracts.jobs import Job
 from sublet.errors import SubletError
 
-_SIGNALS = {"claim": "a claim", "training": "a training event", "process": "an owner's process"}
+_SIGNALS = {
+    "claim": "a claim",
+    "cuda_init": "an owner's program started CUDA",
+    "training": "a training event",
+    "process": "an owner's process",
+}
 
 
 def of(job: Job, now: float) -> Lifecycle:

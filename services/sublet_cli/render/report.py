@@ -32,6 +32,9 @@ def parts(report: Report) -> list[Table | str]:
     if report.users:
         sections.append(table(["USER", *lent], ([it.name, *lending(it)] for it in report.users)))
     sections += _handbacks(report) if report.handbacks else ["No owner had to take a GPU back from a guest."]
+    if report.needless:
+        rows = ([it.program, it.node, it.times, it.guests_evicted] for it in report.needless)
+        sections.append(table(["STARTED CUDA, USED NO GPU", "NODE", "TIMES", "GUESTS EVICTED"], rows))
     spaced: list[Table | str] = [part for section in sections for part in ("", section)][1:]
     if priced or report.notes:
         spaced.append("")

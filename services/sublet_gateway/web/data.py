@@ -82,9 +82,14 @@ class PageData:
             fleet, history = await self.fleet(), await self._history()
             uses, now = await self._uses_of(session, view), time.time()
             events = (it for own in history.values() for it in own)
+            needless = await self._client.needless_evictions(now - view.seconds)
             return await asyncio.to_thread(
                 lambda: report.build(
-                    timeline.of_fleet(events, fleet.gpus, now - view.seconds, now), uses, session.caller
+                    timeline.of_fleet(events, fleet.gpus, now - view.seconds, now),
+                    uses,
+                    session.caller,
+                    None,
+                    needless,
                 )
             )
 

@@ -18,7 +18,7 @@ from sublet.contracts import scheduler_api as api
 from sublet.contracts import subjects
 from sublet.contracts.accounting import Transition
 from sublet.contracts.base import DECODE_ERRORS, encode
-from sublet.contracts.gpus import GpuEvent
+from sublet.contracts.gpus import GpuEvent, NeedlessEviction
 from sublet.contracts.health import Pulse
 from sublet.contracts.health_api import NodeHealth, PulseProgress
 from sublet.contracts.jobs import LogChunk
@@ -50,6 +50,7 @@ class Routes:
             api.ReadLog.route(self._read_log, commit=True),
             api.ListPulses.route(self._read_pulses),
             api.ListTransitions.route(self._read_transitions),
+            api.ListNeedlessEvictions.route(self._read_needless),
             api.AskSensor.route(self._ask_sensor, admin=True),
         ]
         limits = Limits(RateLimiter(rate).allows)
@@ -114,6 +115,14 @@ class Routes:
             if where.startswith(("gpu.idle.", "gpu.busy."))
         )
         return api.Transitions(tuple(transitions), cursor, more)
+
+    async def _read_needless(self, _: Envelope, request: api.ListNeedlessEvictions) -> api.NeedlessEvictions:
+        found, cursor, more = await self._page(
+            GPU_EVENTS, "gpu.needless.*", request.cursor, NeedlessEviction, request.since
+        )
+        return api.NeedlessEvictions(
+            tuple(replace(it, node=subjects.name_in(where, 2)) for where, it in found), cursor, more
+        )
 
     async def _page(
         self, stream: str, subject: str, cursor: int, kind: type[_T], since: float = 0
