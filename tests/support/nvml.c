@@ -4,6 +4,7 @@
  * A file may instead hold "error CODE" or "hang"; a missing one is "not supported". A file named
  * "every_call" does the same to all calls. A process is a file PID_MIB in compute/, graphics/ or mps/:
  * it is listed while somebody holds flock on it, and afterwards too while "slow_release" exists.
+ * With "release_ms", its memory stays in use, unlisted, for that long after a call first finds it dead.
  */
 #include <dirent.h>
 #include <fcntl.h>
@@ -11,6 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, MAX_PROCESSES = 64, TEXT = 96, PATH = 1024 };
@@ -53,17 +56,32 @@ static int number(long gpu, const char *name, unsigned *result) {
     return code;
 }
 
-static unsigned scan(long gpu, const char *kind, Process *found) {
-    char path[PATH];
-    unsigned count = 0, pid, mib;
+/* A death is dated by a file, so that every process that loads this library agrees on it. */
+static double dead_for_ms(const char *death) {
+    struct stat status;
+    struct timespec now;
+    if (stat(death, &status) != 0) return close(open(death, O_CREAT | O_WRONLY, 0644)), 0;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (now.tv_sec - status.st_mtim.tv_sec) * 1e3 + (now.tv_nsec - status.st_mtim.tv_nsec) / 1e6;
+}
+
+/* The processes that are listed, and if asked also the dead ones whose memory is not back yet. */
+static unsigned scan(long gpu, const char *kind, Process *found, int with_unreleased) {
+    char path[PATH], name[PATH / 2];
+    unsigned count = 0, pid, mib, release_ms = 0;
+    number(gpu, "release_ms", &release_ms);
     int slow = access(path_of(path, gpu, "slow_release"), F_OK) == 0;
     DIR *folder = opendir(path_of(path, gpu, kind));
     for (struct dirent *entry; folder && count < MAX_PROCESSES && (entry = readdir(folder));) {
         if (sscanf(entry->d_name, "%u_%u", &pid, &mib) != 2) continue;
         int file = openat(dirfd(folder), entry->d_name, O_RDONLY);
         if (file < 0) continue;
-        if (flock(file, LOCK_SH | LOCK_NB) != 0 || slow) found[count++] = (Process){pid, (u64)mib << 20, {0}};
+        int alive = flock(file, LOCK_SH | LOCK_NB) != 0;
         close(file);
+        snprintf(name, sizeof name, "died_%s_%s", kind, entry->d_name);
+        if (alive) unlink(path_of(path, gpu, name));
+        int unreleased = !alive && dead_for_ms(path_of(path, gpu, name)) < release_ms;
+        if (alive || slow || (unreleased && with_unreleased)) found[count++] = (Process){pid, (u64)mib << 20, {0}};
     }
     if (folder) closedir(folder);
     return count;
@@ -74,7 +92,7 @@ static int list(long gpu, const char *kind, unsigned *room, Process *result) {
     Process found[MAX_PROCESSES];
     int code = value(gpu, "lists", text);
     if (code != OK) return code;
-    unsigned count = scan(gpu, kind, found), fits = count <= *room;
+    unsigned count = scan(gpu, kind, found, 0), fits = count <= *room;
     *room = count;
     if (fits && count) memcpy(result, found, count * sizeof *found);
     return fits ? OK : INSUFFICIENT_SIZE;
@@ -136,7 +154,7 @@ int nvmlDeviceGetMemoryInfo_v2(long gpu, Memory *memory) {
     if (code != OK) return code;
     memory->used = (u64)unlisted_mib << 20;
     for (int kind = 0; kind < 3; kind++)
-        for (unsigned left = scan(gpu, kinds[kind], found); left--;) memory->used += found[left].memory;
+        for (unsigned left = scan(gpu, kinds[kind], found, 1); left--;) memory->used += found[left].memory;
     memory->total = 80ULL << 30;
     memory->reserved = 500ULL << 20;
     memory->free = memory->total - memory->reserved - memory->used;
