@@ -1,4 +1,4 @@
-"""The command for a keeper or the holder. Without site-packages, it starts in milliseconds and stays a few MiB."""
+"""The command for a keeper or the hold process. Without site-packages, it starts in milliseconds and stays a few MiB."""
 
 import sys
 from pathlib import Path

@@ -31,8 +31,8 @@ from sublet_executor.lease_runner import PREPARATION, LeaseSource
 from sublet_executor.node_folder import NodeFolder, SavedDrains
 from sublet_executor.peers.claim_table import ClaimTable
 from sublet_executor.peers.control_socket import ControlSocket
+from sublet_executor.peers.cuda_hold import CudaHold
 from sublet_executor.peers.hold_claims import HoldClaims
-from sublet_executor.peers.holder import Holder
 from sublet_executor.peers.owners import Owners
 from sublet_executor.peers.scheduler import Handlers, SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
@@ -103,7 +103,7 @@ class Executor:
         self.owners.tick()
         only_named, on_needless = harvest.cuda_hold == "named", self.scheduler.announce_needless
         self._hold_claims = HoldClaims(only_named, node, self.owners, on_needless)
-        self.holder = Holder(
+        self.cuda_hold = CudaHold(
             config, context.personal, self._hold_claims, self.keepers.helpers, self.sensor.show_coverage
         )
         announce = self.scheduler.announce_sample
@@ -156,7 +156,7 @@ class Executor:
         self.owners.close()
         self._effects.report_all()
         await self.keepers.close()
-        await self.holder.close()
+        await self.cuda_hold.close()
         await self._unrecorded.save_all()
 
     def _status(self) -> ExecutorStatus:
@@ -208,7 +208,7 @@ async def serve(context: Context) -> None:
         await first_of(
             executor.keep_time(),
             executor.keep_files(),
-            executor.holder.keep_running(),
+            executor.cuda_hold.keep_running(),
             stay_connected(context.credentials, f"executor {executor.name}", executor.scheduler.session),
             executor.wind_down(context.stopping),
         )

@@ -219,7 +219,8 @@ def main():
     )
     for containment in ["cgroup", "subreaper"] if cgroups_work() else ["subreaper"]:
         report.heading(f"Containment: {containment}")
-        with running(program, env={"SUBLET_NODE_CONTAINMENT": containment}) as cluster:
+        # With the hold, no owner would be unannounced.
+        with running(program, env={"SUBLET_NODE_CONTAINMENT": containment}, cuda_hold="off") as cluster:
             measure(report, cluster, arguments.rounds, not arguments.no_limits)
     return int(report.missed)
 

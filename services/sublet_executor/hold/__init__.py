@@ -1,1 +1,1 @@
-"""The holder: the process that keeps an owner's program waiting in `cuInit`, and how it is set up."""
+"""The CUDA hold: the process that keeps an owner's program waiting in `cuInit`, and where its file is."""

@@ -1,4 +1,4 @@
-"""The holder: a small process that holds each open of the hold file until the executor lets it go.
+"""The hold process, which holds each open of the hold file until the executor lets it go.
 
 It fails open. When it dies the kernel lets every opener go, and a timer kills it if it stops turning its loop.
 So it must never fork, nor open the hold file.
@@ -50,7 +50,7 @@ def _start_dead_man_timer() -> Callable[[], None]:
     return postpone
 
 
-class Holder:
+class HoldProcess:
     def __init__(self, file: hold_file.HoldFile, node_dir: str) -> None:
         self._file = file
         self._node_dir = node_dir
@@ -131,7 +131,7 @@ def _say(message: dict[str, object]) -> None:
 
 
 def main() -> None:
-    """Run the holder. Standard input is its socket to the executor. Arguments: the hold file, and the node's folder."""
+    """Run the process. Standard input is its socket to the executor. Arguments: the hold file, and the node's folder."""
     path, node_dir = sys.argv[1:]
     file = None
     try:
@@ -140,7 +140,7 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
         file = hold_file.make(path)
         _say({"ready": True})
-        Holder(file, node_dir).run(postpone_death)
+        HoldProcess(file, node_dir).run(postpone_death)
     except OSError as error:
         with suppress(OSError):
             _say({"error": f"cannot hold {path}: {error.strerror}"})

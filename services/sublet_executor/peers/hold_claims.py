@@ -37,7 +37,7 @@ class HoldClaims:
         self._first_used_at: dict[str, float] = {}
 
     def hold(self, opener: Opener, send: Callable[[bytes], None]) -> None:
-        """Claim an opener's GPUs if it is an owner's CUDA program. `send` takes lines for the holder."""
+        """Claim an opener's GPUs if it is an owner's CUDA program. `send` takes lines for the hold process."""
         rules = HoldRules(
             only_named=self._only_named, executor_pid=os.getpid(), nvml_starts_cuda=self.nvml_starts_cuda
         )

@@ -1,4 +1,4 @@
-"""The executor's end of the CUDA hold: it keeps the holder running and its link in place, and tests that both work."""
+"""The executor's end of the CUDA hold: it keeps the hold process running and its link in place, and tests that both work."""
 
 import asyncio
 import getpass
@@ -44,7 +44,7 @@ class _Status(msgspec.Struct):
     error: str = ""
 
 
-class Holder:
+class CudaHold:
     """`helpers` is kept up to date with the PIDs of the processes that this starts, which are no guests."""
 
     def __init__(
@@ -77,7 +77,7 @@ class Holder:
         while True:
             began = loop.time()
             try:
-                problem = await self._run_holder()
+                problem = await self._run_process()
             except OSError as error:
                 problem = f"cannot set it up: {error}"
             self._report(HoldCoverage(problem=problem[:MAX_TEXT_CHARACTERS]))
@@ -101,8 +101,8 @@ class Holder:
             )
             self._on_coverage(coverage)
 
-    async def _run_holder(self) -> str:
-        """Run one holder until it ends, and return why it did."""
+    async def _run_process(self) -> str:
+        """Run one hold process until it ends, and return why it did."""
         if self._link and not self._linked and await self._run_trial(_LOAD_CUDA):
             return "the node cannot load libcuda.so.1; install the whole of NVIDIA's driver"
         ready, ended, problem = (
@@ -133,7 +133,7 @@ class Holder:
             try:
                 await first_of(ended.wait(), self._test_and_keep_link(ready))
             finally:
-                link.close()  # at which the holder exits, once nobody waits for a guest to go
+                link.close()  # at which the hold process exits, once nobody waits for a guest to go
                 in_thread(process.wait).add_done_callback(lambda _: self._helpers.discard(process.pid))
         return problem
 
