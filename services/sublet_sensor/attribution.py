@@ -14,6 +14,7 @@ from sublet.contracts.sensor_link import Guest, Offered
 from sublet.units import format_size
 from sublet_sensor.drivers.interface import Process, Sample
 from sublet_sensor.paused_owner import PausedOwner
+from sublet_sensor.slow_exit import SlowExit
 
 if TYPE_CHECKING:
     from sublet.config.schema import Harvest
@@ -61,10 +62,13 @@ class Attribution:
         self._guest: Guest | None = None
         self._node_guests: Sequence[Guest] = ()
         self._guest_pids: dict[int, _GuestProcess] = {}
-        self._residue_since: float | None = None
+        self._unexplained_since: float | None = None
         self._paused_owner = PausedOwner(rules.idle_utilization_pct)
+        self._slow_exit = SlowExit(rules.stuck_after, rules.unexplained_memory)
 
     def set_guests(self, on_this_gpu: Guest | None, on_node: Sequence[Guest]) -> None:
+        if (on_this_gpu and on_this_gpu.lease_id) != (self._guest and self._guest.lease_id):
+            self._slow_exit = SlowExit(self._rules.stuck_after, self._rules.unexplained_memory)
         self._guest, self._node_guests = on_this_gpu, on_node
 
     def split(self, processes: Sequence[Process], now: float) -> tuple[list[Process], list[Process]]:
@@ -87,10 +91,12 @@ class Attribution:
         # Managed memory is not counted per process, so any guest or owner may account for the excess.
         excess = (sample.memory_used_bytes or 0) - sum(p.memory_bytes or 0 for p in processes)
         residue = excess > rules.unexplained_memory and not (guests or owners)
-        if not residue:
-            self._residue_since = None
-        elif self._residue_since is None:
-            self._residue_since = now
+        self._slow_exit.observe([p for p in processes if self._is_surely_leases(p)], excess, now)
+        unexplained = residue and not self._slow_exit.explains(excess)
+        if not unexplained:
+            self._unexplained_since = None
+        elif self._unexplained_since is None:
+            self._unexplained_since = now
 
         finding = Finding(guests=guests, residue=residue)
         if unfit := _why_unfit(sample, rules):
@@ -105,7 +111,7 @@ class Attribution:
         if owners:
             self.last_guest_at = None
             return replace(finding, owner=_describe(owners))
-        if residue and not self._may_be_guests(self._residue_since, now):
+        if unexplained and not self._may_be_guests(self._unexplained_since, now):
             return replace(finding, owner=f"{format_size(excess)} is in use by no listed process")
         if guest and guest.pulse and previous.phantom:  # only a sample after the pulse can tell
             return replace(previous, guests=guests, residue=residue)
@@ -128,6 +134,11 @@ class Attribution:
         if (known := self._guest_pids.get(process.pid)) is None:
             return False
         return known.doubted_since is None or self._may_be_guests(known.doubted_since, now)
+
+    def _is_surely_leases(self, process: Process) -> bool:
+        """Whether a process is known, with no benefit of the doubt, to belong to this GPU's own lease."""
+        known, guest = self._guest_pids.get(process.pid), self._guest
+        return bool(known and guest and known.lease_id == guest.lease_id and known.doubted_since is None)
 
     def _may_be_guests(self, since: float | None, now: float) -> bool:
         """Whether a dead PID or unlisted memory, first seen at `since`, still counts as this GPU's guest's."""
@@ -175,7 +186,8 @@ def _why_unknown(sample: Sample, rules: "Harvest") -> str | None:
     if sample.private_pids and not rules.lend_in_pid_namespace:
         return (
             "Sublet is in a private PID namespace and would not see the owner's processes; "
-            "use the host's (docker run --pid=host)"
+            "use the host's (docker run --pid=host), or if everything that uses the GPUs is in this "
+            "container, as in a rented pod, set harvest.lend_in_pid_namespace"
         )
     for name, value in (
         ("its processes", sample.processes),

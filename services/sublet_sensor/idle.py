@@ -1,7 +1,7 @@
 """Each GPU's idle clock, and the state of the GPU that follows from it.
 
 The clock counts time since the owner was last seen, and a failed or missing reading resets it too.
-A guest never resets it. `attribution` decides which use is the owner's.
+A stall of the whole driver only pauses it, and a guest never resets it. `attribution` decides which use is the owner's.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,7 +11,7 @@ from sublet.contracts.gpus import Gpu, GpuState
 from sublet.contracts.health import Health
 from sublet.contracts.health_api import GpuLoad, OwnerProcess
 from sublet.contracts.leases import Drain
-from sublet.contracts.sensor_link import STALE_READING_SECONDS, Guest, Holds, Offered, Reading
+from sublet.contracts.sensor_link import STALE_READING_SECONDS, Guest, Holds, Offered, Reading, stall_excuses
 from sublet.units import format_duration
 from sublet_sensor.attribution import Attribution, Finding
 from sublet_sensor.drivers.interface import Identity, Sample
@@ -53,9 +53,14 @@ class IdleClock:
     def __init__(self, node: str, index: int, rules: "Harvest", now: float) -> None:
         self.identity = Identity(uuid=f"{NAMELESS}{index}")
         self.guest: Guest | None = None
-        # The health tracker sets these two. `withheld` is why a healthy GPU is not lent yet.
+        # Why the GPU is not this node's to lend, and when the whole driver was last found stalled.
+        self.excluded: str | None = None
+        self.stalled_at: float | None = None
+        # The health tracker sets these three. `withheld` is why a healthy GPU is not lent yet, and `unusable`
+        # is why no guest could work on it.
         self.health = Health()
         self.withheld: str | None = None
+        self.unusable: str | None = None
         self._node = node
         self._index = index
         self._rules = rules
@@ -106,8 +111,13 @@ class IdleClock:
     def silent(self, now: float) -> bool:
         return now - self._read_at > STALE_READING_SECONDS
 
+    def answers(self, now: float) -> bool:
+        return self._sample is not None and not self.silent(now)
+
     def availability(self, now: float) -> Availability:
         finding, guest, drain = self._finding, self.guest, self.drain
+        if self.excluded and self._has_reading:
+            return Availability(self.excluded, nearly_free=False)
         if not self._has_reading and self.silent(now):
             return Availability(_SILENT, nearly_free=False)
         if not self._has_reading or self._holds is None:
@@ -152,6 +162,9 @@ class IdleClock:
         """Take a sample, or the reason why there is none."""
         before = self._finding
         gap = not self._has_reading or self.silent(read_at)
+        stalled = self._has_reading and stall_excuses(self._read_at, self.stalled_at, read_at)
+        if gap and stalled:
+            self._idle_since = min(self._idle_since + read_at - self._read_at, read_at)
         self._read_at, self._has_reading = read_at, True
         if isinstance(sample, str):
             self._sample, self._finding = None, Finding(unknown=sample)
@@ -167,7 +180,7 @@ class IdleClock:
         if gap or self._finding.unknown or (self._finding.unfit and self._sample and self._sample.processes):
             self._worked_at = read_at  # work could have gone unseen
         # The owner may have been there until just before this reading.
-        if gap or before.resets_clock or self._finding.resets_clock:
+        if (gap and not stalled) or before.resets_clock or self._finding.resets_clock:
             self._idle_since = max(self._idle_since, read_at)
 
     def gpu(self, now: float) -> Gpu:
@@ -226,6 +239,8 @@ class IdleClock:
             guests=self._finding.guests,
             residue=self._finding.residue,
             checked=checked,
+            stalled_at=self.stalled_at,
+            excluded=self.excluded is not None,
         )
 
     def load(self, now: float) -> GpuLoad:
@@ -296,6 +311,8 @@ class IdleClock:
             what = "will not die" if guest.phase == "stopping" else "is gone, but its memory is not back"
             who = "the pulse" if guest.pulse else f"the guest of job {guest.job_id}"
             return "quarantined", f"stuck: {who} {what}"
+        if self.excluded:
+            return "busy", self.excluded
         if claim := self._claim():
             return "claimed", claim
         if self.drain:
@@ -306,6 +323,8 @@ class IdleClock:
             return "busy", "a guest's memory is still on it"
         if self._holds is None:
             return "unknown", "the node's executor is not running"
+        if self.unusable:
+            return "unknown", self.unusable
         return None
 
 

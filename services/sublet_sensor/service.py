@@ -26,7 +26,9 @@ from sublet.host import paths, processes, unix_sockets
 from sublet.host.event_loop import first_of, in_thread, now, pause
 from sublet.host.line_socket import LineSocket
 from sublet.owner import markers
-from sublet_sensor.drivers.interface import Driver
+from sublet_sensor import own_gpus
+from sublet_sensor.driver_stall import DriverStall
+from sublet_sensor.drivers.interface import Driver, Sample
 from sublet_sensor.drivers.poller import DETACHED, Poll, Poller
 from sublet_sensor.events import Events
 from sublet_sensor.health import thresholds
@@ -40,7 +42,7 @@ from sublet_sensor.telemetry import GpuCollector
 
 log = logging.getLogger(__name__)
 
-# Listing processes takes the driver's global lock, so only a leased GPU is polled often.
+# A poll reads the memory in use. `LastListing` decides whether it lists the processes too.
 _POLL_RETURNING_SECONDS = 0.02
 _POLL_LEASED_SECONDS = 0.1
 _POLL_IDLE_SECONDS = 0.5
@@ -78,6 +80,8 @@ class Sensor:
         gpu_kind = markers.SIMULATED if config.node.simulate else markers.REAL
         self._guests_marker = markers.for_guests(markers.key(self._folder), self._folder, gpu_kind)
         self._clocks = [IdleClock(name, index, config.harvest, time.monotonic()) for index in range(count)]
+        self._exclude_others()
+        self._stall = DriverStall(time.monotonic())
         self._store = SavedHealth(config)
         schedule = PulseSchedule(name, health, os.urandom(4).hex())
         self._tracker = HealthTracker(schedule, health, self._clocks, processes.boot_id(), self._store.saved)
@@ -152,8 +156,23 @@ class Sensor:
         """Report on unreadable GPUs from a timer, because a GPU that hangs delivers no poll."""
         while True:
             await asyncio.sleep(_POLL_BUSY_SECONDS)
-            unread = [gpu for gpu in self.gpus() if gpu.utilization_pct is None or gpu.state == "unknown"]
-            self._send_readings(gpu.index for gpu in unread)
+            stalled = self._stall.check(moment := time.monotonic())
+            for index, clock in enumerate(self._clocks):
+                if stalled:
+                    clock.stalled_at = moment
+                if clock.silent(moment):  # its health is forgotten, so read that as soon as it answers
+                    self._poller.want_vitals(index)
+            self._send_readings(
+                gpu.index
+                for gpu in self.gpus()
+                if stalled or gpu.utilization_pct is None or gpu.state == "unknown"
+            )
+
+    def _exclude_others(self) -> None:
+        identities, order = [clock.identity for clock in self._clocks], os.environ.get("CUDA_DEVICE_ORDER")
+        reasons = own_gpus.exclusions(self._config.node.gpus, identities, order)
+        for clock, reason in zip(self._clocks, reasons, strict=True):
+            clock.excluded = reason
 
     def _on_polls(self, polls: list[Poll]) -> None:
         # The executor names a guest before the guest runs. Read that first, or the guest would look like an owner.
@@ -162,7 +181,11 @@ class Sensor:
         moment = now()
         for poll in polls:
             clock = self._clocks[poll.gpu_index]
-            clock.identify(poll.identity or clock.identity)
+            if poll.identity and poll.identity is not clock.identity:
+                clock.identify(poll.identity)
+                self._exclude_others()
+            if isinstance(poll.sample, Sample) and poll.sample.processes is not None:
+                self._stall.answered(poll.read_at)
             clock.observe(poll.sample, poll.read_at)
             faults, detached = clock.health.faults, poll.sample == DETACHED
             self._tracker.observe(poll.gpu_index, poll.vitals, moment, lost=poll.lost, detached=detached)
@@ -220,7 +243,8 @@ class Sensor:
         moment, lines = time.monotonic(), []
         for index in indices:
             clock = self._clocks[index]
-            self._poller.set_interval(index, _poll_interval(clock))
+            interval = _poll_interval(clock)
+            self._poller.set_interval(index, interval, awaiting_exit=interval == _POLL_RETURNING_SECONDS)
             if clock.guest and clock.guest.failed:
                 self._poller.want_vitals(index)
             if reading := clock.reading(len(self._clocks), moment, index in checked):
@@ -245,7 +269,7 @@ def _poll_interval(clock: IdleClock) -> float:
     if guest := clock.guest:
         returning = guest.phase == "returning" and not guest.stuck
         return _POLL_RETURNING_SECONDS if returning else _POLL_LEASED_SECONDS
-    return _POLL_BUSY_SECONDS if clock.in_owners_use else _POLL_IDLE_SECONDS
+    return _POLL_BUSY_SECONDS if clock.in_owners_use or clock.excluded else _POLL_IDLE_SECONDS
 
 
 def _driver(config: Config) -> Driver:

@@ -1,11 +1,16 @@
 """The real nvidia-ml-py, over a stand-in for the driver's library."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import threading
+import time
+import tomllib
+from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.cluster import SUBLET, alive, guest, until
 from tests.support.needs import need, need_program
@@ -17,7 +22,10 @@ ECHO_DEVICES = ["sh", "-c", "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER"]
 @pytest.fixture
 def start(up):
     # The tests may themselves be running in a container.
-    return lambda nvml, **options: up(gpus=None, env=nvml.env, lend_in_pid_namespace=True, **options)
+    def start(nvml, env=None, **options):
+        return up(gpus=None, env=nvml.env | (env or {}), lend_in_pid_namespace=True, **options)
+
+    return start
 
 
 def test_gpus_are_read_from_the_driver_and_pinned_by_uuid_or_by_pci_index(driver, start):
@@ -71,7 +79,7 @@ def test_a_private_pid_namespace_is_recognized(driver, up):
     unshare = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child=SIGTERM", "--mount-proc"]
     need(subprocess.run([*unshare, "true"]).returncode == 0, "needs user namespaces")
     cluster = up(gpus=None, env=driver(1).env, prefix=unshare)
-    cluster.until_gpu(0, "unknown", "private PID namespace")
+    assert "harvest.lend_in_pid_namespace" in cluster.until_gpu(0, "unknown", "private PID namespace").reason
     cluster.process.kill()
     cluster.process.wait()
     until(lambda: not (cluster.state / "connect.json").exists())
@@ -157,6 +165,17 @@ def test_one_sick_gpu_loses_its_guest_and_does_not_blind_the_others(
     nvml.set(sick, every_call=fault)
     assert (cluster.until_ended(job.id).reason, alive(evicted), alive(spared)) == (ending, False, True)
     cluster.until_gpu(sick, state, reason)
+
+    def exported():
+        return [
+            it.partition(",")[0]
+            for it in cluster.metrics("sensor")
+            if it.startswith("sublet_gpu_temperature")
+        ]
+
+    until(
+        lambda: exported() == [f'sublet_gpu_temperature_celsius{{gpu="{1 - sick}"'], "its temperature to go"
+    )
     with cluster.claim(other.attempts[0].gpus):
         assert not alive(spared)
 
@@ -199,3 +218,76 @@ def test_a_gpu_that_hangs_from_the_start_does_not_deafen_the_node_to_training_ev
     job, _ = cluster.start_guest("plain")
     cluster.publish(f"training.resumed.{cluster.node}", b'{"gpus": [1]}')
     assert cluster.until_ended(job.id).owner_signal == "training"
+
+
+def test_a_guest_goes_on_while_the_driver_frees_what_its_first_program_left(driver, start):
+    """sgl-project/sglang#32829"""
+    nvml = driver(1)
+    nvml.set(0, release_ms=3500)
+    script = f"{shlex.join(guest('brief', 1))}; sleep 4"
+    job = start(nvml).client.run(["sh", "-c", script], requeue=False)
+    assert [(it.status, it.reason) for it in job.attempts] == [("released", "exited")]
+
+
+def test_a_stall_of_the_whole_driver_stops_lending_and_evicts_only_for_an_owner(driver, start):
+    nvml = driver(4)
+    cluster = start(nvml)
+    jobs, pids = zip(*(cluster.start_guest("plain", requeue=False) for _ in range(3)), strict=True)
+    claimed, entered, kept = (job.attempts[0].gpus[0] for job in jobs)
+    idle_before = cluster.client.gpus()[kept].idle_seconds
+    with nvml.stalled():
+        until(lambda: {gpu.state for gpu in cluster.client.gpus()} == {"unknown"})
+        waiting = cluster.client.submit(["true"])
+        cluster.sublet("claim", "--gpu", claimed, "--timeout", "1", "--", "true")
+        assert ([alive(pid) for (pid,) in pids], cluster.client.job(waiting).state) == (
+            [False, True, True],
+            "queued",
+        )
+        nvml.list_process(entered, os.getpid(), 300)
+    assert cluster.until_ended(jobs[1].id).owner_signal == "process"
+    assert cluster.until_gpu(kept, "leased").idle_seconds >= idle_before
+    assert (cluster.client.wait(waiting).state, alive(pids[2][0])) == ("succeeded", True)
+
+
+def test_a_steady_guest_is_listed_once_a_second_and_an_owner_with_no_memory_is_still_seen(driver, start):
+    nvml = driver(1)
+    cluster = start(nvml)
+    job, _ = cluster.start_guest("plain")
+    began, listings = time.monotonic(), nvml.count_listings(0)
+    until(lambda: listings() >= 6)
+    # The guest's own arrival may account for two, and the first may come at once.
+    assert listings() <= time.monotonic() - began + 3
+    nvml.list_process(0, os.getpid(), 0)
+    assert cluster.until_ended(job.id).owner_signal == "process"
+
+
+def test_a_gpu_on_which_cuda_cannot_start_is_not_lent_even_without_cupy(driver, start):
+    nvml = driver(2)
+    nvml.set(0, cuda_init="error 802")
+    cluster = start(nvml, {"SUBLET_HEALTH_RECHECK": "0.5"})
+    cluster.until_gpu(0, "unknown", "start nvidia-fabricmanager")
+    assert cluster.client.run(["true"]).attempts[0].gpus == (1,)
+    nvml.set(0, cuda_init=None)
+    assert "CuPy is not installed" in cluster.until_gpu(0, "harvestable").health.last_pulse.detail
+
+
+def test_a_driver_that_lists_guests_under_other_pids_is_refused(driver, start):
+    nvml = driver(1)
+    nvml.set(None, pid_offset=2**22)
+    start(nvml).until_gpu(0, "unknown", "does not list Sublet's processes under their own PIDs")
+
+
+def test_two_sublets_share_a_machine_by_the_variable_and_by_the_setting(driver, start):
+    nvml = driver(3)
+    first = start(nvml, {"CUDA_VISIBLE_DEVICES": "2"})
+    assert first.client.run(["true"]).attempts[0].gpus == (2,)
+    others = [first.until_gpu(index, "busy", "names only 2") for index in (0, 1)]
+    assert [gpu.health.last_pulse for gpu in others] == [None, None]
+    second = start(nvml, {"SUBLET_NODE_GPUS": f"0,{nvml.uuid(1)[:12]}"})
+    assert second.client.run(["true"], gpus=2).attempts[0].gpus == (0, 1)
+
+
+def test_the_bindings_that_misread_pids_cannot_be_installed():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (wanted,) = (it for it in map(Requirement, project["dependencies"]) if it.name == "nvidia-ml-py")
+    assert "12.535.77" not in wanted.specifier

@@ -128,7 +128,7 @@ def test_an_owner_evicts_a_pulse_like_any_guest(up, driver):
     gpus = driver(1)
     gpus.set(0, pulse="hang")
     cluster = up(gpus=0, env=gpus.with_cupy)
-    pid = int(until(lambda: [*(gpus.root / "gpu0/compute").iterdir()])[0].name.partition("_")[0])
+    pid = int(until(lambda: [*gpus.root.glob("gpu0/compute/*_500")])[0].name.partition("_")[0])
     cluster.until_gpu(0, "leased", "running a health pulse")
     job_id = cluster.client.submit(["true"])
     assert "health pulse" in cluster.client.why(job_id).reason

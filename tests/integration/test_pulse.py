@@ -124,3 +124,38 @@ def test_a_gpu_in_use_is_left_alone_and_a_hot_one_fails_after_its_cool_down(driv
     assert verdicts(evidence) == ["could_not_run", "pre_flight_failure"]
     assert f"in use by PID {owner.pid}" in evidence["gpus"][0]["detail"]
     assert not (gpus.root / "calls").exists()
+
+
+def test_power_capped_cards_on_narrow_links_pass(driver):
+    gpus = driver(2)
+    for index in range(2):
+        gpus.set(
+            index, name="NVIDIA L4", cores=7424, clock=960, max_clock=2040, clock_reasons=4, product_ms=1.8
+        )
+        gpus.set(index, pcie_generation=3, pcie_lanes=1 + 3 * index, peer_access=0, copy_seconds=0.05)
+    code, evidence = pulse(gpus.with_cupy | {"P2P_MIN_GBS": ""})
+    assert (code, verdicts(evidence)) == (0, ["passed", "passed"])
+    assert {(it["gb_per_second"] < 5, it["pcie_gb_per_second"]) for it in evidence["gpus"][0]["copies"]} == {
+        (True, 0.985)
+    }
+
+
+def test_a_lone_gpu_that_is_slow_from_the_start_fails(driver):
+    gpus = driver(1)
+    gpus.set(0, product_ms=2)
+    (result,) = pulse(gpus.with_cupy)[1]["gpus"]
+    assert result["detail"] == "a product takes 2 ms, over the limit of 1.03"
+
+
+def test_each_way_in_which_cuda_does_not_start_is_named_and_the_sound_gpu_is_still_measured(driver):
+    gpus = driver(4)
+    gpus.set(0, cuda_init="error 802")
+    gpus.set(1, cuda_context="error 999")
+    gpus.set(2, cuda_init="hang")
+    _, evidence = pulse(gpus.with_cupy | {"SUBLET_HEALTH_PULSE_TIMEOUT": "10"})
+    assert verdicts(evidence) == ["could_not_run"] * 3 + ["passed"]
+    assert [it["detail"].removeprefix("CUDA cannot start on it: ") for it in evidence["gpus"][:3]] == [
+        "cuInit gave CUDA_ERROR_SYSTEM_NOT_READY (802); start nvidia-fabricmanager",
+        "cuDevicePrimaryCtxRetain gave error (999); check nvidia-smi and dmesg",
+        "it hung for 8 s; check nvidia-smi and dmesg",
+    ]

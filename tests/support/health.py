@@ -10,7 +10,7 @@ from sublet_sensor.drivers.interface import Identity, Sample
 from sublet_sensor.health.node_health import HealthTracker
 from sublet_sensor.health.pulse_schedule import PulseSchedule
 from sublet_sensor.idle import IdleClock
-from sublet_sensor.pulse.protocol import Began, Copied, Measured
+from sublet_sensor.pulse.protocol import Began, Copied, Measured, Tried
 from sublet_sensor.service import health_thresholds
 from tests.support.samples import GIB, at, idle_rules
 
@@ -76,7 +76,7 @@ class Host:
         return self
 
     def run(self, start):
-        lines = []
+        lines = [Tried(uuid, None) for uuid in start.gpus]
         for uuid in start.gpus:
             run = Run(passes_ms=tuple(self.passes[int(uuid[4:])]))
             lines += [Began(uuid, Conditions(model=self.model)), Measured(uuid, (run,) * start.runs)]

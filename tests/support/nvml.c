@@ -5,6 +5,8 @@
  * "every_call" does the same to all calls. A process is a file PID_MIB in compute/, graphics/ or mps/:
  * it is listed while somebody holds flock on it, and afterwards too while "slow_release" exists.
  * With "release_ms", its memory stays in use, unlisted, for that long after a call first finds it dead.
+ * The driver's own "pid_offset" is added to listed PIDs, as an old driver lists a container's under the host's.
+ * While a GPU has the file "listings", each list of its processes adds the first letter of its kind to that.
  */
 #include <dirent.h>
 #include <fcntl.h>
@@ -88,12 +90,16 @@ static unsigned scan(long gpu, const char *kind, Process *found, int with_unrele
 }
 
 static int list(long gpu, const char *kind, unsigned *room, Process *result) {
-    char text[TEXT];
+    char text[TEXT], path[PATH];
     Process found[MAX_PROCESSES];
     int code = value(gpu, "lists", text);
     if (code != OK) return code;
-    unsigned count = scan(gpu, kind, found, 0), fits = count <= *room;
+    unsigned count = scan(gpu, kind, found, 0), fits = count <= *room, offset = 0;
     *room = count;
+    number(0, "pid_offset", &offset);
+    for (unsigned index = 0; index < count; index++) found[index].pid += offset;
+    int tally = fits ? open(path_of(path, gpu, "listings"), O_WRONLY | O_APPEND) : -1;
+    if (tally >= 0) write(tally, kind, 1), close(tally);
     if (fits && count) memcpy(result, found, count * sizeof *found);
     return fits ? OK : INSUFFICIENT_SIZE;
 }
@@ -175,6 +181,9 @@ int nvmlDeviceGetSerial(long gpu, char *text, unsigned size) { return value(gpu,
 int nvmlDeviceGetTemperature(long gpu, int sensor, unsigned *c) { return number(gpu, "temperature", c); }
 int nvmlDeviceGetClockInfo(long gpu, int kind, unsigned *mhz) { return number(gpu, "clock", mhz); }
 int nvmlDeviceGetMaxClockInfo(long gpu, int kind, unsigned *mhz) { return number(gpu, "max_clock", mhz); }
+int nvmlDeviceGetNumGpuCores(long gpu, unsigned *cores) { return number(gpu, "cores", cores); }
+int nvmlDeviceGetMaxPcieLinkGeneration(long gpu, unsigned *n) { return number(gpu, "pcie_generation", n); }
+int nvmlDeviceGetCurrPcieLinkWidth(long gpu, unsigned *lanes) { return number(gpu, "pcie_lanes", lanes); }
 int nvmlDeviceGetCurrentClocksEventReasons(long gpu, u64 *bits) { return wide(gpu, "clock_reasons", bits); }
 int nvmlDeviceGetSupportedEventTypes(long gpu, u64 *types) { return wide(gpu, "event_types", types); }
 
@@ -193,7 +202,7 @@ int nvmlDeviceGetFieldValues(long gpu, int count, Field *field) {
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
     char text[TEXT];
-    for (*handle = 1; value(*handle, "uuid", text) == OK; ++*handle)
+    for (*handle = 1; read_file(*handle, "uuid", text) == OK; ++*handle)
         if (!strcmp(text, uuid)) return OK;
     return NOT_FOUND;
 }

@@ -1,25 +1,27 @@
-"""The controls of the stand-in NVML library in nvml.c."""
+"""The controls of the stand-in NVML library in nvml.c, and of the stand-in libcuda in cuda_context.c."""
 
 import fcntl
 import os
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 GPU_IS_LOST, NOT_SUPPORTED = "error 15", "error 3"
 
 
 def build(folder):
-    source, library = Path(__file__).with_name("nvml.c"), folder / "libnvidia-ml.so.1"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1", "-o", library, source], check=True
-    )
+    """libcuda has a folder of its own, so that a test can put NVIDIA's in its place."""
+    (folder / "cuda").mkdir()
+    for name, library in (("nvml.c", "libnvidia-ml.so.1"), ("cuda_context.c", "cuda/libcuda.so.1")):
+        source, soname = Path(__file__).with_name(name), f"-Wl,-soname,{Path(library).name}"
+        subprocess.run(["cc", "-shared", "-fPIC", soname, "-o", folder / library, source], check=True)
     return folder
 
 
 class StandIn:
     def __init__(self, root, library_folder, count):
-        self.root = root
-        self.env = {"STAND_IN_NVML": str(root), "LD_LIBRARY_PATH": str(library_folder)}
+        self.root, self._count = root, count
+        self.env = {"STAND_IN_NVML": str(root), "LD_LIBRARY_PATH": f"{library_folder}:{library_folder}/cuda"}
         # On a machine with a real driver, the hold would put its link in the tester's home or in /etc.
         self.env["SUBLET_HARVEST_CUDA_HOLD"] = "off"
         # With these variables, a pulse runs its real workload, on NumPy.
@@ -41,6 +43,7 @@ class StandIn:
                 index, ecc_volatile=0, ecc_lifetime=0, remap_pending=0, remap_failed=0, recovery_action=0
             )
             self.set(index, temperature=33, clock_reasons=1, event_types=8, clock=1980, max_clock=1980)
+            self.set(index, cores=16896, pcie_generation=5, pcie_lanes=16)
         self.set(None, init=0, count=count)
 
     @staticmethod
@@ -57,6 +60,22 @@ class StandIn:
             else:
                 (folder / "draft").write_text(str(value))
                 (folder / "draft").replace(folder / name)
+
+    @contextmanager
+    def stalled(self):
+        """Hold the driver's global lock, as a large process does while it exits: no GPU's processes can be listed."""
+        for index in range(self._count):
+            self.set(index, lists="hang")
+        try:
+            yield
+        finally:
+            for index in range(self._count):
+                self.set(index, lists="yes")
+
+    def count_listings(self, index):
+        """Start to count. Returns a function that tells how often the GPU's processes have been listed since."""
+        self.set(index, listings="")
+        return lambda: (self.root / f"gpu{index}/listings").read_text().count("c")
 
     def list_process(self, index, pid, mib, kind="compute"):
         """Have the driver list this PID, until the returned file is closed."""

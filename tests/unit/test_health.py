@@ -14,7 +14,7 @@ from sublet.contracts.health_api import ClearQuarantine, RequestPulse
 from sublet.contracts.sensor_link import Guest, PulseEnded
 from sublet_sensor.drivers.interface import Process
 from sublet_sensor.health.saved_health import Saved, SavedHealth
-from sublet_sensor.pulse.protocol import Began
+from sublet_sensor.pulse.protocol import Began, Tried
 from tests.support.health import EMPTY, Host
 from tests.support.samples import GIB, at
 
@@ -70,9 +70,11 @@ def test_an_applications_xid_or_a_software_cap_is_no_fault(vitals):
     assert (host.wait(600).states, host.pulses) == ([LENT] * 2, [])
 
 
-def test_an_unknown_xid_gets_a_pulse_before_the_next_guest():
+@pytest.mark.parametrize("xid", [109, 74, 144, 149])
+def test_an_unknown_xid_or_one_of_nvlinks_gets_a_pulse_before_the_next_guest(xid):
+    """leptonai/gpud#1160"""
     host = settled()
-    host.set(0, xids=(109,))
+    host.set(0, xids=(xid,))
     assert (host.wait(3).states, [it.trigger for it in host.pulses]) == ([LENT] * 2, ["event"])
 
 
@@ -365,3 +367,38 @@ def test_stored_health_opens_whole_and_a_damaged_or_newer_file_is_never_overwrit
         file.write_bytes(data)
         with pytest.raises(SubletError, match=advice):
             SavedHealth(config)
+
+
+@pytest.mark.parametrize("reason", ["exited", "owner_resumed"])
+def test_a_gpu_on_which_cuda_cannot_start_is_not_lent_until_it_can_even_after_a_restart(reason):
+    def no_cuda(start):
+        output = encode(Tried("GPU-0", "no CUDA")).decode()
+        return PulseEnded(lease_id=start.lease_id, reason=reason, detail="", exit_code=0, output=output)
+
+    old = settled(count=1, interval=10)
+    old.run = no_cuda
+    assert (old.wait(3000).states, old.gpu().reason, old.gpu().health.faults) == (["unknown"], "no CUDA", ())
+    host = restarted(old, count=1, interval=0)
+    host.run = no_cuda
+    assert host.wait(7).states == ["unknown"]
+    del host.run
+    assert host.wait(10).states == [LENT]
+
+
+@pytest.mark.parametrize("fail", ["hang", "error"])
+def test_a_gpu_that_cannot_be_read_has_no_temperature(fail):
+    host = settled()
+    if fail == "hang":
+        host.hung.add(0)
+    else:
+        host.samples[0] = "the driver says: Unknown Error"
+    assert [host.wait(6).gpu(index).health.temperature_c for index in (0, 1)] == [None, 35]
+
+
+def test_a_gpu_that_is_not_the_nodes_own_gets_no_pulse_even_on_request():
+    host = Host()
+    host.clocks[1].excluded = "not ours"
+    host.wait(6).tracker.handle(RequestPulse("r"), at(host.clock))
+    results = [[(gpu.index, gpu.outcome) for gpu in it.gpus] for it in host.wait(6).pulses]
+    assert results == [[(0, "passed")], [(0, "passed"), (1, "could_not_run")]]
+    assert (host.states, host.gpu(1).health.pulse_due) == ([LENT, "busy"], False)

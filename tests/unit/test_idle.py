@@ -169,3 +169,54 @@ def test_an_offer_counts_only_from_the_gpus_own_owner(quiet, uid, resident, stat
     gpu.see(11, trainer, utilization_pct=100)
     gpu.clock.hold(Holds(offered={"GPU-0": Offered(uid, 11.5)}), 11.5)
     assert gpu.see(12, *[trainer] * resident, utilization_pct=100 * resident)[0] == state
+
+
+BIG_GUEST = Process(pid=60, memory_bytes=60 * GIB, start_ticks=7, ancestors=(55, KEEPER, 1))
+
+
+def after_a_big_process():
+    gpu = Watched()
+    gpu.lease(10)
+    gpu.see(11, BIG_GUEST)
+    return gpu
+
+
+def test_memory_that_a_guests_process_left_is_the_guests_until_it_is_stuck():
+    """sgl-project/sglang#32829"""
+    gpu = after_a_big_process()
+    assert {gpu.see(now, unlisted=60 * GIB + 200 * MIB)[0] for now in range(12, 60)} == {"leased"}
+    assert gpu.see(60, unlisted=60 * GIB)[0] == "busy"
+
+
+def test_what_several_of_a_guests_processes_left_adds_up():
+    gpu = after_a_big_process()
+    gpu.see(12, unlisted=60 * GIB)
+    gpu.see(13, Process(pid=61, memory_bytes=10 * GIB, ancestors=(KEEPER,)), unlisted=60 * GIB)
+    assert {gpu.see(now, unlisted=70 * GIB)[0] for now in range(14, 30)} == {"leased"}
+
+
+@pytest.mark.parametrize("sizes", [[70], [60, 20, 21], [60, 0, 30]], ids=["more", "grows", "was freed"])
+def test_memory_that_a_guests_exit_does_not_explain_is_the_owners(sizes):
+    gpu = after_a_big_process()
+    for now, size in enumerate(sizes, 12):
+        gpu.see(now, unlisted=size * GIB)
+    assert gpu.see(now + 2.1, unlisted=size * GIB)[0] == "busy"
+
+
+def test_a_slow_exit_excuses_no_listed_owner_and_no_later_lease():
+    assert after_a_big_process().see(12, OWNER, unlisted=59 * GIB)[0] == "busy"
+    gpu = after_a_big_process()
+    gpu.lease(11, None)
+    gpu.lease(11)
+    assert [gpu.see(now, unlisted=GIB)[0] for now in (12, 14.1)] == ["leased", "busy"]
+
+
+@pytest.mark.parametrize(
+    ("stalled_at", "now", "after"),
+    [(29, 30, ("harvestable", 10)), (20, 30, ("idle", 0)), (40, 41, ("idle", 0))],
+    ids=["stalled", "no longer stalled", "too long"],
+)
+def test_a_stall_of_the_whole_driver_stops_lending_and_only_pauses_the_clock(stalled_at, now, after):
+    gpu = Watched()
+    gpu.clock.stalled_at = stalled_at
+    assert (gpu.clock.gpu(now).state, gpu.see(now)) == ("unknown", after)

@@ -5,8 +5,10 @@ import pytest
 from sublet import __version__
 from sublet.contracts import features
 from sublet.contracts.base import encode
+from sublet.contracts.health import Health
 from sublet.contracts.leases import Hello, Recorded, Release, Renew, decode_command
 from sublet.contracts.owner_api import DeviceView
+from sublet.contracts.sensor_link import StartPulse
 from sublet_executor.core.lease import Gone, Kill, Prepare, Prepared, Terminate
 from sublet_executor.core.node import NodeState
 from tests.support.samples import DEV, at, gpu, grant, lease_rules, reading
@@ -205,3 +207,49 @@ def test_a_node_that_cannot_see_a_gpu_evicts_its_guest(blind):
     node = node_with("a")
     assert blind(node) == [Kill("a")]
     assert ending(node) == ("preempted", "gpu_unreadable")
+
+
+def stalled_until(second):
+    """A node with a guest, whose sensor has said every second that the whole driver is stalled."""
+    node = node_with("a")
+    for now in range(13, second + 1):
+        assert node.reading(reading(0, 10, stalled_at=now), at(now)) + node.tick(at(now)) == []
+    return node
+
+
+def test_a_stall_of_the_whole_driver_evicts_after_30_seconds_and_nothing_starts_meanwhile():
+    node = stalled_until(40)
+    node.reading(reading(1, 10, stalled_at=40), at(40))
+    assert node.command(grant("b", [1], node_clock=40), at(40))[0].reason == "refused"
+    assert node.tick(at(40.1)) == [Kill("a")]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda node: node.tick(at(25.1)),
+        lambda node: node.sensor_lost(at(20)),
+        lambda node: node.claim("c", "olga", DeviceView(dev_filesystem=DEV), at(20)),
+    ],
+    ids=["sensor frozen", "sensor killed", "claim"],
+)
+def test_a_stall_keeps_no_guest_from_an_owner_or_a_failed_sensor(event):
+    assert event(stalled_until(20)) == [Kill("a")]
+
+
+def test_a_gpu_that_is_not_the_nodes_own_is_neither_locked_nor_pulsed():
+    node, left_out = node_with(), reading(1, 10, excluded=True)
+    assert (node.changes_gpus(left_out), node.changes_gpus(reading(1, 10))) == (True, False)
+    node.reading(left_out, NOW)
+    asked = StartPulse(lease_id="p", gpus=("GPU-1",), runs=1, copies=False, decided_at=10)
+    assert (node.own_gpus, node.pulse_grant(asked, "python", NOW)) == (
+        [gpu(0)],
+        "it is not this node's to lend",
+    )
+
+
+def test_a_stale_reading_shows_no_measurement():
+    node = node_with()
+    node.reading(reading(0, 10, gpu=gpu(0, memory_used_bytes=5, health=Health(temperature_c=40))), NOW)
+    shown = next(node.shown(at(16)))
+    assert (shown.memory_used_bytes, shown.health.temperature_c) == (None, None)

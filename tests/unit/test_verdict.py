@@ -1,11 +1,12 @@
-"""How often the verdict is wrong, on generated timings. docs/health.md states the noise model, and the rates."""
+"""The verdict's fixed limits, and how often it is wrong on generated timings. docs/health.md has the noise model."""
 
 import os
 import random
+from itertools import permutations
 
 import pytest
 
-from sublet.contracts.health import Conditions, GpuPulse, Run
+from sublet.contracts.health import Conditions, Copy, GpuPulse, Run
 from sublet_sensor.health.pulse_checks import PulseChecks, summary
 from sublet_sensor.pulse.protocol import Measurements
 from tests.support.health import health_rules
@@ -58,3 +59,72 @@ def test_99_in_100_bad_gpus_are_caught_by_one_pulse(count, with_past, fault):
     found = [failures(dice, count, with_past, **fault)[0] for _ in range(400 * SCALE)]
     print(f"{sum(found)} caught in {len(found)}")
     assert sum(found) >= 0.99 * len(found)
+
+
+def first_pulse(runs, copies=(), conditions=H100, count=1, **settings):
+    """The reason why each GPU fails a pulse that has no history, or None."""
+    uuids = [str(index) for index in range(count)]
+    found = Measurements(
+        conditions=dict.fromkeys(uuids, conditions), runs=dict.fromkeys(uuids, tuple(runs)), copies=[*copies]
+    )
+    judge = PulseChecks(health_rules(**settings), dict.fromkeys(uuids, ()))
+    blanks = (GpuPulse(index=0, uuid=uuid, outcome="could_not_run") for uuid in uuids)
+    return [judge.verdict(blank, found, found).reason for blank in blanks]
+
+
+@pytest.mark.parametrize(
+    ("reasons", "reason"),
+    [
+        ([0x4] * 5, None),
+        ([0x2] * 5, None),
+        ([0x4, 0, 0, 0x1, 0], None),
+        ([0] * 5, "clock_degraded"),
+        ([None] * 5, "clock_degraded"),
+        ([0x44] * 5, "clock_degraded"),
+    ],
+)
+def test_a_low_clock_is_no_fault_when_only_a_cap_holds_it_down(reasons, reason):
+    runs = [Run(passes_ms=(1.8,) * 5, sm_clock_mhz=960, clock_reasons=it, ideal_ms=1.2) for it in reasons]
+    assert first_pulse(runs, conditions=Conditions(model="NVIDIA L4", max_sm_clock_mhz=2040)) == [reason]
+
+
+def test_a_lone_gpus_first_pulse_is_held_to_what_its_cores_can_do_unless_a_limit_is_set():
+    def verdict(ms, **settings):
+        return first_pulse([Run(passes_ms=(ms,) * 5, ideal_ms=0.26)] * 5, **settings)
+
+    assert (verdict(1), verdict(1.1)) == ([None], ["latency_threshold_exceeded"])
+    assert verdict(1.1, pulse_threshold_ms=35) == [None]
+
+
+def with_copies(count, copy, **settings):
+    copies = (Copy(source=str(a), target=str(b), **copy({a, b})) for a, b in permutations(range(count), 2))
+    return first_pulse([Run(passes_ms=(0.4,) * 5)] * 5, copies, count=count, **settings)
+
+
+@pytest.mark.parametrize(
+    ("speed", "link", "direct", "settings", "passes"),
+    [
+        (3, 3.9, True, {}, True),
+        (3, 31.5, False, {}, True),
+        (3, None, False, {}, True),
+        (3, 31.5, True, {}, False),
+        (3, None, True, {}, False),
+        (1, 31.5, False, {}, False),
+        (3, 3.9, True, {"p2p_min_gbs": 5}, False),
+    ],
+)
+def test_a_copy_is_held_to_what_its_link_can_carry_unless_a_limit_is_set(
+    speed, link, direct, settings, passes
+):
+    """NVIDIA/nccl#1127"""
+    copy = {"gb_per_second": speed, "pcie_gb_per_second": link, "peer_access": direct}
+    assert with_copies(2, lambda _: copy, **settings) == [None if passes else "interconnect_degraded"] * 2
+
+
+@pytest.mark.parametrize(("link", "reason"), [(7.9, None), (31.5, "interconnect_degraded")])
+def test_a_gpu_in_a_narrow_slot_may_be_slower_than_its_siblings(link, reason):
+    def copy(ends):
+        speed, carries = (6, link) if 0 in ends else (25, 31.5)
+        return {"gb_per_second": speed, "pcie_gb_per_second": carries, "peer_access": True}
+
+    assert with_copies(4, copy) == [reason, None, None, None]

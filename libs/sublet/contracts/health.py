@@ -121,6 +121,10 @@ class Run(Struct, frozen=True, kw_only=True):
     products: int = 1
     sm_clock_mhz: int | None = None
     correct: bool = True
+    # NVML's bits for why the clock was no higher.
+    clock_reasons: int | None = None
+    # The time of one product if every core did nothing else, at that clock.
+    ideal_ms: float | None = None
 
 
 class Copy(Struct, frozen=True, kw_only=True):
@@ -130,6 +134,8 @@ class Copy(Struct, frozen=True, kw_only=True):
     gb_per_second: float | None
     peer_access: bool = False
     intact: bool = True
+    # What the slower of the two ends' PCIe links can carry one way.
+    pcie_gb_per_second: float | None = None
 
 
 class Conditions(Struct, frozen=True, kw_only=True):

@@ -8,6 +8,17 @@ from sublet.contracts.leases import Drain, EndReason, LeasePhase
 
 # A reading older than this says nothing: the GPU is unknown, and its guest is evicted.
 STALE_READING_SECONDS = 5.0
+# While the whole driver is stalled nothing is lent, but guests stay until their GPU's reading is this old.
+LONGEST_STALL_SECONDS = 30.0
+# In `node.gpus`, this comes before an index that is CUDA's, and not the one that `sublet gpus` shows.
+CUDA_INDEX = "cuda:"
+
+
+def stall_excuses(read_at: float, stalled_at: float | None, now: float) -> bool:
+    """Whether a stall of the whole driver, which the sensor last saw at `stalled_at`, is why a reading is old."""
+    if stalled_at is None:
+        return False
+    return now - stalled_at <= STALE_READING_SECONDS and now - read_at <= LONGEST_STALL_SECONDS
 
 
 class Reading(Message, frozen=True, kw_only=True):
@@ -27,6 +38,10 @@ class Reading(Message, frozen=True, kw_only=True):
     residue: bool = False
     # This look included the passive health checks.
     checked: bool = False
+    # When the sensor last found the whole driver stalled.
+    stalled_at: float | None = None
+    # `node.gpus` leaves this GPU out.
+    excluded: bool = False
 
 
 class StartPulse(Message, frozen=True, kw_only=True):

@@ -28,7 +28,7 @@ from sublet.contracts.leases import (
     UnreadableGrant,
 )
 from sublet.contracts.owner_api import DeviceView
-from sublet.contracts.sensor_link import STALE_READING_SECONDS, Reading, StartPulse
+from sublet.contracts.sensor_link import STALE_READING_SECONDS, Reading, StartPulse, stall_excuses
 from sublet_executor.core import devices, lease
 from sublet_executor.core.claims import NodeClaim, NodeClaims
 from sublet_executor.core.lease import Cause, Effect, Kind, Lease, LeaseRules, Stop
@@ -68,6 +68,16 @@ class NodeState:
         return [reading.gpu for reading in self._readings.values()]
 
     @property
+    def own_gpus(self) -> list[Gpu]:
+        """The GPUs that `node.gpus` does not leave out."""
+        return [reading.gpu for reading in self._readings.values() if not reading.excluded]
+
+    def changes_gpus(self, reading: Reading) -> bool:
+        """Whether this reading would change which GPUs the node has, or which are its own."""
+        known = self._readings.get(reading.gpu.uuid)
+        return known is None or (self.gpu_count, known.excluded) != (reading.gpu_count, reading.excluded)
+
+    @property
     def is_busy(self) -> bool:
         return bool(self.leases or self.claims.by_id)
 
@@ -87,6 +97,7 @@ class NodeState:
                 gpu = replace(gpu, lease_id=holders[0].id, state=state)
             if not self._fresh(uuid, now) and reading.readable:
                 gpu = replace(gpu, state="unknown", reason=_STALE, utilization_pct=None, idle_seconds=None)
+                gpu = replace(gpu, memory_used_bytes=None, health=replace(gpu.health, temperature_c=None))
             yield gpu
 
     def status(self, pid: int, now: Now) -> ExecutorStatus:
@@ -178,6 +189,8 @@ class NodeState:
         for uuid in asked.gpus:
             if self._closing or not self._fresh(uuid, now):
                 return "the node is stopping, or cannot see the GPU"
+            if self._readings[uuid].excluded:
+                return "it is not this node's to lend"
             if uuid in self.withheld:
                 return self.withheld[uuid]
             if self._holders({uuid}):
@@ -276,7 +289,7 @@ class NodeState:
     def tick(self, now: Now) -> list[Effect]:
         effects = []
         for it in list(self.leases.values()):
-            if not all(self._fresh(uuid, now) for uuid in it.grant.gpus):
+            if not all(self._fresh(uuid, now) or self._stalled(uuid, now) for uuid in it.grant.gpus):
                 effects += self.step(it.id, _unreadable(_STALE), now)
             effects += self.step(it.id, lease.Tick(), now)
         self._answered = {
@@ -335,6 +348,10 @@ class NodeState:
     def _fresh(self, uuid: str, now: Now) -> Reading | None:
         reading = self._readings.get(uuid) if self._sensor_present else None
         return reading if reading and now.clock - reading.read_at <= STALE_READING_SECONDS else None
+
+    def _stalled(self, uuid: str, now: Now) -> bool:
+        reading = self._readings.get(uuid) if self._sensor_present else None
+        return reading is not None and stall_excuses(reading.read_at, reading.stalled_at, now.clock)
 
     def _gpus_changed(self, reading: Reading, now: Now) -> list[Effect]:
         self.gpu_count = reading.gpu_count

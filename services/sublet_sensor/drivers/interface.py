@@ -46,13 +46,24 @@ class Sample(Struct, frozen=True, kw_only=True):
     private_pids: bool = False
 
 
+class Listings(Protocol):
+    """Spares the driver a listing where an earlier one will do."""
+
+    def processes(
+        self, memory_used_bytes: int | None, now: float, list_now: Callable[[], tuple[Process, ...] | None]
+    ) -> tuple[Process, ...] | None: ...
+
+
 class PulseDevice(NamedTuple):
     """A GPU, as the pulse's process needs it."""
 
     uuid: str
     pci_bus_id: str | None
     conditions: Conditions
-    sm_clock_mhz: Callable[[], int | None]
+    # Reads the clock in MHz, and NVML's bits for why it is no higher.
+    clock: Callable[[], tuple[int | None, int | None]]
+    cores: int | None
+    pcie_gb_per_second: float | None
 
 
 class Unreadable(Exception):
@@ -71,8 +82,8 @@ class Driver(Protocol):
 
     def identify(self, index: int) -> Identity: ...
 
-    def sample(self, index: int, per_process: bool) -> Sample:
-        """Read a GPU's use. `per_process` asks for each process's utilization too."""
+    def sample(self, index: int, per_process: bool, last: Listings | None = None) -> Sample:
+        """Read a GPU's use. `per_process` asks for each process's utilization too. With no `last`, it always lists."""
 
     def vitals(self, index: int) -> Vitals:
         """Read a GPU's health. It raises only `Lost`, so that unreadable health never spoils a sample."""

@@ -13,13 +13,15 @@ from msgspec.structs import replace
 from sublet.contracts.health import Conditions, Vitals
 from sublet.errors import SubletError
 from sublet.host import processes
-from sublet_sensor.drivers.interface import Identity, Lost, Process, PulseDevice, Sample, Unreadable
+from sublet_sensor.drivers.interface import Identity, Listings, Lost, Process, PulseDevice, Sample, Unreadable
 
 # The kernel gives the host's PID namespace this fixed inode number.
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
 _RECENT_SECONDS = 1.0
 _RECOVERY_ACTION_FIELD = 230
 _XIDS_PER_READING = 64
+# What one lane carries one way, by PCIe generation.
+_LANE_GB_PER_SECOND = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 _UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _TRY_SIMULATED = "to try Sublet without one, run: sublet up --simulate 4"
 _COMPUTE_MODES: dict[int | None, Literal["shared", "prohibited"]] = {
@@ -84,14 +86,21 @@ def _sram_threshold_exceeded(handle: object) -> bool | None:
     return bool(status.bThresholdExceeded) if answered else None
 
 
+def _either(new: str, old: str, *arguments: object) -> Any:
+    reading = _best_effort(new, *arguments)
+    return _best_effort(old, *arguments) if reading is None else reading
+
+
+def _clock_reasons(handle: object) -> Any:
+    return _either(
+        "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons", handle
+    )
+
+
 def _vitals(handle: object, events: object | None) -> Vitals:
     def errors(counter: int) -> Any:
         uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
         return _best_effort("nvmlDeviceGetTotalEccErrors", handle, uncorrected, counter)
-
-    def either(new: str, old: str, *arguments: object) -> Any:
-        reading = _best_effort(new, handle, *arguments)
-        return _best_effort(old, handle, *arguments) if reading is None else reading
 
     # Before Ampere, GPUs retire bad pages instead of remapping rows.
     rows = _best_effort("nvmlDeviceGetRemappedRows", handle)
@@ -107,13 +116,27 @@ def _vitals(handle: object, events: object | None) -> Vitals:
         remap_failed=bool(rows[3]) if rows else None,
         sram_threshold_exceeded=_sram_threshold_exceeded(handle),
         recovery_action=fields[0].value.uiVal if has_action else None,
-        temperature_c=either(
-            "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", pynvml.NVML_TEMPERATURE_GPU
+        temperature_c=_either(
+            "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", handle, pynvml.NVML_TEMPERATURE_GPU
         ),
-        clock_reasons=either(
-            "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
-        ),
+        clock_reasons=_clock_reasons(handle),
     )
+
+
+def _clock(handle: object) -> tuple[int | None, int | None]:
+    return _best_effort("nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM), _clock_reasons(handle)
+
+
+def _pcie_gb_per_second(handle: object) -> float | None:
+    """An idle link drops to a lower generation, so this takes the highest. Its lanes are those that it has now."""
+    lane = _LANE_GB_PER_SECOND.get(_best_effort("nvmlDeviceGetMaxPcieLinkGeneration", handle))
+    lanes: int | None = _best_effort("nvmlDeviceGetCurrPcieLinkWidth", handle)
+    return lane * lanes if lane and lanes else None
+
+
+def listed_pids(uuid: str) -> set[int]:
+    pynvml.nvmlInit()
+    return {process.pid for process in _processes(pynvml.nvmlDeviceGetHandleByUUID(uuid)) or ()}
 
 
 def pulse_devices(uuids: Iterable[str], cupy_version: str) -> Iterator[PulseDevice]:
@@ -131,8 +154,8 @@ def pulse_devices(uuids: Iterable[str], cupy_version: str) -> Iterator[PulseDevi
             power_limit_watts=milliwatts and milliwatts / 1000,
             shared=virtualization == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
         )
-        clock = partial(_best_effort, "nvmlDeviceGetClockInfo", handle, pynvml.NVML_CLOCK_SM)
-        yield PulseDevice(uuid, pci.busId if pci else None, conditions, clock)
+        cores, link = _best_effort("nvmlDeviceGetNumGpuCores", handle), _pcie_gb_per_second(handle)
+        yield PulseDevice(uuid, pci.busId if pci else None, conditions, partial(_clock, handle), cores, link)
 
 
 def _processes(handle: object) -> tuple[Process, ...] | None:
@@ -231,7 +254,7 @@ class Nvml:
             self._events[index] = _listen_for_xids(handle)
         return _vitals(handle, self._events[index])
 
-    def sample(self, index: int, per_process: bool) -> Sample:
+    def sample(self, index: int, per_process: bool, last: Listings | None = None) -> Sample:
         handle = self._handles[index]
         mig = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
         mig_on = mig is not None and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE
@@ -240,7 +263,8 @@ class Nvml:
             # Version 1 counts the driver's own reservation as used, so an empty GPU would look taken.
             memory = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
             # Memory first: a process that arrives between the two calls is then listed, not unexplained.
-            listed = _processes(handle)
+            used, list_now = memory.used if memory else None, partial(_processes, handle)
+            listed = last.processes(used, time.monotonic(), list_now) if last else list_now()
             if listed and per_process:
                 listed = _with_utilization(handle, listed)
             utilization = _if_supported(pynvml.nvmlDeviceGetUtilizationRates, handle)

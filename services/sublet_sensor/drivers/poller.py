@@ -2,7 +2,7 @@
 
 One thread polls the GPUs in turn. If it stalls on one GPU, a new thread takes over the rest, so one hung
 GPU does not stop the readings of the others. A GPU is not polled again until it has answered, so there is
-at most one thread for each.
+at most one thread for each. When the whole driver stalls, every GPU ends up with one.
 """
 
 import asyncio
@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from sublet.contracts.health import Vitals
 from sublet.host import processes
 from sublet_sensor.drivers.interface import Driver, Identity, Lost, Process, Sample, Unreadable
+from sublet_sensor.drivers.last_listing import LastListing
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +73,15 @@ class Poller:
         self._vitals_due = [-math.inf] * count
         self._urgent: set[int] = set()
         self._identities: dict[int, Identity] = {}
+        self._listings = [LastListing() for _ in range(count)]
         self._todo: deque[int] = deque()
         self._done: deque[Poll] = deque()
         self._progress_at = 0.0
         self._wake = self._new_thread()
 
-    def set_interval(self, index: int, interval_seconds: float) -> None:
+    def set_interval(self, index: int, interval_seconds: float, *, awaiting_exit: bool) -> None:
         self._intervals[index] = interval_seconds
+        self._listings[index].awaiting_exit = awaiting_exit
 
     def want_vitals(self, index: int) -> None:
         self._vitals_due[index] = -math.inf
@@ -137,7 +140,9 @@ class Poller:
         # An owner may be waiting for an urgent poll, so vitals that are only due by the clock wait for the next.
         due = self._vitals_due[index]
         with_vitals = due == -math.inf or (due <= read_at and index not in self._urgent)
-        self._urgent.discard(index)
+        if index in self._urgent:
+            self._urgent.discard(index)
+            self._listings[index].forget()
         try:
             sample = self._sample(index)
             if with_vitals and not isinstance(sample, str):
@@ -150,6 +155,7 @@ class Poller:
             sample = f"the reading failed: {error!r}"
         if isinstance(sample, str):  # the GPU must not be lent again before its health is known
             self.want_vitals(index)
+            self._listings[index].forget()
         return Poll(index, self._identities.get(index), read_at, sample, vitals, lost)
 
     def _sample(self, index: int) -> Sample | str:
@@ -161,7 +167,7 @@ class Poller:
         if index not in self._identities:
             self._attached.add(index)
             self._identities[index] = self._driver.identify(index)
-        sample = self._driver.sample(index, self.per_process)
+        sample = self._driver.sample(index, self.per_process, self._listings[index])
         if sample.processes:
             return replace(sample, processes=tuple(map(_with_proc_details, sample.processes)))
         return sample

@@ -11,7 +11,7 @@ from pathlib import Path
 from sublet.contracts.health import Vitals
 from sublet.host.claim_reader import is_locked
 from sublet.simulated import MEMORY_BYTES, MODEL, gpu_folders_in, impairment_in
-from sublet_sensor.drivers.interface import Identity, Process, Sample, Unreadable
+from sublet_sensor.drivers.interface import Identity, Listings, Process, Sample, Unreadable
 
 
 class Simulated:
@@ -49,7 +49,7 @@ class Simulated:
             xids=(),
         )
 
-    def sample(self, index: int, per_process: bool) -> Sample:
+    def sample(self, index: int, per_process: bool, last: Listings | None = None) -> Sample:
         folder = self._gpu_folders[index]
         try:
             names = os.listdir(folder)

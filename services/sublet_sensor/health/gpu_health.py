@@ -32,6 +32,8 @@ _FIRST_BASELINES = 5
 _CLEARING = get_args(Clears)
 # After this many interrupted pulses in a row, the GPU is no longer held back for the next one.
 _INTERRUPTIONS = 3
+# CUDA often starts a little later, as when Fabric Manager is still coming up after a boot.
+_FIRST_RETRY_SECONDS = 10.0
 
 
 class SavedGpuHealth(Struct, frozen=True, kw_only=True):
@@ -56,6 +58,8 @@ class GpuHealth:
         kept = kept or SavedGpuHealth(boot_id=boot_id, owed="join")
         rebooted = kept.boot_id != boot_id
         self.vitals: Vitals | None = None
+        # Why no guest could work on the GPU. It is no fault, since the cause is usually the host's software.
+        self.unusable: str | None = None
         self.baselines = kept.baselines
         self.overruled: frozenset[str] = frozenset()
         self._rules = rules
@@ -145,6 +149,15 @@ class GpuHealth:
         if found.suspicious:
             self.owe_pulse()
 
+    def forget_vitals(self) -> None:
+        self.vitals = None
+
+    def record_cuda_start(self, problem: str | None) -> None:
+        """Take what a pulse found when it tried CUDA. The pulse that is owed outlasts a restart."""
+        self.unusable = problem
+        if problem:
+            self.owe_pulse()
+
     def record_lost(self, now: Now) -> None:
         if "lost" not in self._rules.off:
             found = fault("lost", "the driver says that the GPU is lost; reboot", "reset")
@@ -177,6 +190,8 @@ class GpuHealth:
                 self._interruptions += 1
             if not disturbed or self._interruptions >= _INTERRUPTIONS:
                 pause = self._rules.recheck * 2 ** min(self._backoffs, 8)
+                if self.unusable:
+                    pause = min(_FIRST_RETRY_SECONDS * 2 ** min(self._backoffs, 8), self._rules.recheck)
                 self._backoffs, self._not_before = self._backoffs + 1, now.clock + pause
             return
         self._owed, self._pulsed_at, self._backoffs, self._not_before = None, now.clock, 0, now.clock
@@ -195,7 +210,7 @@ class GpuHealth:
         self._add_baseline(result)
 
     def drop_absent_peers(self, present: Collection[str]) -> None:
-        """Stop waiting for copies to GPUs that have been taken out of the machine."""
+        """Stop waiting for copies to GPUs that have been taken out of the machine, or out of `node.gpus`."""
         if (found := self._faults.get("copy")) and not all(it in present for it in found.peers):
             self._faults["copy"] = replace(found, peers=tuple(it for it in found.peers if it in present))
 

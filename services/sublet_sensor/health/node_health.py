@@ -80,10 +80,11 @@ class HealthTracker:
                 self._record(index, now)
         uuids = {clock.identity.uuid for clock in self._clocks}
         all_named = not any(uuid.startswith(NAMELESS) for uuid in uuids)
+        own = {clock.identity.uuid for clock in self._clocks if not clock.excluded}
         for index, record in self._by_index.items():
             record.overruled = self.overruled
             if all_named:
-                record.drop_absent_peers(uuids)
+                record.drop_absent_peers(own)
             record.tick(now)
             # A pulse opens and closes a context, which resets a utilization counter that is stuck.
             if (since := self._clocks[index].wedged_since) is None:
@@ -144,10 +145,15 @@ class HealthTracker:
 
     def _update_clock(self, index: int, record: GpuHealth, now: Now) -> bool:
         """Copy a GPU's health to its idle clock, and return whether that changed anything."""
-        clock, health = self._clocks[index], record.status(now)
+        clock = self._clocks[index]
+        if not clock.answers(now.clock):
+            record.forget_vitals()
+        health = record.status(now)
+        if clock.excluded:
+            health = replace(health, pulse_due=False)
         # No pulse runs beside a paused owner, so such a GPU is not held back for one.
         waits = (health.pulse_due or self.schedule.wants(clock.identity.uuid)) and not clock.owner_paused
-        before = clock.health, clock.withheld
-        clock.health = health
+        before = clock.health, clock.withheld, clock.unusable
+        clock.health, clock.unusable = health, record.unusable
         clock.withheld = "waiting for a health pulse" if waits else record.why_pulse_required()
-        return (clock.health, clock.withheld) != before
+        return (clock.health, clock.withheld, clock.unusable) != before

@@ -8,9 +8,11 @@ from sublet.units import format_duration, plural
 from sublet_sensor.health.thresholds import Thresholds, fault
 
 # From NVIDIA's catalog of Xids. After an Xid that is in neither list, such as 109, the GPU gets a pulse.
+# NVLink's 74, 144 and 149 are in neither: some of their forms are harmless or the peer's fault, and NVML does not
+# say which. A grave one also sets the driver's recovery action.
 # Any kill can cause Xid 45, including Sublet's own evictions.
 APPLICATION_XIDS = frozenset((8, 13, 31, 32, 38, 43, 45, 63, 68, 69, 92, 93, 121, 137))
-HARDWARE_XIDS = frozenset((46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 140, 143, 144, 149))
+HARDWARE_XIDS = frozenset((46, 48, 62, 64, 79, 95, 110, 119, 120, 140, 143))
 CONTAINED_XID = 94
 
 _SLOWDOWNS = {0x80: "the power brake", 0x40: "a hardware thermal slowdown", 0x8: "a hardware slowdown"}

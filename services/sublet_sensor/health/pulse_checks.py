@@ -1,6 +1,6 @@
 """The verdict on a pulse.
 
-A run fails by breaking a published limit, or by being slower than the GPU's own past or than its siblings.
+A run fails by breaking a fixed limit, or by being slower than the GPU's own past or than its siblings.
 A failed run only makes the GPU a suspect. The GPU fails when a second process confirms the fault.
 """
 
@@ -21,12 +21,15 @@ from sublet_sensor.pulse.protocol import Measurements
 _FAILING_SHARE = 0.25
 # Copies vary more than products do, and a link that has degraded loses half its speed or more.
 _COPY_SHARE_OF_PAST = 0.6
-# Low enough that a narrower slot is no fault.
+# This is scaled down for a GPU whose PCIe link is narrower than its siblings'.
 _COPY_SHARE_OF_SIBLINGS = 0.4
 _FEWEST_FOR_COPY_SIBLINGS = 4
 # Of several failed checks, the first here names the verdict. Being merely slower than usual comes after these.
 _ORDER: tuple[Check, ...] = ("result", "completion", "latency", "variance", "clock", "copy")
 _NOTHING = Measurements()
+# NVML's reasons for a low clock. An L4 or a T4 is built to run at under half its maximum, held there by its power cap.
+_IDLE, _APPLICATION_CLOCKS, _POWER_CAP = 0x1, 0x2, 0x4
+_CAPS = _APPLICATION_CLOCKS | _POWER_CAP
 
 
 class Baseline(Struct, frozen=True):
@@ -63,6 +66,12 @@ def variation(run: Run) -> float:
 def _without_first_pass(runs: Sequence[Run]) -> Sequence[Run]:
     """Drop a process's first pass. It may be slow despite the warm-up, and would be so in the second process too."""
     return [replace(runs[0], passes_ms=runs[0].passes_ms[1:]), *runs[1:]] if len(runs) > 1 else runs
+
+
+def _only_capped(run: Run, runs: Sequence[Run]) -> bool:
+    """Whether a cap, and nothing else, held a run's clock down. The power cap's bit flickers, so any run may show it."""
+    capped = any((it.clock_reasons or 0) & _CAPS for it in runs)
+    return capped and not (run.clock_reasons or 0) & ~(_CAPS | _IDLE)
 
 
 def _kind(found: Fault) -> str:
@@ -120,7 +129,7 @@ class PulseChecks:
                 mean_ms=typical.mean_ms,
                 cv=median(map(variation, runs)),
                 sm_clock_mhz=typical.sm_clock_mhz,
-                limits=self._limits(uuid, gpu.conditions, first if gpu.runs else again),
+                limits=self._limits(gpu, gpu.conditions, first if gpu.runs else again),
                 skipped=self._skipped(gpu, typical),
             )
         if late := self.newly_suspect(uuid, first, second):
@@ -171,22 +180,25 @@ class PulseChecks:
         if runs and not (conditions := found.conditions[uuid]).shared:
             references = [*self._references(uuid, conditions, found)]
             for run in _without_first_pass(runs):
-                timing = self._timing(run, conditions, references)
+                timing = self._timing(run, conditions, references, capped=_only_capped(run, runs))
                 if first := next((it for it in timing if it.check not in self._rules.off), None):
                     faults.append(first)
         if bad_link := self._analyse(found).copy_faults.get(uuid):
             faults.append(bad_link)
         return [it for it in faults if it.check not in self._rules.off]
 
-    def _timing(self, run: Run, conditions: Conditions, references: Sequence[_Reference]) -> Iterator[Fault]:
+    def _timing(
+        self, run: Run, conditions: Conditions, references: Sequence[_Reference], *, capped: bool
+    ) -> Iterator[Fault]:
         rules, mean, cv, clock = self._rules, fmean(run.passes_ms), variation(run), run.sm_clock_mhz
-        if mean > (limit := rules.threshold_ms(conditions.model)):
-            text = f"a product takes {mean:.3g} ms, over the limit of {limit:g}"
+        if mean > (limit := rules.limit_ms(conditions.model, run)):
+            text = f"a product takes {mean:.3g} ms, over the limit of {limit:.3g}"
             yield fault("latency", text, mean_ms=mean, limit_ms=limit, cv=cv)
         if cv > (limit := rules.pulse_cv_max):
             text = f"its times vary by {cv:.3f} around {mean:.3g} ms, over the limit of {limit:g}"
             yield fault("variance", text, cv=cv, limit_cv=limit, mean_ms=mean)
-        if clock and (top := conditions.max_sm_clock_mhz) and clock * 100 < top * rules.min_clock_pct:
+        top = conditions.max_sm_clock_mhz
+        if clock and top and not capped and clock * 100 < top * rules.min_clock_pct:
             text = f"its clock is {clock} MHz under load, and its maximum is {top}"
             yield fault("clock", text, sm_clock_mhz=clock, limit_mhz=top * rules.min_clock_pct / 100)
         for whose, usual_ms, usual_mhz in references:
@@ -237,7 +249,8 @@ class PulseChecks:
             return fault("result", "a copy between it and another GPU delivered wrong bytes", "person")
         if conditions and conditions.shared:
             return None
-        floors = [(rules.p2p_min_gbs, f"under the limit of {rules.p2p_min_gbs:g}")]
+        fixed = rules.limit_gb_per_second(copy)
+        floors = [(fixed, f"under the limit of {fixed:.3g}")]
         usual = _known_median(it.gb_per_second.get(copy.target) for it in self._past(copy.source, conditions))
         if usual and "history" not in rules.off:
             floors.append((usual * _COPY_SHARE_OF_PAST, f"against its own usual {usual:.3g}"))
@@ -252,25 +265,30 @@ class PulseChecks:
     def _sibling_floors(self, found: Measurements) -> dict[str, tuple[float, str]]:
         """Limits on copy speed from siblings. Links differ by design, so only each GPU's best copy is compared."""
         best: dict[str, float] = {}
+        links: dict[str, float] = {}
         for copy in found.copies:
+            links[copy.source] = max(links.get(copy.source, 0), copy.pcie_gb_per_second or 0)
             best[copy.source] = max(best.get(copy.source, 0), copy.gb_per_second or 0)
         alike = len({found.conditions.get(it) for it in best}) == 1
         all_took_part = len(best) == len(self._history) >= _FEWEST_FOR_COPY_SIBLINGS
         if not (alike and all_took_part) or "siblings" in self._rules.off:
             return {}
         # Only the slowest GPU can be below a share of every other GPU's speed.
-        (slowest, speed), (_, others) = sorted(best.items(), key=lambda it: it[1])[:2]
+        (slowest, speed), (second, others) = sorted(best.items(), key=lambda it: it[1])[:2]
         floor = others * _COPY_SHARE_OF_SIBLINGS
+        if 0 < links[slowest] < links[second]:
+            floor *= links[slowest] / links[second]
         return {slowest: (floor, f"against its siblings' {others:.3g}")} if speed < floor else {}
 
-    def _limits(self, uuid: str, conditions: Conditions, found: Measurements) -> dict[str, float]:
-        rules, references = self._rules, self._references(uuid, conditions, found)
+    def _limits(self, gpu: GpuPulse, conditions: Conditions, found: Measurements) -> dict[str, float]:
+        rules, references = self._rules, self._references(gpu.uuid, conditions, found)
+        fixed = max(rules.limit_ms(conditions.model, run) for run in gpu.runs + gpu.confirming_runs)
         relative = [it.mean_ms * (1 + rules.slow_pct / 100) for it in references]
         return {
-            "mean_ms": min([rules.threshold_ms(conditions.model), *relative]),
+            "mean_ms": min([fixed, *relative]),
             "published_mean_ms": rules.threshold_ms(conditions.model),
             "cv": rules.pulse_cv_max,
-            "gb_per_second": rules.p2p_min_gbs,
+            "gb_per_second": min(map(rules.limit_gb_per_second, gpu.copies), default=rules.p2p_min_gbs or 0),
             "sm_clock_pct": rules.min_clock_pct,
         }
 

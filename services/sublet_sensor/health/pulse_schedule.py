@@ -148,6 +148,8 @@ class PulseSchedule:
             return
         lost = PulseEnded(lease_id=request.lease_id, reason="lost", detail="the node's executor stopped")
         found = protocol.read(ended or lost)
+        for uuid in found.tried.keys() & candidates.keys():
+            candidates[uuid].record.record_cuda_start(found.tried[uuid])
         if request.first is None and self._checks(candidates).suspects(found):
             request.first, request.lease_id, request.waiting_since = found, None, now.clock
         else:

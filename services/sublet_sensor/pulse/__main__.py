@@ -13,8 +13,17 @@ from sublet_sensor.pulse.protocol import Line, Trouble
 
 
 def _real(request: StartPulse, progress: Callable[[], None]) -> Iterator[Line]:
+    from sublet_sensor.drivers import nvml
+    from sublet_sensor.pulse import cuda_start
+
+    usable = []
+    for tried in cuda_start.try_each(request.gpus, request.timeout_seconds):
+        yield tried
+        usable += [] if tried.problem else [tried.uuid]
+    if not usable:
+        return
     # TF32 would be faster, but the published limits are for FP32.
-    os.environ.update(CUDA_VISIBLE_DEVICES=",".join(request.gpus), CUPY_TF32="0", NVIDIA_TF32_OVERRIDE="0")
+    os.environ.update(CUDA_VISIBLE_DEVICES=",".join(usable), CUPY_TF32="0", NVIDIA_TF32_OVERRIDE="0")
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     try:
         import cupy
@@ -24,10 +33,9 @@ def _real(request: StartPulse, progress: Callable[[], None]) -> Iterator[Line]:
             problem = "CuPy is not installed"
         yield Trouble(None, f"{problem}; install Sublet with its extra cuda12 or cuda13", blameless=True)
         return
-    from sublet_sensor.drivers import nvml
     from sublet_sensor.pulse import workload
 
-    devices = list(nvml.pulse_devices(request.gpus, cupy.__version__))
+    devices = list(nvml.pulse_devices(usable, cupy.__version__))
     yield from workload.pulse(devices, request.runs, request.copies, progress)
 
 

@@ -1,5 +1,6 @@
 """What the pulse's process prints, a line at a time, so that a hang or a crash shows where it happened."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
@@ -8,6 +9,14 @@ from msgspec import Struct
 from sublet.contracts.base import DECODE_ERRORS, Message
 from sublet.contracts.health import Conditions, Copy, Run
 from sublet.contracts.sensor_link import PulseEnded
+
+
+class Tried(Message, frozen=True):
+    """The driver's own library was asked to start CUDA on this GPU."""
+
+    uuid: str
+    # Why no guest could work on it.
+    problem: str | None
 
 
 class Began(Message, frozen=True):
@@ -44,7 +53,7 @@ class Trouble(Message, frozen=True):
 TIMED_OUT = 128 + 14
 _KILLED = 128 + 9
 
-Line = Began | Measured | Copying | Copied | Trouble
+Line = Tried | Began | Measured | Copying | Copied | Trouble
 
 _decode = msgspec.json.Decoder(Line).decode
 
@@ -52,6 +61,7 @@ _decode = msgspec.json.Decoder(Line).decode
 class Measurements(Struct, kw_only=True):
     """All that one process found, by UUID."""
 
+    tried: dict[str, str | None] = {}
     conditions: dict[str, Conditions] = {}
     runs: dict[str, tuple[Run, ...]] = {}
     copies: list[Copy] = []
@@ -64,32 +74,41 @@ class Measurements(Struct, kw_only=True):
     disturbed: bool = False
 
     def why_not(self, uuid: str) -> str:
-        return self.not_started.get(uuid) or self.failed.get(uuid) or self.stopped
+        return self.tried.get(uuid) or self.not_started.get(uuid) or self.failed.get(uuid) or self.stopped
+
+
+def _lines(output: str) -> Iterator[Line]:
+    for text in output.splitlines():
+        with suppress(*DECODE_ERRORS):  # a library may print too
+            yield _decode(text)
 
 
 def read(ended: PulseEnded) -> Measurements:
+    lines = list(_lines(ended.output))
+    # These count even after an eviction, since a pulse that is listed under another PID evicts itself.
+    tried = {line.uuid: line.problem for line in lines if isinstance(line, Tried)}
     if ended.reason not in ("exited", "could_not_start", "time_limit"):
         # Times measured while an owner was arriving do not show the GPU's speed.
         word = "evicted" if ended.reason == "owner_resumed" else "stopped"
-        return Measurements(stopped=f"{word}: {ended.detail}", disturbed=True)
-    found, under_way = Measurements(), None
-    for text in ended.output.splitlines():
-        with suppress(*DECODE_ERRORS):  # a library may print too
-            line = _decode(text)
-            match line:
-                case Began(uuid=uuid):
-                    found.conditions[uuid] = line.conditions
-                case Measured(uuid=uuid) if uuid in found.conditions:
-                    found.runs[uuid] = line.runs
-                case Copied(copy=copy):
-                    found.copies.append(copy)
-                case Trouble(uuid=None):
-                    found.stopped = line.error
-                case Trouble(uuid=str(uuid), blameless=True):
-                    found.not_started[uuid] = line.error
-                case Trouble(uuid=str(uuid)):
-                    found.failed[uuid] = line.error
-            under_way = line
+        return Measurements(tried=tried, stopped=f"{word}: {ended.detail}", disturbed=True)
+    found, under_way = Measurements(tried=tried), None
+    for line in lines:
+        match line:
+            case Tried():
+                continue
+            case Began(uuid=uuid):
+                found.conditions[uuid] = line.conditions
+            case Measured(uuid=uuid) if uuid in found.conditions:
+                found.runs[uuid] = line.runs
+            case Copied(copy=copy):
+                found.copies.append(copy)
+            case Trouble(uuid=None):
+                found.stopped = line.error
+            case Trouble(uuid=str(uuid), blameless=True):
+                found.not_started[uuid] = line.error
+            case Trouble(uuid=str(uuid)):
+                found.failed[uuid] = line.error
+        under_way = line
     if ended.exit_code == 0:
         return found
     timed_out = ended.exit_code == TIMED_OUT or ended.reason == "time_limit"

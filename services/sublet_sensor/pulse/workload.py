@@ -69,12 +69,19 @@ def _runs(work: _Products, device: PulseDevice, count: int, progress: Callable[[
         (ms,) = work.time(products, 1)
         spent_ms += 2 * products * ms
         products = min(math.ceil(_PASS_MS / ms), _MAX_PRODUCTS_PER_PASS)
-    clocks: list[int | None] = []
+    clocks: list[tuple[int | None, int | None]] = []
     for _ in range(count):
         progress()
-        passes_ms = work.time(products, PASSES, lambda: clocks.append(device.sm_clock_mhz()))
+        passes_ms = work.time(products, PASSES, lambda: clocks.append(device.clock()))
+        mhz, reasons = clocks[-1]
         yield Run(
-            passes_ms=tuple(passes_ms), products=products, sm_clock_mhz=clocks[-1], correct=work.correct()
+            passes_ms=tuple(passes_ms),
+            products=products,
+            sm_clock_mhz=mhz,
+            correct=work.correct(),
+            clock_reasons=reasons,
+            # A core does one multiplication and addition in each cycle.
+            ideal_ms=SIZE**3 / (device.cores * mhz * 1000) if device.cores and mhz else None,
         )
 
 
@@ -150,6 +157,14 @@ def pulse(
         except Exception:
             yield Copied(Copy(source=ends[0], target=ends[1], gb_per_second=None))
             return
+        link = min(devices[end].pcie_gb_per_second or 0 for end in (source, target))
         yield Copied(
-            Copy(source=ends[0], target=ends[1], gb_per_second=speed, peer_access=direct, intact=intact)
+            Copy(
+                source=ends[0],
+                target=ends[1],
+                gb_per_second=speed,
+                peer_access=direct,
+                intact=intact,
+                pcie_gb_per_second=link or None,
+            )
         )

@@ -1,7 +1,8 @@
 """As much of CuPy as the pulse uses, on NumPy and the stand-in driver.
 
 Each device has a clock of its own, which a product moves on by the GPU's file "product_ms". Its file
-"pulse" may say "hang", "error", "wrong" or "bad_copy". Every call is added to the driver's file "calls".
+"pulse" may say "hang", "error", "wrong" or "bad_copy". "copy_seconds" is what a copy to it takes, and
+"peer_access" may be 0. Every call is added to the driver's file "calls".
 """
 
 import fcntl
@@ -169,6 +170,7 @@ def _copy(to, to_device, source, source_device, size):
     assert (_arrays[to].device, _arrays[source].device) == (to_device, source_device)
     data = _arrays[source].make()
     assert size == data.nbytes
+    time.sleep(float(_setting(to_device, "copy_seconds", "0")))
     _arrays[to].make = lambda: _spoiled(data, _setting(to_device, "pulse") == "bad_copy")
 
 
@@ -178,7 +180,9 @@ cuda = SimpleNamespace(
     get_elapsed_time=_elapsed,
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
-        deviceCanAccessPeer=_recorded("cuda.runtime.deviceCanAccessPeer")(lambda device, peer: 1),
+        deviceCanAccessPeer=_recorded("cuda.runtime.deviceCanAccessPeer")(
+            lambda device, peer: int(_setting(device, "peer_access", "1"))
+        ),
         deviceEnablePeerAccess=_enable,
         memcpyPeer=_copy,
     ),
