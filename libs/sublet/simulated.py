@@ -22,6 +22,9 @@ FOLDER_VARIABLE = "SUBLET_SIMULATED"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _IMPAIRMENT_FILE = ".impairment"
 
+# A process starts CUDA only once. Each entry is a PID and a node's folder.
+_started: set[tuple[int, str]] = set()
+
 # The first four show only in a pulse.
 Impairment = Literal["slow", "stalling", "link", "wrong", "ecc", "hot", "none"]
 
@@ -50,9 +53,10 @@ def _folder_of(gpu: int | str) -> str:
 
 def _start_cuda(gpu_folders: list[str]) -> None:
     """Do what the CUDA hold sees of a real `cuInit`: with the library loaded and these GPUs visible, open the hold file."""
-    if not gpu_folders:
-        return
     node_dir = os.path.dirname(os.path.dirname(gpu_folders[0]))
+    if (os.getpid(), node_dir) in _started:
+        return
+    _started.add((os.getpid(), node_dir))
     before = os.environ.get(_VISIBLE)
     os.putenv(_VISIBLE, ",".join(folder.rpartition("_")[2] for folder in gpu_folders))
     try:
@@ -74,7 +78,8 @@ def occupy(
     descriptors = []
     names = os.environ.get(_VISIBLE, "0").split(",") if gpus is None else gpus
     folders = list(map(_folder_of, names))
-    _start_cuda(folders)
+    if folders:
+        _start_cuda(folders)
     for folder in folders:
         name = os.urandom(8).hex()
         draft = os.path.join(folder, f".{name}")

@@ -1,16 +1,18 @@
 """Keeps two Sublets on one machine from lending the same real GPU. The first to hold a GPU's marker lends it."""
 
+import os
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
 
 from sublet.contracts.gpus import Gpu
+from sublet.host import processes
 from sublet.owner import markers
 
 
 class GpuLocks:
     def __init__(self) -> None:
-        self._held: dict[str, socket.socket] = {}
+        self._held: dict[str, socket.socket | None] = {}
         self._refused: dict[str, str] = {}
 
     def take(self, gpus: Iterable[Gpu]) -> dict[str, str]:
@@ -21,12 +23,20 @@ class GpuLocks:
                 try:
                     if sock := markers.take_name(f"gpu/{gpu.uuid}"):
                         self._held[gpu.uuid] = sock
+                    elif gpu.uuid not in self._refused and _is_lent_to_us(gpu.uuid):
+                        self._held[gpu.uuid] = None
                     else:
                         refused[gpu.uuid] = self._refused.get(gpu.uuid) or _other_lender(gpu.uuid)
                 except OSError as error:
                     refused[gpu.uuid] = f"the node cannot lock it against another Sublet: {error.strerror}"
         self._refused = refused
         return refused
+
+
+def _is_lent_to_us(uuid: str) -> bool:
+    """Whether this node is itself a guest of the one that lends the GPU, as in `sublet selftest`."""
+    found = markers.taken_by(f"gpu/{uuid}")
+    return found is not None and found[0] in processes.ancestors(os.getpid())
 
 
 def _other_lender(uuid: str) -> str:

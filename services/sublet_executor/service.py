@@ -198,7 +198,7 @@ class Executor:
 
     def _lock_gpus(self) -> None:
         if self._config.harvest.allow_exec:
-            self.node.withhold(self._gpu_locks.take(self.node.gpus))
+            self.node.withhold(self._gpu_locks.take(self.node.own_gpus))
 
 
 async def serve(context: Context) -> None:

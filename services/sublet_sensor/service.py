@@ -272,7 +272,7 @@ def _poll_interval(clock: IdleClock) -> float:
     return _POLL_BUSY_SECONDS if clock.in_owners_use or clock.excluded else _POLL_IDLE_SECONDS
 
 
-def _driver(config: Config) -> Driver:
+def driver_for(config: Config) -> Driver:
     node = config.node
     if node.simulate:
         from sublet_sensor.drivers.simulated import Simulated
@@ -292,7 +292,7 @@ async def open_driver(driver: Driver, seconds: float = _OPEN_SECONDS) -> int:
 
 async def _run(context: Context) -> None:
     config = context.config
-    driver = _driver(config)
+    driver = driver_for(config)
     sensor = Sensor(config, driver, await open_driver(driver))
     REGISTRY.register(GpuCollector(sensor.gpus))
     context.ready()

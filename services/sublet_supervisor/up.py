@@ -28,6 +28,7 @@ from sublet.host.event_loop import first_of
 from sublet.host.state_folder import Connection
 from sublet.host.tcp_listener import OFF
 from sublet.units import format_duration, plural
+from sublet_supervisor import visible_gpus
 from sublet_supervisor.broker import nats_binary
 from sublet_supervisor.broker.server import ANY_PORT, Broker
 from sublet_supervisor.supervisor import SubletService, Supervisor, say
@@ -62,7 +63,7 @@ def load_config(
     config = load.load(file, defaults=defaults, flags=flags, say=console.note)
     if not config.harvest.enabled:
         raise SubletError("harvest.enabled is false, so there is nothing to run; set it, or leave it out")
-    return config
+    return visible_gpus.limited_to(config, os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def _port_for(config: Config, name: str, earlier: int | None) -> int:

@@ -11,7 +11,7 @@ import pytest
 
 from sublet.host import processes
 from sublet_admin.selftest import devices
-from tests.support import cuda, stand_in
+from tests.support import cuda
 from tests.support.cluster import SUBLET, until
 from tests.support.needs import need_program
 
@@ -72,15 +72,11 @@ def test_a_real_owner_kills_all_of_it_and_ends_the_test(selftest, scratch, owner
     assert (done.returncode, trial, code, report["verdict"]) == (0, [], 75, "interrupted")
 
 
-def test_it_passes_through_the_drivers_api_on_an_idle_gpu_beside_a_busy_one(selftest, scratch, _nvml_library):
-    driver = stand_in.StandIn(scratch / "driver", _nvml_library, 2)
-    driver.set(1, release_ms=200)
-    (libraries := scratch / "libraries").mkdir()
-    source = Path(cuda.__file__).with_suffix(".c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", libraries / "libcuda.so.1", source], check=True)
-    env = driver.env | {"LD_LIBRARY_PATH": f"{libraries}:{_nvml_library}", "SUBLET_HARVEST_CUDA_HOLD": "all"}
-    with driver.list_process(0, os.getpid(), 1000):
-        code, report = selftest(**env)()
+def test_it_passes_through_the_drivers_api_on_an_idle_gpu_beside_a_busy_one(selftest, driver):
+    nvml = driver(2)
+    nvml.set(1, release_ms=200)
+    with nvml.list_process(0, os.getpid(), 1000):
+        code, report = selftest(**nvml.env | {"SUBLET_HARVEST_CUDA_HOLD": "all"})()
     assert (code, report["verdict"], report["simulated"]) == (0, "passed", False)
     measured = report["measurements"]
     assert (measured["without_hold"]["out_of_memory"], measured["monitor_opens_hold_file"]["pynvml"]) == (

@@ -32,7 +32,7 @@ def real_library():
 
 def with_the_hold(stand_in, home):
     """The variables for a node and its owners, with the real libcuda beside the stand-in for NVML."""
-    libraries = f"{stand_in.env['LD_LIBRARY_PATH']}:{real_library()}"
+    libraries = f"{real_library()}:{stand_in.env['LD_LIBRARY_PATH']}"
     home.mkdir(exist_ok=True)
     home.chmod(0o777)
     return stand_in.env | {

@@ -1,4 +1,4 @@
-"""The controls of the stand-in NVML library in nvml.c, and of the stand-in libcuda in cuda_context.c."""
+"""The controls of the stand-in NVML library in nvml.c, and of the stand-in libcuda in cuda.c."""
 
 import fcntl
 import os
@@ -12,7 +12,7 @@ GPU_IS_LOST, NOT_SUPPORTED = "error 15", "error 3"
 def build(folder):
     """libcuda has a folder of its own, so that a test can put NVIDIA's in its place."""
     (folder / "cuda").mkdir()
-    for name, library in (("nvml.c", "libnvidia-ml.so.1"), ("cuda_context.c", "cuda/libcuda.so.1")):
+    for name, library in (("nvml.c", "libnvidia-ml.so.1"), ("cuda.c", "cuda/libcuda.so.1")):
         source, soname = Path(__file__).with_name(name), f"-Wl,-soname,{Path(library).name}"
         subprocess.run(["cc", "-shared", "-fPIC", soname, "-o", folder / library, source], check=True)
     return folder

@@ -92,6 +92,7 @@ Listener = Annotated[str, Check(_listener)]
 Seconds = Annotated[float, Parse(parse_duration)]
 Bytes = Annotated[int, Parse(parse_size)]
 Names = tuple[str, ...]
+GpuName = Annotated[str, Parse(str), _like(r"(cuda:)?[0-9]{1,5}|GPU-[0-9a-fA-F-]+", "2 or GPU-8f6d21c4")]
 Percent = Annotated[float, Meta(ge=0, le=100)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
@@ -160,7 +161,8 @@ class Health(Section, frozen=True):
     # None takes the published limit for each model.
     pulse_threshold_ms: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     pulse_cv_max: Annotated[float, Meta(gt=0, le=100)] = 0.2
-    p2p_min_gbs: Annotated[float, Meta(ge=0, le=1e6)] = 5
+    # None takes a limit that each copy's link can reach.
+    p2p_min_gbs: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     min_clock_pct: Percent = 50
     slow_pct: Annotated[float, Meta(gt=0, le=1e6)] = 15
     check_ecc: bool = True
@@ -187,7 +189,7 @@ class Node(Section, frozen=True):
     )
     directory: str = field(default_factory=paths.own_node_dir)
     simulate: Annotated[int, Meta(ge=0, le=64)] = 0
-    gpus: Names | None = None
+    gpus: tuple[GpuName, ...] | None = None
     containment: Literal["auto", "cgroup", "subreaper"] = "auto"
     users: Names | None = None
     listen: Listener = "127.0.0.1:9876"

@@ -18,6 +18,7 @@ from sublet.contracts.gpus import Gpu
 from sublet.errors import SubletError
 from sublet_admin.selftest import node, trial
 from sublet_admin.selftest.report import Findings, SelftestReport
+from sublet_supervisor import visible_gpus
 
 _IDLE_WINDOW_SECONDS = 1
 _FIND_IDLE_SECONDS = 8
@@ -40,6 +41,7 @@ def _settings(file: Path | None, simulate: int | None, folder: Path) -> Config:
         **dict.fromkeys(["ports.sensor", "ports.executor"], 0),
     }
     config, replace = load.load(file, flags=flags, say=console.note), msgspec.structs.replace
+    config = visible_gpus.limited_to(config, os.environ.get("CUDA_VISIBLE_DEVICES"))
     guests = replace(config.guests, allow_commands=None, writable=(), cpus_per_gpu=None, mem_per_gpu=None)
     return replace(
         config,

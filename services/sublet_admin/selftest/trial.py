@@ -54,7 +54,9 @@ class Trial:
         os.environ.pop("XDG_RUNTIME_DIR", None)
         os.environ["HOME"], os.environ["CUDA_VISIBLE_DEVICES"] = str(inner), plan.gpu.uuid
         os.environ[simulated.FOLDER_VARIABLE] = str(inner / "node" / paths.SIMULATED_DIR)
-        own = replace(plan.config.node, directory=str(inner / "node"), containment="subreaper")
+        own = replace(
+            plan.config.node, directory=str(inner / "node"), containment="subreaper", gpus=(plan.gpu.uuid,)
+        )
         self._config = replace(
             plan.config,
             node=own,

@@ -105,7 +105,7 @@ class SensorLink:
         node = self._node
         match _decode(line):
             case Reading() as reading:
-                changed = reading.gpu_count != node.gpu_count or not node.indices([reading.gpu.uuid])
+                changed = node.changes_gpus(reading)
                 self._apply(node.reading(reading, now()))
                 if changed:
                     self._on_gpus_changed()

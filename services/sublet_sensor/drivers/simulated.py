@@ -84,6 +84,11 @@ class Simulated:
                 os.unlink(path)
 
 
+def memory_in_use(gpu_folder: str) -> int:
+    uses = (_live_use(f"{gpu_folder}/{name}") for name in os.listdir(gpu_folder) if not name.startswith("."))
+    return sum(use[1] for use in uses if use)
+
+
 def _make(folder: str) -> None:
     os.makedirs(folder, exist_ok=True)
     os.chmod(folder, 0o1777)  # anyone may use a GPU
