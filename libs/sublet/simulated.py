@@ -9,7 +9,8 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Iterable
+import struct
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Literal
 
@@ -21,6 +22,10 @@ MODEL = "Simulated GPU"
 FOLDER_VARIABLE = "SUBLET_SIMULATED"
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _IMPAIRMENT_FILE = ".impairment"
+# struct flock: the type, whence, start, length and PID.
+_LOCK = struct.Struct("hhqqi4x")
+# No process has this PID.
+_EXITED_PID = 2**22
 
 # The first four show only in a pulse.
 Impairment = Literal["slow", "stalling", "link", "wrong", "ecc", "hot", "none"]
@@ -48,6 +53,24 @@ def _folder_of(gpu: int | str) -> str:
     raise SubletError(f"there is no simulated GPU {gpu!r}; they are numbered 0 to {len(folders) - 1}")
 
 
+def _visible_folders() -> list[str]:
+    """As in CUDA, an index counts only the GPUs in reach, which in a sandbox are the lease's."""
+    numbered = {str(number): folder for number, folder in enumerate(_gpu_folders())}
+    return [numbered.get(name) or _folder_of(name) for name in os.environ.get(_VISIBLE, "0").split(",")]
+
+
+def _pid_namespace() -> int:
+    return os.stat("/proc/self/ns/pid").st_ino
+
+
+def pid_of(descriptor: int, use: Mapping[str, int]) -> int:
+    """The PID behind a use's file and its contents, as the caller numbers processes. A sandbox has other numbers."""
+    if "pid_namespace" not in use or use["pid_namespace"] == _pid_namespace():
+        return int(use["pid"])
+    lock = fcntl.fcntl(descriptor, fcntl.F_GETLK, _LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0))
+    return max(int(_LOCK.unpack(lock)[-1]), 0) or _EXITED_PID
+
+
 def _start_cuda(gpu_folders: list[str]) -> None:
     """Do what the CUDA hold sees of a real `cuInit`: with the library loaded and these GPUs visible, open the hold file."""
     if not gpu_folders:
@@ -72,15 +95,17 @@ def occupy(
     `gpus` are the node's indices or UUIDs. The default is CUDA_VISIBLE_DEVICES, or else GPU 0.
     """
     descriptors = []
-    names = os.environ.get(_VISIBLE, "0").split(",") if gpus is None else gpus
-    folders = list(map(_folder_of, names))
+    folders = _visible_folders() if gpus is None else list(map(_folder_of, gpus))
     _start_cuda(folders)
     for folder in folders:
         name = os.urandom(8).hex()
         draft = os.path.join(folder, f".{name}")
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
-        use = {"pid": os.getpid(), "memory_bytes": memory_bytes, "utilization_pct": utilization_pct}
+        with suppress(OSError):  # this lock is for `pid_of`. On NFS the first one is in its way
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        use = {"pid": os.getpid(), "pid_namespace": _pid_namespace()}
+        use |= {"memory_bytes": memory_bytes, "utilization_pct": utilization_pct}
         os.write(descriptor, json.dumps(use).encode())
         os.rename(draft, os.path.join(folder, name))
         os.set_inheritable(descriptor, True)

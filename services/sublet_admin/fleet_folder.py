@@ -26,9 +26,14 @@ _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]{0,63}")
 _NATS = f'[nats]\ncredentials = "{CREDENTIALS_FILE}"\n'
 _NODE_CONFIG = f"""auth_token_file = "{TOKEN_FILE}"
 
-# Whose account guests run under. A node that runs as root needs guest_user or guest_users. One that
-# serves several users needs guest_users, the sandbox, or trust_guests.
+# Whose account guests run under. A node that runs as root needs guest_user or guest_users.
 {{guests}}
+
+# Each guest is in a sandbox, which shows the system's folders and those listed here.
+# guests.readable = ["/datasets"]
+# guests.writable = ["/scratch/{{{{user}}}}"]
+# sublet.Executor and jobs across nodes need the host's network.
+# guests.network = true
 
 [harvest]
 enabled = true
@@ -38,8 +43,8 @@ allow_exec = {{lend}}
 name = {{name}}
 
 {_NATS}"""
-_SHARED_ACCOUNT = "guest_user = {account}\nguests.sandbox = true"
-_NO_ACCOUNT = '# guest_user = "sublet-guest"\n# guests.sandbox = true\n# guest_users = { alice = "alice" }'
+_SHARED_ACCOUNT = "guest_user = {account}"
+_NO_ACCOUNT = '# guest_user = "sublet-guest"\n# guest_users = { alice = "alice" }'
 
 
 def new_member(name: str, role: Role) -> Member:

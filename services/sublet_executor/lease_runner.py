@@ -96,9 +96,7 @@ class LeaseRunner:
             case lease.Execute(first_node=first_node) if self.keeper:
                 parts = self._parts
                 parts.sensor.tell()  # or the sensor would take the guest for an owner
-                folders = Folders(others=(parts.workspaces.scratch,) if parts.workspaces else ())
-                if self._workspace:
-                    folders = self._workspace.folders
+                folders = self._workspace.folders if self._workspace else Folders()
                 running, traceparent = parts.node.leases[self._id], self._trace.traceparent
                 self.keeper.execute(parts.planner.plan(running, first_node, self._caps, traceparent, folders))
             case lease.Terminate() if self.keeper:
@@ -175,9 +173,12 @@ class LeaseRunner:
             self.keeper.contain(pipes, self._caps, partial(done, None), self._on_event)
 
     def open_workspace(self, done: OnReady) -> None:
-        if self._kind == "job" and self._parts.workspaces:
-            account = self._parts.accounts.account_of(self._grant.launch.user)
-            self._workspace = self._parts.workspaces.open(self._grant, account, self._output.note, done)
+        accounts, workspaces, is_job = self._parts.accounts, self._parts.workspaces, self._kind == "job"
+        if workspaces and (is_job or (self._kind == "direct" and accounts.gives_homes)):
+            account, note = accounts.account_of(self._grant.launch.user), self._output.note
+            self._workspace = workspaces.open(
+                self._grant, account, note, done, with_home=accounts.gives_homes, with_checkpoints=is_job
+            )
         else:
             done(None)
 

@@ -13,6 +13,7 @@ import pytest
 from sublet.host import processes
 from tests.support.cluster import alive, until
 from tests.support.fleet import AS_THIS_USER, module_fleet
+from tests.support.guests import device_names
 from tests.support.needs import need_program, torch_variables
 
 pytestmark = pytest.mark.xdist_group("gangs")
@@ -44,10 +45,7 @@ def leases(site):
 
 def test_each_rank_has_its_own_gpu_and_core_and_the_first_failure_ends_the_job(up):
     cluster = up(env={"SUBLET_NODE_CORES": "4"})
-    gpus, cpus = (
-        [gpu.uuid for gpu in cluster.client.gpus()],
-        sorted(os.sched_getaffinity(0), reverse=True) * 3,
-    )
+    gpus, cpus = device_names(cluster), sorted(os.sched_getaffinity(0), reverse=True) * 3
     done = cluster.sublet("run", "--ranks", 3, "--gpus", 2, "--", sys.executable, "-c", RANK)
     assert sorted(map(json.loads, done.stdout.splitlines())) == [
         [str(rank), str(rank), "3", "1", gpu, 1, cpus[rank]] for rank, gpu in enumerate([*gpus, ""])
@@ -92,15 +90,14 @@ def test_mpi_and_openmp_run_across_two_nodes_and_an_owner_on_one_clears_both(sit
     need_program("mpicc", "openmpi-bin libopenmpi-dev")
     subprocess.run(["mpicc", "-fopenmp", "-o", site.folder / "hybrid", EXAMPLES / "hybrid.c"], check=True)
     done = site.sublet("run", EXAMPLES / "hybrid.toml", user="alice")
-    found = sorted(re.findall(r"rank (\d): 3 threads of 18, PID \d+, GPUs \[(GPU|)", done.stdout))
-    assert (done.returncode, found) == (0, [(str(rank), "GPU" * (rank < 2)) for rank in range(6)]), (
-        done.stderr
-    )
+    found = sorted(re.findall(r"rank (\d): 3 threads of 18, PID \d+, GPUs \[(\w|)", done.stdout))
+    found = [(rank, bool(gpu)) for rank, gpu in found]
+    assert (done.returncode, found) == (0, [(str(rank), rank < 2) for rank in range(6)]), done.stderr
 
     words = ["sh", "-c", 'echo "$PATH [$1] [$2]"', "sh", ":", ""]
     job = site.client("alice").run(words, layout={"ranks": 2, "ranks_per_node": 1, "mpi": True})
     assert site.output(job.id).count(f"{os.environ['PATH']} [:] []") == 2
-    assert ".tmp:" not in site.output(job.id)
+    assert ".tmp/tmp:" not in site.output(job.id)
 
     job_id = site.sublet(
         "submit", "--file", EXAMPLES / "hybrid.toml", "--", "./hybrid", 100, user="alice"

@@ -27,9 +27,10 @@ SANDBOX = {"guests_sandbox": True, "trust_guests": False}
         ({"guest_user": "root"}, "never runs as root"),
         ({"guest_users": {"alice": "0"}}, "never runs as root"),
         ({"guest_user": "no-such"}, "there is no account"),
-        ({"guest_user": "nobody"}, "would share one account"),
-        ({"guest_users": {"alice": "bin", "bob": "bin"}}, "would share one account"),
-        ({"guest_user": "nobody", "guest_users": {"alice": "bin"}}, "would share one account"),
+        ({"guest_user": "nobody", "guests.sandbox": False}, "or set trust_guests"),
+        ({"guest_users": {"alice": "bin"}, "guests.sandbox": False}, "or set trust_guests"),
+        ({"guest_user": "nobody", "guests.readable": "data"}, "guests.readable: 'data' is not an absolute"),
+        ({"guest_user": "nobody", "guests.readable": "/a/b", "guests.writable": "/a"}, "is inside /a"),
     ],
 )
 def test_a_node_refuses_settings_that_are_not_safe(settings, refusal):
@@ -38,7 +39,17 @@ def test_a_node_refuses_settings_that_are_not_safe(settings, refusal):
         GuestAccounts(load.load(flags={"harvest.allow_exec": True} | settings), False, True, ())
 
 
-def test_one_user_needs_no_isolation_and_secrets_must_be_private(tmp_path):
+def test_an_account_that_two_users_share_is_the_own_account_of_neither():
+    need_root()
+    need_program("bwrap", "bubblewrap")
+    mapped = {"alice": "bin", "bob": "bin", "carol": "nobody", "dave": "daemon"}
+    settings = load.load(flags={"harvest.allow_exec": True, "guest_user": "nobody", "guest_users": mapped})
+    accounts = GuestAccounts(settings, False, True, ())
+    assert [user for user in (*mapped, "erin") if accounts.own_home_of(user)] == ["dave"]
+
+
+def test_secrets_must_be_private(tmp_path):
+    need_program("bwrap", "bubblewrap")
     settings = load.load(
         flags={
             "harvest.allow_exec": True,
@@ -88,8 +99,8 @@ def test_a_node_with_accounts_for_some_users_gets_no_one_elses_jobs(fleet):
 def test_the_sandbox_hides_secrets_even_from_a_guest_under_the_nodes_own_account(scratch, up):
     need_program("bwrap", "bubblewrap")
     state = scratch / "state"
-    cluster = up(env={"SUBLET_GUESTS_SANDBOX": "true"}, state=state)
-    script = f"cat {state}/secrets.json {state}/broker/nats.conf; ls {scratch} {state}/node"
+    cluster = up(env={"SUBLET_GUESTS_SANDBOX": "true", "SUBLET_GUESTS_READABLE": str(scratch)}, state=state)
+    script = f"umount {state} {state}/node; cat {state}/secrets.json {state}/broker/nats.conf; ls {scratch} {state}/node"
     output = cluster.output(cluster.client.run(["sh", "-c", script], cwd="/").id)
     assert ("\nstate\n" in output, "hub" in output, "control.sock" in output) == (True, False, False)
 
@@ -100,15 +111,22 @@ def test_the_sandbox(fleet, scratch, network):
     for user in ("alice", "bob"):
         (scratch / "work" / user).mkdir(parents=True)
         (scratch / "work" / user).chmod(0o777)
-    made = fleet().up(guests_network=network, guests_writable=f"{scratch}/work/{{user}}", **SANDBOX)
+    (scratch / "data").mkdir()
+    (scratch / "data/set").touch()
+    (scratch / "data/set").chmod(0o666)
+    (scratch / "link").symlink_to("data")
+    shown = {"guests_readable": scratch / "link", "guests_writable": f"{scratch}/work/{{user}}"}
+    made = fleet().up(guests_network=network, **shown, **SANDBOX)
     with socket.create_server(("127.0.0.1", 0)) as server:
         facts = {
-            "touch /var/tmp/sublet-escaped": "no",
+            "touch /sublet-escaped": "no",
             "touch result": "yes",
             "ls ../bob": "no",
             'test -z "$(ls -A /tmp)" && touch /tmp/mine': "yes",
             "test $(ls -d /proc/[0-9]* | wc -l) -lt 9": "yes",
-            'test "$(ls $SUBLET_SIMULATED | cut -d_ -f2)" = $CUDA_VISIBLE_DEVICES': "yes",
+            "test $(ls $SUBLET_SIMULATED | wc -l).$CUDA_VISIBLE_DEVICES = 1.0": "yes",
+            f"cat {scratch}/link/set && cat {scratch}/data/set": "yes",
+            f"touch {scratch}/data/set": "no",
             f"bash -c 'echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}'": "yes" if network else "no",
         }
         script = "\n".join(f"if ({test}) >/dev/null 2>&1; then echo yes; else echo no; fi" for test in facts)

@@ -9,6 +9,7 @@ import pytest
 
 import sublet
 from tests.support.cluster import SUBLET, alive, guest, until
+from tests.support.guests import device_names
 
 PYTHON = sys.executable
 
@@ -50,7 +51,7 @@ def test_a_guest_gets_its_variables_and_none_of_sublets_credentials(up):
     ).stdout
     seen, job = json.loads(printed), cluster.json("job", "last")
     expected = {
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in cluster.client.gpus()),
+        "CUDA_VISIBLE_DEVICES": ",".join(device_names(cluster)),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "SUBLET_JOB_ID": job["id"],
         "SUBLET_ATTEMPT": "1",

@@ -153,7 +153,7 @@ def test_an_app_that_overrides_its_devices_affects_no_other_app_and_keeps_no_oth
 
     load(max_workers=1)
     (first, pid), (second, other_pid) = override().result(), override().result()
-    assert ({first, second} <= uuids, pid != other_pid) == (True, True)
+    assert ({first, second} <= set(guests.device_names(lending)), pid != other_pid) == (True, True)
     with pytest.raises(sublet.WorkerFailed, match="not in its lease"):
         trespass().result()
 

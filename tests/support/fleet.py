@@ -28,7 +28,7 @@ AS_THIS_USER = {"guest_user": "", "prefix": AS_NOBODY if os.geteuid() == 0 else 
 
 @contextmanager
 def scratch_folder():
-    """A folder that other accounts can enter, and that a sandbox's private /tmp does not hide."""
+    """A folder that other accounts can enter, on a disk."""
     with tempfile.TemporaryDirectory(prefix="sublet-test-", dir="/var/tmp") as folder:
         os.chmod(folder, 0o755)
         yield Path(folder)
@@ -53,6 +53,8 @@ class Fleet:
     """A fleet's folder, and the roles that a test starts from it. `program` is the `sublet` to run.
 
     With a network, each role runs on the host of its own name, and commands run on the host `desk`.
+    With `guest_user`, nodes lend as `sublet init` set them to. Without it, their guests have no sandbox, so that
+    they see the test's files, unless a test gives `guest_users` or `guests_sandbox`.
     """
 
     def __init__(
@@ -64,11 +66,12 @@ class Fleet:
         users=("alice", "bob"),
         network=None,
         program=SUBLET,
+        guest_user=None,
     ):
         folder.mkdir()
         folder.chmod(0o755)
         self.folder, self.network, self.roles, self._clients = folder, network, {}, {}
-        self.program = program
+        self.program, self._guest_user = program, guest_user
         self.env = clean_environment() | {
             "SUBLET_NATS_SERVER": str(nats_server),
             "SUBLET_STATE": str(folder / "none"),
@@ -85,7 +88,7 @@ class Fleet:
             for flag, values in {"broker": addresses, "node": nodes, "user": users}.items()
             for value in values
         ]
-        done = self.sublet("init", *flags)
+        done = self.sublet("init", *flags, *([f"--guest-user={guest_user}"] if guest_user else ()))
         assert done.returncode == 0, done.stderr
 
     def file_of(self, name):
@@ -127,9 +130,12 @@ class Fleet:
         self.start(name, "scheduler", "--config", "fleet/scheduler/sublet.toml", **settings)
 
     def start_node(self, name="n1", gpus=2, **settings):
-        usual = {"state": self.folder / name, "harvest_allow_exec": True, "harvest_idle_window": 0.2}
-        if "guest_users" not in settings:
-            usual |= {"guest_user": "nobody" if os.geteuid() == 0 else "", "trust_guests": True}
+        usual = {"state": self.folder / name, "harvest_idle_window": 0.2}
+        if not self._guest_user:
+            usual["harvest_allow_exec"] = True
+        if not (self._guest_user or "guest_users" in settings):
+            usual["guest_user"] = "nobody" if os.geteuid() == 0 else ""
+            usual |= {"guests_sandbox": False, "trust_guests": True}
         if settings.get("prefix") is AS_NOBODY:
             self.folder.chmod(0o777)
         self.start(

@@ -23,6 +23,11 @@ def use_gpu(gpus=None, mib=1024):
         simulated.occupy(gpus, memory_bytes=mib * 2**20)
 
 
+def device_names(cluster):
+    """What CUDA_VISIBLE_DEVICES calls each simulated GPU. Beside a real driver, an index would name a real one."""
+    return [it.uuid if os.path.exists("/dev/nvidiactl") else str(it.index) for it in cluster.client.gpus()]
+
+
 def report_ready(*pids):
     os.write(1, f"pids {' '.join(map(str, (os.getpid(), *pids)))}\n".encode())
 

@@ -23,7 +23,8 @@ class Records:
             (folder / name).chmod(0o666)
 
     def submit(self, client, seconds, **options):
-        return client.submit(["sh", "-c", GUEST, str(seconds)], cwd=self.folder, check=False, **options)
+        command = ["sh", "-c", GUEST, str(seconds)]
+        return client.submit(command, cwd=self.folder, pin="uuid", check=False, **options)
 
     def has_guest(self, gpu, for_seconds=0):
         """Whether a guest holds the GPU. A guest that starts during the check records the GPU as shared."""

@@ -101,12 +101,12 @@ class Rig:
         self.effects = effect_queue.EffectQueue(self)
         self.effects.start()
         self.read_gpus()
-        self.accounts = SimpleNamespace(account_of=lambda user: None)
+        self.accounts = SimpleNamespace(account_of=lambda user: None, gives_homes=False)
         self.keepers = SimpleNamespace(
             take=self.take, give_back=lambda it: self.log.append(("give back", it.id))
         )
         self.planner = SimpleNamespace(enforcement=lambda *_: None, plan=lambda *given: given)
-        self.workspaces = SimpleNamespace(open=self.open_workspace, scratch="/scratch")
+        self.workspaces = SimpleNamespace(open=self.open_workspace)
         self.owners = SimpleNamespace(
             look_for_claims=lambda: self.look_for_claims(), answer=lambda: self.log.append("answer owners")
         )
@@ -128,10 +128,11 @@ class Rig:
         self.keeper[self.latest] = FakeKeeper(self)
         return self.keeper[self.latest]
 
-    def open_workspace(self, granted, account, note, done):
+    def open_workspace(self, granted, account, note, done, **wanted):
         self.fail_if_asked("workspace")
         self.steps[self.latest, "workspace"] = done
         self.workspace[self.latest] = FakeWorkspace(note)
+        self.workspace[self.latest].wanted = wanted
         return self.workspace[self.latest]
 
     def pull_image(self, runner, done):
@@ -335,12 +336,20 @@ async def test_a_refused_grant_is_answered_without_a_runner(rig):
     assert (rig.endings, rig.keeper, rig.effects.runners) == ([("failed", "refused")], {}, {})
 
 
+async def test_on_a_fleet_a_direct_lease_gets_a_home_and_no_checkpoint_folder(rig):
+    rig.latest, rig.accounts.gives_homes = "a", True
+    rig.effects.apply(rig.node.begin(grant(), "direct", now()))
+    await rig.finish("keeper", "workspace", "image")
+    assert rig.workspace["a"].wanted == {"with_home": True, "with_checkpoints": False}
+    assert rig.keeper["a"].plan[-1] == FakeWorkspace.folders
+
+
 @pytest.mark.parametrize("kind", ["direct", "pulse"])
 async def test_a_local_lease_has_no_workspace_and_its_outcome_goes_only_to_its_source(rig, kind):
     rig.latest = "a"
     rig.effects.apply(rig.node.begin(grant(), kind, now()))
     await rig.finish("keeper", "image")
-    assert (rig.workspace, rig.keeper["a"].plan[-1].others) == ({}, ("/scratch",))
+    assert (rig.workspace, rig.keeper["a"].plan[-1].temporary) == ({}, None)
     rig.keeper["a"].on_event(lease.Exited(0))
     await rig.guest_goes()
     assert [(it.status, it.exit_code) for it in rig.local_outcomes] == [("released", 0)]

@@ -113,7 +113,7 @@ class Harvest(Section, frozen=True):
     start_timeout: Annotated[Seconds, Meta(gt=0)] = 60
     owners: Names | None = None
     cuda_hold: Literal["all", "named", "off"] = "all"
-    pin: Pin = "uuid"
+    pin: Pin = "index"
     max_log_size: Annotated[Bytes, Meta(ge=1024)] = 16 * 2**20
     unexplained_memory: Bytes = 64 * 2**20
     display_programs: Names = ("Xorg", "X", "Xwayland", "gnome-shell", "kwin_x11", "kwin_wayland")

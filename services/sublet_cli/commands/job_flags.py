@@ -46,7 +46,7 @@ class JobFlags:
     no_requeue: bool = False
     "Fail rather than run again after an eviction."
     pin: Pin | None = None
-    "How CUDA_VISIBLE_DEVICES names the GPUs. Some programs, such as older vLLM, need index."
+    "How CUDA_VISIBLE_DEVICES names the GPUs. Default: the node's harvest.pin, which is index."
     array: Annotated[str | None, Parameter(metavar="RANGE")] = None
     "A task for each index, like 1-500, or 1-500%20 for 20 at once. An argument that is {} becomes the index."
     each_line: Annotated[Path | None, Parameter(metavar="FILE")] = None

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from sublet import simulated
 from sublet.config.schema import Config
 from sublet.contracts.layouts import Rendezvous
@@ -16,10 +18,12 @@ from sublet_executor.core.node import NodeState
 from sublet_executor.guests import leftovers, ranks
 from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.resource_limits import Enforcement, LeaseLimits, ResourceLimits
+from sublet_executor.keeper.runtimes import sandbox_contents
 from sublet_executor.keeper.runtimes.process import ProcessRuntime, Runtime
 
 if TYPE_CHECKING:
     from sublet_executor.keeper.protocol import LaunchPlan
+    from sublet_executor.keeper.runtimes.process import Guest
 
 _CREDENTIALS = (
     "NATS_",
@@ -27,12 +31,16 @@ _CREDENTIALS = (
     "OTEL_EXPORTER_OTLP_HEADERS",
     "OTEL_EXPORTER_OTLP_TRACES_HEADERS",
 )
-_MINIMAL = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "SUBLET_STATE")
+_MINIMAL = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "LD_LIBRARY_PATH", "SUBLET_STATE")
+# Under `sublet up`, these would name folders that a sandbox hides.
+_FOLDER_VARIABLES = ("TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+TEMPORARY_FOLDERS = ("home", *sandbox_contents.PRIVATE.values())
 
 
 class Folders(NamedTuple):
     checkpoint: str | None = None
+    # It holds the folders in `TEMPORARY_FOLDERS`, and is deleted with the lease.
     temporary: str | None = None
     # The folders that hold other leases' folders.
     others: tuple[str, ...] = ()
@@ -50,6 +58,10 @@ class LaunchPlanner:
         settings = tuple(f"SUBLET_{name.upper()}" for name in config.__struct_fields__)
         self._own = {k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS + settings)}
         base = self._own if personal else {name: os.environ[name] for name in _MINIMAL if name in os.environ}
+        if accounts.gives_homes:
+            base = {name: value for name, value in base.items() if name not in _FOLDER_VARIABLES}
+        # The driver may be there, so a job's own folders of libraries go before these and do not replace them.
+        self._libraries = None if personal else base.get("LD_LIBRARY_PATH")
         # Python holds back what it prints into a pipe, and output is meant to be live.
         self._base = {"PATH": _DEFAULT_PATH, "PYTHONUNBUFFERED": "1", **base}
         if config.node.simulate:
@@ -57,7 +69,7 @@ class LaunchPlanner:
             self._base[simulated.FOLDER_VARIABLE] = os.path.join(folder, paths.SIMULATED_DIR)
         # The index of a simulated GPU would name a real one, which is not Sublet's to lend.
         self._indices_safe = not (config.node.simulate and os.path.exists("/dev/nvidiactl"))
-        self._default_cwd = os.getcwd() if personal else None
+        self._default_cwd = None if accounts.gives_homes else os.getcwd()
 
     def enforcement(self, lease: Lease, cgroup: Path | None) -> Enforcement:
         grant = lease.grant
@@ -83,12 +95,18 @@ class LaunchPlanner:
         visible = self._device_names(lease, runtime)
         own_ranks = mpi = None
         if launch.ranks and first_node:
+            if not runtime.has_network:  # all the ranks are here, and the sandbox has a loopback of its own
+                first_node = replace(first_node, address="127.0.0.1")
             own_ranks = ranks.describe(launch.ranks, visible, lease.cores, self._caps.cpus_of, first_node)
             if launch.ranks.mpi and folders.temporary:
-                mpi = ranks.plan_mpi(launch.ranks, own_ranks, first_node, folders.temporary)
+                folder = f"{folders.temporary}/tmp"
+                mpi = ranks.plan_mpi(launch.ranks, own_ranks, first_node, folder, runtime.is_sandbox)
+        has_home = folders.temporary and self._accounts.gives_homes
+        own_home = None if pulse else self._accounts.own_home_of(launch.user)
         env = {
             **self._base,
             **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
+            **({"HOME": f"{folders.temporary}/home"} if has_home else {}),
             **(self._own if pulse else launch.env),
             "CUDA_VISIBLE_DEVICES": ",".join(visible),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
@@ -98,12 +116,22 @@ class LaunchPlanner:
             **({"SUBLET_CHECKPOINT_DIR": folders.checkpoint} if folders.checkpoint else {}),
             **self._mark,
         }
-        gpus = [gpu for gpu in self._node.gpus if gpu.uuid in lease.grant.gpus]
-        own_folders = [folder for folder in (folders.checkpoint, folders.temporary) if folder]
+        if self._libraries and (libraries := launch.env.get("LD_LIBRARY_PATH")):
+            env["LD_LIBRARY_PATH"] = f"{libraries}:{self._libraries}"
+        guest: Guest = {
+            "launch": launch,
+            "gpus": [gpu for gpu in self._node.gpus if gpu.uuid in lease.grant.gpus],
+            "checkpoint": folders.checkpoint,
+            "temporary": folders.temporary,
+            "others": folders.others,
+            "own_home": own_home,
+            "memory_bytes": caps.limits.memory_bytes,
+        }
         return {
             "command": list(launch.command),
             "cwd": launch.cwd or self._default_cwd,
             "env": env,
+            "own_home": None if "HOME" in launch.env else own_home,
             "mark": self._mark,
             "allowlist": None if allowlist is None else list(allowlist),
             "job_variables": list(launch.env),
@@ -116,14 +144,22 @@ class LaunchPlanner:
             "ranks": own_ranks,
             "mpi": mpi,
             "runtime": runtime.name,
-            "runtime_options": runtime.options(launch, gpus, own_folders, folders.others),
+            "runtime_options": runtime.options(guest),
         }
 
     def _device_names(self, lease: Lease, runtime: Runtime) -> list[str]:
         grant, gpus = lease.grant, self._node.gpus
         by_index = (grant.launch.pin or self._config.harvest.pin) == "index"
-        if not (by_index and self._indices_safe and devices.all_identified(gpus, self._node.gpu_count)):
+        seen = [gpu for gpu in gpus if gpu.uuid in grant.gpus] if runtime.is_sandbox else gpus
+        count = len(grant.gpus) if runtime.is_sandbox else self._node.gpu_count
+        # CUDA may leave out a GPU that has MIG on or does not answer, and number the rest differently.
+        doubtful = any(
+            not gpu.simulated and (gpu.state == "unknown" or gpu.memory_total_bytes is None)
+            for gpu in seen
+            if gpu.uuid not in grant.gpus
+        )
+        safe = self._indices_safe or runtime.is_sandbox
+        if doubtful or not (by_index and safe and devices.all_identified(seen, count)):
             return list(grant.gpus)
-        seen = [gpu for gpu in gpus if gpu.uuid in grant.gpus] if runtime.hides_other_gpus else gpus
         order = [gpu.uuid for gpu in devices.in_pci_order(seen)]
         return [str(order.index(uuid)) for uuid in grant.gpus]

@@ -61,14 +61,17 @@ def describe(
     return found
 
 
-def plan_mpi(ranks: Ranks, described: Sequence[Rank], first_node: Rendezvous, folder: str) -> MpiPlan:
+def plan_mpi(
+    ranks: Ranks, described: Sequence[Rank], first_node: Rendezvous, folder: str, own_shm: bool
+) -> MpiPlan:
     """Plan how Open MPI starts the ranks. `folder` is the lease's own, and starts empty."""
     cases = []
     for it in described:
         variables = shlex.join(map("=".join, it["env"].items()))
         cases.append(f"{it['env']['RANK']}) export {variables}; cores={','.join(map(str, it['cores']))};;")
-    # Two nodes on one host would give their files the same names.
-    setup = f'case $OMPI_COMM_WORLD_RANK in {" ".join(cases)} esac; export OMPI_MCA_btl_vader_backing_directory="$TMPDIR"'
+    setup = f"case $OMPI_COMM_WORLD_RANK in {' '.join(cases)} esac"
+    if not own_shm:  # two nodes on one host would give their files there the same names
+        setup += '; export OMPI_MCA_btl_vader_backing_directory="$TMPDIR"'
     settings = {
         "plm": "rsh",
         "plm_rsh_agent": "sublet-agent",

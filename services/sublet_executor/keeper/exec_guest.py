@@ -112,13 +112,16 @@ def execute(plan: LaunchPlan) -> None:
                 raise CannotRun("an MPI job needs Open MPI's mpirun on its PATH", exit_code=127) from None
             if allowlist is not None:  # mpirun can be made to run anything
                 _allowed(mpirun, allowlist, [])
+            runtime.isolate(plan, [program, mpirun])
             env["SUBLET_RANK_PATH"] = env["PATH"]
             env.update({**mpi["defaults"], **env, **mpi["env"], "PATH": f"{mpi['folder']}:{env['PATH']}"})
             launcher = [mpirun, *mpi["arguments"], *(f"+{word}" for word in (program, *command[1:]))]
             run_ranks.run_mpi(mpi, launcher, lambda words, *rest: run(words[0], words, *rest))
         elif plan["ranks"]:
+            runtime.isolate(plan, [program])
             run_ranks.run_ranks(plan["ranks"], command, lambda *rest: run(program, *rest))
         else:
+            runtime.isolate(plan, [program])
             run(program, command, {}, [])
     except (OSError, ValueError) as error:
         exit_code, text = processes.exec_failure(command[0], error)

@@ -11,7 +11,7 @@ import marshal
 import os
 
 # A keeper exits unless the executor that starts it has this version. The code on disk may be newer than the executor.
-VERSION = "1"
+VERSION = "2"
 
 # Orders. FORK is made by `encode_fork`, and carries three descriptors: the gate, and the guest's output and errors.
 FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
@@ -50,6 +50,8 @@ if TYPE_CHECKING:
         command: list[str]
         cwd: str | None
         env: dict[str, str]
+        # The user's own home, which replaces the lease's as HOME if the account can write there.
+        own_home: str | None
         # The variable that marks a process as this node's guest. It is in `env` too.
         mark: dict[str, str]
         # With an allowlist of programs, the job's variables are checked, and the node's PATH replaces the job's.

@@ -1,6 +1,6 @@
 """A guest's first process, when the lease has ranks: it starts them, and ends with the first that fails.
 
-It is the keeper's child and never executes, so it needs no program that the guest's account can read.
+It is a fork of the keeper and never executes, so it needs no program that the guest's account can read.
 Nothing may be imported late here.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import select
 import signal
 import socket
@@ -18,6 +19,7 @@ from sublet.host import processes
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import NoReturn
 
     from sublet_executor.keeper.protocol import MpiPlan, Rank
 
@@ -40,7 +42,7 @@ def _fork(execute: Exec, command: list[str], env: dict[str, str], cores: list[in
     return pid
 
 
-def _close_gate(keep: int = 2) -> None:
+def close_gate(keep: int = 2) -> None:
     """Close the gate, which says that the command runs. Every rank gets SIGTERM for itself, so it is not passed on."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.closerange(3, max(keep, 3))
@@ -52,17 +54,28 @@ def _code(status: int) -> int:
     return 128 - code if code < 0 else code
 
 
-def _give_up(text: str, code: int) -> None:
+def end_like(status: int) -> NoReturn:
+    """End as a child did. If a signal killed it, the executor then names the signal, and any cap behind it."""
+    if os.WIFSIGNALED(status):
+        number = os.WTERMSIG(status)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError, ValueError):  # SIGKILL has no handler to reset
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        os.kill(os.getpid(), number)
+    os._exit(_code(status))
+
+
+def _say(text: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"[sublet] {text}\n".encode())
-    os._exit(code)
 
 
 def run_ranks(ranks: list[Rank], command: list[str], execute: Exec) -> None:
     if len(ranks) == 1:
         execute(command, ranks[0]["env"], ranks[0]["cores"])
     names = {_fork(execute, command, rank["env"], rank["cores"]): rank["env"]["RANK"] for rank in ranks}
-    _close_gate()
+    close_gate()
     # A blocked SIGTERM stays pending. The ranks die with this process, and some may be using the grace to save.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -71,7 +84,8 @@ def run_ranks(ranks: list[Rank], command: list[str], execute: Exec) -> None:
         pid, status = os.wait()
         code = code or _code(status)
         if status and signal.SIGTERM not in signal.sigpending():
-            _give_up(f"rank {names[pid]} ended with code {code}", code)
+            _say(f"rank {names[pid]} ended with code {code}")
+            end_like(status)
     os._exit(code)
 
 
@@ -97,7 +111,7 @@ def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
         (address[0] if address[0].startswith(b"127.") else b"", address[1]), family=family, backlog=512
     )
     mpirun = _fork(execute, command, {}, [])
-    _close_gate(keep=server.fileno())
+    close_gate(keep=server.fileno())
     waiting: dict[int, socket.socket] = {}
     left = mpi["nodes"] - 1
     while left:
@@ -122,12 +136,13 @@ def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
 def _run_mpi_daemon(
     family: int, address: tuple[bytes, int], greeting: bytes, proof: bytes, execute: Exec
 ) -> None:
-    _close_gate()
+    close_gate()
     deadline, heard = time.monotonic() + _CONNECT_SECONDS, b""
     while not heard.startswith(proof):
         if time.monotonic() > deadline:
             where = f"{address[0].decode()}:{address[1]}"
-            _give_up(f"no word from the job's first node at {where}; check node.address there", 1)
+            _say(f"no word from the job's first node at {where}; check node.address there")
+            os._exit(1)
         time.sleep(_POLL_SECONDS)
         with contextlib.suppress(OSError), socket.socket(family) as sock:
             sock.settimeout(_CONNECT_SECONDS)

@@ -55,7 +55,7 @@ def enter(path: str, account: Account | None, within: int | None = None) -> int:
 
 
 def make_root(path: str) -> None:
-    """Make the folder that holds a node's leases' folders, or check that this account made it."""
+    """Make a folder that holds guests' folders, or check that this account made it."""
     above = os.path.dirname(path)
     if not os.path.isdir(above):
         os.makedirs(above, exist_ok=True)
@@ -78,3 +78,18 @@ def remove(path: str, within: int | None = None) -> None:
             whole = path if within is None else os.path.join(os.readlink(f"/proc/self/fd/{within}"), path)
             if not any(mount.point.is_relative_to(whole) for mount in cgroups.mounts()):
                 shutil.rmtree(path, ignore_errors=True, dir_fd=within)
+                _unlock(path, within)
+                shutil.rmtree(path, ignore_errors=True, dir_fd=within)
+
+
+def _unlock(path: str, within: int | None) -> None:
+    """Make folders writable that a guest left read-only, as Go does in its cache. Raises `OSError` if `path` is gone."""
+    # A handle on the folder itself, so that no link is followed.
+    handle = os.open(path, FOLDER | os.O_PATH, dir_fd=within)
+    try:
+        os.chmod(f"/proc/self/fd/{handle}", 0o700)
+        for name in os.listdir(f"/proc/self/fd/{handle}"):
+            with suppress(OSError):
+                _unlock(name, handle)
+    finally:
+        os.close(handle)

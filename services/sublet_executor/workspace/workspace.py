@@ -25,7 +25,7 @@ from sublet.host import paths
 from sublet.units import format_size
 from sublet_executor.core.lease import Cause
 from sublet_executor.guests.accounts import Account
-from sublet_executor.guests.launch_plan import Folders
+from sublet_executor.guests.launch_plan import TEMPORARY_FOLDERS, Folders
 from sublet_executor.workspace import archive, lease_folders
 from sublet_executor.workspace.checkpoint_transfer import CheckpointTransfer
 from sublet_executor.workspace.commit_watcher import Commits, CommitWatcher
@@ -71,10 +71,17 @@ class Workspaces:
                 raise SubletError(f"cannot use {self.scratch}: {error.strerror}; {advice}") from None
 
     def open(
-        self, grant: Grant, account: Account | None, note: Callable[[str], None], on_ready: OnReady
+        self,
+        grant: Grant,
+        account: Account | None,
+        note: Callable[[str], None],
+        on_ready: OnReady,
+        *,
+        with_home: bool = False,
+        with_checkpoints: bool = True,
     ) -> Workspace:
         """Start to prepare a lease's folders. `note` adds a line to the job's output."""
-        return Workspace(self, grant, account, note, on_ready)
+        return Workspace(self, grant, account, note, on_ready, with_home, with_checkpoints)
 
 
 class Workspace:
@@ -87,6 +94,8 @@ class Workspace:
         account: Account | None,
         note: Callable[[str], None],
         on_ready: OnReady,
+        with_home: bool,
+        with_checkpoints: bool,
     ) -> None:
         self.folders = Folders()
         self._common = common
@@ -95,7 +104,9 @@ class Workspace:
         self._account = account
         self._note = note
         self._first_node = launch.first_lease_id == grant.lease_id
-        self._shared = common.settings.shared or launch.shared_checkpoints
+        self._with_temporary = with_home or bool(launch.ranks and launch.ranks.mpi)
+        self._with_checkpoints = with_checkpoints
+        self._shared = (common.settings.shared or launch.shared_checkpoints) if with_checkpoints else None
         self._shared_checkpoints: SharedCheckpoints | None = None
         self._folder: int | None = None
         self._watch: int | None = None
@@ -272,10 +283,14 @@ class Workspace:
         names: set[str] = set()
         lease_folders.make_root(scratch)
         temporary = None
-        if launch.ranks and launch.ranks.mpi:
+        if self._with_temporary:
             temporary = f"{scratch}/{self._id}.tmp"
-            self.folders = Folders(temporary=temporary)  # so that it is removed if the rest fails
-            os.close(lease_folders.make(temporary, account))
+            self.folders = Folders(None, temporary, (scratch,))  # so that it is removed if the rest fails
+            lease_folders.make_root(temporary)
+            for name in TEMPORARY_FOLDERS:
+                os.close(lease_folders.make(f"{temporary}/{name}", account))
+        if not self._with_checkpoints:
+            return
         if self._shared:
             root = os.path.realpath(self._shared)
             job_folder, name = f"{root}/{launch.checkpoint_key}", f"{launch.attempt}-{launch.first_lease_id}"

@@ -38,6 +38,7 @@ class Needs(NamedTuple):
     cpus: float = 0
     host_memory_bytes: int = 0
     layout: Layout | None = None
+    # Whether its ranks are sure to be on several nodes.
     network: bool = False
     features: tuple[str, ...] = ()
 
@@ -53,7 +54,7 @@ class Needs(NamedTuple):
             round((job.cpus or 0) / gpus, 9),
             ((job.memory_bytes or 0) + gpus - 1) // gpus,
             job.layout,
-            job.layout is not None and job.layout != Layout(cpu_threads=job.layout.cpu_threads),
+            job.layout is not None and _spans_nodes(job.layout),
             features_of(job),
         )
 
@@ -90,6 +91,12 @@ class Needs(NamedTuple):
         wanted = self.model.lower()
         ending = r"(?!\d)" if wanted[-1:].isdigit() else ""
         return bool(re.search(re.escape(wanted) + ending, model.lower()))
+
+
+def _spans_nodes(layout: Layout) -> bool:
+    most = layout.ranks_per_node
+    counts = (layout.cpu_processes, layout.gpu_processes)
+    return isinstance(most, int) and any(isinstance(it, int) and it > most for it in counts)
 
 
 def _least_layout(one: Layout, other: Layout) -> Layout:
@@ -180,7 +187,9 @@ RULES = (
     Rule(
         lambda needs, _, node: node.network or not needs.network,
         lambda *_: "is on a node whose sandbox gives ranks no network (guests.network)",
-        lambda *_: "its ranks need a network, and no node's sandbox gives them one (guests.network)",
+        lambda *_: (
+            "its ranks need a network between nodes, and no node's sandbox gives them one (guests.network)"
+        ),
     ),
     # This comes last, so that an upgrade is advised only where it would help.
     Rule(
@@ -227,12 +236,15 @@ def impossibility(needs: Needs, fleet: Mapping[NodeKind, int], cap: int | None) 
         return f"it asks for {needs.gpus} GPUs on one node, and no node has more {what} than {max(suitable.values())}"
     if any(kind.cores is None for kind in suitable):
         return None
-    nodes = [
-        ((kind.cores or 0, len(kind.hardware)), count)
-        for kind, count in suitable.items()
-        for _ in range(fleet[kind])
-    ]
-    return _no_room_for(needs.layout, nodes, cap)
+    sizes = {kind: ((kind.cores or 0, len(kind.hardware)), count) for kind, count in suitable.items()}
+    nodes = [size for kind, size in sizes.items() for _ in range(fleet[kind])]
+    if (problem := _no_room_for(needs.layout, nodes, cap)) or all(kind.limits.network for kind in sizes):
+        return problem
+    # A node whose sandbox has no network can only run the whole job.
+    joined = [size for kind, size in sizes.items() if kind.limits.network for _ in range(fleet[kind])]
+    if any(not _no_room_for(needs.layout, it, cap) for it in (joined, *([size] for size in sizes.values()))):
+        return None
+    return "its ranks fit on no one node, and too few nodes' sandboxes give them a network (guests.network)"
 
 
 def _refusal(needs: Needs, gpus: Collection[tuple[Hardware, NodeLimits]]) -> str | None:

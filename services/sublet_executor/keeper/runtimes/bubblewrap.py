@@ -1,4 +1,4 @@
-"""The runtime that puts a guest in a bubblewrap sandbox."""
+"""The runtime that puts a lease in a bubblewrap sandbox."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import os
 from contextlib import suppress
 
 from sublet.errors import SubletError
-from sublet.host import paths
+from sublet.host import processes
 from sublet_executor.keeper.protocol import CannotRun
-from sublet_executor.keeper.runtimes.process import Runtime
+from sublet_executor.keeper.runtimes import sandbox_contents, sandbox_mounts
+from sublet_executor.keeper.runtimes.process import Runtime, Unavailable
+from sublet_executor.keeper.runtimes.sandbox_process import NoSandbox, Sandbox
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,36 +18,52 @@ if TYPE_CHECKING:
     from typing import TypedDict
 
     from sublet.config.schema import Config
-    from sublet.contracts.gpus import Gpu
-    from sublet.contracts.leases import Launch
     from sublet_executor.keeper.protocol import LaunchPlan
+    from sublet_executor.keeper.runtimes.process import Guest
 
     class _Options(TypedDict):
-        program: str
-        sets_argv0: bool
-        # Each writable folder of the user's own, after the part of its path that ends with the user's name.
+        # bubblewrap, with its arguments other than mounts.
+        command: list[str]
+        rules: list[sandbox_mounts.Rule]
+        shm_bytes: int
         users_folders: list[tuple[str, str]]
-        # Arguments for the system and the user's folders, and those for the lease's folders and devices.
-        mounts: list[str]
-        lease_mounts: list[str]
-        # Paths, each with whether it is a folder. They are covered between those two sets of mounts.
-        hidden: list[tuple[str, bool]]
-        # The sandbox's own empty filesystems, on which a write must fail because it would be lost.
-        read_only: list[str]
+        lease_folders: list[str]
 
 
-_USER = "{user}"
-_SHARED_DEVICES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-# An empty /run hides the sockets of daemons that would run things outside: Docker, systemd, D-Bus.
-_BASE = ("--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/run")
-# The only places where a guest can write what will not be kept.
-_TEMPORARY = ("/tmp", "/dev/shm")
-_NAMESPACES = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-cgroup-try")
+_ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-cgroup-try", "--cap-drop", "ALL")
+# A job may start in one of these, though the sandbox has its own.
+_IN_EVERY_SANDBOX = ("/", "/dev/shm", *sandbox_contents.PRIVATE)
+_SHOW_IT = "ask the admin to list its folder in guests.readable or guests.writable"
+_TRIAL_SECONDS = 30
+_APPARMOR_SWITCH = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
+_APPARMOR_FIX = (
+    "load AppArmor's profile bwrap-userns-restrict on the host: sudo apt install apparmor-profiles && sudo ln -s "
+    "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ && sudo systemctl reload apparmor"
+)
+
+
+def _fix_for(problem: str) -> str:
+    if "mount proc" in problem:
+        return "this container covers parts of /proc, so mount the host's /proc at /run/host-proc as well"
+    if processes.read(_APPARMOR_SWITCH).strip() == b"1":
+        return _APPARMOR_FIX
+    return (
+        "allow unprivileged user namespaces (sysctl user.max_user_namespaces, and on Ubuntu the AppArmor profile "
+        "bwrap-userns-restrict), and run a container with seccomp and AppArmor unconfined"
+    )
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
 
 
 class BubblewrapRuntime(Runtime):
     name = "bubblewrap"
-    hides_other_gpus = True
+    is_sandbox = True
 
     @classmethod
     def set_up(
@@ -57,60 +75,54 @@ class BubblewrapRuntime(Runtime):
         import shutil  # only the executor needs these two
         import subprocess
 
-        program = shutil.which("bwrap")
-        if program is None:
-            raise SubletError("guests.sandbox needs bubblewrap; install it: sudo apt install bubblewrap")
-        self._program = program
         self.has_network = config.guests.network
-        self._writable = list(map(os.path.normpath, config.guests.writable))
-        if relative := [path for path in config.guests.writable if not path.startswith("/")]:
-            raise SubletError(
-                f"guests.writable: {relative[0]!r} is not an absolute path; write it like /scratch/{_USER}"
-            )
-        # A folder that holds every user's is replaced with an empty one, which then shows only this user's.
-        parents = {os.path.dirname(it.partition(_USER)[0]) for it in self._writable if _USER in it}
-        self._emptied = parents - {"/", *_TEMPORARY}
-        node_dir = os.path.realpath(config.node.directory)  # which may not have been made yet
-        self._simulated = os.path.join(node_dir, paths.SIMULATED_DIR)
-        self._hidden = [(node_dir, True), *((os.path.realpath(it), os.path.isdir(it)) for it in secret_files)]
-        resolver = os.path.realpath("/etc/resolv.conf")
-        network = ["--ro-bind-try", resolver, resolver] if self.has_network else ["--unshare-net"]
-        temporary = [word for folder in _TEMPORARY for word in ("--tmpfs", folder)]
-        self._always = [*_BASE, *temporary, *_NAMESPACES, *network]
+        self._contents = sandbox_contents.SandboxContents(config, secret_files)
+        if (program := shutil.which("bwrap")) is None:
+            raise Unavailable("the sandbox needs bubblewrap; install it: sudo apt install bubblewrap")
+        self._command = [program, *_ISOLATION, *(() if self.has_network else ("--unshare-net",))]
         uid, gid = try_as or (None, None)
-        trial = [program, *self._always, "true"]
-        tried = subprocess.run(trial, user=uid, group=gid, cwd="/", capture_output=True, text=True)
-        if tried.returncode:
-            raise SubletError(
-                f"the sandbox does not work here ({tried.stderr.strip()}); allow unprivileged user namespaces"
+        processes.libc()
+        try:
+            tried = subprocess.run(
+                ["true"],
+                user=uid,
+                group=gid,
+                preexec_fn=self._try,
+                capture_output=True,
+                timeout=_TRIAL_SECONDS,
             )
-        self._sets_argv0 = b"--argv0" in subprocess.run([program, "--help"], capture_output=True).stdout
+        except (OSError, subprocess.SubprocessError) as error:
+            raise SubletError(
+                f"cannot try the sandbox ({error}); check that this node may switch accounts"
+            ) from None
+        if tried.returncode:
+            problem = " ".join(tried.stderr.decode(errors="replace").replace(";", ",").split())
+            raise Unavailable(f"the sandbox does not work here ({problem}); {_fix_for(problem)}")
+        self._can_size = b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout
+        # CUDA makes this device when it first needs it, but cannot from inside a sandbox.
+        if not (config.node.simulate or os.path.exists("/dev/nvidia-uvm")):
+            with suppress(OSError, subprocess.TimeoutExpired):
+                subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=_TRIAL_SECONDS)
 
-    def options(self, launch: Launch, gpus: Sequence[Gpu], own: list[str], others: Sequence[str]) -> _Options:
-        mounts, users_folders = {parent: ["--tmpfs", parent] for parent in self._emptied}, []
-        for template in self._writable:
-            folder = template.replace(_USER, launch.user)
-            above, named, rest = template.partition(_USER)
-            mounts[folder] = ["--bind" if named else "--bind-try", folder, folder]
-            if named:
-                top = above + named + rest.partition("/")[0]
-                users_folders.append((top.replace(_USER, launch.user), folder))
-        lease_mounts = [word for folder in own for word in ("--bind", folder, folder)]
-        for gpu in gpus:
-            if gpu.simulated:
-                folder = os.path.join(self._simulated, f"{gpu.index}_{gpu.uuid}")
-                lease_mounts += ["--bind-try", folder, folder]
-            else:
-                for device in (*_SHARED_DEVICES, f"/dev/nvidia{gpu.minor_number}"):
-                    lease_mounts += ["--dev-bind-try", device, device]
+    def _try(self) -> None:
+        """Make a sandbox and join it, as a guest would. This runs in a child, and ends it."""
+        try:
+            mounts = sandbox_mounts.arguments([(path, "read") for path in sandbox_contents.SYSTEM], 0)
+            sandbox = Sandbox([*self._command, *mounts], {})
+            sandbox.join()
+            sandbox.close()
+        except (NoSandbox, OSError) as error:
+            os.write(2, os.fsencode(str(error)))
+            os._exit(1)
+        os._exit(0)
+
+    def options(self, guest: Guest) -> _Options:
         return {
-            "program": self._program,
-            "sets_argv0": self._sets_argv0,
-            "users_folders": users_folders,
-            "mounts": [*self._always, *(word for folder in sorted(mounts) for word in mounts[folder])],
-            "lease_mounts": lease_mounts,
-            "hidden": sorted([*self._hidden, *((folder, True) for folder in others)]),
-            "read_only": [it for it in ("/dev", "/run", *self._emptied) if it not in self._writable],
+            "command": self._command,
+            "rules": self._contents.rules(guest),
+            "shm_bytes": guest["memory_bytes"] if self._can_size else 0,
+            "users_folders": self._contents.users_folders(guest["launch"].user),
+            "lease_folders": [it for it in (guest["checkpoint"], guest["temporary"]) if it],
         }
 
     @classmethod
@@ -133,29 +145,47 @@ class BubblewrapRuntime(Runtime):
             except OSError as error:
                 advice = "ask the admin to make it, or to correct guests.writable"
                 raise CannotRun(f"cannot make {folder}: {error.strerror}; {advice}") from None
+        for folder in options["lease_folders"]:
+            if not os.path.isdir(folder):
+                advice = (
+                    "ask the admin to run chmod o+x on the folders above it, or to set checkpoints.scratch"
+                )
+                raise CannotRun(f"the guest's account cannot reach its own folder {folder}; {advice}")
         super().enter(plan)
 
     @classmethod
-    def execute(cls, plan: LaunchPlan, program: str, command: list[str], env: dict[str, str]) -> None:
-        """Pass the job's variables in a file. In bubblewrap's own environment they could load code outside."""
+    def isolate(cls, plan: LaunchPlan, programs: list[str]) -> None:
+        """The working folder and the programs were found on the host. Each must be the same file inside."""
         options: _Options = plan["runtime_options"]
-        arguments = list(options["mounts"])
-        # A path needs no cover if the guest's account cannot reach it, or if it is inside a covered folder.
-        covers: list[str] = []
-        for path, is_folder in options["hidden"]:
-            if os.path.exists(path) and not any(f"{path}/".startswith(f"{cover}/") for cover in covers):
-                arguments += ["--tmpfs", path] if is_folder else ["--ro-bind", os.devnull, path]
-                covers += [path] if is_folder else []
-        arguments += options["lease_mounts"]
-        visible = [it for it in options["read_only"] if not any(it.startswith(f"{top}/") for top in covers)]
-        arguments += [word for folder in (*visible, *covers) for word in ("--remount-ro", folder)]
-        arguments += ["--chdir", os.getcwd()]
-        arguments += ["--argv0", command[0]] if options["sets_argv0"] else []
-        for name, value in env.items():
-            arguments += ["--setenv", name, value]
-        descriptor = os.memfd_create("sandbox", 0)
-        with open(descriptor, "wb", closefd=False) as file:
-            file.write(b"".join(os.fsencode(argument) + b"\0" for argument in arguments))
-            file.seek(0)
-        bwrap = options["program"]
-        os.execve(bwrap, [bwrap, "--args", str(descriptor), "--", program, *command[1:]], plan["mark"])
+        cwd = os.getcwd()
+        wanted = {path: (_identity(path), os.path.realpath(path)) for path in (cwd, *programs)}
+        try:
+            mounts = sandbox_mounts.arguments(options["rules"], options["shm_bytes"])
+            sandbox = Sandbox([*options["command"], *mounts], plan["mark"])
+            sandbox.join()
+        except (NoSandbox, OSError) as error:
+            raise CannotRun(f"the node cannot make the job's sandbox: {error}") from None
+        if cwd not in _IN_EVERY_SANDBOX and _identity(cwd) != wanted[cwd][0]:
+            if plan["cwd"]:
+                advice = (
+                    "ask the admin to list it in guests.readable or guests.writable, or give another --cwd"
+                )
+                raise CannotRun(f"the node's sandbox hides the working folder {cwd}; {advice}")
+            cwd = "/"
+        os.chdir(cwd)
+        if _identity(plan["env"]["PWD"]) != _identity(cwd):  # it leads through a link that is not shown
+            plan["env"]["PWD"] = cwd
+        for program in programs:
+            identity, real = wanted[program]
+            if _identity(program) != identity:
+                hidden = real if os.path.islink(program) else os.path.abspath(program)
+                raise CannotRun(f"the node's sandbox hides the program {hidden}; {_SHOW_IT}", exit_code=127)
+        sandbox.continue_inside()
+
+    @classmethod
+    def execute(cls, plan: LaunchPlan, program: str, command: list[str], env: dict[str, str]) -> None:
+        try:
+            super().execute(plan, program, command, env)
+        except FileNotFoundError:
+            problem = f"cannot run {program}: the interpreter on its #! line is not in the node's sandbox"
+            raise CannotRun(f"{problem}; if the node has it, {_SHOW_IT}", exit_code=127) from None

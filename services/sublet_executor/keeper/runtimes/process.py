@@ -4,16 +4,36 @@ from __future__ import annotations
 
 import os
 
+from sublet.errors import SubletError
 from sublet_executor.keeper.protocol import CannotRun
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from typing import TypedDict
 
     from sublet.config.schema import Config
     from sublet.contracts.gpus import Gpu
     from sublet.contracts.leases import Launch
     from sublet_executor.keeper.protocol import LaunchPlan
+
+    class Guest(TypedDict):
+        """What a runtime is told of one lease."""
+
+        launch: Launch
+        gpus: Sequence[Gpu]
+        # The lease's own folders, and those that hold other leases'.
+        checkpoint: str | None
+        temporary: str | None
+        others: Sequence[str]
+        # The account's home, if the account is the user's own.
+        own_home: str | None
+        # Zero is no cap.
+        memory_bytes: int
+
+
+class Unavailable(SubletError):
+    """A runtime cannot work on this host. The text says why, and after a semicolon how to mend it."""
 
 
 class Runtime:
@@ -24,23 +44,23 @@ class Runtime:
     """
 
     name: str
-    # Whether CUDA finds only the leased GPUs, and so numbers only those.
-    hides_other_gpus = False
+    # Whether a lease has its own /dev/shm, and CUDA finds only the leased GPUs, and so numbers only those.
+    is_sandbox = False
     has_network = True
 
     @classmethod
     def set_up(
         cls, config: Config, secret_files: Sequence[str], try_as: tuple[int, int] | None
     ) -> Runtime | None:
-        """Return None if the settings turn the runtime off. Raises `SubletError` if it fails for this UID and GID."""
+        """Return None if the settings turn the runtime off. Raises `Unavailable` if it fails for this UID and GID."""
         return cls()
 
     def accepts(self, launch: Launch) -> bool:
         """Whether to run this job. One that is not accepted goes to the next runtime, and at last to the host."""
         return True
 
-    def options(self, launch: Launch, gpus: Sequence[Gpu], own: list[str], others: Sequence[str]) -> object:
-        """Describe one lease in plain data, given its GPUs, its own folders, and those that hold other leases'."""
+    def options(self, guest: Guest) -> object:
+        """Describe one lease in plain data."""
 
     @classmethod
     def prepare_as_root(cls, plan: LaunchPlan, uid: int, gid: int) -> None:
@@ -48,12 +68,15 @@ class Runtime:
 
     @classmethod
     def enter(cls, plan: LaunchPlan) -> None:
-        """Enter the working folder, under the guest's account. Raises `CannotRun`."""
-        cwd, env = plan["cwd"], plan["env"]
+        """Choose the home and enter the working folder, under the guest's account. Raises `CannotRun`."""
+        cwd, env, home = plan["cwd"], plan["env"], plan["own_home"]
+        if home and os.path.isdir(home) and os.access(home, os.W_OK):
+            env["HOME"] = home
         try:
             os.chdir(cwd or (env["HOME"] if os.access(env.get("HOME", ""), os.X_OK) else "/"))
         except OSError as error:
-            raise CannotRun(f"cannot enter the working folder {cwd}: {error.strerror}") from None
+            advice = "give --cwd a folder that the job's account can enter on the node"
+            raise CannotRun(f"cannot enter the working folder {cwd}: {error.strerror}; {advice}") from None
         env["PWD"] = cwd or os.getcwd()
 
     @classmethod
@@ -67,6 +90,10 @@ class Runtime:
         if not files and not os.path.lexists(candidates[0]):
             raise FileNotFoundError
         return (files or candidates)[0]
+
+    @classmethod
+    def isolate(cls, plan: LaunchPlan, programs: list[str]) -> None:
+        """Cut the lease off from the host, once for all its ranks. It may return in a child. Raises `CannotRun`."""
 
     @classmethod
     def execute(cls, plan: LaunchPlan, program: str, command: list[str], env: dict[str, str]) -> None:
