@@ -26,6 +26,8 @@ x-node: &node
   <<: *member
   command: [sublet, node, --config, /etc/sublet/sublet.toml]
   stop_grace_period: 30s # guests get harvest.stop_grace first
+  # Docker's default profiles, and the covers that it puts on /proc, forbid a guest's sandbox.
+  security_opt: ["no-new-privileges:true", seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
 
 x-telemetry: &telemetry
   SUBLET_METRICS_HOST: 0.0.0.0
@@ -36,12 +38,12 @@ x-lending: &lending
   <<: *telemetry
   SUBLET_NODE_LISTEN: 0.0.0.0:9876
   SUBLET_HARVEST_ALLOW_EXEC: "true"
-  # An unprivileged container has one account, and cannot make the sandbox's namespaces.
-  SUBLET_TRUST_GUESTS: "true"
+  SUBLET_GUESTS_NETWORK: ${GUESTS_NETWORK:-false}
 
 x-simulating: &simulating
   <<: *lending
   SUBLET_NODE_SIMULATE: "4"
+  SUBLET_TRUST_GUESTS: ${TRUST_GUESTS:-false}
   SUBLET_HARVEST_IDLE_WINDOW: 2s
 
 # Each container gets only its own part of the fleet's folder. That part does not exist until init
@@ -120,11 +122,17 @@ services:
   gpu:
     <<: *node
     profiles: [gpu]
+    image: sublet:local-cuda # with CuPy, for pulses
+    build: {context: ., dockerfile: deploy/Dockerfile, args: {EXTRAS: cuda12}}
+    shm_size: 1gb
+    ulimits: {memlock: -1} # NCCL locks memory
     pid: host # or it could not see the owners' processes
     environment: {<<: *lending, SUBLET_STATE: /var/lib/sublet/gpu}
     volumes:
       - {<<: *part, volume: {nocopy: true, subpath: nodes/gpu}}
       - gpu:/var/lib/sublet
+      # NVIDIA's toolkit covers part of /proc, and a sandbox gets its own only if there is one with nothing covered.
+      - /proc:/run/host-proc
     deploy:
       resources:
         reservations:

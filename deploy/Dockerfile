@@ -13,11 +13,12 @@ RUN apt-get update \
 # A new volume takes its owner from the folder that it is mounted on.
 RUN groupadd --gid 10001 sublet \
     && useradd --uid 10001 --gid 10001 --create-home sublet \
-    && useradd --uid 10002 --user-group --create-home sublet-guest \
+    && useradd --uid 10002 --user-group sublet-guest \
     && install -d -o sublet -g sublet -m 0700 /fleet /var/lib/sublet \
     && install -d -o sublet -g sublet -m 0755 /run/sublet
 COPY --from=build /opt/sublet /opt/sublet
 ENV PATH=/opt/sublet/bin:$PATH SUBLET_NO_FETCH=1
 USER 10001:10001
-WORKDIR /home/sublet
+# A job starts in its submitter's folder, so this must be one that every guest can enter.
+WORKDIR /
 CMD ["sublet", "--help"]

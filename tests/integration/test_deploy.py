@@ -224,13 +224,13 @@ def jaeger():
 
 
 @pytest.fixture
-def local(tmp_path, nats_server, jaeger):
+def local(scratch, nats_server, jaeger):
     if os.geteuid() == 0:
         need_program("setpriv", "util-linux")
-    compose = LocalCompose(tmp_path, nats_server, jaeger.server_port)
+    compose = LocalCompose(scratch, nats_server, jaeger.server_port)
     yield compose
     compose.down()
-    logs = "".join(f"--- {log.name}\n{log.read_text()}" for log in sorted(tmp_path.glob("*.log")))
+    logs = "".join(f"--- {log.name}\n{log.read_text()}" for log in sorted(scratch.glob("*.log")))
     print(logs)
     assert "Traceback" not in logs
 
@@ -240,7 +240,10 @@ def test_containers_are_unprivileged_and_publish_on_loopback_only():
     for name, service in services.items():
         assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}, name
         assert all(int(number) for number in service["user"].split(":")), name
-        assert (service["cap_drop"], service["security_opt"]) == (["ALL"], ["no-new-privileges:true"]), name
+        is_node = service.get("command", ())[1:2] == ["node"]
+        for_sandboxes = [f"{it}=unconfined" for it in ("seccomp", "apparmor", "systempaths") if is_node]
+        assert service["security_opt"] == ["no-new-privileges:true", *for_sandboxes], name
+        assert service["cap_drop"] == ["ALL"], name
         assert not service.keys() & {"privileged", "cap_add", "network_mode", "ipc", "devices"}, name
         assert service.get("pid") == ("host" if name == "gpu" else None), name
         assert "/" not in service["image"] or "." not in service["image"].partition("/")[0], name
@@ -251,13 +254,24 @@ def test_containers_are_unprivileged_and_publish_on_loopback_only():
     assert "SUBLET_NODE_SIMULATE" not in services["gpu"]["environment"]
 
 
+def test_the_gpu_node_never_lends_without_a_sandbox_and_has_what_pulses_and_nccl_need(monkeypatch):
+    monkeypatch.setenv("TRUST_GUESTS", "true")
+    services = compose_file("--profile", "gpu")
+    gpu = services["gpu"]
+    assert services["sim-1"]["environment"]["SUBLET_TRUST_GUESTS"] == "true"
+    assert not gpu["environment"].keys() & {"SUBLET_TRUST_GUESTS", "SUBLET_GUESTS_SANDBOX"}
+    assert ("/proc", "/run/host-proc") in [(it["source"], it["target"]) for it in gpu["volumes"]]
+    assert (gpu["build"]["args"], gpu["image"] != services["init"]["image"]) == ({"EXTRAS": "cuda12"}, True)
+    assert (int(gpu["shm_size"]), gpu["ulimits"]) == (2**30, {"memlock": -1})
+
+
 def test_only_init_has_the_whole_fleet_and_every_writable_volume_belongs_to_the_images_user():
     dockerfile = (ROOT / "deploy/Dockerfile").read_text()
     owned = " ".join(re.findall(r"install -d -o sublet .*", dockerfile)).split()
     for name, service in compose_file("--profile", "gpu").items():
         assert f"USER {service['user']}\n" in dockerfile
         for volume in service.get("volumes", ()):
-            assert volume.get("read_only") or volume["target"] in owned, name
+            assert volume.get("read_only") or volume["target"] in (*owned, "/run/host-proc"), name
             if volume["source"] == "fleet" and name != "init":
                 assert volume["read_only"], name
                 assert volume["volume"]["subpath"], name
@@ -279,6 +293,12 @@ def test_the_compose_files_own_commands_make_a_working_fleet(local, jaeger):
     until(lambda: local.healthy("gateway"), "the health check to pass")
     follow_the_manual(local.read, local.published("broker"), local.published("gateway"))
     assert local.run("gateway", "sublet", "logs", "last").stdout.startswith("hello\n")
+    # A guest has its node's account, which owns every secret. Under `pid: host`, /proc would lead to the others'.
+    secrets = [local.path(name, "/etc/sublet/credentials.json") for name in ("sim-1", "sim-2", "scheduler")]
+    secrets.append(f"/proc/{local.processes['scheduler'].pid}/root{secrets[-1]}")
+    script = f"id -u; cat {' '.join(map(str, secrets))}"
+    printed = local.run("gateway", "sublet", "run", "--", "sh", "-c", script).stdout
+    assert printed.split() == [str(secrets[0].stat().st_uid)]
     claimed = local.run("sim-1", "sublet", "claim", "--", "echo", "mine")
     assert (claimed.stdout, claimed.stderr) == ("mine\n", "")
     assert (done := local.run("init", "sublet", "user", "add", "alice")).returncode == 0, done.stderr

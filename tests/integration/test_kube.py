@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from contextlib import aclosing
 from pathlib import Path
@@ -12,6 +13,7 @@ import sublet
 from sublet import simulated
 from sublet.client.local_sensor import ask
 from sublet.contracts.health_api import ClearQuarantine, GetHealth, SetQuarantine
+from sublet.host import processes
 from sublet_kube import node_status
 from sublet_kube.kube_client import KubeClient, Stale
 from tests.support.cluster import SUBLET, alive, free_port, until
@@ -245,6 +247,25 @@ def lending(server, run, scratch, nats_server):
         yield client
 
 
+def test_the_lending_container_may_sandbox_and_has_what_nccl_needs(server):
+    objects = server.rendered("lending")
+    pod = objects["DaemonSet", "sublet-node"]["spec"]["template"]["spec"]
+    node, kube = sorted(pod["containers"], key=lambda it: it["name"] != "node")
+    volumes = {it["name"]: it for it in pod["volumes"]}
+    mounted = {it["mountPath"]: volumes[it["name"]] for it in node["volumeMounts"]}
+    assert "SUBLET_TRUST_GUESTS" not in {it["name"] for it in node["env"]}
+    for profile in ("seccompProfile", "appArmorProfile"):
+        assert (node["securityContext"][profile]["type"], profile in kube["securityContext"]) == (
+            "Unconfined",
+            False,
+        )
+    assert mounted["/run/host-proc"]["hostPath"]["path"] == "/proc"
+    assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+    assert "SYS_RESOURCE" in node["securityContext"]["capabilities"]["add"]
+    (scope,) = objects["ResourceQuota", "sublet-node"]["spec"]["scopeSelector"]["matchExpressions"]
+    assert scope["values"] == [pod["priorityClassName"]]
+
+
 def test_a_gpu_pod_evicts_the_guest_and_keeps_its_claim_through_outages(server, daemon, lending):
     def until_states(*wanted):
         until(lambda: tuple(it.state for it in lending.gpus()) == wanted, wanted)
@@ -255,10 +276,21 @@ def test_a_gpu_pod_evicts_the_guest_and_keeps_its_claim_through_outages(server, 
     server.bind_pod("web", node.name, {"cpu": "1", "nvidia.com/gpu": "0"})
     server.bind_pod("elsewhere", "another", {"nvidia.com/gpu": "1"})
     until_states("harvestable", "harvestable")
-    job_id = lending.submit(["sh", "-c", "echo $$; exec sleep 600"], cwd="/", gpus=2)
-    pid = int(
-        until(lambda: "".join(it.text for it in lending.logs(job_id) if it.stream == "stdout"), "the guest")
-    )
+
+    def sleeper():
+        below = processes.descendants(worker.process.pid)
+        return next((it for it in below if processes.read(f"/proc/{it}/cmdline") == b"sleep\x00600\0"), None)
+
+    # Guests under the one account see neither each other nor the node's folder. They start where the image does.
+    workdir = re.findall(r"^WORKDIR (.*)", (MANIFESTS.parent / "Dockerfile").read_text(), re.M)[-1]
+    neighbour = lending.submit(["sleep", "600"], cwd=workdir, env={"KEY": "hunter2"})
+    until(sleeper, "the neighbour")
+    script = f"grep -qs 'hunter[2]' /proc/*/environ && exit 1; test ! -e {folder}/owner.sock"
+    assert lending.run(["sh", "-c", script], cwd=workdir).state == "succeeded"
+    lending.cancel(neighbour), lending.wait(neighbour)
+
+    job_id = lending.submit(["sleep", "600"], cwd="/", gpus=2)
+    pid = until(sleeper, "the guest")
 
     pod = server.bind_pod("trainer", node.name, {"nvidia.com/gpu": "1"})
     until(lambda: not alive(pid), "the guest to be evicted")

@@ -10,6 +10,7 @@ from pathlib import Path
 from sublet.config import schema
 from sublet.host import paths, processes
 from tests.support.cluster import SUBLET, clean_environment, free_port, http
+from tests.support.host_view import as_in_a_container
 
 
 class Container:
@@ -73,6 +74,8 @@ class Container:
         added = self._spec["securityContext"]["capabilities"].get("add", ())
         bounds = ",".join(["-all", *(f"+{it.lower()}" for it in added)])
         prefix = ["setpriv", "--no-new-privs", f"--bounding-set={bounds}"] if os.geteuid() == 0 else []
+        if os.geteuid() == 0 and "SUBLET_HARVEST_ALLOW_EXEC" in self.env:
+            prefix = [*as_in_a_container("/run/host-proc" in self._mounts), *prefix]
         with open(self.log, "ab") as log:
             self.process = subprocess.Popen(
                 [*prefix, *map(self._local, self._spec["command"])],

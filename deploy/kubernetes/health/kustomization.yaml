@@ -1,7 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: sublet
-resources: [namespace.yaml, rbac.yaml, policy.yaml, daemonset.yaml]
+resources: [namespace.yaml, quota.yaml, rbac.yaml, policy.yaml, daemonset.yaml]
 # A change to these restarts the pods.
 configMapGenerator:
   - name: sublet-settings
