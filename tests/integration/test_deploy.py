@@ -240,7 +240,7 @@ def test_containers_are_unprivileged_and_publish_on_loopback_only():
     for name, service in services.items():
         assert {port["host_ip"] for port in service.get("ports", ())} <= {"127.0.0.1"}, name
         assert all(int(number) for number in service["user"].split(":")), name
-        is_node = service.get("command", ())[1:2] == ["node"]
+        is_node = (service.get("command") or [])[1:2] == ["node"]
         for_sandboxes = [f"{it}=unconfined" for it in ("seccomp", "apparmor", "systempaths") if is_node]
         assert service["security_opt"] == ["no-new-privileges:true", *for_sandboxes], name
         assert service["cap_drop"] == ["ALL"], name

@@ -1,6 +1,7 @@
 """What a guest cannot do to its host, on fleets made as docs/fleet.md says. Only the idle window is shortened."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -223,6 +224,20 @@ def test_a_node_that_cannot_sandbox_says_how_to_mend_that_and_lends_only_with_tr
         made.up(prefix=prefix, trust_guests=True)
         assert answers(made, "bob", f"test -e {host.srv}/home/olga/.env", "touch ~/cache") == [True, True]
         assert "lending with no sandbox" in (made.folder / "n1.log").read_text()
+
+
+def test_a_job_waits_while_its_node_is_out_of_namespaces(fleet, host, scratch):
+    (scratch / "bwrap").write_text(f"""#!/bin/sh
+test -e {scratch}/full && echo 'bwrap: Creating new namespace failed (ENOSPC)' && exit 1
+exec {shutil.which("bwrap")} "$@"
+""")
+    (scratch / "bwrap").chmod(0o755)
+    made = fleet(guest_user="nobody").up(gpus=1, prefix=["env", f"PATH={scratch}:{os.defpath}"])
+    (scratch / "full").touch()
+    job_id = made.client("bob").submit(["true"], cwd="/")
+    until(lambda: "ENOSPC" in str(made.client().why(job_id)))
+    (scratch / "full").unlink()
+    assert made.client().wait(job_id).state == "succeeded"
 
 
 def test_the_command_dies_at_once_with_its_executor_and_keeper(site):

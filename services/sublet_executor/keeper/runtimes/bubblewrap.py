@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from contextlib import suppress
 
-from sublet.errors import SubletError
 from sublet.host import processes
 from sublet_executor.keeper.protocol import CannotRun
 from sublet_executor.keeper.runtimes import sandbox_contents, sandbox_mounts
@@ -34,7 +34,9 @@ _ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-cgr
 # A job may start in one of these, though the sandbox has its own.
 _IN_EVERY_SANDBOX = ("/", "/dev/shm", *sandbox_contents.PRIVATE)
 _SHOW_IT = "ask the admin to list its folder in guests.readable or guests.writable"
-_TRIAL_SECONDS = 30
+# Signs of the node's own passing trouble, which sends the job back to the queue. bubblewrap reports only in words.
+_SHORTAGES = ("ENOSPC", "No space left", "Too many open files", "temporarily unavailable", "Cannot allocate")
+_MODPROBE_SECONDS = 30
 _APPARMOR_SWITCH = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"
 _APPARMOR_FIX = (
     "load AppArmor's profile bwrap-userns-restrict on the host: sudo apt install apparmor-profiles && sudo ln -s "
@@ -80,21 +82,9 @@ class BubblewrapRuntime(Runtime):
         if (program := shutil.which("bwrap")) is None:
             raise Unavailable("the sandbox needs bubblewrap; install it: sudo apt install bubblewrap")
         self._command = [program, *_ISOLATION, *(() if self.has_network else ("--unshare-net",))]
-        uid, gid = try_as or (None, None)
-        processes.libc()
-        try:
-            tried = subprocess.run(
-                ["true"],
-                user=uid,
-                group=gid,
-                preexec_fn=self._try,
-                capture_output=True,
-                timeout=_TRIAL_SECONDS,
-            )
-        except (OSError, subprocess.SubprocessError) as error:
-            raise SubletError(
-                f"cannot try the sandbox ({error}); check that this node may switch accounts"
-            ) from None
+        code = f"import sys; sys.path += {sys.path!r}; from {__package__}.sandbox_trial import main; main()"
+        trial = [sys.executable, "-I", "-S", "-c", code, ":".join(map(str, try_as or ())), *self._command]
+        tried = subprocess.run(trial, capture_output=True)
         if tried.returncode:
             problem = " ".join(tried.stderr.decode(errors="replace").replace(";", ",").split())
             raise Unavailable(f"the sandbox does not work here ({problem}); {_fix_for(problem)}")
@@ -102,19 +92,9 @@ class BubblewrapRuntime(Runtime):
         # CUDA makes this device when it first needs it, but cannot from inside a sandbox.
         if not (config.node.simulate or os.path.exists("/dev/nvidia-uvm")):
             with suppress(OSError, subprocess.TimeoutExpired):
-                subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=_TRIAL_SECONDS)
-
-    def _try(self) -> None:
-        """Make a sandbox and join it, as a guest would. This runs in a child, and ends it."""
-        try:
-            mounts = sandbox_mounts.arguments([(path, "read") for path in sandbox_contents.SYSTEM], 0)
-            sandbox = Sandbox([*self._command, *mounts], {})
-            sandbox.join()
-            sandbox.close()
-        except (NoSandbox, OSError) as error:
-            os.write(2, os.fsencode(str(error)))
-            os._exit(1)
-        os._exit(0)
+                subprocess.run(
+                    ["nvidia-modprobe", "-u", "-c=0"], capture_output=True, timeout=_MODPROBE_SECONDS
+                )
 
     def options(self, guest: Guest) -> _Options:
         return {
@@ -164,7 +144,10 @@ class BubblewrapRuntime(Runtime):
             sandbox = Sandbox([*options["command"], *mounts], plan["mark"])
             sandbox.join()
         except (NoSandbox, OSError) as error:
-            raise CannotRun(f"the node cannot make the job's sandbox: {error}") from None
+            text = f"the node cannot make the job's sandbox: {error}"
+            raise CannotRun(
+                text, "refused" if any(it in text for it in _SHORTAGES) else "could_not_start"
+            ) from None
         if cwd not in _IN_EVERY_SANDBOX and _identity(cwd) != wanted[cwd][0]:
             if plan["cwd"]:
                 advice = (
