@@ -100,6 +100,9 @@ def test_naming_a_folder_or_a_program_grants_nothing_and_the_error_names_the_set
         (bob.run(["true"], cwd="/", env={"PATH": "/srv/tools:/usr/bin"}), "the program /srv/tools/true;"),
     ):
         assert (job.state, hidden in job.reason, "guests.readable" in job.reason) == ("failed", True, True)
+    (host.srv / "software/script").write_text("#!/srv/tools/true\n")
+    (host.srv / "software/script").chmod(0o755)
+    assert "#! line is not in the node's sandbox" in bob.run(["/usr/src/script"], cwd="/").reason
     assert "working folder /srv/absent: No such file" in bob.run(["true"], cwd="/srv/absent").reason
 
 
@@ -160,6 +163,11 @@ def test_a_memory_cap_is_named(site, layout):
     hog = [PYTHON, "-c", "import time; held = b'x' * 300 * 2**20; time.sleep(30)"]
     job = site.client("bob").run(hog, cwd="/", env=WITH_PACKAGES, mem="100MiB", layout=layout)
     assert "memory cap of 100 MiB" in job.reason
+
+
+def test_dev_shm_holds_no_more_than_the_memory_cap(site):
+    need(b"--size" in subprocess.check_output(["bwrap", "--help"]), "needs bubblewrap 0.7 or later")
+    assert site.run("bob", "df --output=size -m /dev/shm", mem="100MiB")[1].split()[-1] == "100"
 
 
 def test_a_trainer_under_a_script_gets_its_whole_grace(site):
