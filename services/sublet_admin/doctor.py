@@ -59,8 +59,11 @@ def _check_host(config: Config, is_node: bool) -> Iterator[Check]:
         yield Check("cgroups", "warn", detail, delegate)
     if is_node and config.harvest.allow_exec:
         try:
-            accounts.GuestAccounts(config, personal=False, on_a_bus=True, secret_files=())
-            yield Check("guests", "ok", "their accounts and sandbox are in order")
+            guests = accounts.GuestAccounts(config, personal=False, on_a_bus=True, secret_files=())
+            if guests.no_sandbox:
+                yield Check("guests", "warn", *guests.no_sandbox.split("; ", 1))
+            else:
+                yield Check("guests", "ok", "their accounts and sandbox are in order")
         except SubletError as error:
             yield Check("guests", "fail", *str(error).split("; ", 1))
 

@@ -43,8 +43,13 @@ def test_gpus_are_read_from_the_driver_and_pinned_by_uuid_or_by_pci_index(driver
         1,
     )
     assert (gpu.memory_total_bytes, gpu.memory_used_bytes) == (80 * 2**30, 3 * 2**20)
+    assert (
+        cluster.sublet("run", "--pin", "uuid", "--", *ECHO_DEVICES).stdout == f"{nvml.uuid(0)} PCI_BUS_ID\n"
+    )
+    assert cluster.sublet("run", "--", *ECHO_DEVICES).stdout == "2 PCI_BUS_ID\n"
+    nvml.set(1, mig=1)  # CUDA may then number the GPUs differently
+    cluster.until_gpu(1, "unknown")
     assert cluster.sublet("run", "--", *ECHO_DEVICES).stdout == f"{nvml.uuid(0)} PCI_BUS_ID\n"
-    assert cluster.sublet("run", "--pin", "index", "--", *ECHO_DEVICES).stdout == "2 PCI_BUS_ID\n"
 
 
 def test_each_reason_for_not_lending_is_shown(driver, start):

@@ -80,7 +80,7 @@ def test_a_job_that_dies_of_a_hardware_fault_runs_again_and_one_that_dies_of_its
             f"    pathlib.Path('{gpus.root}/gpu' + os.environ['CUDA_VISIBLE_DEVICES'][4] + '/xid').write_text('{xid}')\n"
             "    exit(1)"
         )
-        return cluster.client.run([sys.executable, "-c", program])
+        return cluster.client.run([sys.executable, "-c", program], pin="uuid")
 
     assert [it.reason for it in dies_with(31).attempts] == ["exited"]
     job = dies_with(79)

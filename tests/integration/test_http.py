@@ -43,6 +43,7 @@ def lone_node(scratch):
     )
     (scratch / "trainpulse.json").chmod(0o600)
     env = os.environ | {"SUBLET_NODE_LISTEN": "", "SUBLET_GUEST_USER": "nobody" * (os.geteuid() == 0)}
+    env["SUBLET_STATE"] = str(scratch / "state")
     with open(scratch / "node.log", "w") as log:
         node = subprocess.Popen(
             [SUBLET, "node", "--simulate", "2", "--config", scratch / "trainpulse.json"], env=env, stderr=log
@@ -127,6 +128,7 @@ def test_trainpulses_file_loads_and_direct_leases_work_with_no_broker(lone_node,
     } in call("/v1/metrics")[1]["series"]
     for asked, status in [
         ({"command": ["echo", "hi"]}, "released"),
+        ({"command": ["sh", "-c", f"touch ~/cache && test ! -e {scratch}/node.log"]}, "released"),
         ({"command": ["false"]}, "failed"),
         ({"command": ["nonesuch"]}, "failed"),
         ({"command": ["sleep", "99"], "ttl_seconds": 1}, "expired"),

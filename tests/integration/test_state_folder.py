@@ -115,7 +115,8 @@ def test_files_that_were_damaged_while_stopped_are_named_and_replaced(up):
 
 def test_a_sandboxed_guest_cannot_read_a_file_that_was_written_again(scratch, up):
     need_program("bwrap", "bubblewrap")
-    cluster = up(env={"SUBLET_GUESTS_SANDBOX": "true"}, state=scratch / "state")
+    env = {"SUBLET_GUESTS_SANDBOX": "true", "SUBLET_GUESTS_READABLE": str(scratch)}
+    cluster = up(env=env, state=scratch / "state")
     connect = cluster.state / "connect.json"
     script = f"echo waiting; until [ -e {scratch}/go ]; do sleep 0.05; done; cat {connect}; echo looked"
     job_id = cluster.client.submit(["sh", "-c", script], cwd="/")

@@ -21,12 +21,6 @@ CASES = [
     ),
     ({"ttl_seconds": 1801}, {"renews": False}, "lower --time", "is lent for 30m at most"),
     ({}, {"users": ("bob",)}, "no node runs jobs of alice", "is on a node that does not run jobs of alice"),
-    (
-        {"layout": {"ranks": 2}},
-        {"network": False},
-        "its ranks need a network",
-        "is on a node whose sandbox gives ranks no network (guests.network)",
-    ),
 ]
 
 
@@ -52,6 +46,23 @@ def test_what_one_node_allows_waits_for_that_node(fields, limits, _, obstacle):
     scheduler.nodes["n2"] = [gpu(0, uuid="other")]
     scheduler.beat()
     assert scheduler.placed() == [(job_id, "other")]
+
+
+def test_a_node_with_no_network_runs_a_job_with_ranks_whole_or_not_at_all():
+    def fleet(*without_network):
+        nodes = {name: [gpu(0, uuid=f"{name}-0"), gpu(1, uuid=f"{name}-1")] for name in ("n1", "n2", "n3")}
+        return StoringScheduler(limits={name: {"network": False} for name in without_network}, **nodes)
+
+    scheduler = fleet("n1", "n2", "n3")
+    for layout in ({"ranks": 4, "gpus_per_rank": 1}, {"ranks": 2, "ranks_per_node": 1}):
+        job = scheduler.state.jobs[scheduler.submit(layout=layout)]
+        assert (job.state, "guests.network" in job.reason) == ("rejected", True)
+    scheduler.submit(layout={"ranks": 2, "gpus_per_rank": 1})
+    assert [len(gpus) for _, *gpus in scheduler.placed()] == [2]
+
+    scheduler = fleet("n1")
+    scheduler.submit(layout={"ranks": 4, "gpus_per_rank": 1})
+    assert sorted(first for _, first, _ in scheduler.placed()) == ["n2-0", "n3-0"]
 
 
 def test_one_node_must_pass_every_rule():

@@ -113,7 +113,8 @@ def choose(needs: Needs, ranked: Iterable[GpuOffer], cores_of: Callable[[NodeVie
         return None
     # $CPN and $GPN must mean the same on every node of a job.
     kinds: dict[object, dict[NodeView, list[Gpu]]] = {}
-    for node in sorted(by_node, key=lambda it: (-len(by_node[it]), -cores_of(it))):
+    joined = (it for it in by_node if (it.limits or requirements.NO_LIMITS).network)
+    for node in sorted(joined, key=lambda it: (-len(by_node[it]), -cores_of(it))):
         kinds.setdefault(layouts.depends_on_node(needs.layout) and node.size, {})[node] = by_node[node]
     return next(filter(None, (_lay_out(needs.layout, nodes, cores_of) for nodes in kinds.values())), None)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sublet.contracts.health import Vitals
 from sublet.host.claim_reader import is_locked
-from sublet.simulated import MEMORY_BYTES, MODEL, gpu_folders_in, impairment_in
+from sublet.simulated import MEMORY_BYTES, MODEL, gpu_folders_in, impairment_in, pid_of
 from sublet_sensor.drivers.interface import Identity, Listings, Process, Sample, Unreadable
 
 
@@ -102,7 +102,7 @@ def _live_use(path: str) -> tuple[int, int, int] | None:
     try:
         if is_locked(descriptor):
             use = json.loads(os.read(descriptor, 4096))
-            return int(use["pid"]), int(use["memory_bytes"]), int(use["utilization_pct"])
+            return pid_of(descriptor, use), int(use["memory_bytes"]), int(use["utilization_pct"])
     except (ValueError, KeyError, TypeError):
         raise Unreadable(f"{path} is in use, and damaged") from None
     finally:
