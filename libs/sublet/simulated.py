@@ -56,7 +56,7 @@ def _folder_of(gpu: int | str) -> str:
     raise SubletError(f"there is no simulated GPU {gpu!r}; they are numbered 0 to {len(folders) - 1}")
 
 
-def _visible_folders() -> list[str]:
+def visible_folders() -> list[str]:
     """As in CUDA, an index counts only the GPUs in reach, which in a sandbox are the lease's."""
     numbered = {str(number): folder for number, folder in enumerate(_gpu_folders())}
     return [numbered.get(name) or _folder_of(name) for name in os.environ.get(_VISIBLE, "0").split(",")]
@@ -74,7 +74,7 @@ def pid_of(descriptor: int, use: Mapping[str, int]) -> int:
     return max(int(_LOCK.unpack(lock)[-1]), 0) or _EXITED_PID
 
 
-def _start_cuda(gpu_folders: list[str]) -> None:
+def start_cuda(gpu_folders: list[str]) -> None:
     """Do what the CUDA hold sees of a real `cuInit`: with the library loaded and these GPUs visible, open the hold file."""
     node_dir = os.path.dirname(os.path.dirname(gpu_folders[0]))
     if (os.getpid(), node_dir) in _started:
@@ -99,9 +99,9 @@ def occupy(
     `gpus` are the node's indices or UUIDs. The default is CUDA_VISIBLE_DEVICES, or else GPU 0.
     """
     descriptors = []
-    folders = _visible_folders() if gpus is None else list(map(_folder_of, gpus))
+    folders = visible_folders() if gpus is None else list(map(_folder_of, gpus))
     if folders:
-        _start_cuda(folders)
+        start_cuda(folders)
     for folder in folders:
         name = os.urandom(8).hex()
         draft = os.path.join(folder, f".{name}")

@@ -113,6 +113,7 @@ def is_waiting(process):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("kind", ["root node", "ordinary user"])
 def test_an_unchanged_owner_finds_its_gpu_empty_100_times_of_100_and_the_neighbour_lives(host, kind, scratch):
     node = host(kind, gpus=11)

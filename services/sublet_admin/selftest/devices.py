@@ -2,9 +2,7 @@
 
 import ctypes
 import mmap
-import os
 import time
-from pathlib import Path
 from typing import Protocol
 
 from sublet import simulated
@@ -124,16 +122,16 @@ class Cuda:
 
 class SimulatedCuda:
     def __init__(self) -> None:
-        simulated.occupy(memory_bytes=0, utilization_pct=0)
-        uuid = os.environ["CUDA_VISIBLE_DEVICES"]
-        (self._folder,) = Path(os.environ[simulated.FOLDER_VARIABLE]).glob(f"*_{uuid}")
+        self._folder = simulated.visible_folders()[0]
+        simulated.start_cuda([self._folder])
+        self._computing: list[int] = []
         self._pinned: list[mmap.mmap] = []
 
     def open(self) -> bool:
         return True
 
     def free_bytes(self) -> int:
-        return simulated.MEMORY_BYTES - memory_in_use(str(self._folder))
+        return simulated.MEMORY_BYTES - memory_in_use(self._folder)
 
     def allocate(self, size_bytes: int) -> bool:
         return size_bytes <= self.free_bytes() and bool(simulated.occupy(memory_bytes=size_bytes))
@@ -143,6 +141,7 @@ class SimulatedCuda:
 
     def multiply(self) -> float:
         """A small product on the CPU."""
+        self._computing = self._computing or simulated.occupy()
         rows, began = [[float(i + j) for j in range(24)] for i in range(24)], time.perf_counter()
         for row in rows:
             for column in rows:
