@@ -7,11 +7,12 @@ Reports wait until owners have their GPUs back.
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 from sublet.contracts.leases import LeaseEnded
 from sublet_executor import telemetry
-from sublet_executor.core.lease import Effect, Kill, Prepare
+from sublet_executor.core.lease import Effect, Execute, Kill, Prepare
 from sublet_executor.guests.keeper_pool import KeeperHandle
 from sublet_executor.lease_runner import ExecutorParts, LeaseRunner
 
@@ -26,6 +27,8 @@ class EffectQueue:
         self.unreported: deque[tuple[Effect, LeaseRunner | None, float]] = deque()
         # Set when the node has a lease or a claim.
         self.got_busy = asyncio.Event()
+        # Called with a lease's id, just before its guest executes.
+        self.before_execute: Callable[[str], None] = lambda _: None
         self._parts = parts
         self._loop = asyncio.get_running_loop()
         # Nobody is answered before `start`, since building the other parts can still fail.
@@ -58,6 +61,8 @@ class EffectQueue:
                 forget = partial(self.runners.pop, begun.id, None)
                 self.runners[begun.id] = LeaseRunner(begun, trace, parts, self.apply, forget)
             if runner := self.runners.get(effect.lease_id):
+                if isinstance(effect, Execute):
+                    self.before_execute(effect.lease_id)
                 runner.act(effect)
             self.unreported.append((effect, runner, at))
         self.notify()

@@ -13,7 +13,8 @@ from sublet.host import paths
 from sublet.host.event_loop import first_of, in_thread
 from sublet.host.folder_lock import FolderLock
 from sublet.host.state_file import Damaged, Refuse, StateFile
-from sublet_executor.guests import lease_cgroups, leftovers
+from sublet_executor.guests import leftovers
+from sublet_executor.guests.guest_cgroups import NodeCgroups
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +35,14 @@ class NodeFolder:
             ) from None
         self._note = leftovers.note_file(str(self._path))
         leftovers.clear(str(self._path), self._note.read())
-        wants_cgroup = config.node.containment != "subreaper"
-        self.cgroup = lease_cgroups.create(str(self._path)) if wants_cgroup else None
-        if config.node.containment == "cgroup" and not self.cgroup:
-            raise SubletError(
-                'node.containment is "cgroup", but this process may not make a cgroup v2 child with cgroup.kill; '
-                'run it under systemd with Delegate=yes on Linux 5.14 or later, or use "auto"'
-            )
-        log.info("containing guests", extra={"containment": "cgroup" if self.cgroup else "subreaper"})
+        self.cgroups = NodeCgroups(config)
+        self.cgroups.remove_empty()
+        log.info(
+            "containing guests", extra={"containment": "cgroup" if self.cgroups.unified else "subreaper"}
+        )
 
     async def keep_whole(self) -> None:
-        note = leftovers.CgroupNote(str(self.cgroup.parent) if self.cgroup else None)
+        note = leftovers.CgroupNote(str(self.cgroups.unified) if self.cgroups.unified else None)
         await first_of(self._note.keep(lambda: note), self._restore_what_is_deleted())
 
     async def _restore_what_is_deleted(self) -> None:

@@ -27,6 +27,7 @@ from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.keeper_pool import KeeperPool
 from sublet_executor.guests.launch_plan import LaunchPlanner
 from sublet_executor.guests.resource_limits import ResourceLimits
+from sublet_executor.host_guard.guard import HostGuard
 from sublet_executor.lease_runner import PREPARATION, LeaseSource
 from sublet_executor.node_folder import NodeFolder, SavedDrains
 from sublet_executor.peers.claim_table import ClaimTable
@@ -56,7 +57,7 @@ class Executor:
         on_a_bus = context.credentials is not None
         self.accounts = GuestAccounts(config, context.personal, on_a_bus, context.secret_files)
         self._folder = NodeFolder(config)
-        self._caps = ResourceLimits(config.guests, context.personal, self._folder.cgroup)
+        self._caps = ResourceLimits(config.guests, context.personal)
         if (config.node.cores or 0) > (usable := self._caps.host_cores) and not config.node.simulate:
             raise SubletError(f"node.cores is over the {usable} that this process may use; lower it")
 
@@ -80,10 +81,17 @@ class Executor:
         apply, notify = self._effects.apply, self._effects.notify
 
         self._gpu_locks, self._gpus_known = GpuLocks(), asyncio.Event()
-        self.keepers = KeeperPool(folder, gpus, self._folder.cgroup, list(self._caps.version_1.values()))
         self.planner = LaunchPlanner(config, context.personal, node, self.accounts, self._caps)
         transfer = CheckpointTransfer(self.name, lambda: self.scheduler.bus)
         self.workspaces = Workspaces(config, transfer) if rules.lending else None
+        self._guard = guard = self.workspaces and HostGuard(
+            config, self.workspaces.scratch, self, self._effects
+        )
+        if guard:
+            self._effects.before_execute = guard.admit
+        serve = guard.allocations.serve if guard and config.guests.min_free_disk != 0 else None
+        idle = config.guests.cpu_priority == "idle"
+        self.keepers = KeeperPool(folder, gpus, self._folder.cgroups, idle, serve)
 
         handlers = Handlers(
             status=self._status,
@@ -107,7 +115,9 @@ class Executor:
             config, context.personal, self._hold_claims, self.keepers.helpers, self.sensor.show_coverage
         )
         announce = self.scheduler.announce_sample
-        self._control = ControlSocket(folder, node, self.accounts, apply, announce, self._tenancy)
+        self._control = ControlSocket(
+            folder, node, self.accounts, claims.accounts, apply, announce, self._tenancy
+        )
         self.sources: Mapping[Kind, LeaseSource]
         self.sources = {"job": self.scheduler, "direct": self._control, "pulse": self.sensor}
         self._effects.start()
@@ -122,6 +132,8 @@ class Executor:
             self.sensor.catch_up()  # if this process was stalled, the readings that it missed are waiting
             self._effects.apply(self.node.tick(now()))
             self.keepers.tick(time.monotonic())
+            if self._guard:
+                self._guard.tick()
             self.owners.tick()
             self._hold_claims.tick()
             self._lock_gpus()
@@ -134,6 +146,9 @@ class Executor:
             self.owners.claims.keep_saved(),
             *(it.listener.keep_in_place() for it in (self.owners, self.sensor, self._control)),
         )
+
+    async def guard_host(self) -> None:
+        await (self._guard.keep_watch(self._folder.cgroups.at_the_top) if self._guard else asyncio.Future())
 
     async def wind_down(self, stopping: asyncio.Event) -> None:
         """On SIGTERM, stop the guests and hand in their outcomes."""
@@ -178,7 +193,7 @@ class Executor:
             and it.kind != "pulse"
             and (keeper := self._effects.keeper_of(it.id))
         )
-        return Tenancy(tenants=guests, claimants=self.owners.claims.claimants(), executor_pid=os.getpid())
+        return Tenancy(tenants=guests, executor_pid=os.getpid())
 
     def _on_command(self, command: LeaseCommand | UnreadableGrant, traceparent: str | None) -> None:
         to_start = self._effects.runners.get(command.lease_id) if isinstance(command, Start) else None
@@ -208,6 +223,7 @@ async def serve(context: Context) -> None:
         await first_of(
             executor.keep_time(),
             executor.keep_files(),
+            executor.guard_host(),
             executor.holder.keep_running(),
             stay_connected(context.credentials, f"executor {executor.name}", executor.scheduler.session),
             executor.wind_down(context.stopping),

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -24,7 +25,7 @@ from sublet.daemon.http import Endpoint
 from sublet.daemon.main import Context
 from sublet.errors import Unreachable
 from sublet.host import paths, tcp_listener, unix_sockets
-from sublet_node_api import guest_check, training_samples
+from sublet_node_api import local_sender, training_samples
 
 _ANSWER_SECONDS = 2
 _GAUGES = {
@@ -97,28 +98,33 @@ class Routes:
     async def _release(self, _: Request, asked: trainpulse.ReleaseRequest) -> trainpulse.Lease:
         return _shown(await self._ask(EndDirectLease(asked.id), status_if_denied=404))
 
-    async def _from_an_owner(self, request: Request) -> bool:
-        """Whether a sample counts; a guest's does not. It can only give GPUs back, so local programs need no token."""
+    async def _identify(self, request: Request) -> TrainingSample | None:
+        """Say who sent a sample, or return None for a guest. Local programs need no token: the kernel names them."""
         host, port = request.client or ("", 0)
         authorization = request.headers.get("authorization")
         has_token = self._token and tcp_listener.has_bearer_token(authorization, self._token)
         relayed = "x-forwarded-for" in request.headers or "forwarded" in request.headers
         if not has_token and (relayed or http.from_a_browser(request) or not tcp_listener.is_loopback(host)):
             raise http.unauthorized()
+        sender = await asyncio.to_thread(local_sender.find, host, port, request.scope["server"][1])
         overview = await self._ask(GetOverview())
-        if not any(gpu.lease_id for gpu in overview.gpus):
-            return True
-        return not await asyncio.to_thread(
-            guest_check.is_guest, host, port, request.scope["server"][1], overview.executor_pid
-        )
+        has_guests = any(gpu.lease_id for gpu in overview.gpus)
+        if (
+            sender
+            and has_guests
+            and await asyncio.to_thread(local_sender.is_guest, sender, overview.executor_pid)
+        ):
+            return None
+        return TrainingSample(host=host, uid=sender.uid if sender else None, has_token=bool(has_token))
 
     async def _training(self, request: Request, _: object) -> str:
-        counts, sample = await self._from_an_owner(request), None
+        signal, sample = await self._identify(request), None
         try:
             sample = training_samples.parse(await http.read_body(request))
         finally:  # the signal is acted on before the body is judged
-            if counts:
-                await self._ask(TrainingSample(training_samples.gpus_named(sample, self._names)))
+            if signal:
+                gpus = training_samples.gpus_named(sample, self._names)
+                await self._ask(replace(signal, gpus=gpus), status_if_denied=403)
         if sample is None:
             raise HTTPException(400, "the body is not a JSON object; it was taken as a signal for every GPU")
         return "accepted"

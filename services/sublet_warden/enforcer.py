@@ -87,7 +87,7 @@ class Enforcer:
             if not self._enforcing:
                 limited[uid] = account.name, "this warden only reports; set warden.enforce"
                 continue
-            exemption = None if all(it.named for it in own) else view().shield(uid, self._slices.pids(uid))
+            exemption = None if all(it.named for it in own) else view().shield(self._slices.pids(uid))
             values, obstacle = wanted_limits.wanted(own, exemption)
             goals |= {(uid, resource): value for resource, value in values.items()}
             limited[uid] = account.name, obstacle

@@ -1,15 +1,14 @@
-"""Who is on this host's GPUs. The node says, if there is one; otherwise markers, claim files and device files do."""
+"""Who is on this host's GPUs. The node says, if there is one; otherwise device files do."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from sublet.contracts.base import encode
-from sublet.contracts.control_api import Claimant, GetTenancy, Tenancy
+from sublet.contracts.control_api import GetTenancy, Tenancy
 from sublet.contracts.health_api import GetGpuUse, GpuLoad
 from sublet.contracts.rpc import Failure, Reply, Request
-from sublet.host import claim_reader, paths, unix_sockets
-from sublet.owner import markers
+from sublet.host import paths, unix_sockets
 from sublet_warden import process_stats, usage
 from sublet_warden.usage import GpuShare
 
@@ -27,10 +26,8 @@ class View(NamedTuple):
         unlisted = 0 if self.complete else len(process_stats.open_gpus(pids)) - len(listed)
         return listed + (GpuShare(None, None),) * unlisted
 
-    def shield(self, uid: int, pids: set[int]) -> str | None:
-        """Why a limit on this slice could slow an owner, or None if it could not."""
-        if any(it.uid == uid or it.pid in pids for it in self.tenancy.claimants):
-            return "the user holds a claim on a GPU"
+    def shield(self, pids: set[int]) -> str | None:
+        """Why a limit on this slice could slow an owner, or None. A claim does not count, since anyone can make one."""
         if self.gpus_of(pids):
             return "the user has a process on a GPU"
         if self.tenancy.executor_pid in pids:
@@ -42,29 +39,14 @@ class GpuUsers:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._last: dict[str, GpuLoad] = {}
-        self._marked: dict[str, tuple[int, int] | None] = {}
 
     def view(self) -> View:
-        tenancy = self._ask(paths.CONTROL_SOCKET, GetTenancy()) or Tenancy(claimants=self._claimants())
+        tenancy = self._ask(paths.CONTROL_SOCKET, GetTenancy()) or Tenancy()
         use = self._ask(paths.HEALTH_SOCKET, GetGpuUse())
         fresh = {it.uuid: it for it in (use.gpus if use else ()) if it.owners is not None}
         # A trainer that was on a GPU is taken to be there still while that GPU cannot be read.
         self._last = {uuid: GpuLoad(uuid=uuid, owners=it.owners) for uuid, it in self._last.items()} | fresh
         return View(tenancy, list(self._last.values()), use is not None and len(fresh) == len(use.gpus))
-
-    def _claimants(self) -> tuple[Claimant, ...]:
-        """Who holds a claim, for when the executor cannot be asked. Raises `OSError` if unsure."""
-        names = markers.names(f"claim/{markers.key(self._folder)}/", f"claim/{markers.MACHINE}/")
-        self._marked = {name: self._marked.get(name) for name in names}
-        for name in [name for name, holder in self._marked.items() if holder is None]:
-            with suppress(BlockingIOError):  # it has been asked too often to say whose it is
-                self._marked[name] = markers.taken_by(name)
-        found = [Claimant(uid, pid) for pid, uid in filter(None, self._marked.values())]
-        files = (claim_reader.read(self._folder, it) for it in claim_reader.names(self._folder))
-        for file in filter(None, files):
-            if file.locked or (file.request and claim_reader.follows_a_process(file.request)):
-                found.append(Claimant(file.uid, file.request.pid if file.request else 0))
-        return tuple(found)
 
     def _ask(self, socket_name: str, request: Request[Reply]) -> Reply | None:
         with suppress(ConnectionError, TimeoutError, BlockingIOError), process_stats.unless_gone():

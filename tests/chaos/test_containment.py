@@ -43,7 +43,7 @@ def test_a_stubborn_guest_is_wholly_gone_when_a_claim_returns(containment, ident
     cluster = up(env=containment, prefix=identity) if identity else shared(env=containment)
     job, pids = cluster.start_guest("stubborn")
     assert os.getsid(pids[0]) != os.getsid(pids[1])
-    assert ("/guest-" in Path(f"/proc/{pids[1]}/cgroup").read_text()) == ("cgroup" in containment.values())
+    assert (".guest-" in Path(f"/proc/{pids[1]}/cgroup").read_text()) == ("cgroup" in containment.values())
     assert os.stat(f"/proc/{pids[1]}").st_uid == (NOBODY if identity else os.geteuid())
     cluster.keep_down(*dead)
     with cluster.claim() as held:

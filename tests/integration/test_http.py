@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 from sublet.auth.credentials import from_url
 from sublet.bus.connection import Bus
 from tests.support.cluster import SUBLET, alive, free_port, http, until
+from tests.support.needs import need_root
 
 pytestmark = pytest.mark.http
 
@@ -175,6 +177,41 @@ def test_a_sample_counts_though_its_sender_does_not_wait(shared):
     with socket.create_connection(("127.0.0.1", int(cluster.connect["node_url"].rpartition(":")[2]))) as sock:
         sock.sendall(b"POST /v1/training HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{}")
     assert cluster.until_ended(job.id).owner_signal == "training"
+
+
+def test_a_sample_from_loopback_obeys_harvest_owners_and_the_log_names_its_sender(fleet):
+    need_root()
+    port = free_port()
+    site = fleet().up(harvest_owners="daemon", node_listen=f"127.0.0.1:{port}", gpus=1)
+    job_id = site.client("alice").submit(["sleep", "170"], cwd="/")
+
+    def running(attempt):
+        until(lambda: (it := site.client().job(job_id)).state == "running" and len(it.attempts) == attempt)
+
+    def post(user, then="head -n 1 <&3", header=""):
+        request = rf"POST /v1/training HTTP/1.1\r\nHost: localhost\r\n{header}Content-Length: 2\r\n\r\n{{}}"
+        script = f"exec 3<> /dev/tcp/127.0.0.1/{port}; printf '{request}' >&3; {then}"
+        return subprocess.run(
+            ["bash", "-c", script], user=user, cwd="/", capture_output=True, text=True
+        ).stdout
+
+    def logged(text):
+        lines = (site.folder / "n1.log").read_text().splitlines()
+        return [(it.get("uid"), it["evicted"]) for it in (json.loads(it) for it in lines if text in it)]
+
+    running(1)
+    assert "403" in post("bin")
+    # The kernel lists a socket that has been closed as root's.
+    api = site.pid("n1", "node_api")
+    os.kill(api, signal.SIGSTOP)
+    post("bin", then="true")
+    os.kill(api, signal.SIGCONT)
+    until(lambda: logged("refused a training sample") == [(2, 0), (None, 0)])
+    assert "202" in post("daemon")
+    running(2)
+    token = site.file_of("n1").with_name("token").read_text().strip()
+    assert "202" in post("bin", header=rf"Authorization: Bearer {token}\r\n")
+    until(lambda: logged("took a training sample") == [(1, 1), (2, 1)])
 
 
 def test_a_guests_own_sample_does_nothing(shared):

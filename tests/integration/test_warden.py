@@ -201,13 +201,14 @@ def test_an_owner_at_work_is_limited_only_by_name_and_guests_are_reported(up, us
     trainer.kill()
     until(lambda: user.cpu_limit == 0.9)
 
-    owner = user.start([SUBLET, "claim", "--gpu", "0", "--", "cat"], env=cluster.env)
-    hub.until_report(obstacle("holds a claim"))
+    holding = [SUBLET, "claim", "--gpu", "0", "--", "sh", "-c", "echo; exec cat"]
+    user.start(holding, env=cluster.env).stdout.readline()
+    hub.ask(limit(None, cpu_cores=0.8))
+    until(lambda: user.cpu_limit == 0.8, "a claim alone to lift nothing")
     cluster.keep_down("executor", "sensor")
-    hub.ask(limit(None, cpu_cores=0.9), limit(user, cpu_cores=1.3, named=True))
-    until(lambda: user.cpu_limit == 1.3, "the claim to count with the node down")
-    owner.communicate()
-    until(lambda: user.cpu_limit == 0.9)
+    hub.ask(limit(None, cpu_cores=0.7))
+    until(lambda: user.cpu_limit == 0.7, "the same with the node down")
+    cluster.let_recover()
 
 
 async def test_a_host_reads_only_its_own_limits_and_writes_none(fleet):

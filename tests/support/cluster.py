@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 import sublet
 from sublet.host import cgroups, processes
-from sublet_executor.guests import lease_cgroups, resource_limits
+from sublet_executor.guests import guest_cgroups, lease_cgroups
 
 SUBLET = str(Path(sys.executable).with_name("sublet"))
 GUESTS = Path(__file__).with_name("guests.py")
@@ -85,10 +85,12 @@ def guest(name, *arguments):
 
 
 def clean_environment():
-    """This process's variables without Sublet's settings, and with every listener on any free port."""
+    """This process's variables without Sublet's settings, with every listener on any free port, and no idle guests."""
     prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
+    # The tests keep every core busy, so at the default priority their guests would hardly run.
+    env["SUBLET_GUESTS_CPU_PRIORITY"] = "low"
     return env | {
         f"SUBLET_PORTS_{name}": "0"
         for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN", "POLICY")
@@ -96,10 +98,10 @@ def clean_environment():
 
 
 def cgroups_of(node_folder):
-    """The cgroups that exist for this node, one in each hierarchy."""
-    name = lease_cgroups.name_for(str(node_folder))
-    parents = set(filter(None, map(cgroups.own_cgroup, ("", *resource_limits.CONTROLLERS))))
-    return [parent / name for parent in parents if (parent / name).exists()]
+    """The cgroups that exist for this node, in every hierarchy."""
+    own = filter(None, map(cgroups.own_cgroup, ("", *guest_cgroups.CONTROLLERS)))
+    parents = {parent for it in own for parent in (it, guest_cgroups.highest_uncapped(it))}
+    return [it for parent in parents for it in lease_cgroups.of_node(parent, str(node_folder))]
 
 
 def remove_cgroups_of(folder):

@@ -47,6 +47,10 @@ class TrainingSample(Request[Overview], frozen=True):
     """An owner is training on these GPUs. With no `gpus`, on all."""
 
     gpus: tuple[int, ...] = ()
+    # The sender's address, and its account if it is on this host and was still connected.
+    host: str = ""
+    uid: int | None = None
+    has_token: bool = False
 
 
 class RunningGuest(Struct, frozen=True, kw_only=True):
@@ -56,16 +60,10 @@ class RunningGuest(Struct, frozen=True, kw_only=True):
     keeper_pid: int
 
 
-class Claimant(Struct, frozen=True):
-    uid: int
-    pid: int
-
-
 class Tenancy(Message, frozen=True, kw_only=True):
-    """The guests that are running, pulses aside, and who holds a claim."""
+    """The guests that are running, pulses aside."""
 
     tenants: tuple[RunningGuest, ...] = ()
-    claimants: tuple[Claimant, ...] = ()
     executor_pid: int | None = None
 
 

@@ -21,7 +21,8 @@ EndReason = Literal[
     "could_not_start",
     "wrong_gpu",  # the guest used a GPU outside its lease
     "not_allowed",  # the node does not run this command, or this user's jobs
-    "over_limit",  # of memory or processes
+    "over_limit",  # of memory, disk or processes
+    "host_short",  # the host had too little memory or disk left for its owner
     "keeper_died",
     "time_limit",  # the job's own limit
     "lease_cap",  # the node's limit, where leases are not renewed

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _PID_LIMIT = 2**22
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _GONE_OR_HIDDEN = (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError)
 _PF_EXITING = 4
@@ -54,6 +55,12 @@ def write(path: str, text: str) -> None:
         os.close(descriptor)
 
 
+def counters(path: str) -> dict[str, int]:
+    """Read the lines that give a name and a number, from a file under /proc or in a cgroup."""
+    rows = (line.split() for line in read(path).decode(errors="replace").split("\n"))
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
@@ -72,6 +79,11 @@ def start_ticks(pid: int) -> int | None:
     """When a living process started. Together with the PID, this identifies one process for the whole boot."""
     fields = _stat(pid)
     return int(fields[19]) if fields and fields[0] not in (b"Z", b"X") else None
+
+
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of a process and of all that it has reaped."""
+    return sum(map(int, _stat(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def exists(pid: int) -> bool:
@@ -252,6 +264,11 @@ def _prctl(option: int, value: int) -> None:
 def become_subreaper() -> None:
     """Adopt every orphan among this process's descendants, so that none can leave the tree."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def gain_no_privileges() -> None:
+    """Make setuid programs run as ordinary ones, in this process and all its descendants."""
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
 def stop_with_parent(number: int = signal.SIGTERM) -> None:

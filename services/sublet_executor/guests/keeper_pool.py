@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from sublet.contracts.leases import EndReason, Outcome
 from sublet.host import processes
@@ -21,7 +20,9 @@ from sublet.units import format_size
 from sublet_executor import light_python
 from sublet_executor.core import lease
 from sublet_executor.core.lease import Cause, Stop
-from sublet_executor.guests import lease_cgroups
+from sublet_executor.guests import lease_cgroups, oom_kills
+from sublet_executor.guests.cpu_priority import CpuPriority
+from sublet_executor.guests.guest_cgroups import GuestCgroups, NodeCgroups
 from sublet_executor.guests.resource_limits import Enforcement, LeaseLimits
 from sublet_executor.keeper import protocol
 
@@ -41,6 +42,8 @@ _KEEPER_COMMAND = (*light_python.command("sublet_executor.keeper.main"), protoco
 
 OnEvent = Callable[[lease.Event], None]
 OnDeath = Callable[["KeeperHandle"], None]
+# Takes a keeper's PID, and the socket on which it sends the listener for its guests' `fallocate` calls.
+ServeAllocations = Callable[[int, socket.socket], None]
 
 
 def _signal_name(number: int) -> str:
@@ -53,7 +56,14 @@ def _signal_name(number: int) -> str:
 class KeeperHandle:
     """One keeper, and the guest that it has now."""
 
-    def __init__(self, command: list[str], cgroup: Path | None, on_death: OnDeath) -> None:
+    def __init__(
+        self,
+        command: list[str],
+        cgroup: GuestCgroups,
+        idle: bool,
+        serve: ServeAllocations | None,
+        on_death: OnDeath,
+    ) -> None:
         self.guest_pid: int | None = None
         self.idle_since = 0.0
         self.cgroup = cgroup
@@ -69,17 +79,29 @@ class KeeperHandle:
         self._stops = 0
         self._follow_up: asyncio.TimerHandle | None = None
         self._kill_switch: int | None = None
+        self._priority = CpuPriority(cgroup) if idle and "cpu" in cgroup.folders else None
+        # Whether the guest gives way to others now, and whether it is paused for them.
+        self._yields = self._paused = False
+        self._oom_before = oom_kills.OomCounts()
         env = {name: value for name, value in os.environ.items() if name.startswith(("LC_", "LANG", "LD_"))}
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.callback(ours.close)
-            if cgroup:
-                cgroup.mkdir(parents=True, exist_ok=True)
-                self._kill_switch = os.open(cgroup / "cgroup.kill", os.O_WRONLY)
+            if cgroup.unified:
+                cgroup.unified.mkdir(exist_ok=True)
+                self._kill_switch = os.open(cgroup.unified / "cgroup.kill", os.O_WRONLY)
                 on_failure.callback(os.close, self._kill_switch)
             streams = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
-            self.pid = os.posix_spawn(command[0], command, env, file_actions=streams)
+            calls, their_calls = socket.socketpair()
+            on_failure.callback(calls.close)
+            with their_calls:
+                streams.append((os.POSIX_SPAWN_DUP2, their_calls.fileno(), protocol.LISTENER_DESCRIPTOR))
+                self.pid = os.posix_spawn(command[0], command, env, file_actions=streams)
             on_failure.pop_all()
+        if serve:
+            serve(self.pid, calls)
+        else:
+            calls.close()
         self._link = LineSocket(ours, self._on_keeper_line, lambda: on_death(self))
 
     @property
@@ -95,6 +117,9 @@ class KeeperHandle:
     ) -> None:
         """Have a process forked and contained. It waits for `execute`. Raises `OSError`, having started nothing."""
         order = protocol.encode_fork(caps.watched.memory_bytes, caps.watched.processes)
+        self._oom_before = oom_kills.read(self.cgroup)
+        if self._priority:
+            self._priority.lift()
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.callback(ours.close)
@@ -103,15 +128,28 @@ class KeeperHandle:
         self._gate = LineSocket(ours, self._on_gate_line, self._on_gate_closed)
         self._on_contained, self._on_event, self._limits = on_contained, on_event, caps.limits
         self._executing, self._killed_at, self.guest_pid = False, None, None
-        self._in_grace, self._survivors = False, set()
+        self._in_grace, self._survivors, self._yields, self._paused = False, set(), False, False
 
     def execute(self, plan: protocol.LaunchPlan) -> None:
         if self._gate:
-            self._executing = True
+            self._executing, self._yields = True, plan["low_priority"]
             self._gate.send(protocol.encode_plan(plan))
 
+    def pause(self, paused: bool) -> None:
+        """Pause or continue a guest whose command has begun, unless it is being stopped."""
+        if self._is_yielding and paused != self._paused:
+            self._paused = paused
+            self.order(protocol.PAUSE if paused else protocol.CONTINUE)
+
+    @property
+    def _is_yielding(self) -> bool:
+        return self._yields and self._gate is not None and self._gate.closed and self._killed_at is None
+
     def terminate(self) -> None:
-        self._in_grace = True
+        """Send SIGTERM, and give the guest the CPU to save its work with. The keeper continues a paused one."""
+        self._in_grace, self._yields = True, False
+        if self._priority:
+            self._priority.lift()
         self.order(protocol.TERMINATE)
 
     def send_kill(self) -> None:
@@ -125,11 +163,17 @@ class KeeperHandle:
     def follow_up(self) -> None:
         """Hurry a killed guest. Its death wakes the keeper, which gets an order only if processes remain."""
         if self.occupied and self.alive:
+            self._hurry()
             if self.guest_pid and not self._reaped:
                 processes.restore_priority(self.guest_pid)
             self._killed_at = time.monotonic()
             loop = asyncio.get_running_loop()
             self._follow_up = loop.call_later(_FOLLOW_UP_SECONDS, self.order, protocol.KILL)
+
+    def _hurry(self) -> None:
+        self._yields = False
+        if self._priority:
+            self._priority.hurry(capped=bool(self._limits.cpus))
 
     def order(self, order: bytes) -> None:
         if self.alive:
@@ -140,7 +184,10 @@ class KeeperHandle:
         """Resume a stopped keeper, and finish a kill that the keeper is slow to finish."""
         if self.alive:
             self._undo_stop()
+        if self._priority and self._is_yielding:
+            self._priority.lower()
         if self.alive and self._killed_at is not None and now - self._killed_at > _HELP_AFTER_SECONDS:
+            self._hurry()
             self.order(protocol.KILL)
             with suppress(OSError):
                 self._kill_survivors(now - self._killed_at)
@@ -174,6 +221,7 @@ class KeeperHandle:
 
     def keeper_died(self) -> None:
         self._kill_cgroup()
+        self._hurry()
         if self._executing:
             self._stop("failed", "keeper_died", "the Sublet process that watched over it was killed")
         else:
@@ -217,7 +265,19 @@ class KeeperHandle:
 
     def _on_gate_closed(self) -> None:
         if self._executing:
+            if self._priority and self._is_yielding:
+                self._priority.lower()
             self._emit(lease.Executed())
+
+    def _blame_memory(self, memory_cap: str, exit_code: int) -> None:
+        """Name the cause of a failure, if the kernel killed any process of the guest for lack of memory."""
+        with suppress(OSError):
+            counts = oom_kills.read(self.cgroup)
+            if counts.kills > self._oom_before.kills:
+                if self._limits.memory_bytes and counts.at_cap > self._oom_before.at_cap:
+                    self._stop("failed", "over_limit", f"it passed its {memory_cap}", exit_code)
+                else:
+                    self._stop("preempted", "host_short", "the host ran out of memory", exit_code)
 
     def _on_keeper_line(self, line: bytes) -> None:
         if self._gate:  # what came through the gate happened first
@@ -229,9 +289,9 @@ class KeeperHandle:
             # The keeper kills what the command left behind.
             if self._killed_at is None and not self._in_grace:
                 self._killed_at = time.monotonic()
-            maybe_capped = number == signal.SIGKILL and self._limits.memory_bytes
-            remark = f", as happens at its {memory_cap}" if maybe_capped else ""
-            self._emit(lease.Exited(-number, _signal_name(number) if number > 0 else "", remark))
+                if number:
+                    self._blame_memory(memory_cap, 128 + number if number > 0 else -number)
+            self._emit(lease.Exited(-number, _signal_name(number) if number > 0 else ""))
         elif word == protocol.OVER:
             cap = memory_cap if code == b"memory" else f"cap of {self._limits.processes} processes"
             self._stop("failed", "over_limit", f"it passed its {cap}", 137)
@@ -244,12 +304,15 @@ class KeeperHandle:
 class KeeperPool:
     """The node's keepers. One is started when needed, used again, and closed when it has been idle a while."""
 
-    def __init__(self, node_dir: str, gpus: str, cgroup: Path | None, other_cgroups: Sequence[Path]) -> None:
+    def __init__(
+        self, node_dir: str, gpus: str, cgroups: NodeCgroups, idle: bool, serve: ServeAllocations | None
+    ) -> None:
         # If a keeper is killed, its guest's processes come here rather than to init.
         processes.become_subreaper()
-        self._command = [*_KEEPER_COMMAND, markers.key(node_dir), node_dir, gpus]
-        self._cgroup = cgroup
-        self._other_cgroups = other_cgroups
+        self._command = [*_KEEPER_COMMAND, markers.key(node_dir), node_dir, gpus, "filter" if serve else ""]
+        self._cgroups = cgroups
+        self._idle_priority = idle
+        self._serve = serve
         self._numbers = itertools.count()
         self._all: list[KeeperHandle] = []
         self._idle: list[KeeperHandle] = []
@@ -263,9 +326,10 @@ class KeeperPool:
     def take(self) -> KeeperHandle:
         if self._idle:
             return self._idle.pop()
-        cgroup = self._cgroup / f"guest-{next(self._numbers)}" if self._cgroup else None
-        others = [str(folder / cgroup.name) for folder in self._other_cgroups] if cgroup else []
-        self._all.append(KeeperHandle([*self._command, str(cgroup or ""), *others], cgroup, self._on_death))
+        cgroup = self._cgroups.of_keeper(next(self._numbers))
+        others = {str(folder) for folder in cgroup.folders.values() if folder != cgroup.unified}
+        command = [*self._command, str(cgroup.unified or ""), *others]
+        self._all.append(KeeperHandle(command, cgroup, self._idle_priority, self._serve, self._on_death))
         return self._all[-1]
 
     def give_back(self, keeper: KeeperHandle) -> None:
@@ -300,8 +364,7 @@ class KeeperPool:
             if not self._unreaped:
                 break
             await asyncio.sleep(0.01)
-        for folder in filter(None, (self._cgroup, *self._other_cgroups)):
-            lease_cgroups.remove(folder)
+        self._cgroups.remove_empty()
 
     def _drop(self, keeper: KeeperHandle) -> None:
         keeper.close()
@@ -332,6 +395,6 @@ class KeeperPool:
         if set(processes.children(os.getpid())) <= keepers:
             while self._dead:
                 keeper = self._dead.pop()
-                if keeper.cgroup:
-                    lease_cgroups.remove(keeper.cgroup)
+                for folder in filter(None, {keeper.cgroup.unified, *keeper.cgroup.folders.values()}):
+                    lease_cgroups.remove(folder)
                 keeper.gone()

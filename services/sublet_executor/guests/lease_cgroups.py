@@ -1,4 +1,4 @@
-"""The executor's own cgroups, beneath the cgroup that it was born in. Nothing here touches any other folder."""
+"""The cgroups that bear a node's name. Nothing here touches any other folder."""
 
 import hashlib
 import os
@@ -8,15 +8,23 @@ from pathlib import Path
 
 from sublet.host.cgroups import own_cgroup
 
-_OWN_NAME = re.compile(r"sublet-[0-9a-f]{12}")
+_OWN_NAME = re.compile(r"sublet-[0-9a-f]{12}(\.guest-[0-9]+)?")
 
 
 def name_for(node_dir: str) -> str:
     return f"sublet-{hashlib.sha256(os.fsencode(node_dir)).hexdigest()[:12]}"
 
 
+def guest_name(node_dir: str, number: int) -> str:
+    return f"{name_for(node_dir)}.guest-{number}"
+
+
+def of_node(parent: Path, node_dir: str) -> list[Path]:
+    return list(parent.glob(f"{name_for(node_dir)}*"))
+
+
 def create(node_dir: str) -> Path | None:
-    """Make this node's cgroup. Returns None without delegation, or on a kernel that lacks `cgroup.kill` (before 5.14)."""
+    """Make a v2 cgroup beneath this process's. Returns None without delegation, or before Linux 5.14's `cgroup.kill`."""
     own = own_cgroup()
     if own is None or not os.access(own / "cgroup.procs", os.W_OK):
         return None
@@ -32,8 +40,7 @@ def create(node_dir: str) -> Path | None:
 def _made_by_sublet(folder: Path) -> bool:
     """Whether this is a node's cgroup, or the cgroup of one of its keepers."""
     real = Path(os.path.realpath(folder))
-    named = _OWN_NAME.fullmatch(real.name) or _OWN_NAME.fullmatch(real.parent.name)
-    return bool(named) and os.path.exists(real / "cgroup.procs")
+    return bool(_OWN_NAME.fullmatch(real.name)) and os.path.exists(real / "cgroup.procs")
 
 
 def kill(folder: Path) -> None:

@@ -19,9 +19,8 @@ _KILL_SECONDS = 2.0
 
 
 class CgroupNote(Versioned, frozen=True):
-    """Where this executor made its cgroup. The next may be born in another, and must still find it."""
+    """Where this executor makes its guests' cgroups. The next may be born in another, and must still find them."""
 
-    # The cgroup in which the node's own was made.
     parent: str | None
 
 
@@ -53,7 +52,7 @@ def _kill_marked(node_dir: str) -> int:
 def clear(node_dir: str, note: CgroupNote | None) -> None:
     """Kill an earlier executor's guests, before anything is lent. One that will not die counts as an owner."""
     parents = (cgroups.own_cgroup(), note.parent if note else None)
-    old = {Path(parent, lease_cgroups.name_for(node_dir)) for parent in parents if parent}
+    old = {it for parent in parents if parent for it in lease_cgroups.of_node(Path(parent), node_dir)}
     deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:
         occupied = list(filter(lease_cgroups.populated, old))

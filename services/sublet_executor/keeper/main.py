@@ -17,7 +17,7 @@ import time
 
 from sublet.host import processes
 from sublet.owner import markers
-from sublet_executor.keeper import exec_guest, protocol
+from sublet_executor.keeper import allocation_filter, exec_guest, protocol
 
 # Signals whose handling the keeper, Python, or a shell that ran Sublet in the background may have changed.
 _CHANGED_SIGNALS = (
@@ -78,7 +78,8 @@ def _exceeded_cap(memory_bytes: int, most_processes: int) -> bytes | None:
 
 
 class Keeper:
-    def __init__(self, executor: socket.socket, marker: markers.Marker, cgroup: str) -> None:
+    def __init__(self, executor: socket.socket, marker: markers.Marker, cgroup: str, filters: bool) -> None:
+        self._filter_due = filters
         self._executor = executor
         self._cgroup = cgroup
         self._marker = marker
@@ -133,6 +134,11 @@ class Keeper:
                 with contextlib.suppress(OSError):  # SIGKILL follows in any case
                     processes.signal_descendants(os.getpid(), signal.SIGTERM)
                     processes.signal_descendants(os.getpid(), signal.SIGCONT)
+            elif order in (protocol.PAUSE, protocol.CONTINUE) and self._main_pid is not None:
+                # A second walk finds the processes that were forked during the first.
+                for number in [signal.SIGSTOP] * 2 if order == protocol.PAUSE else [signal.SIGCONT]:
+                    with contextlib.suppress(OSError):
+                        processes.signal_descendants(os.getpid(), number)
             elif order == protocol.HARMLESS:
                 self._marker.hide()
             elif order == protocol.KILL and self._main_pid is not None:
@@ -142,18 +148,28 @@ class Keeper:
         gate, stdout, stderr = descriptors
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
+        if self._filter_due:
+            self._filter_allocations()
         self._marker.show()
         self._in_grace, self._sweep_seconds = False, None
         self._main_pid = os.fork()
         if self._main_pid == 0:
             try:
                 self._executor.close()
+                os.close(protocol.LISTENER_DESCRIPTOR)
                 self._marker.close_copy()
                 _become_guest(gate, stdout, stderr, self._cgroup)
             finally:
                 os._exit(126)
         for descriptor in descriptors:
             os.close(descriptor)
+
+    def _filter_allocations(self) -> None:
+        if (listener := allocation_filter.install()) is not None:
+            with socket.socket(fileno=os.dup(protocol.LISTENER_DESCRIPTOR)) as link:
+                socket.send_fds(link, [b"."], [listener])
+            os.close(listener)
+            self._filter_due = False
 
     def _kill_all(self, after_seconds: float) -> None:
         if self._sweep_seconds is None:
@@ -211,7 +227,8 @@ class Keeper:
 def main() -> None:
     """Run a keeper. Standard input is its socket to the executor.
 
-    Arguments: the protocol's version, the node's key, folder and kind of GPU, a cgroup or "", and any v1 cgroups.
+    Arguments: the protocol's version, the node's key, folder and kind of GPU, "filter" if guests' `fallocate` calls
+    are to be held or else "", a cgroup or "", and any v1 cgroups.
     """
     if sys.argv[1] != protocol.VERSION:
         sys.exit("Sublet was upgraded on this node while it ran; restart the node")
@@ -225,11 +242,11 @@ def main() -> None:
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()
-    node_key, node_dir, gpus, *cgroups = sys.argv[2:]
+    node_key, node_dir, gpus, filters, *cgroups = sys.argv[2:]
     try:
         executor = socket.socket(fileno=os.dup(0))
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        Keeper(executor, markers.for_guests(node_key, node_dir, gpus), cgroups[0]).run()
+        Keeper(executor, markers.for_guests(node_key, node_dir, gpus), cgroups[0], bool(filters)).run()
     except OSError as error:  # the executor sees the keeper die, and kills any guest that it had
         sys.exit(f"a keeper cannot go on: {error}")
     for folder in filter(None, cgroups):

@@ -4,6 +4,7 @@ and the warden asks who is on the node.
 Only the node's own user can open it. A direct lease needs no broker, and is never renewed.
 """
 
+import logging
 import os
 from collections.abc import Callable
 
@@ -30,7 +31,12 @@ from sublet_executor.core.lease import Effect
 from sublet_executor.core.node import NodeState
 from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.output import Output
+from sublet_executor.peers.owner_accounts import OwnerAccounts
 
+log = logging.getLogger(__name__)
+
+# A sender's samples that evict nobody are logged this often at most.
+_LOG_SAMPLES_SECONDS = 60
 _LEASES_KEPT = 200
 _OUTPUT_KEPT_BYTES = 2048
 
@@ -43,12 +49,15 @@ class ControlSocket:
         node_dir: str,
         node: NodeState,
         accounts: GuestAccounts,
+        owners: OwnerAccounts,
         apply: Callable[[list[Effect]], None],
         on_sample: Callable[[tuple[int | str, ...]], None],
         tenancy: Callable[[], Tenancy],
     ) -> None:
         self._node = node
         self._accounts = accounts
+        self._owners = owners
+        self._logged_at: dict[tuple[str, int | None, bool], float] = {}
         self._apply = apply
         self._on_sample = on_sample
         self._leases: dict[str, DirectLease] = {}
@@ -86,10 +95,33 @@ class ControlSocket:
         leases = tuple(self._leases.values()) if request.with_leases else ()
         return Overview(tuple(self._node.shown(now())), leases, os.getpid())
 
-    def _training(self, envelope: Envelope, sample: TrainingSample) -> Overview:
-        self._apply(self._node.training(sample.gpus, 0, now()))
+    def _training(self, envelope: Envelope, sample: TrainingSample) -> Overview | Denied:
+        owners, uid = self._owners, sample.uid
+        if not (sample.has_token or owners.anyone_may_claim or (uid is not None and owners.may_claim(uid))):
+            self._log_sample(sample, accepted=False, evicted=0)
+            who = (
+                "the sender hung up before it could be identified"
+                if uid is None
+                else f"UID {uid} is no owner here"
+            )
+            return Denied(f"{who}; ask to be added to harvest.owners, or send the node's token")
+        effects = self._node.training(sample.gpus, 0, now())
+        self._apply(effects)
         self._on_sample(sample.gpus)
+        self._log_sample(sample, accepted=True, evicted=len(effects))
         return self._overview(envelope, GetOverview())
+
+    def _log_sample(self, sample: TrainingSample, accepted: bool, evicted: int) -> None:
+        clock, key = now().clock, (sample.host, sample.uid, accepted)
+        self._logged_at = {it: at for it, at in self._logged_at.items() if at > clock - _LOG_SAMPLES_SECONDS}
+        if evicted or key not in self._logged_at:
+            self._logged_at[key] = clock
+            user = None if sample.uid is None else self._owners.name(sample.uid)
+            fields = {"from": sample.host, "uid": sample.uid, "user": user, "evicted": evicted}
+            if accepted:
+                log.info("took a training sample", extra=fields)
+            else:
+                log.warning("refused a training sample, whose sender is not in harvest.owners", extra=fields)
 
     def _end(self, _: Envelope, request: EndDirectLease) -> DirectLease | Denied:
         if request.id not in self._leases:

@@ -23,6 +23,8 @@ KEPT_ATTEMPTS = 100
 _KEPT_PARTS_BYTES = 2**17
 # A job that dies with a GPU more often than this may be what breaks them.
 _EXCUSED_FAILURES = 3
+# A job that leaves its host short of disk or memory this many times in a row would do so for ever.
+_SHORTAGES_IN_A_ROW = 5
 # A reason from a newer node is judged by its status.
 _LIKE_STATUS: dict[Outcome, EndReason] = {"preempted": "drained", "expired": "time_limit"}
 
@@ -89,6 +91,8 @@ def _acts_like(job: Job, outcome: LeaseEnded) -> EndReason:
     deaths = sum(it.reason == "quarantined" and it.exit_code is not None for it in job.attempts)
     if outcome.reason == "quarantined" and outcome.exit_code is not None and deaths > _EXCUSED_FAILURES:
         return "exited"
+    if [it.reason for it in job.attempts[-_SHORTAGES_IN_A_ROW:]] == ["host_short"] * _SHORTAGES_IN_A_ROW:
+        return "over_limit"
     return outcome.reason
 
 

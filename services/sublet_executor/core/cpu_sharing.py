@@ -1,0 +1,85 @@
+"""When to pause guests so that others keep the CPU, on a node where no cgroup can do that.
+
+A guest may be in somebody's way if the CPUs that it runs on are never idle, and others use them too. It is then
+paused. How much more the others use during the pause shows what the guest cost them, and the pause lasts until that
+cost, spread over the whole cycle, is small. A guest that cost nothing goes on at once, and is left alone for a while.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+# The share of their CPU time that others may lose.
+_TOLERATED = 0.025
+# The kernel counts in hundredths of a second, so less than this many cores in one window is noise.
+_NOISE_CORES = 0.1
+_SPARE_CORES, _SPARE_FOR_EACH_CPU = 0.2, 0.02
+_REST_SECONDS = 3.0
+
+
+class GuestLoad(Struct, frozen=True):
+    cores: float
+    # The CPUs that it may run on.
+    cpus: frozenset[int]
+
+
+class Window(Struct, frozen=True):
+    """How the CPUs were used for a fraction of a second."""
+
+    ended_at: float
+    seconds: float
+    # The share of the time that each CPU was idle.
+    idle: dict[int, float]
+    guests: dict[str, GuestLoad]
+
+    def cpus_of(self, lease_ids: Iterable[str]) -> frozenset[int]:
+        return frozenset(cpu for it in lease_ids for cpu in self.guests[it].cpus if cpu in self.idle)
+
+    def is_full(self, cpus: frozenset[int]) -> bool:
+        return sum(self.idle.get(cpu, 0) for cpu in cpus) < _SPARE_CORES + _SPARE_FOR_EACH_CPU * len(cpus)
+
+    def others_on(self, cpus: frozenset[int]) -> float:
+        """The cores that all but guests used there."""
+        by_guests = sum(it.cores for it in self.guests.values() if not it.cpus.isdisjoint(cpus))
+        return max(sum(1 - self.idle.get(cpu, 1) for cpu in cpus) - by_guests, 0)
+
+    def crowding(self) -> frozenset[str]:
+        """The guests that may be in somebody's way."""
+        return frozenset(
+            lease_id
+            for lease_id, it in self.guests.items()
+            if it.cores and self.is_full(it.cpus) and self.others_on(it.cpus) >= _NOISE_CORES
+        )
+
+
+class Sharing(Struct, frozen=True):
+    """Every guest runs. Until `rests_until`, none is paused unless others use more than `others_cores`."""
+
+    rests_until: float = 0
+    others_cores: float = 0
+
+
+class Yielding(Struct, frozen=True):
+    paused: frozenset[str]
+    # The last window in which they ran, and their CPUs.
+    before: Window
+    cpus: frozenset[int]
+
+
+def step(state: Sharing | Yielding, window: Window) -> Sharing | Yielding:
+    crowding = window.crowding()
+    cpus = window.cpus_of(crowding)
+    if isinstance(state, Sharing):
+        others = window.others_on(frozenset(window.idle))
+        resting = window.ended_at < state.rests_until and others < state.others_cores + 3 * _NOISE_CORES
+        return Yielding(crowding, window, cpus) if crowding and not resting else state
+    before, cpus = state.before, state.cpus | cpus
+    wanted = window.others_on(cpus)
+    lost, paused_seconds = wanted - before.others_on(cpus), window.ended_at - before.ended_at
+    if lost <= max(_TOLERATED * wanted, 0 if window.is_full(cpus) else _NOISE_CORES):
+        if paused_seconds > 1.5 * window.seconds:  # whoever needed the CPU has stopped, perhaps not for long
+            return Sharing()
+        return Sharing(window.ended_at + _REST_SECONDS, window.others_on(frozenset(window.idle)))
+    if lost * before.seconds <= _TOLERATED * wanted * (before.seconds + paused_seconds):
+        return Sharing()
+    return Yielding(state.paused | crowding, before, cpus)
