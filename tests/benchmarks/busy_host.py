@@ -54,12 +54,24 @@ class Owner:
         yield
         self.signal(signal.SIGSTOP)
 
-    def throughput(self, seconds):
+    def cpu_seconds(self):
+        return sum(map(processes.cpu_seconds, self._pids))
+
+    def throughput(self, seconds, guests=()):
+        """Counts a second, and the CPU time of these guests as a share of the owner's."""
+
+        def totals():
+            by_guests = sum(map(processes.cpu_seconds, guests))
+            return time.perf_counter(), sum(self._counts), by_guests, self.cpu_seconds()
+
         with self.working():
             time.sleep(NOTICE_SECONDS)
-            began, before = time.perf_counter(), sum(self._counts)
+            before = totals()
             time.sleep(seconds)
-            return (sum(self._counts) - before) / (time.perf_counter() - began)
+            took, counts, by_guests, own = (
+                last - first for first, last in zip(before, totals(), strict=True)
+            )
+        return counts / took, by_guests / own
 
 
 def lend(cluster, script):
@@ -83,14 +95,15 @@ def hand_back(cluster):
 
 
 def measure(report, cluster, owner, rounds, seconds):
-    alone = [owner.throughput(seconds / 4)]
+    alone = [owner.throughput(seconds / 4)[0]]
     lend(cluster, SPINNING)
-    beside = owner.throughput(seconds)
+    beside, share = owner.throughput(seconds, processes.descendants(cluster.service("executor").pid))
     hand_back(cluster)
-    alone.append(owner.throughput(seconds / 4))
+    alone.append(owner.throughput(seconds / 4)[0])
     report.figure(
         "CPU throughput that the owner lost, in percent", 100 - 100 * beside / statistics.mean(alone), 5
     )
+    report.figure("Guests' CPU time, in percent of the owner's", 100 * share, 5)
     quiet, busy = [], []
     for _ in range(rounds):
         lend(cluster, SLEEPING)
@@ -116,8 +129,7 @@ def main():
     try:
         for containment, heading in ways.items():
             report.heading(heading)
-            env = {"SUBLET_NODE_CONTAINMENT": containment, "SUBLET_GUESTS_CPU_PRIORITY": "idle"}
-            with running(program, env=env) as cluster:
+            with running(program, env={"SUBLET_NODE_CONTAINMENT": containment}) as cluster:
                 measure(report, cluster, owner, arguments.rounds, arguments.seconds)
     finally:
         owner.signal(signal.SIGKILL)

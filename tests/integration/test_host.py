@@ -206,6 +206,16 @@ def test_a_guest_that_fills_its_checkpoint_folder_fails_no_save(big_disk, site, 
     site.end_jobs()
 
 
+def test_a_guest_cannot_fill_a_disk_during_its_grace(big_disk, site):
+    site.up(guests_writable=big_disk.path)
+    script = "trap 'sleep 0.5; exec cat /dev/zero > big' TERM; echo up; sleep 170 & wait"
+    job_id = submit(site, script, cwd=big_disk.path)
+    until(lambda: site.output(job_id))
+    site.client("alice").cancel(job_id)
+    save_until_ended(site, big_disk, job_id)
+    assert ((big_disk.path / "big").exists(), site.output(job_id)) == (True, "up\n")
+
+
 def test_guests_that_fill_a_working_folder_are_not_followed_by_more_until_there_is_room(big_disk, site):
     site.up(guests_writable=big_disk.path)
     job = save_until_ended(site, big_disk, submit(site, FILLERS["writes"], cwd=big_disk.path))
@@ -258,7 +268,8 @@ def test_the_largest_guest_goes_when_the_owner_needs_the_memory(v1_cgroup, owner
 
     def grow_until(condition):
         def grow():
-            if 1024 * MIB - int((host / "memory.usage_in_bytes").read_text()) > 80 * MIB:
+            cache = processes.counters(f"{host}/memory.stat")["total_cache"]
+            if 1024 * MIB + cache - int((host / "memory.usage_in_bytes").read_text()) > 80 * MIB:
                 os.write(trainer.stdin.fileno(), b"%d\n" % (16 * MIB))
                 assert trainer.stdout.readline()
             return condition()

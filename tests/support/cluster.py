@@ -85,12 +85,13 @@ def guest(name, *arguments):
 
 
 def clean_environment():
-    """This process's variables without Sublet's settings, with every listener on any free port, and no idle guests."""
+    """This process's variables without Sublet's settings, and with every listener on any free port."""
     prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
-    # The tests keep every core busy, so at the default priority their guests would hardly run.
-    env["SUBLET_GUESTS_CPU_PRIORITY"] = "low"
+    # Tests keep every core busy, so at the default priority their guests would hardly run. Benchmarks keep it.
+    if "PYTEST_VERSION" in env:
+        env["SUBLET_GUESTS_CPU_PRIORITY"] = "low"
     return env | {
         f"SUBLET_PORTS_{name}": "0"
         for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN", "POLICY")

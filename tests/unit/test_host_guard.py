@@ -42,6 +42,11 @@ def test_a_guest_that_costs_the_owner_nothing_runs(owner, guest, least):
     assert shares(8, owner, owner, guest)[1] >= least
 
 
+def test_a_guest_that_hardly_uses_the_cpu_is_not_paused_with_one_that_spins():
+    loads = {"quiet": GuestLoad(0.004, frozenset({0})), "spins": GuestLoad(0.4, frozenset({0}))}
+    assert cpu_sharing.step(Sharing(), Window(1, 0.2, {0: 0}, loads)).paused == {"spins"}
+
+
 def test_guests_are_not_paused_for_each_other_and_only_those_on_the_busy_cpu_are():
     first, second = frozenset({0}), frozenset({1})
     loads = {"a": GuestLoad(0.5, first), "b": GuestLoad(0.5, first), "c": GuestLoad(0.5, second)}

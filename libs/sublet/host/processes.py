@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _GONE_OR_HIDDEN = (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError)
 _PF_EXITING = 4
+_CPUCLOCK_SCHED = 2
 _libc_cache: list[Any] = []
 
 
@@ -82,8 +84,12 @@ def start_ticks(pid: int) -> int | None:
 
 
 def cpu_seconds(pid: int) -> float:
-    """The CPU time of a process and of all that it has reaped."""
-    return sum(map(int, _stat(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
+    """The CPU time of a process and of all that it has reaped. Its own comes from its clock, which is finer than /proc."""
+    try:
+        own = time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED)
+    except OSError:  # it has gone
+        return 0
+    return own + sum(map(int, _stat(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def exists(pid: int) -> bool:
@@ -200,6 +206,13 @@ class Handle:
             return isinstance(error, ProcessLookupError)
         return True
 
+    def signal_with_group(self, number: int) -> None:
+        """Signal a process that was seen just now, and the process group that it leads, if any."""
+        try:
+            os.killpg(self._pid, number)
+        except (ProcessLookupError, PermissionError):
+            self.signal(number)
+
     def wait(self, seconds: float) -> None:
         """Wait this long at most for the process to exit, where the kernel can tell."""
         if self._descriptor is not None:
@@ -207,12 +220,12 @@ class Handle:
 
 
 def kill_children(pid: int) -> None:
-    """Send SIGKILL to the direct children of a single-threaded process. It is quick, since it walks no tree."""
+    """Send SIGKILL to a single-threaded process's children, and to any group that one leads. This walks no tree."""
     handles = {child: Handle(child) for child in children_of_thread(pid, pid)}
     try:
         for child in children_of_thread(pid, pid):
             if child in handles:
-                handles[child].signal(signal.SIGKILL)
+                handles[child].signal_with_group(signal.SIGKILL)
     finally:
         for handle in handles.values():
             handle.close()

@@ -80,8 +80,8 @@ class KeeperHandle:
         self._follow_up: asyncio.TimerHandle | None = None
         self._kill_switch: int | None = None
         self._priority = CpuPriority(cgroup) if idle and "cpu" in cgroup.folders else None
-        # Whether the guest gives way to others now, and whether it is paused for them.
-        self._yields = self._paused = False
+        # Whether the guest gives way to others now, whether it is to be paused for them, and whether it is.
+        self._yields = self._to_pause = self._paused = False
         self._oom_before = oom_kills.OomCounts()
         env = {name: value for name, value in os.environ.items() if name.startswith(("LC_", "LANG", "LD_"))}
         ours, theirs = socket.socketpair()
@@ -128,7 +128,8 @@ class KeeperHandle:
         self._gate = LineSocket(ours, self._on_gate_line, self._on_gate_closed)
         self._on_contained, self._on_event, self._limits = on_contained, on_event, caps.limits
         self._executing, self._killed_at, self.guest_pid = False, None, None
-        self._in_grace, self._survivors, self._yields, self._paused = False, set(), False, False
+        self._in_grace, self._survivors = False, set()
+        self._yields = self._to_pause = self._paused = False
 
     def execute(self, plan: protocol.LaunchPlan) -> None:
         if self._gate:
@@ -137,13 +138,18 @@ class KeeperHandle:
 
     def pause(self, paused: bool) -> None:
         """Pause or continue a guest whose command has begun, unless it is being stopped."""
-        if self._is_yielding and paused != self._paused:
-            self._paused = paused
-            self.order(protocol.PAUSE if paused else protocol.CONTINUE)
+        self._to_pause = paused
+        self._give_way()
 
-    @property
-    def _is_yielding(self) -> bool:
-        return self._yields and self._gate is not None and self._gate.closed and self._killed_at is None
+    def _give_way(self) -> None:
+        """Lower a running guest's priority, and pause or continue it. Each tick makes good what failed here."""
+        if self._yields and self._gate and self._gate.closed and self._killed_at is None:
+            if self._priority:
+                self._priority.lower()
+            if self._paused != self._to_pause and self.order(
+                protocol.PAUSE if self._to_pause else protocol.CONTINUE
+            ):
+                self._paused = self._to_pause
 
     def terminate(self) -> None:
         """Send SIGTERM, and give the guest the CPU to save its work with. The keeper continues a paused one."""
@@ -175,17 +181,18 @@ class KeeperHandle:
         if self._priority:
             self._priority.hurry(capped=bool(self._limits.cpus))
 
-    def order(self, order: bytes) -> None:
+    def order(self, order: bytes) -> bool:
+        """Returns whether the order was sent."""
         if self.alive:
             with suppress(OSError):
-                self._link.sock.send(order, socket.MSG_NOSIGNAL)
+                return bool(self._link.sock.send(order, socket.MSG_NOSIGNAL))
+        return False
 
     def watch(self, now: float) -> None:
         """Resume a stopped keeper, and finish a kill that the keeper is slow to finish."""
         if self.alive:
             self._undo_stop()
-        if self._priority and self._is_yielding:
-            self._priority.lower()
+            self._give_way()
         if self.alive and self._killed_at is not None and now - self._killed_at > _HELP_AFTER_SECONDS:
             self._hurry()
             self.order(protocol.KILL)
@@ -265,8 +272,7 @@ class KeeperHandle:
 
     def _on_gate_closed(self) -> None:
         if self._executing:
-            if self._priority and self._is_yielding:
-                self._priority.lower()
+            self._give_way()
             self._emit(lease.Executed())
 
     def _blame_memory(self, memory_cap: str, exit_code: int) -> None:

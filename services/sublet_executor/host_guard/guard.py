@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from sublet.config.schema import Config
 from sublet.host.event_loop import in_thread, now
-from sublet_executor.core.lease import Cause, Stop
+from sublet_executor.core.lease import Cause, Running, Stop, Stopping
 from sublet_executor.effect_queue import EffectQueue
 from sublet_executor.host_guard import cpu, memory
 from sublet_executor.host_guard.allocations import Allocations
@@ -78,11 +78,12 @@ class HostGuard:
                 alarm.set()
 
     def tick(self) -> None:
-        """Take note of the guests that are stopping, or have gone."""
+        """Take note of the guests that have been killed, or have gone."""
         moment, kept = time.monotonic(), []
         for guest in self.guests:
             lease = self._parts.node.leases.get(guest.lease_id)
-            guest.running = guest.running and lease is not None and lease.phase_name == "running"
+            phase = lease.phase if lease else None
+            guest.running = isinstance(phase, Running) or (isinstance(phase, Stopping) and not phase.killed)
             if guest.gone_at is None and (lease is None or lease.phase_name == "returning"):
                 self._measuring.pop(guest).cancel()
                 guest.note_gone(moment)

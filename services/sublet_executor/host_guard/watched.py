@@ -45,7 +45,7 @@ class WatchedGuest:
         self.allocated_bytes = 0
         # The floor of each disk that was not watched when it first called `fallocate` there, by device.
         self.first_floors: dict[int, int] = {}
-        # False once it is being stopped.
+        # False once it has been killed. A guest can fill a disk during its grace too.
         self.running = True
         self.gone_at: float | None = None
         self._before: Written | None = None

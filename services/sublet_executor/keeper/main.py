@@ -86,6 +86,7 @@ class Keeper:
         self._main_pid: int | None = None
         self._caps = (0, 0)
         self._in_grace = False
+        self._signals_due: list[signal.Signals] = []
         self._sweep_seconds: float | None = None
         self._sweep_at = 0.0
         self._unsent: list[bytes] = []
@@ -107,6 +108,9 @@ class Keeper:
             if self._main_pid is not None:
                 with contextlib.suppress(OSError):  # /proc could not be read, and the next turn tries again
                     self._reap_and_kill()
+                    while self._signals_due:
+                        processes.signal_descendants(os.getpid(), self._signals_due[-1])
+                        self._signals_due.pop()
             else:
                 self._send_lines()
 
@@ -130,15 +134,16 @@ class Keeper:
                         self._unsent.append(protocol.OVER + b" " + cap)
                         self._kill_all(after_seconds=0)
             elif order == protocol.TERMINATE and self._main_pid is not None:
-                self._in_grace = True
+                self._in_grace, self._signals_due = True, []
                 with contextlib.suppress(OSError):  # SIGKILL follows in any case
                     processes.signal_descendants(os.getpid(), signal.SIGTERM)
                     processes.signal_descendants(os.getpid(), signal.SIGCONT)
-            elif order in (protocol.PAUSE, protocol.CONTINUE) and self._main_pid is not None:
-                # A second walk finds the processes that were forked during the first.
-                for number in [signal.SIGSTOP] * 2 if order == protocol.PAUSE else [signal.SIGCONT]:
-                    with contextlib.suppress(OSError):
-                        processes.signal_descendants(os.getpid(), number)
+            elif (
+                order == protocol.PAUSE
+            ):  # a second walk finds the processes that were forked during the first
+                self._signals_due = [signal.SIGSTOP] * 2
+            elif order == protocol.CONTINUE:
+                self._signals_due = [signal.SIGCONT]
             elif order == protocol.HARMLESS:
                 self._marker.hide()
             elif order == protocol.KILL and self._main_pid is not None:
@@ -151,7 +156,7 @@ class Keeper:
         if self._filter_due:
             self._filter_allocations()
         self._marker.show()
-        self._in_grace, self._sweep_seconds = False, None
+        self._in_grace, self._sweep_seconds, self._signals_due = False, None, []
         self._main_pid = os.fork()
         if self._main_pid == 0:
             try:
