@@ -16,7 +16,7 @@ from sublet.host import processes
 from sublet_executor.guests import resource_limits
 from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import GPUS, SETTLE_SECONDS, Report, running
-from tests.support.cluster import until
+from tests.support.cluster import NO_HTTP, until
 
 CORES = len(os.sched_getaffinity(0))
 # Each guest has a process for every core. They wait until all guests have started, and then sleep or spin.
@@ -118,7 +118,7 @@ def measure(report, cluster, owner, rounds, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=6, help="how long the owner works beside guests")
     arguments = parser.parse_args()
     program, report, owner = nats_binary.find(may_fetch=True, say=print), Report(), Owner()
@@ -129,7 +129,7 @@ def main():
     try:
         for containment, heading in ways.items():
             report.heading(heading)
-            with running(program, env={"SUBLET_NODE_CONTAINMENT": containment}) as cluster:
+            with running(program, env=NO_HTTP | {"SUBLET_NODE_CONTAINMENT": containment}) as cluster:
                 measure(report, cluster, owner, arguments.rounds, arguments.seconds)
     finally:
         owner.signal(signal.SIGKILL)

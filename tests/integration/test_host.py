@@ -158,6 +158,26 @@ def test_with_no_cgroup_a_guest_is_paused_while_the_owner_needs_its_core(owner, 
     assert not processes.exists(guest)
 
 
+def test_an_ordinary_user_can_give_a_killed_guests_session_its_weight_back(owner):
+    need(os.path.exists("/proc/self/autogroup"), "needs a kernel with autogroups")
+    as_user = AS_NOBODY if os.geteuid() == 0 else []
+    lowers = "until echo 10 > /proc/self/autogroup; do sleep 0.1; done 2> /dev/null; echo; exec sleep 170"
+    guest = owner(*as_user, "nice", "sh", "-c", lowers)
+    guest.stdout.readline()
+    restore = [
+        *as_user,
+        sys.executable,
+        "-c",
+        f"import sublet.host.processes as p; p.restore_priority({guest.pid})",
+    ]
+    until(
+        lambda: (
+            subprocess.run(restore, check=True)
+            and b"nice 0" in processes.read(f"/proc/{guest.pid}/autogroup")
+        )
+    )
+
+
 def test_a_guest_of_sublet_up_yields_too(owner, up):
     cluster = up(env={"SUBLET_GUESTS_CPU_PRIORITY": "idle"}, gpus=1)
     cluster.client.submit(SPIN_IN_A_SESSION)

@@ -234,8 +234,10 @@ def kill_children(pid: int) -> None:
 def restore_priority(pid: int) -> None:
     """Give a session's leader back its usual priority, as far as this user may. A process needs CPU time to exit."""
     try:
-        os.setpriority(os.PRIO_PGRP, pid, 0)
-        write(f"/proc/{pid}/autogroup", "0")
+        try:
+            os.setpriority(os.PRIO_PGRP, pid, 0)
+        finally:  # an ordinary user may do this much, though only ten times a second
+            write(f"/proc/{pid}/autogroup", "0")
     except OSError:
         return
 

@@ -156,6 +156,7 @@ class KeeperHandle:
         self._in_grace, self._yields = True, False
         if self._priority:
             self._priority.lift()
+        self._undo_niceness()
         self.order(protocol.TERMINATE)
 
     def send_kill(self) -> None:
@@ -170,8 +171,6 @@ class KeeperHandle:
         """Hurry a killed guest. Its death wakes the keeper, which gets an order only if processes remain."""
         if self.occupied and self.alive:
             self._hurry()
-            if self.guest_pid and not self._reaped:
-                processes.restore_priority(self.guest_pid)
             self._killed_at = time.monotonic()
             loop = asyncio.get_running_loop()
             self._follow_up = loop.call_later(_FOLLOW_UP_SECONDS, self.order, protocol.KILL)
@@ -180,6 +179,11 @@ class KeeperHandle:
         self._yields = False
         if self._priority:
             self._priority.hurry(capped=bool(self._limits.cpus))
+        self._undo_niceness()
+
+    def _undo_niceness(self) -> None:
+        if self.guest_pid and not self._reaped:
+            processes.restore_priority(self.guest_pid)
 
     def order(self, order: bytes) -> bool:
         """Returns whether the order was sent."""
