@@ -10,6 +10,7 @@ import os
 import select
 import signal
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
 _PID_LIMIT = 2**22
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _GONE_OR_HIDDEN = (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError)
 _PF_EXITING = 4
+_CPUCLOCK_SCHED = 2
 _libc_cache: list[Any] = []
 
 
@@ -54,6 +57,12 @@ def write(path: str, text: str) -> None:
         os.close(descriptor)
 
 
+def counters(path: str) -> dict[str, int]:
+    """Read the lines that give a name and a number, from a file under /proc or in a cgroup."""
+    rows = (line.split() for line in read(path).decode(errors="replace").split("\n"))
+    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
 def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
@@ -72,6 +81,15 @@ def start_ticks(pid: int) -> int | None:
     """When a living process started. Together with the PID, this identifies one process for the whole boot."""
     fields = _stat(pid)
     return int(fields[19]) if fields and fields[0] not in (b"Z", b"X") else None
+
+
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of a process and of all that it has reaped. Its own comes from its clock, which is finer than /proc."""
+    try:
+        own = time.clock_gettime(~pid << 3 | _CPUCLOCK_SCHED)
+    except OSError:  # it has gone
+        return 0
+    return own + sum(map(int, _stat(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def exists(pid: int) -> bool:
@@ -188,6 +206,13 @@ class Handle:
             return isinstance(error, ProcessLookupError)
         return True
 
+    def signal_with_group(self, number: int) -> None:
+        """Signal a process that was seen just now, and the process group that it leads, if any."""
+        try:
+            os.killpg(self._pid, number)
+        except (ProcessLookupError, PermissionError):
+            self.signal(number)
+
     def wait(self, seconds: float) -> None:
         """Wait this long at most for the process to exit, where the kernel can tell."""
         if self._descriptor is not None:
@@ -195,12 +220,12 @@ class Handle:
 
 
 def kill_children(pid: int) -> None:
-    """Send SIGKILL to the direct children of a single-threaded process. It is quick, since it walks no tree."""
+    """Send SIGKILL to a single-threaded process's children, and to any group that one leads. This walks no tree."""
     handles = {child: Handle(child) for child in children_of_thread(pid, pid)}
     try:
         for child in children_of_thread(pid, pid):
             if child in handles:
-                handles[child].signal(signal.SIGKILL)
+                handles[child].signal_with_group(signal.SIGKILL)
     finally:
         for handle in handles.values():
             handle.close()
@@ -209,8 +234,10 @@ def kill_children(pid: int) -> None:
 def restore_priority(pid: int) -> None:
     """Give a session's leader back its usual priority, as far as this user may. A process needs CPU time to exit."""
     try:
-        os.setpriority(os.PRIO_PGRP, pid, 0)
-        write(f"/proc/{pid}/autogroup", "0")
+        try:
+            os.setpriority(os.PRIO_PGRP, pid, 0)
+        finally:  # an ordinary user may do this much, though only ten times a second
+            write(f"/proc/{pid}/autogroup", "0")
     except OSError:
         return
 
@@ -252,6 +279,11 @@ def _prctl(option: int, value: int) -> None:
 def become_subreaper() -> None:
     """Adopt every orphan among this process's descendants, so that none can leave the tree."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def gain_no_privileges() -> None:
+    """Make setuid programs run as ordinary ones, in this process and all its descendants."""
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
 def stop_with_parent(number: int = signal.SIGTERM) -> None:
