@@ -88,6 +88,10 @@ class LeaseRunner:
     def holds_outcome(self) -> bool:
         return bool(self._finishing and self._finishing.waiting_for)
 
+    @property
+    def folders(self) -> Folders:
+        return self._workspace.folders if self._workspace else Folders()
+
     def act(self, effect: Effect) -> None:
         """Do the part of an effect that cannot wait. `EffectQueue` has done any `Kill` already."""
         match effect:

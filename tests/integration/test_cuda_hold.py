@@ -35,10 +35,11 @@ class Host:
     def executor(self):
         return next(it.pid for it in self.client.status().services if it.name == "executor")
 
-    def lend(self, count):
+    def lend(self, count, requeue=True):
         options = {"cwd": "/", "pin": "index", "env": {"STAND_IN_NVML": str(self.driver.root)}}
-        jobs = [self.client.submit(["sh", "-c", GUEST], **options) for _ in range(count)]
-        self.until_full(count)
+        lent = sum(it.state == "leased" for it in self.client.gpus())
+        jobs = [self.client.submit(["sh", "-c", GUEST], requeue=requeue, **options) for _ in range(count)]
+        self.until_full(lent + count)
         return jobs
 
     def until_full(self, count):
@@ -113,16 +114,17 @@ def is_waiting(process):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize("kind", ["root node", "ordinary user"])
 def test_an_unchanged_owner_finds_its_gpu_empty_100_times_of_100_and_the_neighbour_lives(host, kind, scratch):
     node = host(kind, gpus=11)
     for index in range(11):
         node.driver.set(index, release_ms=800)
-    node.lend(11)
+    node.lend(11, requeue=False)
     neighbour, found = node.client.gpus()[0].job_id, []
-    for _ in range(10):
-        node.until_full(11)
+    for number in range(10):
+        if number:
+            until(lambda: [it.state for it in node.client.gpus()].count("harvestable") == 10)
+            node.lend(10, requeue=False)
 
         # Each starts with the neighbour's GPU in its environment, and chooses another from Python.
         owners = [node.start(python(OWNER, index), CUDA_VISIBLE_DEVICES="0") for index in range(1, 11)]

@@ -21,7 +21,8 @@ import pytest
 import yaml
 
 from sublet.config import load, schema
-from sublet.host import processes, tcp_listener
+from sublet.host import paths, processes, tcp_listener
+from sublet_executor.guests import lease_cgroups
 from tests.support.cluster import AS_NOBODY, NOBODY, SUBLET, until
 from tests.support.needs import need, need_program
 
@@ -347,9 +348,11 @@ def test_the_nodes_unit_keeps_claims_and_outlasts_its_guests():
         "RuntimeDirectoryPreserve": "yes",
         "KillMode": "mixed",
         "OOMPolicy": "continue",
+        "LimitMEMLOCK": "infinity",
         "User": None,
     }
     assert {key: unit("node").get(key) for key in wanted} == wanted
+    assert f"/{lease_cgroups.guest_name(paths.FLEET_NODE_DIR, '*')};" in unit("node")["ExecStopPost"]
 
 
 @pytest.mark.cluster

@@ -101,8 +101,7 @@ class Trial:
                 inner = await sandboxed.enter_async_context(
                     node.running(replace(self._config, guests=guests))
                 )
-                await self._start_guest(inner)
-                await self._run_owner(0, {})
+                await inner.end((await self._start_guest(inner))[0])
                 self._note(Check("sandbox", "ok", "a guest used the GPU from inside it"))
                 await stack.enter_async_context(sandboxed.pop_all())
                 return inner
@@ -149,7 +148,7 @@ class Trial:
         return lease_id, said["filled_bytes"]
 
     async def _run_owner(self, size_bytes: int, variables: dict[str, str]) -> dict[str, Any]:
-        async with self._measurements.program("own", max(size_bytes, 1), variables=variables) as (
+        async with self._measurements.program("own", size_bytes, variables=variables) as (
             owner,
             said,
         ):

@@ -173,7 +173,6 @@ class Exited(Struct, frozen=True):
 
     code: int
     signal_name: str = ""
-    remark: str = ""
 
 
 class Stop(Struct, frozen=True):
@@ -378,7 +377,7 @@ def _exit_cause(lease: Lease, exited: Exited) -> Cause:
     if not lease.executed:
         return Cause("failed", "could_not_start", "its first process died before the command could run", 126)
     if exited.code < 0:
-        return Cause("failed", "exited", f"killed by {exited.signal_name}{exited.remark}", 128 - exited.code)
+        return Cause("failed", "exited", f"killed by {exited.signal_name}", 128 - exited.code)
     status: Outcome = "failed" if exited.code else "released"
     return Cause(status, "exited", f"exited with code {exited.code}", exited.code)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sublet import __version__
 from sublet.contracts import features
-from sublet.contracts.base import Now
+from sublet.contracts.base import MAX_TEXT_CHARACTERS, Now
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.leases import (
     Drain,
@@ -47,6 +47,8 @@ class NodeState:
         self.claims = NodeClaims()
         # GPUs that another Sublet on this machine may be lending, each with the reason to show.
         self.withheld: dict[str, str] = {}
+        # Why no guest may start: the host has too little disk or memory left.
+        self.shortage: str | None = None
         self.drains: tuple[Drain, ...] = ()
         self.overruled: tuple[str, ...] = ()
         self.epoch = 0
@@ -114,6 +116,7 @@ class NodeState:
             overruled=self.overruled,
             cores=self.cores,
             users=self._rules.users,
+            trouble=self.shortage,
         )
 
     def restore(self, unrecorded_lease_ids: Iterable[str], drains: tuple[Drain, ...]) -> None:
@@ -126,6 +129,9 @@ class NodeState:
 
     def withhold(self, reasons: dict[str, str]) -> None:
         self.withheld = reasons
+
+    def note_shortage(self, text: str | None) -> None:
+        self.shortage = text and text[:MAX_TEXT_CHARACTERS]
 
     # The scheduler.
 
@@ -235,6 +241,8 @@ class NodeState:
         problem = None
         if not self._rules.lending or self._closing:
             problem = "the node is not lending"
+        elif self.shortage:
+            problem = self.shortage
         elif self._rules.users is not None and grant.launch.user not in self._rules.users:
             problem = f"the node does not run jobs of {grant.launch.user}"
         elif not 0 <= now.clock - grant.node_clock <= MAX_GRANT_AGE_SECONDS:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -17,6 +16,7 @@ from sublet_executor.core.lease import Lease
 from sublet_executor.core.node import NodeState
 from sublet_executor.guests import leftovers, ranks
 from sublet_executor.guests.accounts import GuestAccounts
+from sublet_executor.guests.guest_cgroups import GuestCgroups
 from sublet_executor.guests.resource_limits import Enforcement, LeaseLimits, ResourceLimits
 from sublet_executor.keeper.runtimes import sandbox_contents
 from sublet_executor.keeper.runtimes.process import ProcessRuntime, Runtime
@@ -71,7 +71,7 @@ class LaunchPlanner:
         self._indices_safe = not (config.node.simulate and os.path.exists("/dev/nvidiactl"))
         self._default_cwd = None if accounts.gives_homes else os.getcwd()
 
-    def enforcement(self, lease: Lease, cgroup: Path | None) -> Enforcement:
+    def enforcement(self, lease: Lease, cgroup: GuestCgroups) -> Enforcement:
         grant = lease.grant
         limits = LeaseLimits(0, 0, 0)
         if lease.kind != "pulse":

@@ -15,10 +15,14 @@ VERSION = "2"
 
 # Orders. FORK is made by `encode_fork`, and carries three descriptors: the gate, and the guest's output and errors.
 FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
+PAUSE, CONTINUE = b"P", b"C"
 # What is left of the guest is killed and holds no GPU, so claims need not wait for it.
 HARMLESS = b"H"
 # The first words of the keeper's lines. EXITED is followed by the code, and OVER by the cap.
 EXITED, STALLED, OVER, GONE = b"exited", b"stalled", b"over", b"gone"
+
+# A keeper's socket for sending the listener of its `allocation_filter`.
+LISTENER_DESCRIPTOR = 3
 
 # A keeper kills its guest when it has had no order for this long.
 SILENCE_SECONDS = 5.0

@@ -19,7 +19,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sublet.contracts.base import Versioned
-from sublet.contracts.control_api import Claimant
 from sublet.contracts.leases import OwnerSignal
 from sublet.contracts.owner_api import Claim, TakeClaim
 from sublet.host import claim_reader, claim_writer, processes
@@ -129,9 +128,6 @@ class ClaimTable:
             lambda: SavedClaims(self._boot_id, tuple(self.holders.values()), tuple(sorted(self._ignored))),
             self._changed,
         )
-
-    def claimants(self) -> tuple[Claimant, ...]:
-        return tuple(Claimant(it.uid, it.pid) for it in self.holders.values() if it.uid is not None)
 
     def describe(self, claim_id: str) -> Claim:
         holder = self.holders[claim_id]

@@ -217,7 +217,8 @@ class SchedulerLink:
                 if not self._handlers.holds_outcome(outcome.lease_id):
                     self._send(outcome)
             trouble = self._trouble if time.monotonic() < self._trouble_until else None
-            self._send(replace(self._handlers.status(), trouble=trouble))
+            status = self._handlers.status()
+            self._send(replace(status, trouble=trouble or status.trouble))
             await pause(self._status_due, seconds)
 
     async def _send_events(self, bus: Bus) -> None:
