@@ -29,7 +29,7 @@ def test_an_evicted_job_finishes_on_another_gpu(shared):
 
 
 def test_an_owner_who_announces_nothing_evicts_that_gpus_guest_and_no_other(shared):
-    cluster = shared()
+    cluster = shared(cuda_hold="off")
     (evicted, (gone,)), (spared, (stays,)) = cluster.start_guest("plain"), cluster.start_guest("plain")
     owner = cluster.spawn(*guest("plain", *evicted.attempts[0].gpus))
     ended = cluster.until_ended(evicted.id)

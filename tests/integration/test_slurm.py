@@ -213,7 +213,7 @@ def test_by_option_an_idle_allocation_is_lent_until_its_job_uses_it(up, slurm_fo
     assert not alive(before)
     guest, _ = cluster.start_guest("plain")
     print(file=job.stdin, flush=True)
-    assert cluster.until_ended(guest.id).owner_signal == "process"
+    assert cluster.until_ended(guest.id).owner_signal == "cuda_init"
     finish(job)
 
 
