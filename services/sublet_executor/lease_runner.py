@@ -7,14 +7,14 @@ outcome is sent. `core.lease` decides when each list is complete.
 import asyncio
 import os
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned
-from sublet.host.event_loop import now
+from sublet.host.event_loop import in_thread, now
 from sublet.telemetry.tracing import Tracer
 from sublet_executor.core import lease
 from sublet_executor.core.lease import Cause, Effect
@@ -24,6 +24,7 @@ from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.keeper_pool import KeeperHandle, KeeperPool
 from sublet_executor.guests.launch_plan import Folders, LaunchPlanner
 from sublet_executor.guests.output import Output
+from sublet_executor.keeper.runtimes.registry import RUNTIMES
 from sublet_executor.peers.owners import Owners, check_spare_descriptors
 from sublet_executor.peers.scheduler import SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
@@ -82,6 +83,9 @@ class LeaseRunner:
         self._workspace: Workspace | None = None
         self._finishing: lease.Finishing | None = None
         self._returned = False
+        self._is_sandboxed = False
+        # The sandbox's mounts. Held here, its /dev/shm is freed after the hand-back, and not by the last process to die.
+        self._mounts: int | None = None
         self._soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
 
     @property
@@ -102,12 +106,16 @@ class LeaseRunner:
                 parts.sensor.tell()  # or the sensor would take the guest for an owner
                 folders = self._workspace.folders if self._workspace else Folders()
                 running, traceparent = parts.node.leases[self._id], self._trace.traceparent
-                self.keeper.execute(parts.planner.plan(running, first_node, self._caps, traceparent, folders))
+                plan = parts.planner.plan(running, first_node, self._caps, traceparent, folders)
+                self._is_sandboxed = RUNTIMES[plan["runtime"]].is_sandbox
+                self.keeper.execute(plan)
             case lease.Terminate() if self.keeper:
                 self.keeper.terminate()
             case LeaseReturned() if self.keeper:
                 self._parts.keepers.give_back(self.keeper)
                 self.keeper = None
+                if self._mounts is not None:
+                    in_thread(partial(os.close, self._mounts))
 
     def report(self, effect: Effect, at: float) -> None:
         """Do the part of an effect that waits until owners have their GPUs. `at` is when it was decided."""
@@ -133,6 +141,9 @@ class LeaseRunner:
     def _on_event(self, event: lease.Event) -> None:
         if isinstance(event, lease.Executed):
             self._parts.scheduler.guest_started()
+            if self._is_sandboxed and self.keeper:
+                with suppress(OSError):
+                    self._mounts = os.open(f"/proc/{self.keeper.guest_pid}/ns/mnt", os.O_RDONLY)
         elif isinstance(event, lease.Stop) and event.cause.reason == "refused":
             self._parts.scheduler.start_failed(event.cause.detail)
         self._apply(self._parts.node.step(self._id, event, now()))

@@ -112,7 +112,11 @@ class Executor:
         only_named, on_needless = harvest.cuda_hold == "named", self.scheduler.announce_needless
         self._hold_claims = HoldClaims(only_named, node, self.owners, on_needless)
         self.cuda_hold = CudaHold(
-            config, context.personal, self._hold_claims, self.keepers.helpers, self.sensor.show_coverage
+            config,
+            context.holds_all_users or not context.personal,
+            self._hold_claims,
+            self.keepers.helpers,
+            self.sensor.show_coverage,
         )
         announce = self.scheduler.announce_sample
         self._control = ControlSocket(

@@ -256,7 +256,29 @@ def test_guests_monitors_and_programs_with_no_gpu_pass_and_evict_nobody(host, sc
     assert "the CUDA hold covers the programs of root." in node.cluster.sublet("gpus").stdout
     assert [it["status"] for it in node.cluster.json("doctor") if it["name"] == "CUDA hold"] == ["ok"]
     owner.kill()
-    until(lambda: "STARTED CUDA, USED NO GPU" in node.cluster.sublet("report").stdout)
+    until(lambda: "STARTED CUDA, SEEN ON NO GPU" in node.cluster.sublet("report").stdout)
+
+
+def test_a_launcher_that_starts_cuda_and_then_executes_a_trainer_for_another_gpu_is_held_twice(host):
+    node = host("root")
+    node.lend(2)
+    launcher = (
+        "import ctypes, os, sys; ctypes.CDLL('libcuda.so.1').cuInit(0); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    owner = node.start(python(launcher, *python(OWNER, 1)), CUDA_VISIBLE_DEVICES="0")
+    assert says(owner) == (NO_DEVICE, EMPTY_MIB)
+
+
+def test_without_root_a_backup_evicts_nobody_and_an_owner_is_held_even_if_no_new_file_can_be_made(
+    host, scratch
+):
+    node = host("ordinary user", gpus=1)
+    (job,) = node.lend(1)
+    (link,) = scratch.glob("home/.nv/*/*")
+    assert (link.read_text(), node.cluster.client.claims(), node.signals(job)) == ("", [], [[]])
+    link.readlink().parent.chmod(0o555)
+    assert says(node.start(python(OWNER, 0))) == (NO_DEVICE, EMPTY_MIB)
+    until(lambda: "Permission denied" in (node.client.gpus()[0].cuda_hold.problem or ""))
 
 
 def test_with_named_only_programs_that_name_their_gpus_are_held(host):

@@ -145,7 +145,7 @@ def test_a_guest_of_a_service_yields_to_a_login_but_not_while_it_stops(v1_cgroup
 
 def test_with_no_cgroup_a_guest_is_paused_while_the_owner_needs_its_core(owner, idle_site):
     need_root()
-    site = idle_site.up(**AS_THIS_USER)
+    site = idle_site.up(guests_sandbox=True, guests_cpus_per_gpu=0, **AS_THIS_USER)
     job_id = submit(site, SPIN_IN_A_SESSION)
     guest = spinning_guest(site.roles["n1"], site.folder / "n1/node")
     trainer = owner(*SPIN)
@@ -267,6 +267,22 @@ def test_each_lease_has_a_quota_that_counts_deleted_and_empty_files(disk, site):
     assert (
         site.run("alice", f"cd $SUBLET_CHECKPOINT_DIR; {scripts[0]}; sleep 2", gpus=2)[0].state == "succeeded"
     )
+
+
+@pytest.mark.parametrize("node", [{}, AS_THIS_USER], ids=["as root", "as an ordinary user"])
+def test_a_sandboxed_guest_is_charged_for_its_home_and_tmp_but_not_for_what_the_owner_writes(
+    disk, site, node
+):
+    need_program("bwrap", "bubblewrap")
+    site.up(state=disk.path / "n1", gpus=8, guests_sandbox=True, **node)
+    quiet = submit(site, "echo up; exec sleep 170")
+    for job_id in [submit(site, f"head -c 6M /dev/zero > {it}/a; sleep 170") for it in ("$HOME", "/tmp")]:
+        assert "passed its disk quota" in site.client().wait(job_id, 40).reason
+    until(lambda: site.output(quiet) and not list(disk.path.glob("n1/**/*.tmp/*/a")))
+    with open(disk.path / "dataset", "wb") as file:
+        os.posix_fallocate(file.fileno(), 0, free_bytes(disk) - 4 * MIB)
+    assert (site.run("alice", "sleep 2")[0].state, site.client().job(quiet).state) == ("succeeded", "running")
+    site.end_jobs()
 
 
 def holding(mib):

@@ -24,11 +24,17 @@ def selftest(scratch):
     need_program("bwrap", "bubblewrap")
     for name in ("tmp", "home"):
         (scratch / name).mkdir()
-    env = os.environ | {"TMPDIR": str(scratch / "tmp"), "HOME": str(scratch / "home"), "XDG_RUNTIME_DIR": ""}
+    env = os.environ | {
+        "TMPDIR": str(scratch / "tmp"),
+        "HOME": str(scratch / "home"),
+        "XDG_RUNTIME_DIR": str(scratch / "tmp"),
+    }
     started = []
 
-    def start(*flags, **variables):
-        started.append(subprocess.Popen([SUBLET, "selftest", *flags], env=env | variables, cwd=scratch))
+    def start(*flags, prefix=(), **variables):
+        started.append(
+            subprocess.Popen([*prefix, SUBLET, "selftest", *flags], env=env | variables, cwd=scratch)
+        )
         return lambda: (started[-1].wait(), json.loads((scratch / "sublet-selftest.json").read_text()))
 
     yield start
@@ -72,11 +78,17 @@ def test_a_real_owner_kills_all_of_it_and_ends_the_test(selftest, scratch, owner
     assert (done.returncode, trial, code, report["verdict"]) == (0, [], 75, "interrupted")
 
 
-def test_it_passes_through_the_drivers_api_on_an_idle_gpu_beside_a_busy_one(selftest, driver):
+def test_it_passes_through_the_drivers_api_on_an_idle_gpu_beside_a_busy_one(selftest, driver, scratch):
+    etc = cuda.OwnEtc(scratch / "etc")
     nvml = driver(2)
     nvml.set(1, release_ms=200)
     with nvml.list_process(0, os.getpid(), 1000):
-        code, report = selftest(**nvml.env | {"SUBLET_HARVEST_CUDA_HOLD": "all"})()
+        code, report = selftest(prefix=etc.prefix, **nvml.env | {"SUBLET_HARVEST_CUDA_HOLD": "all"})()
+    etc.close()
+    assert (report["checks"][1]["detail"][:32], list(etc.changes.glob("nvidia/*/*"))) == (
+        "covers the programs of all users",
+        [],
+    )
     assert (code, report["verdict"], report["simulated"]) == (0, "passed", False)
     measured = report["measurements"]
     assert (measured["without_hold"]["out_of_memory"], measured["monitor_opens_hold_file"]["pynvml"]) == (

@@ -33,7 +33,13 @@ class Released:
         path = [self.source / "libs", self.source / "services", sysconfig.get_path("purelib")]
         (packages,) = folder.glob("venv/lib/*/site-packages")
         (packages / "released.pth").write_text("".join(f"{it}\n" for it in path))
-        Path(self.program).write_text(f"#!{self.python}\nfrom sublet_cli.main import main\nmain()\n")
+        # The tests give every node a setting that the release would refuse as unknown.
+        lines = [
+            "import os",
+            "os.environ.pop('SUBLET_GUESTS_CPU_PRIORITY', None)",
+            "from sublet_cli.main import main",
+        ]
+        Path(self.program).write_text("\n".join([f"#!{self.python}", *lines, "main()\n"]))
         Path(self.program).chmod(0o755)
 
     def run_python(self, program, *arguments, **options):

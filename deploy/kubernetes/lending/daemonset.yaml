@@ -20,8 +20,8 @@ spec:
             seccompProfile: {type: Unconfined}
             appArmorProfile: {type: Unconfined}
             capabilities:
-              # To start and kill guests under their account, to make and clear their folders, and for ulimit.
-              add: [SETUID, SETGID, KILL, CHOWN, DAC_OVERRIDE, FOWNER, SYS_RESOURCE]
+              # To start and kill guests under their account, to make and clear their folders, to see what they write, and for ulimit.
+              add: [SETUID, SETGID, KILL, CHOWN, DAC_OVERRIDE, FOWNER, SYS_PTRACE, SYS_RESOURCE]
           volumeMounts:
             # Of all the nodes' credentials, the container gets its own.
             - {name: credentials, mountPath: /etc/sublet/credentials.json, subPathExpr: $(NODE_NAME), readOnly: true}

@@ -46,6 +46,8 @@ class StartupMessage(Struct, frozen=True, kw_only=True):
     supervisor_id: str
     # Under `sublet up`, where the node's user is also the only submitter.
     personal: bool = False
+    # A personal node's CUDA hold covers only its own user, unless this is set and it runs as root.
+    holds_all_users: bool = False
     # Files that a guest must not read.
     secret_files: tuple[str, ...] = ()
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import mean, median, pstdev
 from typing import Any
@@ -92,10 +93,9 @@ class Measurements:
             for name, command in commands.items():
                 if shutil.which(command[0]) and not self._gpu.simulated:
                     with suppress(subprocess.TimeoutExpired):
-                        await asyncio.to_thread(
-                            subprocess.run, command, capture_output=True, timeout=_MONITOR_SECONDS
-                        )
-                    opens[name] = bool(watcher.read(timeout=0))
+                        run = partial(subprocess.run, command, capture_output=True, timeout=_MONITOR_SECONDS)
+                        worked = (await asyncio.to_thread(run)).returncode == 0
+                        opens[name] = bool(watcher.read(timeout=0)) or (False if worked else None)
         self._results["monitor_opens_hold_file"] = opens
 
     async def products(self) -> None:

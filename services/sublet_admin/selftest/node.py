@@ -59,8 +59,14 @@ class ScratchNode:
 
 
 @asynccontextmanager
-async def running(config: Config) -> AsyncIterator[ScratchNode]:
-    startup = StartupMessage(config=config, credentials=None, supervisor_id="selftest", personal=True)
+async def running(config: Config, holds_all_users: bool = False) -> AsyncIterator[ScratchNode]:
+    startup = StartupMessage(
+        config=config,
+        credentials=None,
+        supervisor_id="selftest",
+        personal=True,
+        holds_all_users=holds_all_users,
+    )
     logs = Path(config.node.directory).parent
     services = [SubletService(name, startup, logs / f"{name}.log", 0) for name in ("sensor", "executor")]
     try:

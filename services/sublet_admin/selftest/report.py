@@ -10,7 +10,9 @@ from sublet.contracts.cli_output import Check
 
 class Findings(Struct):
     checks: list[Check] = []
-    # Each name ends with its unit. docs/selftest.md lists them.
+    # Once this is set, only measurements are left, and they cannot fail the machine.
+    all_checked: bool = False
+    # docs/selftest.md lists them.
     measurements: dict[str, object] = {}
 
 

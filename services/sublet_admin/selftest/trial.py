@@ -8,8 +8,10 @@ import asyncio
 import json
 import os
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -29,22 +31,28 @@ from sublet.units import format_duration, format_size
 from sublet_admin.selftest import node, programs
 from sublet_admin.selftest.measurements import Measurements
 from sublet_admin.selftest.report import Findings
+from sublet_sensor.drivers.interface import Unreadable
 
 PLAN_FILE, FINDINGS_FILE = "plan.json", "findings.json"
 _ROUNDS = 20
 _ROUNDS_WITHOUT_HOLD = 3
 _STEP_SECONDS = 45
+# A measurement is begun only if this much time is left.
+_MEASUREMENT_SECONDS = 20
 _REPORT_IT = "do not lend on this machine, and report this with the JSON file"
 
 
 class Plan(Struct, frozen=True):
     config: Config
     gpu: Gpu
+    # By the monotonic clock.
+    deadline: float
 
 
 class Trial:
     def __init__(self, folder: Path, plan: Plan, findings: Findings, save: Callable[[], None]) -> None:
         self._gpu, self._findings, self._save = plan.gpu, findings, save
+        self._deadline = plan.deadline
         outer, inner = Path(plan.config.node.directory), folder / "inner"
         (inner / "node").mkdir(parents=True)
         if plan.gpu.simulated:
@@ -71,15 +79,24 @@ class Trial:
             self._check_hold(self._gpu.cuda_hold or HoldCoverage())
             results = [await self._round(inner, number, {}) for number in range(_ROUNDS)]
             self._check_owner(results)
-            unheld = [
-                await self._round(inner, _ROUNDS + it, self._unheld) for it in range(_ROUNDS_WITHOUT_HOLD)
-            ]
-            failures = sum(not it["allocated"] for it in unheld)
-            self._findings.measurements["without_hold"] = {"owners": len(unheld), "out_of_memory": failures}
+            await self._measure("without the hold", partial(self._rounds_without_hold, inner))
         for step in self._measurements.steps():
-            print(f"measuring {step.__name__.replace('_', ' ')}", flush=True)
+            await self._measure(step.__name__.replace("_", " "), step)
+
+    async def _measure(self, name: str, step: Callable[[], Awaitable[None]]) -> None:
+        print(f"measuring {name}", flush=True)
+        try:
+            if self._deadline - time.monotonic() < _MEASUREMENT_SECONDS:
+                raise SubletError("there was no time left")
             await step()
-            self._save()
+        except (SubletError, Unreadable) as error:
+            self._note(Check("measurement", "warn", f"{name}: {error}"))
+        self._save()
+
+    async def _rounds_without_hold(self, inner: node.ScratchNode) -> None:
+        results = [await self._round(inner, _ROUNDS + it, self._unheld) for it in range(_ROUNDS_WITHOUT_HOLD)]
+        failures = sum(not it["allocated"] for it in results)
+        self._findings.measurements["without_hold"] = {"owners": len(results), "out_of_memory": failures}
 
     def _note(self, check: Check) -> None:
         self._findings.checks.append(check)
@@ -167,7 +184,9 @@ class Trial:
         return result | {"size_bytes": size_bytes}
 
     def _check_hold(self, coverage: HoldCoverage) -> None:
-        self._findings.measurements["cuinit_opens_hold_file"] = coverage.covers is not None
+        self._findings.measurements["cuinit_opens_hold_file"] = (
+            True if coverage.covers else False if "does not open" in (coverage.problem or "") else None
+        )
         if coverage.covers:
             self._note(Check("CUDA hold", "ok", f"covers {coverage.covers}"))
         else:
@@ -203,7 +222,7 @@ class Trial:
             f"{good} of {len(results)} got {format_size(size_bytes)} at once; "
             f"starting CUDA took {format_duration(median(waits))}, and {format_duration(max(waits))} at most"
         )
-        passed = good == len(results)
+        passed, self._findings.all_checked = good == len(results), True
         self._note(
             Check("unchanged owners", "ok" if passed else "fail", detail, None if passed else _REPORT_IT)
         )

@@ -34,7 +34,7 @@ def parts(report: Report) -> list[Table | str]:
     sections += _handbacks(report) if report.handbacks else ["No owner had to take a GPU back from a guest."]
     if report.needless:
         rows = ([it.program, it.node, it.times, it.guests_evicted] for it in report.needless)
-        sections.append(table(["STARTED CUDA, USED NO GPU", "NODE", "TIMES", "GUESTS EVICTED"], rows))
+        sections.append(table(["STARTED CUDA, SEEN ON NO GPU", "NODE", "TIMES", "GUESTS EVICTED"], rows))
     spaced: list[Table | str] = [part for section in sections for part in ("", section)][1:]
     if priced or report.notes:
         spaced.append("")

@@ -59,8 +59,10 @@ class NodeClaims:
         """Lend GPUs for a pause, setting aside these processes' claims. Returns the GPUs that are newly offered."""
         uuids -= self.offered.keys()
         own = [claim for claim in self.by_id.values() if claim.pid in pids]
+        # The CUDA hold only guesses which GPUs a program means, so its claim does not show that they are the caller's.
+        stated = {uuid for claim in own if claim.signal == "claim" for uuid in claim.uuids}
         for uuid in uuids:
-            self.offered[uuid] = Offered(uid, clock, any(uuid in claim.uuids for claim in own))
+            self.offered[uuid] = Offered(uid, clock, uuid in stated)
         for claim in own:
             claim.lent |= uuids
         return uuids

@@ -28,6 +28,8 @@ class HoldFile(ABC):
     descriptor: int
 
     def __init__(self, path: str) -> None:
+        # Set when no new file could be put in place. Those who wait already can still be held.
+        self.failure: OSError | None = None
         self._path = path
         self._identity: os.stat_result | None = None
         self._numbers = itertools.count(1)
@@ -137,9 +139,12 @@ class LeasedFile(HoldFile):
 
     def new_openers(self) -> Iterator[tuple[int, int]]:
         os.read(self.descriptor, 4096)
-        if fcntl.fcntl(broken := self._unbroken[-1], fcntl.F_GETLEASE) == fcntl.F_WRLCK:
+        if self.failure or fcntl.fcntl(broken := self._unbroken[-1], fcntl.F_GETLEASE) == fcntl.F_WRLCK:
             return
-        self._replace()
+        try:
+            self._replace()
+        except OSError as error:
+            self.failure = error
         found = [(next(self._numbers), pid) for pid in _waiting_for(os.fstat(broken).st_ino)]
         self._unbroken.remove(broken)
         self._waiting.update((number, broken) for number, _ in found)

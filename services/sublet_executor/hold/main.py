@@ -62,7 +62,7 @@ class HoldProcess:
 
     def run(self, postpone_death: Callable[[], None]) -> None:
         checked_at = time.monotonic()
-        while self._held or not self._orphaned:
+        while self._held or not (self._orphaned or self._file.failure):
             postpone_death()
             watched = [self._file.descriptor] if self._orphaned else [self._file.descriptor, _EXECUTOR]
             ready = select.select(watched, [], [], _POLL_GUESTS_SECONDS if self._held else _TURN_SECONDS)[0]
@@ -74,9 +74,11 @@ class HoldProcess:
                     postpone_death()
                     self._hold(number, pid)
             self._let_go_without_answer()
-            if time.monotonic() - checked_at > _TURN_SECONDS and not self._orphaned:
+            if time.monotonic() - checked_at > _TURN_SECONDS and not (self._orphaned or self._file.failure):
                 self._file.keep_in_place()
                 checked_at = time.monotonic()
+        if self._file.failure:
+            raise self._file.failure
 
     def _hold(self, number: int, pid: int) -> None:
         if not self._held:

@@ -51,14 +51,16 @@ def describe(pid: int) -> dict[str, object]:
     # Slurm keeps a job from other GPUs by a cgroup, which does not show in /dev.
     minors = [it[6:] for it in names if it.startswith("nvidia") and len(it) < 10 and slurm_job is None]
     uids = processes.read(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()
+    uid = int(uids[0]) if uids else None
     return {
         "pid": pid,
         "start_ticks": processes.start_ticks(pid),
-        "uid": int(uids[0]) if uids else None,
+        "uid": uid,
         "ancestors": processes.ancestors(pid),
         "program": os.fsencode(processes.program(pid)).decode(errors="replace"),
         "is_sensor": b"\0-m\0sublet_sensor" in processes.read(f"/proc/{pid}/cmdline", one_record=True),
-        "has_cuda": b"libcuda.so" in maps or not maps,
+        # If that is hidden, a user whom this node covers gets the benefit of the doubt.
+        "has_cuda": b"libcuda.so" in maps if maps else uid == os.getuid() or os.getuid() == 0,
         "has_nvml": b"libnvidia-ml.so" in maps,
         "view": {
             "cuda_visible_devices": visible,

@@ -61,19 +61,18 @@ def measure(guest: WatchedGuest) -> DiskUse:
     disks: dict[int, tuple[str, int]] = {}
     held: Counter[int] = Counter()
     counted: set[tuple[int, int]] = set()
-    with acting_as(guest.account):
-        for folder in guest.own_folders:
-            with suppress(OSError):
-                device, disk = os.lstat(folder).st_dev, os.statvfs(folder)
-                size = disk.f_blocks * disk.f_frsize
-                disks.setdefault(device, (folder, size))
-                # A disk also runs out of inodes, so even an empty file takes its share.
-                least = min(size // disk.f_files, _MOST_BYTES_FOR_AN_INODE) if disk.f_files else 0
-                for files in (_below(folder, device), (it for it in deleted if it.st_dev == device)):
-                    for it in files:
-                        if (device, it.st_ino) not in counted:
-                            held[device] += max(it.st_blocks * _BLOCK_BYTES, least)
-                        if it.st_nlink != 1:
-                            counted.add((device, it.st_ino))
+    for folder, account in guest.own_folders.items():
+        with acting_as(account), suppress(OSError):
+            device, disk = os.lstat(folder).st_dev, os.statvfs(folder)
+            size = disk.f_blocks * disk.f_frsize
+            disks.setdefault(device, (folder, size))
+            # A disk also runs out of inodes, so even an empty file takes its share.
+            least = min(size // disk.f_files, _MOST_BYTES_FOR_AN_INODE) if disk.f_files else 0
+            for files in (_below(folder, device), (it for it in deleted if it.st_dev == device)):
+                for it in files:
+                    if (device, it.st_ino) not in counted:
+                        held[device] += max(it.st_blocks * _BLOCK_BYTES, least)
+                    if it.st_nlink != 1:
+                        counted.add((device, it.st_ino))
     own = [FolderUse(folder, held[device], size) for device, (folder, size) in disks.items()]
     return DiskUse(own, frozenset(writes_in))

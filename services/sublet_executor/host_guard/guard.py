@@ -63,8 +63,10 @@ class HostGuard:
         if lease.kind == "pulse" or not runner.keeper:
             return
         launch, folders = lease.grant.launch, runner.folders
-        own = [folder for folder in (folders.checkpoint, folders.temporary) if folder]
         account = self._parts.accounts.account_of(launch.user)
+        # The checkpoint folder may be on NFS, where root is nobody. The temporary folder is the node's own.
+        owners = ((folders.checkpoint, account), (folders.temporary, None))
+        own = {folder: owner for folder, owner in owners if folder}
         self.tick()
         guest = WatchedGuest(lease_id, runner.keeper.pid, len(lease.grant.gpus), account, own)
         guest.other_folders = frozenset(filter(None, (launch.cwd, "/tmp")))

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
@@ -33,9 +33,15 @@ class WatchedGuest:
     """One lease's guest. Each attribute is replaced whole, and by one thread, so that any other can read it."""
 
     def __init__(
-        self, lease_id: str, keeper_pid: int, gpus: int, account: Account | None, own_folders: Sequence[str]
+        self,
+        lease_id: str,
+        keeper_pid: int,
+        gpus: int,
+        account: Account | None,
+        own_folders: Mapping[str, Account | None],
     ) -> None:
         self.lease_id, self.keeper_pid, self.gpus, self.account = lease_id, keeper_pid, gpus, account
+        # Each with the account that may list it. None is the node's own.
         self.own_folders = own_folders
         # Further folders in which it may be writing.
         self.other_folders: frozenset[str] = frozenset()
@@ -48,6 +54,8 @@ class WatchedGuest:
         # False once it has been killed. A guest can fill a disk during its grace too.
         self.running = True
         self.gone_at: float | None = None
+        self._seconds_by_pid: dict[int, float] = {}
+        self._cpus: frozenset[int] = frozenset()
         self._before: Written | None = None
         self._in_all: Written | None = None
         with suppress(OSError):
@@ -75,17 +83,30 @@ class WatchedGuest:
 
     def memory_bytes(self) -> int:
         """Its resident memory, without the page cache. A page that its processes share counts for each."""
-        each = (processes.counters(f"/proc/{pid}/status") for pid in self.pids())
-        return 1024 * sum(it.get("RssAnon", 0) + it.get("RssShmem", 0) for it in each)
+        pids = self.pids()
+        each = [processes.counters(f"/proc/{pid}/status") for pid in pids]
+        private, shared = (1024 * sum(it.get(kind, 0) for it in each) for kind in ("RssAnon", "RssShmem"))
+        with suppress(
+            OSError, IndexError
+        ):  # files in a sandbox's own /dev/shm count even if nothing maps them
+            if not os.path.samefile(shm := f"/proc/{pids[0]}/root/dev/shm", "/dev/shm"):
+                found = os.statvfs(shm)
+                shared = max(shared, (found.f_blocks - found.f_bfree) * found.f_frsize)
+        return private + shared
 
     def cpu_use(self) -> tuple[float, frozenset[int]]:
-        """The CPU time of all its keeper's guests so far, and the CPUs that it may run on."""
-        seconds, cpus = processes.cpu_seconds(self.keeper_pid), set()
-        for pid in self.pids():
-            seconds += processes.cpu_seconds(pid)
-            with suppress(ProcessLookupError):
-                cpus |= os.sched_getaffinity(pid)
-        return seconds, frozenset(cpus)
+        """The CPU time of all its keeper's guests so far, and the CPUs on which its working processes may run."""
+        keepers_seconds, cpus = processes.cpu_seconds(self.keeper_pid), set()
+        before, self._seconds_by_pid = (
+            self._seconds_by_pid,
+            {pid: processes.cpu_seconds(pid) for pid in self.pids()},
+        )
+        for pid, seconds in self._seconds_by_pid.items():
+            if seconds != before.get(pid):  # a wrapper that only waits may be free to run anywhere
+                with suppress(ProcessLookupError):
+                    cpus |= os.sched_getaffinity(pid)
+        self._cpus = frozenset(cpus) or self._cpus
+        return keepers_seconds + sum(self._seconds_by_pid.values()), self._cpus
 
 
 class Guard(Protocol):

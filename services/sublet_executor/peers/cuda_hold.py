@@ -50,7 +50,7 @@ class CudaHold:
     def __init__(
         self,
         config: Config,
-        personal: bool,
+        for_all_users: bool,
         claims: HoldClaims,
         helpers: set[int],
         on_coverage: Callable[[HoldCoverage], None],
@@ -59,7 +59,7 @@ class CudaHold:
         self._claims = claims
         self._helpers = helpers
         self._on_coverage = on_coverage
-        self._for_all_users = os.geteuid() == 0 and not personal
+        self._for_all_users = os.geteuid() == 0 and for_all_users
         self._link = None if config.node.simulate else Link(config.node.directory, self._for_all_users)
         self._linked = False
         self._path = self._link.target if self._link else os.path.join(config.node.directory, paths.HOLD_FILE)

@@ -1,9 +1,10 @@
 """The claims that the CUDA hold makes for owners' programs."""
 
 import os
+from binascii import crc32
 from collections.abc import Callable
 
-from sublet.contracts.base import MAX_TEXT_CHARACTERS
+from sublet.contracts.base import MAX_TEXT_CHARACTERS, encode
 from sublet.contracts.gpus import NeedlessEviction
 from sublet.contracts.owner_api import ClaimWaiting, OwnerReply, TakeClaim
 from sublet.host.event_loop import now
@@ -21,6 +22,11 @@ class _HeldOpener:
 
     def tell(self, reply: OwnerReply) -> None:
         self._send(b"" if isinstance(reply, ClaimWaiting) else b"%d" % self._number)
+
+
+def _claim_id(opener: Opener) -> str:
+    """A process that executes another program starts CUDA again, and may then mean other GPUs."""
+    return f"cuda{crc32(encode(opener.view)):x}p{opener.pid}t{opener.start_ticks}"
 
 
 class HoldClaims:
@@ -49,7 +55,7 @@ class HoldClaims:
         ):
             send(b"%d" % opener.number)
             return
-        claim_id, program = f"cuda{opener.pid}t{opener.start_ticks}", opener.program[:64] or "a program"
+        claim_id, program = _claim_id(opener), opener.program[:64] or "a program"
         request = TakeClaim(id=claim_id, pid=opener.pid, view=opener.view, start_ticks=opener.start_ticks)
         self._owners.take(
             ClaimHolder(request, uid, opener.pid, now().wall, program=program),

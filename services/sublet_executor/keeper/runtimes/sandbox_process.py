@@ -95,6 +95,8 @@ class Sandbox:
             processes.stop_with_parent(signal.SIGKILL)
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
             return
+        # Or a node that is not root could neither count the guest's writes, nor give its session its priority back.
+        processes.libc().prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
         run_ranks.close_gate(keep=self._lifeline)
         run_ranks.end_like(os.waitpid(child, 0)[1])
 
