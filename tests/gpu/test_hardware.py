@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import subprocess
 import sys
 
 import pytest
 
-from tests.support.cluster import alive, until
+from tests.support.cluster import SUBLET, alive, until
+from tests.support.cuda import OwnEtc
 
 pytestmark = [
     pytest.mark.gpu,
@@ -26,12 +28,22 @@ while True:
 
 
 @pytest.fixture
-def cluster(up):
-    cluster = up(gpus=0, window="2s", lend_in_pid_namespace=True)
+def cluster(up, tmp_path):
+    cluster = up(gpus=0, window="2s", lend_in_pid_namespace=True, env={"HOME": str(tmp_path)})
     until(
         lambda: any(gpu.state == "harvestable" for gpu in cluster.client.gpus()), "an idle GPU", seconds=300
     )
     return cluster
+
+
+def test_the_machine_passes_its_self_test(tmp_path):
+    """It runs with an /etc of its own, since as root it puts a link there."""
+    etc = OwnEtc(tmp_path / "etc") if os.geteuid() == 0 else None
+    env = os.environ | {"HOME": str(tmp_path), "SUBLET_HARVEST_LEND_IN_PID_NAMESPACE": "true"}
+    done = subprocess.run([*(etc.prefix if etc else ()), SUBLET, "selftest", "--json"], env=env, cwd=tmp_path)
+    if etc:
+        etc.close()
+    assert done.returncode == 0
 
 
 def test_a_gpu_passes_its_pulse_before_it_is_lent(cluster):
@@ -43,7 +55,7 @@ def test_a_gpu_passes_its_pulse_before_it_is_lent(cluster):
     assert (result.outcome, len(result.runs), 0.1 < result.mean_ms < 20) == ("passed", 10, True)
 
 
-@pytest.mark.parametrize("signal", ["claim", "process"])
+@pytest.mark.parametrize("signal", ["claim", "cuda_init"])
 def test_an_owner_gets_back_a_gpu_that_is_in_mid_kernel(cluster, signal):
     job_id = cluster.client.submit([sys.executable, "-c", WORK], requeue=False)
     pid = int(until(lambda: cluster.output(job_id).partition("pid ")[2], seconds=120))

@@ -68,7 +68,7 @@ class HostGuard:
         owners = ((folders.checkpoint, account), (folders.temporary, None))
         own = {folder: owner for folder, owner in owners if folder}
         self.tick()
-        guest = WatchedGuest(lease_id, runner.keeper.pid, len(lease.grant.gpus), account, own)
+        guest = WatchedGuest(lease_id, runner.keeper.pid, len(lease.grant.gpus), own)
         guest.other_folders = frozenset(filter(None, (launch.cwd, "/tmp")))
         self.guests += (guest,)
         self._disks.update()

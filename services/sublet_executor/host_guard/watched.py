@@ -37,10 +37,9 @@ class WatchedGuest:
         lease_id: str,
         keeper_pid: int,
         gpus: int,
-        account: Account | None,
         own_folders: Mapping[str, Account | None],
     ) -> None:
-        self.lease_id, self.keeper_pid, self.gpus, self.account = lease_id, keeper_pid, gpus, account
+        self.lease_id, self.keeper_pid, self.gpus = lease_id, keeper_pid, gpus
         # Each with the account that may list it. None is the node's own.
         self.own_folders = own_folders
         # Further folders in which it may be writing.
