@@ -24,7 +24,6 @@ from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.keeper_pool import KeeperHandle, KeeperPool
 from sublet_executor.guests.launch_plan import Folders, LaunchPlanner
 from sublet_executor.guests.output import Output
-from sublet_executor.keeper.runtimes.registry import RUNTIMES
 from sublet_executor.peers.owners import Owners, check_spare_descriptors
 from sublet_executor.peers.scheduler import SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
@@ -83,7 +82,6 @@ class LeaseRunner:
         self._workspace: Workspace | None = None
         self._finishing: lease.Finishing | None = None
         self._returned = False
-        self._is_sandboxed = False
         # The sandbox's mounts. Held here, its /dev/shm is freed after the hand-back, and not by the last process to die.
         self._mounts: int | None = None
         self._soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
@@ -104,11 +102,10 @@ class LeaseRunner:
             case lease.Execute(first_node=first_node) if self.keeper:
                 parts = self._parts
                 parts.sensor.tell()  # or the sensor would take the guest for an owner
-                folders = self._workspace.folders if self._workspace else Folders()
                 running, traceparent = parts.node.leases[self._id], self._trace.traceparent
-                plan = parts.planner.plan(running, first_node, self._caps, traceparent, folders)
-                self._is_sandboxed = RUNTIMES[plan["runtime"]].is_sandbox
-                self.keeper.execute(plan)
+                self.keeper.execute(
+                    parts.planner.plan(running, first_node, self._caps, traceparent, self.folders)
+                )
             case lease.Terminate() if self.keeper:
                 self.keeper.terminate()
             case LeaseReturned() if self.keeper:
@@ -141,7 +138,7 @@ class LeaseRunner:
     def _on_event(self, event: lease.Event) -> None:
         if isinstance(event, lease.Executed):
             self._parts.scheduler.guest_started()
-            if self._is_sandboxed and self.keeper:
+            if self.folders.temporary and self.keeper:  # as every sandbox has
                 with suppress(OSError):
                     self._mounts = os.open(f"/proc/{self.keeper.guest_pid}/ns/mnt", os.O_RDONLY)
         elif isinstance(event, lease.Stop) and event.cause.reason == "refused":

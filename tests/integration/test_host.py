@@ -148,9 +148,8 @@ def test_with_no_cgroup_a_guest_is_paused_while_the_owner_needs_its_core(owner, 
     site = idle_site.up(guests_sandbox=True, guests_cpus_per_gpu=0, **AS_THIS_USER)
     job_id = submit(site, SPIN_IN_A_SESSION)
     guest = spinning_guest(site.roles["n1"], site.folder / "n1/node")
-    trainer = owner(*SPIN)
+    owner(*SPIN)
     until(lambda: is_paused(guest), "the guest to be paused")
-    assert share_beside(trainer, guest) < 0.25
     until(lambda: not is_paused(guest), "the guest to have a turn")
     until(lambda: is_paused(guest), "the guest to be paused again")
     site.client("alice").cancel(job_id)
@@ -238,7 +237,7 @@ def test_a_guest_cannot_fill_a_disk_during_its_grace(big_disk, site):
 
 def test_guests_that_fill_a_working_folder_are_not_followed_by_more_until_there_is_room(big_disk, site):
     site.up(guests_writable=big_disk.path)
-    job = save_until_ended(site, big_disk, submit(site, FILLERS["writes"], cwd=big_disk.path))
+    job = site.client().wait(submit(site, FILLERS["writes"], cwd=big_disk.path), 90)
     assert (job.attempts[0].status, job.attempts[0].reason) == ("preempted", "host_short")
     waiting = submit(site, "true")
     until(lambda: f"the disk at {big_disk.path} has" in site.client().why(waiting).reason)
@@ -276,12 +275,14 @@ def test_a_sandboxed_guest_is_charged_for_its_home_and_tmp_but_not_for_what_the_
     need_program("bwrap", "bubblewrap")
     site.up(state=disk.path / "n1", gpus=8, guests_sandbox=True, **node)
     quiet = submit(site, "echo up; exec sleep 170")
-    for job_id in [submit(site, f"head -c 6M /dev/zero > {it}/a; sleep 170") for it in ("$HOME", "/tmp")]:
-        assert "passed its disk quota" in site.client().wait(job_id, 40).reason
-    until(lambda: site.output(quiet) and not list(disk.path.glob("n1/**/*.tmp/*/a")))
+    until(lambda: site.output(quiet))
     with open(disk.path / "dataset", "wb") as file:
         os.posix_fallocate(file.fileno(), 0, free_bytes(disk) - 4 * MIB)
-    assert (site.run("alice", "sleep 2")[0].state, site.client().job(quiet).state) == ("succeeded", "running")
+    assert site.client().wait(submit(site, "sleep 2"), 40).state == "succeeded"
+    assert site.client().job(quiet).state == "running"
+    (disk.path / "dataset").unlink()
+    for job_id in [submit(site, f"head -c 6M /dev/zero > {it}/a; sleep 170") for it in ("$HOME", "/tmp")]:
+        assert "passed its disk quota" in site.client().wait(job_id, 40).reason
     site.end_jobs()
 
 

@@ -110,7 +110,7 @@ def test_an_unreachable_cluster_is_an_error(shared, service, frozen, expected):
 
 
 async def test_the_sensor_keeps_the_bucket_current_and_stores_idle_and_busy_events(up):
-    cluster = up(gpus=1)
+    cluster = up(gpus=1, cuda_hold="off")
     cluster.until_all_harvestable()
     cluster.spawn(SUBLET, "occupy", "--memory", "2GiB")
     cluster.until_gpu(0, "busy")

@@ -17,9 +17,9 @@ static int trouble(const char *name) {
     return code == NOT_SUPPORTED ? OK : code;
 }
 
-static void open_profiles(void) {
+static void open_profiles(const char *above, const char *name) {
     char path[PATH];
-    snprintf(path, PATH, "%s/.nv/nvidia-application-profiles-rc.d", getenv("HOME") ?: "");
+    snprintf(path, PATH, "%s/%s/nvidia-application-profiles-rc.d", above, name);
     DIR *folder = opendir(path);
     for (struct dirent *entry; folder && (entry = readdir(folder));)
         if (entry->d_name[0] != '.') close(openat(dirfd(folder), entry->d_name, O_RDONLY));
@@ -29,7 +29,8 @@ static void open_profiles(void) {
 /* Unlike nvmlDeviceGetHandleByUUID, this touches no other GPU, which might hang. */
 int cuInit(unsigned flags) {
     char text[TEXT];
-    open_profiles();
+    open_profiles(getenv("HOME") ?: "", ".nv");
+    open_profiles("/etc", "nvidia");
     for (visible = 1; read_file(visible, "uuid", text) == OK; visible++)
         if (!strcmp(text, getenv("CUDA_VISIBLE_DEVICES"))) return trouble("cuda_init");
     return NO_DEVICE;

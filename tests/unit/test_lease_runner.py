@@ -17,6 +17,7 @@ from sublet_executor import effect_queue, lease_runner
 from sublet_executor.core import lease
 from sublet_executor.core.lease import Cause
 from sublet_executor.core.node import NodeState
+from sublet_executor.guests.launch_plan import Folders
 from sublet_executor.guests.output import Output
 from sublet_executor.peers.scheduler import Handlers, SchedulerLink
 from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
@@ -62,7 +63,7 @@ class FakeKeeper:
 
 
 class FakeWorkspace:
-    folders = "the lease's folders"
+    folders = Folders("the lease's folders")
 
     def __init__(self, note):
         self.note, self.has_commit, self.closed = note, False, False
