@@ -4,7 +4,6 @@ The owner spins on every core too. Each comparison alternates its two sides with
 """
 
 import argparse
-import mmap
 import os
 import signal
 import statistics
@@ -27,13 +26,12 @@ NOTICE_SECONDS = 0.6
 
 
 class Owner:
-    """One counting process for each core, in a session of its own. They count only inside `working`."""
+    """One spinning process for each core, in a session of its own. They run only inside `working`."""
 
     def __init__(self):
-        self._counts = memoryview(mmap.mmap(-1, 128 * CORES)).cast("Q")
-        self._pids = [self._fork(16 * number) for number in range(CORES)]
+        self._pids = [self._fork() for _ in range(CORES)]
 
-    def _fork(self, slot):
+    def _fork(self):
         if pid := os.fork():
             os.waitpid(pid, os.WUNTRACED)
             return pid
@@ -42,7 +40,6 @@ class Owner:
         os.kill(os.getpid(), signal.SIGSTOP)
         while True:
             sum(range(10_000))
-            self._counts[slot] += 1
 
     def signal(self, number):
         for pid in self._pids:
@@ -58,20 +55,21 @@ class Owner:
         return sum(map(processes.cpu_seconds, self._pids))
 
     def throughput(self, seconds, guests=()):
-        """Counts a second, and the CPU time of these guests as a share of the owner's."""
+        """The cores that it got, and the CPU time of these guests as a share of its own.
+
+        CPU time stands for throughput, since a virtual machine's speed varies by more than the target.
+        """
 
         def totals():
             by_guests = sum(map(processes.cpu_seconds, guests))
-            return time.perf_counter(), sum(self._counts), by_guests, self.cpu_seconds()
+            return time.perf_counter(), by_guests, self.cpu_seconds()
 
         with self.working():
             time.sleep(NOTICE_SECONDS)
             before = totals()
             time.sleep(seconds)
-            took, counts, by_guests, own = (
-                last - first for first, last in zip(before, totals(), strict=True)
-            )
-        return counts / took, by_guests / own
+            took, by_guests, own = (last - first for first, last in zip(before, totals(), strict=True))
+        return own / took, by_guests / own
 
 
 def lend(cluster, script):
@@ -100,9 +98,7 @@ def measure(report, cluster, owner, rounds, seconds):
     beside, share = owner.throughput(seconds, processes.descendants(cluster.service("executor").pid))
     hand_back(cluster)
     alone.append(owner.throughput(seconds / 4)[0])
-    report.figure(
-        "CPU throughput that the owner lost, in percent", 100 - 100 * beside / statistics.mean(alone), 5
-    )
+    report.figure("CPU time that the owner lost, in percent", 100 - 100 * beside / statistics.mean(alone), 5)
     report.figure("Guests' CPU time, in percent of the owner's", 100 * share, 5)
     quiet, busy = [], []
     for _ in range(rounds):
@@ -118,8 +114,8 @@ def measure(report, cluster, owner, rounds, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=6, help="how long the owner works beside guests")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=float, default=10, help="how long the owner works beside guests")
     arguments = parser.parse_args()
     program, report, owner = nats_binary.find(may_fetch=True, say=print), Report(), Owner()
     print(f"{GPUS} simulated GPUs, {CORES} cores. No figure includes a driver's time to free memory.")

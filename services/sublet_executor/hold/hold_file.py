@@ -19,6 +19,7 @@ _FANOTIFY_FLAGS = 0x4 | 0x10 | 0x1 | 0x2
 _FAN_MARK_ADD, _FAN_OPEN_PERM, _FAN_ALLOW = 1, 0x10000, 1
 _EVENT = struct.Struct("IBBHQii")
 _DISK_SECONDS = 1.0
+_NEWEST_PROCESSES = 16
 
 
 class HoldFile(ABC):
@@ -37,8 +38,8 @@ class HoldFile(ABC):
         self._waiting: dict[int, int] = {}
 
     @abstractmethod
-    def new_openers(self) -> Iterator[tuple[int, int]]:
-        """Yield a number and the PID of each process that has begun to wait."""
+    def new_openers(self, needs_all: bool) -> Iterator[tuple[int, int]]:
+        """Yield a number and the PID of each process that has begun to wait. Without `needs_all`, some may be missed."""
 
     @abstractmethod
     def let_go(self, number: int) -> None: ...
@@ -99,7 +100,7 @@ class FanotifyFile(HoldFile):
         finally:
             os.close(file)
 
-    def new_openers(self) -> Iterator[tuple[int, int]]:
+    def new_openers(self, needs_all: bool) -> Iterator[tuple[int, int]]:
         """One at a time, since each takes a descriptor."""
         with suppress(BlockingIOError):
             *_, file, pid = _EVENT.unpack(os.read(self.descriptor, _EVENT.size))
@@ -137,7 +138,7 @@ class LeasedFile(HoldFile):
         while len(self._unbroken) > 1:
             os.close(self._unbroken.pop(0))
 
-    def new_openers(self) -> Iterator[tuple[int, int]]:
+    def new_openers(self, needs_all: bool) -> Iterator[tuple[int, int]]:
         os.read(self.descriptor, 4096)
         if self.failure or fcntl.fcntl(broken := self._unbroken[-1], fcntl.F_GETLEASE) == fcntl.F_WRLCK:
             return
@@ -145,7 +146,8 @@ class LeasedFile(HoldFile):
             self._replace()
         except OSError as error:
             self.failure = error
-        found = [(next(self._numbers), pid) for pid in _waiting_for(os.fstat(broken).st_ino)]
+        pids = (not needs_all and _newest_waiters()) or _waiting_for(os.fstat(broken).st_ino)
+        found = [(next(self._numbers), pid) for pid in pids]
         self._unbroken.remove(broken)
         self._waiting.update((number, broken) for number, _ in found)
         if not found:
@@ -159,6 +161,12 @@ class LeasedFile(HoldFile):
     def close(self) -> None:
         for file in {*self._unbroken, *self._waiting.values()}:
             os.close(file)
+
+
+def _newest_waiters() -> list[int]:
+    """Those of the newest processes that wait on a lease. Reading /proc/locks is exact, but takes 10 ms or more."""
+    newest = processes.all_pids()[-_NEWEST_PROCESSES:]
+    return [pid for pid in newest if b"break_lease" in processes.read(f"/proc/{pid}/wchan", one_record=True)]
 
 
 def _waiting_for(inode: int) -> list[int]:

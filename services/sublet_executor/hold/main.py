@@ -18,8 +18,10 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from sublet.owner import markers
+from sublet.host import processes
+from sublet.owner.nodes import Nodes
 from sublet_executor.hold import hold_file, opener
 
 _DEAD_MAN_SECONDS = 2
@@ -53,7 +55,7 @@ def _start_dead_man_timer() -> Callable[[], None]:
 class HoldProcess:
     def __init__(self, file: hold_file.HoldFile, node_dir: str) -> None:
         self._file = file
-        self._node_dir = node_dir
+        self._has_guests = partial(Nodes([node_dir], whole_machine=False).have_guests, ())
         # When each opener was first held, the oldest first.
         self._held: dict[int, float] = {}
         self._heard_at = 0.0
@@ -70,9 +72,13 @@ class HoldProcess:
                 self._listen()
             if self._file.descriptor in ready:
                 self._keep_spare_descriptors()
-                for number, pid in self._file.new_openers():
+                has_guests = self._has_guests()
+                for number, pid in self._file.new_openers(has_guests):
                     postpone_death()
                     self._hold(number, pid)
+                    # With no guest to wait for, its claim can follow. The executor's own trials wait to be killed.
+                    if not has_guests and processes.parent(pid) != os.getppid():
+                        self._let_go(number)
             self._let_go_without_answer()
             if time.monotonic() - checked_at > _TURN_SECONDS and not (self._orphaned or self._file.failure):
                 self._file.keep_in_place()
@@ -105,7 +111,7 @@ class HoldProcess:
         """If the executor is dead or frozen, keepers kill their guests by themselves."""
         now = time.monotonic()
         silent = self._orphaned or now - self._heard_at > _SILENCE_SECONDS
-        all_clear = self._held and silent and not markers.guests_locked(self._node_dir)
+        all_clear = self._held and silent and not self._has_guests()
         for number, since in list(self._held.items()):
             if all_clear or now - since > _LONGEST_HOLD_SECONDS:
                 self._let_go(number)
