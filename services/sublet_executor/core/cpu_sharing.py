@@ -61,10 +61,11 @@ class Window(Struct, frozen=True):
 
 
 class Sharing(Struct, frozen=True):
-    """Every guest runs. Until `rests_until`, none is paused unless others use more than `others_cores`."""
+    """Every guest runs. Until `rests_until`, none is paused unless others or guests use more than these cores."""
 
     rests_until: float = 0
     others_cores: float = 0
+    guests_cores: float = 0
 
 
 class Yielding(Struct, frozen=True):
@@ -81,7 +82,8 @@ def step(state: Sharing | Yielding, window: Window) -> Sharing | Yielding:
     cpus = window.cpus_of(crowding)
     if isinstance(state, Sharing):
         others = window.others_on(frozenset(window.idle))
-        resting = window.ended_at < state.rests_until and others < state.others_cores + 3 * _NOISE_CORES
+        growth = max(others - state.others_cores, window.cores_of(window.guests) - state.guests_cores)
+        resting = window.ended_at < state.rests_until and growth < 3 * _NOISE_CORES
         return Yielding(crowding, window, cpus) if crowding and not resting else state
     paused, before, cpus = state.paused | crowding, state.before, state.cpus | cpus
     wanted, paused_seconds = window.others_on(cpus), window.ended_at - before.ended_at
@@ -91,7 +93,8 @@ def step(state: Sharing | Yielding, window: Window) -> Sharing | Yielding:
     if lost <= (0 if window.is_full(cpus) else max(_TOLERATED * wanted, _NOISE_CORES)):
         if paused_seconds > 1.5 * window.seconds:  # whoever needed the CPU has stopped, perhaps not for long
             return Sharing()
-        return Sharing(window.ended_at + _REST_SECONDS, window.others_on(frozenset(window.idle)))
+        others = window.others_on(frozenset(window.idle))
+        return Sharing(window.ended_at + _REST_SECONDS, others, before.cores_of(before.guests))
     if lost * before.seconds + late_seconds <= _TOLERATED * wanted * (before.seconds + paused_seconds):
         return Sharing()
     return Yielding(paused, before, cpus, late_seconds)
