@@ -5,7 +5,9 @@ import select
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +16,7 @@ from sublet_executor.guests import lease_cgroups
 from tests.support import cuda, stand_in
 from tests.support.cluster import AS_NOBODY, NOBODY, SUBLET, alive, until
 from tests.support.cuda import NO_DEVICE, OWNER, WITHOUT_MKNOD, python
-from tests.support.needs import need_cgroups, need_root
+from tests.support.needs import need, need_cgroups, need_root
 
 GUEST_MIB, EMPTY_MIB = 70_000, 3
 # Holds memory on the stand-in's GPU that it was given.
@@ -279,6 +281,20 @@ def test_without_root_a_backup_evicts_nobody_and_an_owner_is_held_even_if_no_new
     link.readlink().parent.chmod(0o555)
     assert says(node.start(python(OWNER, 0))) == (NO_DEVICE, EMPTY_MIB)
     until(lambda: "Permission denied" in (node.client.gpus()[0].cuda_hold.problem or ""))
+
+
+def test_cupy_as_the_owner_is_held(host):
+    folder = Path(sys.prefix, "cupy")
+    need(folder.exists(), f"needs CuPy: pip install --target {folder} cupy-cuda12x")
+    node = host("root")
+    jobs = node.lend(2)
+    program = (
+        "import cupy, os; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; print(int(cupy.cuda.is_available()))"
+    )
+    assert says(node.start([sys.executable, "-c", program], PYTHONPATH=str(folder))) == (0,)
+    until(lambda: ["cuda_init"] in node.signals(*jobs))
+    firsts = {(it.gpus, it.owner_signal) for job in jobs for it in node.client.job(job).attempts[:1]}
+    assert firsts == {((0,), None), ((1,), "cuda_init")}
 
 
 def test_with_named_only_programs_that_name_their_gpus_are_held(host):

@@ -150,3 +150,15 @@ def test_a_job_that_always_leaves_its_host_short_fails_in_the_end():
         assert scheduler.placed()
         states.append(scheduler.end("1", "preempted", reason, None).state)
     assert states == ["queued"] * 9 + ["failed"]
+
+
+def test_guests_that_cost_nothing_while_they_started_are_paused_again_once_they_spin():
+    both = frozenset({0, 1})
+
+    def window(at, idle, cores):
+        return Window(at, 0.2, {0: idle, 1: idle}, {"a": GuestLoad(cores, both)})
+
+    state = cpu_sharing.step(Sharing(), window(1, 0, 0.1))
+    resting = cpu_sharing.step(state, window(1.2, 0.5, 0))
+    assert (type(state), resting.rests_until) == (Yielding, 4.2)
+    assert cpu_sharing.step(resting, window(1.4, 0, 0.9)).paused == {"a"}

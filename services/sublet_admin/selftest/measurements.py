@@ -30,7 +30,7 @@ _MONITOR_SECONDS = 10
 _LISTINGS = 50
 _AFTER_KILL_SECONDS = 2.0
 _MOST_PINNED_BYTES = 4 * 2**30
-_PYNVML = "import pynvml as n; n.nvmlInit(); n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(0))"
+_PYNVML = "import pynvml as n; n.nvmlInit(); n.nvmlDeviceGetUtilizationRates(n.nvmlDeviceGetHandleByIndex(0))"
 
 _Running = tuple[asyncio.subprocess.Process, dict[str, Any]]
 
