@@ -114,7 +114,7 @@ def measure(report, cluster, owner, rounds, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--seconds", type=float, default=10, help="how long the owner works beside guests")
     arguments = parser.parse_args()
     program, report, owner = nats_binary.find(may_fetch=True, say=print), Report(), Owner()

@@ -40,6 +40,11 @@ def seconds_to_wait(margin_bytes: int) -> float:
     return min(max(margin_bytes / _FASTEST_BYTES_A_SECOND, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
 
 
+def idle_wait_seconds(is_tight: bool) -> float:
+    """The time between looks while no guest runs. A guest's start brings a look at once."""
+    return 2.0 if is_tight else 10.0
+
+
 def largest(sizes: Mapping[str, int]) -> list[str]:
     """The one lease that holds the most, if any holds enough to matter."""
     return sorted((it for it in sizes if sizes[it] >= LEAST_BYTES), key=sizes.__getitem__)[-1:]

@@ -12,7 +12,6 @@ from sublet_executor.core.lease import Cause
 from sublet_executor.host_guard.watched import Guard, WatchedGuest
 
 _LEDGER_SECONDS = 1.0
-_IDLE_SECONDS = 2.0
 _LEAST_CHANGE_BYTES = 2**18
 # The kernel counts writes to these as writes to a disk. For any other kind, every write counts.
 _COUNTED_KINDS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "nfs", "nfs4", "overlay")
@@ -36,9 +35,11 @@ class DiskWatch:
         """Watch until no guest uses the filesystem, and what guests left there is no longer a shortage."""
         alarm, matters = self._guard.new_alarm(), True
         while matters or self.is_configured or self.is_used:
-            seconds, matters = _IDLE_SECONDS, False
+            seconds, matters = floors.idle_wait_seconds(is_tight=True), False
             with suppress(OSError):  # the next turn tries again
                 margin_bytes, matters = self._look()
+                is_tight = margin_bytes < 3 * self.floor_bytes or bool(self._guard.guests)
+                seconds = floors.idle_wait_seconds(is_tight or not self.is_configured)
                 if any(it.gone_at is None for it in self._guard.guests):
                     seconds = floors.seconds_to_wait(margin_bytes)
             self.has_looked.set()

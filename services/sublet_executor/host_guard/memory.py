@@ -11,7 +11,6 @@ from sublet_executor.core import floors
 from sublet_executor.core.lease import Cause
 from sublet_executor.host_guard.watched import Guard
 
-_IDLE_SECONDS = 2.0
 # For v2 and v1: a cgroup's cap, its use, and the prefix of the figures that include its children.
 _FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
@@ -53,7 +52,7 @@ def keep_floor(guard: Guard, set_floor_bytes: int | None) -> None:
     alarm, settled_at = guard.new_alarm(), 0.0
     own_cgroups: list[Path] | None = None
     while True:
-        seconds = _IDLE_SECONDS
+        seconds = floors.idle_wait_seconds(is_tight=True)
         with suppress(OSError):  # /proc could not be read, and the next turn tries again
             own_cgroups = _own_cgroups() if own_cgroups is None else own_cgroups
             if room := _tightest(set_floor_bytes, own_cgroups):
@@ -68,6 +67,7 @@ def keep_floor(guard: Guard, set_floor_bytes: int | None) -> None:
                         detail = f"it was the largest guest, with {format_size(sizes[lease_id])}, and {_shortage(room)}"
                         guard.stop(lease_id, Cause("preempted", "host_short", detail))
                         settled_at = time.monotonic() + floors.SETTLE_SECONDS
+                seconds = floors.idle_wait_seconds(room.free_bytes < 4 * room.floor_bytes)
                 if running:
                     seconds = floors.seconds_to_wait(floors.margin(room.free_bytes, room.floor_bytes))
         if alarm.wait(seconds):
