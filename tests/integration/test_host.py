@@ -24,8 +24,10 @@ JOIN = ["sh", "-c", 'echo 0 > "$0/cgroup.procs" && exec "$@"']
 
 @pytest.fixture
 def site(fleet):
-    """A fleet whose guests have the tests' usual priority, at which they fill a disk sooner than by default."""
-    return fleet()
+    """The manual's fleet. Its guests have the tests' usual priority, at which they fill a disk sooner."""
+    need_root()
+    need_program("bwrap", "bubblewrap")
+    return fleet(guest_user="nobody")
 
 
 @pytest.fixture
