@@ -9,6 +9,7 @@ import time
 from urllib.parse import urlsplit
 
 import pytest
+import uvloop
 
 import sublet
 from sublet.auth.credentials import from_url
@@ -147,3 +148,13 @@ async def test_the_scheduler_says_each_parts_version_and_what_it_does_not_know(l
         assert versions == dict.fromkeys(["scheduler", "sensor", "executor"], sublet.__version__)
         with pytest.raises(sublet.SubletError, match="upgrade the scheduler"):
             await client.ask(scheduler_api.GetCaller(v=2))
+
+
+def test_a_connection_that_breaks_with_bytes_unsent_is_known_to_be_closed(lending):
+    async def break_off():
+        bus = await Bus.connect(from_url(lending.connect["nats_url"]), "test", seconds=10)
+        await bus.nats._send_command(b"PING\r\n")
+        bus.nats._transport._io_writer.transport.abort()
+        await asyncio.wait_for(bus.closed.wait(), 20)
+
+    uvloop.run(break_off())

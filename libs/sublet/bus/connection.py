@@ -80,9 +80,19 @@ def _tls_context(ca: str) -> ssl.SSLContext:
         raise Refused("the certificate in the credentials file is damaged; get a fresh copy") from None
 
 
+class _Client(Client):
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        """nats-py writes what it has buffered to a broken connection, and then fails to report it closed."""
+        try:
+            await super()._close(status, do_cbs)
+        except (OSError, RuntimeError):
+            if do_cbs and self._closed_cb:
+                await self._closed_cb()
+
+
 class Bus:
     def __init__(self, url: str, replicas: int) -> None:
-        self.nats = Client()
+        self.nats = _Client()
         self.address = url.partition("://")[2]
         self.replicas = replicas
         self.closed = asyncio.Event()
