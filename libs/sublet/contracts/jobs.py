@@ -117,6 +117,8 @@ class Attempt(_Located, frozen=True, kw_only=True):
     ended_at: float | None = None
     owner_signal: Open[OwnerSignal] | None = None
     handback_seconds: float | None = None
+    # When it wrote the newest work that was saved for the next attempt.
+    saved_at: float | None = None
     # How many chunks of output it wrote, if its node reported that.
     output_chunks: int | None = None
     # For a job with a layout: a part for each node, `node` first, and the layout's counts on those nodes.
