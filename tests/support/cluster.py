@@ -92,6 +92,8 @@ def clean_environment():
     # Tests keep every core busy, so at the default priority their guests would hardly run. Benchmarks keep it.
     if "PYTEST_VERSION" in env:
         env["SUBLET_GUESTS_CPU_PRIORITY"] = "low"
+        # A virtual machine can show almost no free memory for a moment. The floor under a cgroup's cap still holds.
+        env["SUBLET_GUESTS_MIN_FREE_MEMORY"] = "1"
     return env | {
         f"SUBLET_PORTS_{name}": "0"
         for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN", "POLICY")
