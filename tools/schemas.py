@@ -24,6 +24,7 @@ from sublet.contracts import (
     policies,
     scheduler_api,
     sensor_link,
+    storage,
     usage,
 )
 from sublet.contracts.rpc import Failure, Request
@@ -59,6 +60,8 @@ MESSAGES: dict[str, Any] = {
     "retry": jobs.Retry,
     "checkpoint_request": _requests(checkpoints),
     "checkpoint_answer": checkpoints.Answer,
+    "storage_request": _requests(storage),
+    "storage_reply": _replies(storage, Failure),
     "job": jobs.Job,
     "log_chunk": jobs.LogChunk,
     "api_request": _requests(scheduler_api),
@@ -114,8 +117,14 @@ CHANNELS = {
     "checkpoints": Channel(
         "checkpoint.{node}",
         "checkpoint_request",
-        "Executor to scheduler. Bytes follow a newline.",
+        "Node to scheduler, for checkpoints of version 0.1. Bytes follow a newline.",
         reply="checkpoint_answer",
+    ),
+    "storage": Channel(
+        "storage.{role}.{name}",
+        "storage_request",
+        "Node or user to the storage service, sent as `storage`. Bytes follow a newline.",
+        reply="storage_reply",
     ),
     "fleet": Channel("$KV.fleet.{node}.gpus", "node_report", "Sensor to the fleet bucket."),
     "gpuIdle": Channel("gpu.idle.{node}", "gpu_event", "Sensor: a GPU's idle window began, or ended."),

@@ -9,7 +9,8 @@ from sublet import __version__, console
 # By heading in `--help`, and then by module in `commands`: the commands' functions.
 _COMMANDS = {
     "Run jobs": {
-        "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"]
+        "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"],
+        "files": ["get", "discard"],
     },
     "Watch": {"watch": ["top", "trace"], "completion": ["completion"]},
     "Own GPUs": {"owners": ["claim", "claims", "unclaim"], "selftest": ["selftest"], "slurm": ["slurm"]},
@@ -27,10 +28,11 @@ _COMMANDS = {
 _ARGUMENTS = {
     **dict.fromkeys(["run", "submit", "claim"], "-- COMMAND..."),
     **dict.fromkeys(["job", "logs", "why", "retry", "trace", "unclaim"], "ID"),
-    **dict.fromkeys(["wait", "cancel"], "IDS..."),
+    **dict.fromkeys(["wait", "cancel", "discard"], "IDS..."),
     **dict.fromkeys(["drain", "undrain"], "NODE"),
     **dict.fromkeys(["backup", "restore", "layout"], "FILE"),
     **dict.fromkeys(["health", "pulse", "pulses"], "[NODE]"),
+    "get": "ID [PATH]",
     "pardon": "ID|USER",
     "web": "[GATEWAY]",
     "impair": "FAULT",

@@ -1,7 +1,7 @@
 """`LeaseRunner`, which owns all that one lease has outside `NodeState`: its keeper, output, workspace and trace.
 
 `PREPARATION` and `FINISHING`, at the end of this file, list the steps before a guest executes, and before its
-outcome is sent. `core.lease` decides when each list is complete.
+outcome is sent. `core.lease` decides when the first is complete. The GPUs never wait for the second.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned
+from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted
 from sublet.host.event_loop import in_thread, now
 from sublet.telemetry.tracing import Tracer
 from sublet_executor.core import lease
@@ -28,7 +28,10 @@ from sublet_executor.peers.owners import Owners, check_spare_descriptors
 from sublet_executor.peers.scheduler import SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
 from sublet_executor.telemetry import LeaseTrace
-from sublet_executor.workspace.workspace import OnReady, Workspace, Workspaces
+from sublet_executor.workspace.scratch import Scratch
+from sublet_executor.workspace.workspace import Hooks, OnReady, Workspace
+
+OnFinished = Callable[[LeaseEnded], None]
 
 
 class LeaseSource(Protocol):
@@ -48,7 +51,7 @@ class ExecutorParts(Protocol):
     accounts: GuestAccounts
     keepers: KeeperPool
     planner: LaunchPlanner
-    workspaces: Workspaces | None
+    scratch: Scratch | None
     tracer: Tracer
     owners: Owners
     sensor: SensorLink
@@ -80,15 +83,22 @@ class LeaseRunner:
         self._source = parts.sources[begun.kind]
         self._output = self._source.open_output(begun.grant)
         self._workspace: Workspace | None = None
-        self._finishing: lease.Finishing | None = None
-        self._returned = False
+        self._has_outcome = self._delivered = self._returned = False
+        # The command exited with code 0, and nothing of the guest has had to be killed.
+        self._ended_cleanly = False
         # The sandbox's mounts. Held here, its /dev/shm is freed after the hand-back, and not by the last process to die.
         self._mounts: int | None = None
         self._soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
 
     @property
     def holds_outcome(self) -> bool:
-        return bool(self._finishing and self._finishing.waiting_for)
+        return self._has_outcome and not self._delivered
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether the guest has gone, and its last files are still to be saved."""
+        has_gone = not (self.keeper and self.keeper.occupied)
+        return has_gone and self._workspace is not None and not self._output.finished
 
     @property
     def folders(self) -> Folders:
@@ -96,6 +106,8 @@ class LeaseRunner:
 
     def act(self, effect: Effect) -> None:
         """Do the part of an effect that cannot wait. `EffectQueue` has done any `Kill` already."""
+        if isinstance(effect, lease.Terminate | lease.Kill):
+            self._note_stopping(cleanly=False)
         match effect:
             case lease.Prepare():
                 self._prepare()
@@ -106,6 +118,8 @@ class LeaseRunner:
                 self.keeper.execute(
                     parts.planner.plan(running, first_node, self._caps, traceparent, self.folders)
                 )
+                if self._workspace:
+                    self._workspace.guest_runs(self.keeper.pid)
             case lease.Terminate() if self.keeper:
                 self.keeper.terminate()
             case LeaseReturned() if self.keeper:
@@ -117,14 +131,14 @@ class LeaseRunner:
     def report(self, effect: Effect, at: float) -> None:
         """Do the part of an effect that waits until owners have their GPUs. `at` is when it was decided."""
         if isinstance(effect, LeaseEnded):
-            if self._finishing:  # the scheduler has named a lease that `NodeState` has forgotten
+            if self._has_outcome:  # the scheduler has named a lease that `NodeState` has forgotten
                 return
-            effect = self._finish(effect)
-        if isinstance(effect, lease.Report):
-            if self._kind == "job":
-                self._parts.scheduler.report(effect)
-            else:  # the scheduler needs to know only which GPUs are held
-                self._parts.scheduler.status_soon()
+            self._has_outcome = True
+            self._finish(effect, FINISHING)
+        if isinstance(effect, lease.Report) and self._kind != "job":
+            self._parts.scheduler.status_soon()  # the scheduler needs to know only which GPUs are held
+        elif isinstance(effect, LeaseStarted | LeaseReturned):
+            self._parts.scheduler.report(effect)
         self._trace.note(effect, at)
         if isinstance(effect, LeaseReturned):
             self._returned = True
@@ -135,8 +149,18 @@ class LeaseRunner:
         """Send the job back to its queue, because of the node's own trouble."""
         self._on_event(lease.Stop(Cause("failed", "refused", why)))
 
+    def _note_stopping(self, cleanly: bool) -> None:
+        self._ended_cleanly = cleanly
+        if self._workspace:
+            self._workspace.guest_stops()
+
     def _on_event(self, event: lease.Event) -> None:
-        if isinstance(event, lease.Executed):
+        if isinstance(event, lease.Exited):
+            phase = it.phase if (it := self._parts.node.leases.get(self._id)) else None
+            self._note_stopping(
+                cleanly=event.code == 0 and not (isinstance(phase, lease.Stopping) and phase.killed)
+            )
+        elif isinstance(event, lease.Executed):
             self._parts.scheduler.guest_started()
             if self.folders.temporary and self.keeper:  # as every sandbox has
                 with suppress(OSError):
@@ -185,51 +209,57 @@ class LeaseRunner:
             self.keeper.contain(pipes, self._caps, partial(done, None), self._on_event)
 
     def open_workspace(self, done: OnReady) -> None:
-        accounts, workspaces, is_job = self._parts.accounts, self._parts.workspaces, self._kind == "job"
-        if workspaces and (is_job or (self._kind == "direct" and accounts.gives_homes)):
-            account, note = accounts.account_of(self._grant.launch.user), self._output.note
-            self._workspace = workspaces.open(
-                self._grant, account, note, done, with_home=accounts.gives_homes, with_checkpoints=is_job
+        accounts, scratch, is_job = self._parts.accounts, self._parts.scratch, self._kind == "job"
+        if scratch and (is_job or (self._kind == "direct" and accounts.gives_homes)):
+            account, view = (
+                accounts.account_of(self._grant.launch.user),
+                partial(self._parts.planner.view, self._grant),
+            )
+            hooks = Hooks(self._output.note, done, view, self._parts.scheduler.status_soon)
+            self._workspace = Workspace(
+                scratch, self._grant, account, hooks, with_home=accounts.gives_homes, is_job=is_job
             )
         else:
             done(None)
 
     # Before the outcome is sent.
 
-    def _finish(self, outcome: LeaseEnded) -> LeaseEnded:
-        for name, start in FINISHING.items():
-            start(self, outcome, partial(self._soon, self._on_finished, name))
-        outcome = replace(outcome, output_chunks=self._output.chunk_count)
-        self._finishing = lease.Finishing(outcome, frozenset(FINISHING))
-        return outcome
-
-    def _on_finished(self, step: str) -> None:
-        assert self._finishing
-        self._finishing, outcome = lease.finish(self._finishing, step)
-        if outcome:
+    def _finish(self, outcome: LeaseEnded, steps: "list[FinishingStep]") -> None:
+        if steps:
+            steps[0](self, outcome, lambda after: self._finish(after, steps[1:]))
+        else:
+            self._delivered = True
             self._source.deliver(outcome)
             if self._returned:
                 self._on_done()
 
-    def save_workspace(self, outcome: LeaseEnded, done: Callable[[], None]) -> None:
+    def save_workspace(self, outcome: LeaseEnded, done: OnFinished) -> None:
         if self._workspace:
-            self._workspace.close(outcome, done)
+            meanwhile = self._workspace.close(outcome, self._ended_cleanly, done)
+            if not self._output.finished:
+                self._keep(meanwhile)
         else:
-            done()
+            done(outcome)
 
-    def store_output(self, _: LeaseEnded, done: Callable[[], None]) -> None:
-        self._output.finish(done)
+    def store_output(self, outcome: LeaseEnded, done: OnFinished) -> None:
+        self._output.finish(lambda: self._soon(lambda: done(counted)))
+        counted = replace(outcome, output_chunks=self._output.chunk_count)
+        self._keep(counted)
+
+    def _keep(self, outcome: LeaseEnded) -> None:
+        """Have this outcome stand if the executor is restarted before it is sent."""
+        if self._kind == "job":
+            self._parts.scheduler.report(outcome)
 
 
-# Each list's steps are started in order, and then run side by side. A step calls `done` once, at any time.
-# A preparation step passes it None, or why the guest cannot start. It may also raise `OSError` as it starts.
+# The steps are started in order, and then run side by side. Each calls `done` once, at any time, with None or with
+# why the guest cannot start. It may also raise `OSError` as it starts.
 PREPARATION: dict[str, Callable[[LeaseRunner, OnReady], None]] = {
     "keeper": LeaseRunner.contain_guest,
     "workspace": LeaseRunner.open_workspace,
 }
-# The next attempt must find the last commit, and whoever sees the outcome must be able to read the whole log.
+# The steps run one after another. Each calls `done` once, at any time, with the outcome, which it may have changed.
+# The next attempt must find the last save, and whoever sees the outcome must be able to read the whole log.
 # Output comes last, since the steps before it may add notes to it.
-FINISHING: dict[str, Callable[[LeaseRunner, LeaseEnded, Callable[[], None]], None]] = {
-    "workspace": LeaseRunner.save_workspace,
-    "output": LeaseRunner.store_output,
-}
+FinishingStep = Callable[[LeaseRunner, LeaseEnded, OnFinished], None]
+FINISHING: list[FinishingStep] = [LeaseRunner.save_workspace, LeaseRunner.store_output]

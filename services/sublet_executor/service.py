@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from sublet.bus.reconnect import stay_connected
 from sublet.contracts.control_api import RunningGuest, Tenancy
-from sublet.contracts.leases import ExecutorStatus, LeaseCommand, SetDrains, Start, UnreadableGrant
-from sublet.daemon.main import Context
+from sublet.contracts.leases import ExecutorStatus, LeaseCommand, Release, SetDrains, Start, UnreadableGrant
+from sublet.daemon.main import Context, ask_for_time
 from sublet.errors import SubletError
 from sublet.host.event_loop import first_of, now, pause
 from sublet.owner import markers
@@ -38,8 +38,7 @@ from sublet_executor.peers.owners import Owners
 from sublet_executor.peers.scheduler import Handlers, SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
 from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
-from sublet_executor.workspace.checkpoint_transfer import CheckpointTransfer
-from sublet_executor.workspace.workspace import Workspaces
+from sublet_executor.workspace.scratch import Scratch
 
 _BUSY_TICK_SECONDS = 0.1
 _IDLE_TICK_SECONDS = 1.0
@@ -82,16 +81,14 @@ class Executor:
 
         self._gpu_locks, self._gpus_known = GpuLocks(), asyncio.Event()
         self.planner = LaunchPlanner(config, context.personal, node, self.accounts, self._caps)
-        transfer = CheckpointTransfer(self.name, lambda: self.scheduler.bus)
-        self.workspaces = Workspaces(config, transfer) if rules.lending else None
-        self._guard = guard = self.workspaces and HostGuard(
-            config, self.workspaces.scratch, self, self._effects
-        )
+        helpers: set[int] = set()
+        self.scratch = Scratch(config, context.credentials, helpers) if rules.lending else None
+        self._guard = guard = self.scratch and HostGuard(config, self.scratch.path, self, self._effects)
         if guard:
             self._effects.before_execute = guard.admit
         serve = guard.allocations.serve if guard and config.guests.min_free_disk != 0 else None
         idle = config.guests.cpu_priority == "idle"
-        self.keepers = KeeperPool(folder, gpus, self._folder.cgroups, idle, serve)
+        self.keepers = KeeperPool(folder, gpus, self._folder.cgroups, idle, serve, helpers)
 
         handlers = Handlers(
             status=self._status,
@@ -115,7 +112,7 @@ class Executor:
             config,
             context.holds_all_users or not context.personal,
             self._hold_claims,
-            self.keepers.helpers,
+            helpers,
             self.sensor.show_coverage,
         )
         announce = self.scheduler.announce_sample
@@ -159,10 +156,14 @@ class Executor:
         await stopping.wait()
         self._effects.apply(self.node.close(now()))
         self.scheduler.status_soon()
+        if self.scratch:
+            self.scratch.hurry()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._config.harvest.stop_grace + _WIND_DOWN_SECONDS):
                 while any(it.keeper and it.keeper.occupied for it in self._effects.runners.values()):
                     await asyncio.sleep(0.01)
+        await self._finish_uploads()
+        with suppress(TimeoutError):
             async with asyncio.timeout(_WIND_DOWN_SECONDS):
                 while (
                     self.node.leases
@@ -170,6 +171,15 @@ class Executor:
                     or (self._unrecorded.outcomes and self.scheduler.bus)
                 ):
                     await asyncio.sleep(0.01)
+
+    async def _finish_uploads(self) -> None:
+        """Wait for the guests' last saves. Each gives up by itself once it stops making progress."""
+        asked_at = time.monotonic()
+        while any(it.is_saving for it in self._effects.runners.values()):
+            await asyncio.sleep(0.01)
+            if time.monotonic() - asked_at > 1:
+                asked_at = time.monotonic()
+                ask_for_time("finishing the upload of jobs' files")
 
     async def close(self) -> None:
         self.owners.close()
@@ -183,6 +193,7 @@ class Executor:
         return replace(
             self.node.status(os.getpid(), now()),
             network=all(it.has_network for it in self.accounts.runtimes),
+            unsaved=self.scratch.problems if self.scratch else {},
             cpus_per_gpu=each.cpus or None,
             memory_per_gpu_bytes=each.memory_bytes or None,
         )
@@ -204,6 +215,8 @@ class Executor:
         if to_start and (doubt := self.owners.look_for_claims()):
             to_start.refuse(doubt)
         self._effects.apply(self.node.command(command, now()), traceparent)
+        if isinstance(command, Release) and self.scratch:
+            self.scratch.hurry(command.lease_id)
         if isinstance(command, SetDrains):
             self._drains.changed.set()
 

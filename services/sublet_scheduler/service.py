@@ -15,6 +15,7 @@ from sublet.config.schema import Config
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS, Now, encode
 from sublet.contracts.gpus import NodeReport
+from sublet.contracts.jobs import Job
 from sublet.contracts.leases import Grant, LeaseEvent
 from sublet.contracts.usage import GpuLimits
 from sublet.daemon.main import Context
@@ -22,10 +23,12 @@ from sublet.errors import SubletError, Unreachable
 from sublet.host.event_loop import first_of, now, pause
 from sublet.telemetry import tracing
 from sublet_scheduler import telemetry
-from sublet_scheduler.api.checkpoint_store import CheckpointStore
 from sublet_scheduler.api.job_events import JobEvents
+from sublet_scheduler.api.old_checkpoints import CheckpointStore
 from sublet_scheduler.api.queries import without_secrets
 from sublet_scheduler.api.routes import Routes
+from sublet_scheduler.api.storage_requests import StorageRequests
+from sublet_scheduler.jobs import snapshots
 from sublet_scheduler.journal import JOURNAL_HAS_GAPS, Journal, Replayed
 from sublet_scheduler.nodes.view import QUIET_SECONDS
 from sublet_scheduler.placement import fair_share
@@ -60,6 +63,7 @@ class Term:
         self._telemetry = telemetry.Telemetry(context.tracer, state.jobs.values())
         self._routes = Routes(bus, state, context.config.scheduler.requests_per_second, commits.committed)
         self._checkpoint_store = CheckpointStore(bus, state, context.config.checkpoints, commits.committed)
+        self._storage_requests = StorageRequests(state, context.supervisor_id, commits.committed)
         self._new_node = asyncio.Event()
         self._subscriptions: list[Callable[[], Awaitable[None]]] = []
         self._subscribed_at = 0.0
@@ -78,6 +82,7 @@ class Term:
             self._streams.follow(SUBMISSIONS, submissions, self._state.last_submission, self._on_submission),
             self._routes.serve(),
             self._checkpoint_store.serve(),
+            self._storage_requests.serve(self._bus),
             self._maintain_nodes(),
             self._follow_penalties(),
         )
@@ -211,10 +216,17 @@ class Term:
             await self._bus.publish(subjects.lease_command(node), encode(command), headers)
         for job in self._job_events.due(changed, moment.clock):
             await self._bus.publish(subjects.job_event(job.user, job.id), encode(without_secrets(job)))
+        for user in {it.after.user for it in decisions.changes if _gives_up_files(it.before, it.after)}:
+            await self._bus.publish(subjects.STORAGE_UNWANTED, user.encode())
         return decisions
 
 
-def _rules(config: Config) -> SchedulerRules:
+def _gives_up_files(before: Job | None, after: Job) -> bool:
+    had = before and before.files and snapshots.manifests_of(before)
+    return bool(had and not set(had) <= set(snapshots.manifests_of(after)))
+
+
+def _rules(config: Config, personal: bool) -> SchedulerRules:
     settings, share = config.scheduler, config.fair_share
     return SchedulerRules(
         settings.node_timeout,
@@ -225,6 +237,8 @@ def _rules(config: Config) -> SchedulerRules:
         shared_checkpoints=config.checkpoints.shared,
         fair_share=fair_share.ShareRules(share.half_life, share.weights, share.caps, share.cap),
         policy=settings.policy,
+        keep_files_seconds=config.storage.keep,
+        own_folders=personal and not config.guests.sandbox,
     )
 
 
@@ -274,7 +288,9 @@ class Scheduler:
             replayed = self._remembered = remembered._replace(epoch=replayed.epoch)
         elif replayed.has_gaps:
             raise Refused(JOURNAL_HAS_GAPS)
-        state = State(replayed.epoch, _rules(self._context.config), now(), replayed.learned)
+        state = State(
+            replayed.epoch, _rules(self._context.config, self._context.personal), now(), replayed.learned
+        )
         state.restore(replayed.jobs.values(), replayed.nodes, replayed.last_submission, now())
         await streams.open_submissions(state.last_submission)
         if not await self._leader.wait_for_turn(journal):

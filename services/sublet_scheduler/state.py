@@ -8,17 +8,14 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from msgspec.structs import replace
-
 from sublet.contracts import leases
 from sublet.contracts.base import Now
-from sublet.contracts.checkpoints import Checkpoint
 from sublet.contracts.gpus import NodeReport
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import NodeRecord
 from sublet.contracts.placement import Learned, PolicyName
 from sublet.units import format_duration
-from sublet_scheduler.jobs import lifecycle, multi_node
+from sublet_scheduler.jobs import arrays, lifecycle, multi_node
 from sublet_scheduler.jobs.job_queue import QueueEntry
 from sublet_scheduler.jobs.table import Change, JobTable
 from sublet_scheduler.nodes import health_breaker
@@ -45,6 +42,9 @@ class SchedulerRules(NamedTuple):
     shared_checkpoints: str | None = None
     fair_share: ShareRules = ShareRules()
     policy: PolicyName = "survival"
+    keep_files_seconds: float = 7 * 86400
+    # Under `sublet up`, jobs write to the user's own folders.
+    own_folders: bool = False
 
 
 class Decisions(NamedTuple):
@@ -79,7 +79,9 @@ class State:
         self.last_submission = 0
         self.error: Exception | None = None
         self.more_to_place = False
-        self.table = JobTable(rules.history, rules.jobs_per_user, self._on_job_change)
+        self.table = JobTable(
+            rules.history, rules.jobs_per_user, self._on_job_change, rules.keep_files_seconds
+        )
         self.jobs = self.table.jobs
         self.nodes: dict[str, NodeView] = {}
         self.shares = Shares(rules.fair_share)
@@ -130,7 +132,10 @@ class State:
             return
         self.last_submission = sequence
         blank = Job(id=str(sequence), user=user, state="queued", submitted_at=at, traceparent=traceparent)
-        self.table.submit(blank, body, self.impossibility, now)
+        self.table.submit(blank, body, self._why_refuse, now)
+
+    def _why_refuse(self, job: Job) -> str | None:
+        return (arrays.folder_in_common(job) if self._rules.own_folders else None) or self.impossibility(job)
 
     @_changes_state
     def cancel(self, job_id: str, reason: str, now: Now) -> None:
@@ -191,8 +196,9 @@ class State:
         return self.jobs[node.open_leases[lease_id]] if node and lease_id in node.open_leases else None
 
     @_changes_state
-    def checkpointed(self, job_id: str, checkpoint: Checkpoint, now: Now) -> None:
-        self.table.put(replace(self.jobs[job_id], checkpoint=checkpoint), now)
+    def put(self, job: Job, now: Now) -> None:
+        """Store a change to a job's files."""
+        self.table.put(job, now)
 
     @_changes_state
     def tick(self, now: Now) -> None:
@@ -208,6 +214,7 @@ class State:
                 self._reconciler.lose_leases(node, detail, now)
         self._ticked_at = now.clock
         self.table.waiting.wake(now.clock)
+        self.table.expire_files(now)
         self.matcher.idle_forecast.tick(now.clock)
         if self._breaker_is_stale:
             before, self._breaker_is_stale = self.overruled, False

@@ -67,7 +67,7 @@ def warden(file: Path | None) -> None:
 
 
 def single_service(name: str, file: Path | None) -> None:
-    """Run a role that is one service and needs a broker: the scheduler, the gateway or the policy service."""
+    """Run a role that needs a broker: the scheduler with its storage service, the gateway or the policy service."""
     startup = _load(file, {})
     if not startup.credentials:
         raise SubletError(
@@ -79,7 +79,7 @@ def single_service(name: str, file: Path | None) -> None:
         raise SubletError(
             "the policy service needs the scheduler's credentials; give --config from its folder"
         )
-    role_process.become([name], startup)
+    role_process.become([name, "storage"] if name == "scheduler" else [name], startup)
 
 
 def kube(file: Path | None) -> None:

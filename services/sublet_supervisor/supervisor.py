@@ -101,11 +101,15 @@ class Child(ABC):
             self.signal(signal.SIGTERM)
             self.signal(signal.SIGCONT)
             try:
-                await asyncio.wait_for(self.process.wait(), self.stop_seconds)
+                async with asyncio.timeout(self.stop_seconds) as limit:
+                    await self._wait_for_exit(self.process, limit)
             except TimeoutError:
                 self.signal(signal.SIGKILL)
                 with suppress(TimeoutError):  # a process that hangs in the GPU driver outlasts SIGKILL
                     await asyncio.wait_for(self.process.wait(), _STOP_SECONDS)
+
+    async def _wait_for_exit(self, process: asyncio.subprocess.Process, limit: asyncio.Timeout) -> None:
+        await process.wait()
 
     async def exit_message(self) -> str:
         return f"{self.name} exited" + (f"; see {self.log}" if self.log else "")
@@ -161,6 +165,16 @@ class SubletService(Child):
     async def exit_message(self) -> str:
         await self._read_report()
         return self._error or await super().exit_message()
+
+    async def _wait_for_exit(self, process: asyncio.subprocess.Process, limit: asyncio.Timeout) -> None:
+        """A service that says that it is still busy gets more time."""
+        said = False
+        while busy := (await self._read_report()).get("busy"):
+            limit.reschedule(asyncio.get_running_loop().time() + self.stop_seconds)
+            if not said:
+                say(f"{busy}; a second signal stops at once")
+            said = True
+        await process.wait()
 
     async def _read_report(self) -> dict[str, str]:
         assert self.process

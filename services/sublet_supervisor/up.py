@@ -197,7 +197,8 @@ async def run(config: Config, may_fetch: bool, accept_loss: bool) -> None:
         await supervisor.start(broker)
         if config.warden.enabled:
             await supervisor.start(service("warden", node))
-        together = [service("scheduler", None), service("sensor", node), service("executor", node)]
+        together = [service(name, None) for name in ("scheduler", "storage")]
+        together += [service(name, node) for name in ("sensor", "executor")]
         if config.node.listen != OFF:
             together.append(service("api", node))
         if config.gateway.listen != OFF:

@@ -24,12 +24,15 @@ ROSTER = "ROSTER"
 POLICY = "POLICY"
 CHECKPOINT_BUCKET = "checkpoints"
 CHECKPOINTS = f"OBJ_{CHECKPOINT_BUCKET}"
+FILES = "FILES"
 LIMITS = f"KV_{LIMITS_BUCKET}"
 FLEET = f"KV_{subjects.FLEET_BUCKET}"
 
 JOURNAL_SUBJECT = "journal"
 ROSTER_SUBJECT = "roster"
 POLICY_RECORDS = "policy.record"
+BLOB_PREFIX = "blob"
+STORE_SUBJECT = "store"
 LOG_SUBJECTS = "log.*.*.*.*"
 FLEET_SUBJECTS = f"$KV.{subjects.FLEET_BUCKET}.>"
 
@@ -116,7 +119,15 @@ def _configs(log_bytes: int = -1, checkpoint_bytes: int = -1) -> dict[str | None
             allow_direct=True,
             allow_rollup_hdrs=False,  # or one node could wipe every key
         ),
-        # An object store.
+        # The storage service limits its size.
+        api.StreamConfig(
+            name=FILES,
+            subjects=[f"{BLOB_PREFIX}.>", STORE_SUBJECT],
+            max_msgs_per_subject=1,
+            discard=api.DiscardPolicy.NEW,
+            allow_direct=True,
+        ),
+        # An object store, for the checkpoints of nodes that run version 0.1.
         api.StreamConfig(
             name=CHECKPOINTS,
             subjects=[f"$O.{CHECKPOINT_BUCKET}.{kind}.>" for kind in "CM"],

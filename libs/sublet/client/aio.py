@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Self, Unpack, cast
@@ -19,6 +19,7 @@ from sublet.contracts import scheduler_api as api
 from sublet.contracts import subjects
 from sublet.contracts.accounting import Report, Transition
 from sublet.contracts.base import encode
+from sublet.contracts.cli_output import Fetched
 from sublet.contracts.credentials import Credentials
 from sublet.contracts.gpus import Gpu, NeedlessEviction, TrainingResumed
 from sublet.contracts.health import Pulse
@@ -27,7 +28,7 @@ from sublet.contracts.jobs import MAX_SWEEP_BYTES, Job, JobState, LogChunk, Retr
 from sublet.contracts.owner_api import BreakClaim, Claim, ListClaims
 from sublet.contracts.policies import Policies, Standing, Violation
 from sublet.contracts.rpc import Reply, Request, all_pages, encode_request
-from sublet.errors import JobNotFound, JobRejected, Unreachable
+from sublet.errors import JobNotFound, JobRejected, SubletError, Unreachable
 from sublet.formats import documents
 from sublet.jobspec import arrays, job_options
 from sublet.jobspec.job_options import Command, JobOptions, listed
@@ -105,9 +106,51 @@ class AsyncClient:
                 return job.id
         return job_id
 
-    async def retry(self, job_id: JobId, *, failed: bool = False) -> str:
-        """Queue a new job like one that has finished. With `failed`, only an array's tasks that did not succeed."""
-        return await self.enqueue(Retry((await self.job(job_id)).id, failed))
+    async def retry(
+        self,
+        job_id: JobId,
+        *,
+        failed: bool = False,
+        fresh: bool = False,
+        time: float | str | None = None,
+        mem: int | str | None = None,
+    ) -> str:
+        """Queue a new job like one that has finished. It resumes from that job's files, unless it is `fresh`.
+
+        With `failed`, only an array's tasks that did not succeed are run. `time` and `mem` replace the old limits.
+        """
+        return await self.enqueue(
+            job_options.build_retry((await self.job(job_id)).id, failed, fresh, time, mem)
+        )
+
+    async def get(
+        self,
+        job_id: JobId,
+        path: str | None = None,
+        *,
+        to: PathLike = ".",
+        overwrite: bool = False,
+        older: bool = False,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Fetched:
+        """Fetch a job's newest snapshot, or with `path` one file or folder of it. Each task of an array gets a folder.
+
+        A local file that differs is an error, unless `overwrite` is set. `older` takes the snapshot before.
+        """
+        from sublet.client import results
+
+        job = await self.job(job_id)
+        if not (
+            sources := [it for it in (await self.jobs(array=job.id) if job.array else [job]) if it.snapshot]
+        ):
+            raise SubletError(results.why_none(job))
+        return await results.fetch(
+            self._connection, job, sources, path, os.fspath(to), overwrite, older, on_progress
+        )
+
+    async def discard(self, *job_ids: JobId) -> api.Discarded:
+        """Remove the stored files of finished jobs, to free their room. No folder of the user's own is touched."""
+        return await self.ask(api.DiscardFiles(tuple(map(str, job_ids))))
 
     async def run(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         """Submit a job and wait for it to finish. Leaving early, by cancellation, cancels the job."""

@@ -103,6 +103,8 @@ class Client:
     ask = _blocking(AsyncClient.ask)
     submit = _blocking(AsyncClient.submit)
     retry = _blocking(AsyncClient.retry)
+    get = _blocking(AsyncClient.get)
+    discard = _blocking(AsyncClient.discard)
     run = _blocking(AsyncClient.run)
     job = _blocking(AsyncClient.job)
     jobs = _blocking(AsyncClient.jobs)

@@ -58,6 +58,13 @@ def _absolute(text: str) -> str:
     return text
 
 
+def _store(text: str) -> str:
+    text = text.removeprefix("file://")
+    if not re.fullmatch(r"/[^\0]*|s3://[a-z0-9][a-z0-9.-]*(/[\w./-]*)?", text):
+        raise ValueError("write it like /shared/sublet or s3://bucket/prefix, with no key or password in it")
+    return text
+
+
 def _cgroup(text: str) -> str:
     if not text.strip("/") or "\0" in text or {".", ".."} & set(text.split("/")):
         raise ValueError(f"{text!r} is not a cgroup that holds users' slices; write it like /user.slice")
@@ -200,8 +207,16 @@ class Node(Section, frozen=True):
 class Checkpoints(Section, frozen=True):
     shared: Folder | None = None
     scratch: Folder | None = None
-    max_size: Annotated[Bytes, Meta(ge=0)] = 256 * 2**20
-    storage: Annotated[Bytes, Meta(ge=2**20)] = 4 * 2**30
+    max_size: Annotated[Bytes, Meta(ge=0)] | None = None
+    # None follows the size of the store's disk.
+    storage: Annotated[Bytes, Meta(ge=2**20)] | None = None
+    wait_for_room: Seconds = 600
+
+
+class Storage(Section, frozen=True):
+    url: Annotated[str, Check(_store)] | None = None
+    share: Annotated[Bytes, Meta(ge=2**20)] | None = None
+    keep: Seconds = 7 * 86400
 
 
 class Scheduler(Section, frozen=True):
@@ -281,6 +296,7 @@ class Ports(Section, frozen=True):
     scheduler: Port = 9879
     kube: Port = 9880
     warden: Port = 9881
+    storage: Port = 9883
 
 
 class Config(Section, frozen=True):
@@ -295,6 +311,7 @@ class Config(Section, frozen=True):
     guest_users: dict[str, str] = {}
     trust_guests: bool = False
     checkpoints: Checkpoints = Checkpoints()
+    storage: Storage = Storage()
     guests: Guests = Guests()
     gateway: Gateway = Gateway()
     harvest: Harvest = Harvest()

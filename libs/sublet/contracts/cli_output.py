@@ -1,4 +1,4 @@
-"""Results that commands build themselves: checks, members, `sublet top` and `sublet trace`."""
+"""Results that commands build themselves: checks, members, `sublet get`, `sublet top` and `sublet trace`."""
 
 from typing import Literal
 
@@ -57,3 +57,13 @@ class Lifecycle(Struct, frozen=True, kw_only=True):
     submitted_at: float
     seconds: float
     spans: tuple[Span, ...]
+
+
+class Fetched(Struct, frozen=True):
+    """What `sublet get` wrote. `unchanged` counts the files that were there already."""
+
+    job_id: str
+    folder: str
+    files: int
+    size_bytes: int
+    unchanged: int

@@ -26,6 +26,19 @@ GUEST_VARIABLES = (
 )
 
 
+def check_kept_folders(folders: tuple[str, ...]) -> None:
+    """Raise `ValueError` unless each is a plain path beneath the working folder, and none holds another."""
+    for number, path in enumerate(folders):
+        if "\0" in path or {"", ".", ".."}.intersection(path.split("/")):
+            advice = "name one inside it, like out or runs/a, or give another --cwd"
+            raise ValueError(
+                f"cannot keep {path[:80]!r}, which is not a folder inside the working folder; {advice}"
+            )
+        for other in folders[:number]:
+            if f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/"):
+                raise ValueError(f"the kept folders {other[:80]!r} and {path[:80]!r} overlap; leave one out")
+
+
 class RunSpec(Struct, frozen=True, kw_only=True):
     """The fields of a job that reach its node."""
 
@@ -36,6 +49,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     # Caps on the host's cores and memory. Null takes the node's default.
     cpus: Annotated[float, Meta(ge=0.01, le=10**6)] | None = None
     memory_bytes: Annotated[int, Meta(ge=2**24, le=2**60)] | None = None
+    # Folders to save, restore and keep, relative to `cwd`.
+    keep: Annotated[tuple[Annotated[str, Meta(max_length=1000)], ...], Meta(max_length=16)] = ()
 
     def validate(self) -> None:
         """Raise `ValueError` for a mistake that the fields' types do not catch."""
@@ -50,6 +65,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
                 raise ValueError(f"{name!r} in `env` is not a variable's name")
             if name in GUEST_VARIABLES:
                 raise ValueError(f"{name} is set by Sublet for each attempt; leave it out of `env`")
+        check_kept_folders(self.keep)
 
 
 class JobSpec(RunSpec, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from sublet.contracts.job_spec import JobSpec, Label
 from sublet.contracts.layouts import Layout
 from sublet.contracts.leases import EndReason, LeaseEnded, LeaseStatus, OwnerSignal
 from sublet.contracts.open_enum import Open
+from sublet.contracts.snapshots import JobFiles, Snapshot
 
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled", "expired", "rejected"]
 OutputStream = Literal["stdout", "stderr", "sublet"]
@@ -40,12 +41,17 @@ class Submission(JobSpec, frozen=True, kw_only=True, forbid_unknown_fields=True,
         self.validate()
 
 
-class Retry(Struct, frozen=True, forbid_unknown_fields=True):
+class Retry(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A request on `job.submit` for a new job like one that has finished."""
 
     retry: Label
     # For an array: retry only the tasks that did not succeed.
     failed: bool = False
+    # Start from nothing, and not from the old job's files.
+    fresh: bool = False
+    # These replace the old job's. A time limit of 0 is none.
+    ttl_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    memory_bytes: Annotated[int, Meta(ge=2**24, le=2**60)] | None = None
     v: Annotated[int, Meta(ge=1, le=1)] = 1
 
 
@@ -172,7 +178,19 @@ class Job(JobSpec, frozen=True, kw_only=True):
     waiting_for: tuple[str, ...] = ()
     # The ids of the latest submissions that repeated its key. Each names this job too.
     repeats: tuple[str, ...] = ()
+    files: JobFiles | None = None
+    # Saved by a node that runs version 0.1. The job's first snapshot replaces it.
     checkpoint: Checkpoint | None = None
+
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """The newest snapshot of its kept folders."""
+        return self.files.snapshots[0] if self.files and self.files.snapshots else None
+
+    @property
+    def unsaved(self) -> str | None:
+        """Why its latest files are not being saved, or were not."""
+        return self.files.unsaved if self.files else None
 
     @property
     def array_id(self) -> str | None:

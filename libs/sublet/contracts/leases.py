@@ -9,6 +9,7 @@ from sublet.contracts.checkpoints import Checkpoint
 from sublet.contracts.job_spec import RunSpec
 from sublet.contracts.layouts import Ranks, Rendezvous
 from sublet.contracts.open_enum import Open
+from sublet.contracts.snapshots import Period, Resume
 from sublet.contracts.stored import NewerRecord, decode_stored
 
 Outcome = Literal["released", "expired", "preempted", "failed"]
@@ -24,6 +25,7 @@ EndReason = Literal[
     "over_limit",  # of memory, disk or processes
     "host_short",  # the host had too little memory or disk left for its owner
     "keeper_died",
+    "not_kept",  # the command succeeded, but its results could not be saved
     "time_limit",  # the job's own limit
     "lease_cap",  # the node's limit, where leases are not renewed
     "not_renewed",
@@ -46,7 +48,8 @@ class Launch(RunSpec, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     attempt: int
     user: str
     ranks: Ranks | None = None
-    # The attempt starts from this stored object, or else from `checkpoint_key` in the fleet's shared folder.
+    resume: Resume | None = None
+    # What a node that runs version 0.1 saved is this object, or else is under `checkpoint_key` in the shared folder.
     checkpoint: Checkpoint | None = None
     shared_checkpoints: str | None = None
     checkpoint_key: str = ""
@@ -187,6 +190,8 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     network: bool = True
     # Why it can start nothing just now.
     trouble: Text | None = None
+    # Why a lease's files are not being saved, by its id.
+    unsaved: Annotated[dict[Id, Text], Meta(max_length=1000)] = {}
 
     @property
     def limits(self) -> NodeLimits:
@@ -218,6 +223,10 @@ class LeaseEnded(Message, frozen=True, kw_only=True):
     exit_code: Annotated[int, Meta(ge=0, le=255)] | None = None
     owner_signal: Open[OwnerSignal] | None = None
     output_chunks: int | None = None
+    # Why its last files were not saved.
+    unsaved: Text | None = None
+    # When it could write to kept folders of the user's own.
+    wrote: Period | None = None
 
 
 class LeaseReturned(Message, frozen=True):

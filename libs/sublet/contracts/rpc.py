@@ -18,7 +18,7 @@ _Item = TypeVar("_Item")
 
 
 class Failure(Message, frozen=True):
-    code: Literal["not_found", "bad_request", "unavailable", "forbidden", "too_fast"]
+    code: Literal["not_found", "bad_request", "unavailable", "forbidden", "too_fast", "no_room"]
     error: str
 
 

@@ -58,6 +58,19 @@ class CancelJobs(Request[Cancelled], frozen=True):
     reason: _Reason = ""
 
 
+class Discarded(Message, frozen=True):
+    """The jobs that had files, and the size of their newest snapshots."""
+
+    jobs: int
+    size_bytes: int
+
+
+class DiscardFiles(Request[Discarded], frozen=True):
+    """Remove the stored files of finished jobs, and of the finished tasks of arrays."""
+
+    job_ids: tuple[str, ...]
+
+
 class GpuVerdict(Struct, frozen=True):
     node: str
     index: int

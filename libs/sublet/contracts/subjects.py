@@ -4,11 +4,12 @@ import re
 
 from sublet.contracts.usage import GPU_LIMITS_KEY, LIMITS_BUCKET
 
-# These four are as a user sees them. The broker adds or strips the user's name, so nobody can choose another's.
+# These five are as a user sees them. The broker adds or strips the user's name, so nobody can choose another's.
 SUBMIT = "job.submit"
 API = "api"
 OUT = "out"
 POLICY = "policy"
+STORAGE = "storage"
 # Like `SUBMIT`, but it skips the relay, so message ids are shared by all users. It is for Sublet's own
 # clients, whose ids are random.
 SUBMIT_DIRECT = "job.direct"
@@ -22,6 +23,13 @@ LOST_SUBMISSION = f"{SUBMIT}.~lost"
 # Each broker answers the first with its version, settings and time, and the second with whether a write has failed.
 BROKER_INFO = "broker.info"
 BROKER_HEALTH = "broker.health"
+
+# Within the hub: the storage service's requests to the scheduler and to the brokers, and the scheduler's notices
+# that it leads, and that a user's jobs no longer name some files.
+STORAGE_SCHEDULER = f"{STORAGE}.scheduler"
+STORAGE_DISK = f"{STORAGE}.disk"
+STORAGE_LEADER = f"{STORAGE}.leader"
+STORAGE_UNWANTED = f"{STORAGE}.unwanted"
 
 FLEET_BUCKET = "fleet"
 TRAINING_STREAM = "TRAINING"
@@ -78,6 +86,11 @@ def policy_requests(user_token: str, admin: bool) -> str:
 
 def checkpoint(node: str) -> str:
     return f"checkpoint.{token(node)}"
+
+
+def storage_requests(role: str, name_token: str) -> str:
+    """Where the hub receives the `storage` requests of a node, a user or an admin."""
+    return f"{STORAGE}.{role}.{name_token}"
 
 
 def usage(host: str) -> str:

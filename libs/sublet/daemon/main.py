@@ -14,6 +14,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -74,6 +75,12 @@ class Context(StartupMessage, frozen=True):
 
 def _tell_supervisor(**facts: str) -> None:
     print(json.dumps(facts), flush=True)
+
+
+def ask_for_time(why: str) -> None:
+    """While stopping, have the supervisor wait as long again before it sends SIGKILL."""
+    with suppress(OSError):  # the supervisor may have been killed
+        _tell_supervisor(busy=why)
 
 
 async def _crash_on_callback_error() -> None:

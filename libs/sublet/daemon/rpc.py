@@ -85,8 +85,13 @@ class Router:
         self._tasks: set[asyncio.Task[None]] = set()
         self._broken = asyncio.Event()
 
-    async def serve_bus(self, bus: Bus, *, users: str | None = None, admins: str | None = None) -> None:
-        """Serve these subjects until cancelled. The broker puts the caller's name at a subject's first `*`."""
+    async def serve_bus(
+        self, bus: Bus, *, users: str | None = None, admins: str | None = None, announce: str | None = None
+    ) -> None:
+        """Serve these subjects until cancelled. The broker puts the caller's name at a subject's first `*`.
+
+        An empty message goes to `announce` once requests are taken.
+        """
         limits, turns = self._limits, asyncio.Semaphore(self._limits.at_once)
 
         def on_message(tokens: list[str], admin: bool, message: Incoming) -> None:
@@ -96,15 +101,23 @@ class Router:
                 send = partial(bus.publish, message.reply)
                 self._accept(turns, send, Envelope(caller, admin), message.data)
 
+        subscriptions = []
         try:
             for subject, admin in ((users, False), (admins, True)):
                 if subject:
-                    await bus.subscribe(subject, partial(on_message, subject.split("."), admin))
+                    subscriptions.append(
+                        await bus.subscribe(subject, partial(on_message, subject.split("."), admin))
+                    )
+            if announce:
+                await bus.publish(announce, b"")
             await self._broken.wait()
             raise RuntimeError(f"{self._name} failed on a request")
         finally:
             for task in self._tasks:
                 task.cancel()
+            with suppress(Unreachable):
+                for unsubscribe in subscriptions:
+                    await unsubscribe()
 
     def serve_connection(self, sock: socket.socket) -> None:
         """Answer a connection's lines in order. The socket's mode decides who may connect, so each is an admin."""

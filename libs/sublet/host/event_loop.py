@@ -55,3 +55,13 @@ async def first_of(*work: Coroutine[Any, Any, object]) -> None:
             await asyncio.wait(left, timeout=_CANCEL_AGAIN_SECONDS)
     for task in done:
         task.result()
+
+
+async def all_of(*work: Coroutine[Any, Any, _T]) -> list[_T]:
+    """Run these together, and return their results. The first error is raised once the others are cancelled."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in work]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

@@ -12,7 +12,7 @@ from typing import Any, TypedDict, TypeVar
 import msgspec
 
 from sublet.contracts.job_spec import Pin
-from sublet.contracts.jobs import CARRIED_VARIABLES, Submission
+from sublet.contracts.jobs import CARRIED_VARIABLES, Retry, Submission
 from sublet.errors import JobRejected, SubletError
 from sublet.formats.suggest import did_you_mean
 from sublet.jobspec import arrays, layout
@@ -60,6 +60,7 @@ class JobOptions(WorkerOptions, total=False):
     after: Iterable[str | int]
     priority: int
     key: str | None
+    keep: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def listed(items: Iterable[_T], name: str, error: type[SubletError] = SubletError) -> tuple[_T, ...]:
@@ -103,6 +104,7 @@ def build(command: Command, options: JobOptions) -> Submission:
                 fields[field] = parse(value)
         fields["command"] = [os.fspath(word) for word in listed(command, "command", JobRejected)]
         fields["cwd"] = os.path.abspath(os.path.expanduser(options.get("cwd") or "."))
+        fields["keep"] = _kept_folders(fields.get("keep", ()), fields["cwd"])
         carried = {name: os.environ[name] for name in CARRIED_VARIABLES if name in os.environ}
         fields["env"] = carried | dict(options.get("env") or {})
         after = [after] if isinstance(after, str | int) else listed(after, "after", JobRejected)
@@ -117,6 +119,28 @@ def build(command: Command, options: JobOptions) -> Submission:
         raise JobRejected("the current folder no longer exists; cd to another, or give --cwd") from None
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise JobRejected(_in_plain_words(str(error))) from None
+
+
+def build_retry(
+    job_id: str, failed: bool, fresh: bool, time: float | str | None, mem: int | str | None
+) -> Retry:
+    """Raises `JobRejected`."""
+    try:
+        limits = {
+            "ttl_seconds": None if time is None else parse_duration(time),
+            "memory_bytes": None if mem is None else parse_size(mem),
+        }
+        return msgspec.convert({"retry": job_id, "failed": failed, "fresh": fresh, **limits}, Retry)
+    except (ValueError, TypeError, msgspec.ValidationError) as error:
+        raise JobRejected(_in_plain_words(str(error))) from None
+
+
+def _kept_folders(given: Any, cwd: str) -> list[str]:
+    """The folders as plain paths from the working folder: `./out/` and `$PWD/out` are both `out`."""
+    paths = [given] if isinstance(given, str | os.PathLike) else listed(given, "keep", JobRejected)
+    return list(
+        dict.fromkeys(os.path.relpath(os.path.join(cwd, os.path.expanduser(it)), cwd) for it in paths)
+    )
 
 
 def _in_plain_words(problem: str) -> str:

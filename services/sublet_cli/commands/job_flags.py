@@ -39,6 +39,8 @@ class JobFlags:
     "A name to know the job by."
     cwd: Path | None = None
     "The working folder, if not this one."
+    keep: Annotated[list[str] | None, Parameter(metavar="FOLDER")] = None
+    "Save this folder as the job runs, restore it after an eviction, and keep it for sublet get. May be repeated."
     env: Annotated[list[str] | None, Parameter(metavar="NAME[=VALUE]")] = None
     "Set a variable, or pass on yours by its name alone. May be repeated."
     retries: int | None = None

@@ -22,11 +22,11 @@ from sublet_cli import output
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 from sublet_cli.commands.job_flags import JobFlags
 from sublet_cli.fast import jobs as fast_jobs
+from sublet_cli.render.progress import bar
 
 _MAX_RANGE = 100_000
 _MAX_IDS = 1_000_000
 _CANCEL_WAIT_SECONDS = 15
-_PROGRESS_COLUMNS = 20
 
 JobId = Annotated[str, Parameter(help="A job's id, a task's like `7_12`, or `last`.")]
 JobIds = Annotated[
@@ -87,11 +87,14 @@ async def retry(
     /,
     *,
     failed: Annotated[bool, Parameter(help="Only the tasks that failed, expired or were cancelled.")] = False,
+    fresh: Annotated[bool, Parameter(help="Start from nothing, and not from the job's saved files.")] = False,
+    time: Annotated[str | None, Parameter(metavar="DURATION", help="A new time limit; 0 is none.")] = None,
+    mem: Annotated[str | None, Parameter(metavar="SIZE", help="A new cap on the host's memory.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Queue a finished job or array again, and print the new id."""
+    """Queue a finished job or array again, and print the new id. It resumes from the saved files."""
     async with AsyncClient() as client:
-        _show_id(await client.retry(id, failed=failed), json)
+        _show_id(await client.retry(id, failed=failed, fresh=fresh, time=time, mem=mem), json)
 
 
 def layout(
@@ -145,11 +148,13 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
         output.show(finished, json)
     elif finished.state != "succeeded" and not log_says_why:
         console.note(f"job {job_id} {finished.state}: {finished.reason}")
+    if finished.keep and not as_json and (finished.snapshot or finished.array):
+        console.note(f"to fetch its files: sublet get {job_id}")
     return finished.exit_status
 
 
 async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
-    line = console.StatusLine()
+    line, warned = console.StatusLine(), None
     try:
         async with aclosing(client.watch(job_id)) as updates:
             async for item in updates:
@@ -160,6 +165,10 @@ async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
                 elif item.finished:
                     return item
                 elif item.array:
+                    if item.unsaved and item.unsaved != warned:
+                        line.clear()
+                        console.note(f"files are NOT being saved: {item.unsaved}")
+                    warned = item.unsaved
                     if sys.stderr.isatty() or not item.array.running:
                         line.set(f"{_bar(_finished_tasks(item), _tasks(item))}array {job_id}: {item.reason}")
                 elif item.open_attempt:
@@ -250,14 +259,18 @@ async def wait(
 
 
 async def _wait_for(client: AsyncClient, known: Job, line: console.StatusLine, done: int, total: int) -> Job:
+    warned = None
     if not known.finished:
         async with aclosing(client.watch(known.id, output=False)) as updates:
             async for item in updates:
                 if isinstance(item, Job):
-                    known = item
+                    if item.unsaved and item.unsaved != warned:
+                        line.clear()
+                        console.note(f"the files of job {item.id} are NOT being saved: {item.unsaved}")
+                    known, warned = item, item.unsaved
                     if sys.stderr.isatty():
-                        bar = _bar(done + _finished_tasks(item), total)
-                        line.set(f"{bar}job {item.id} is {item.state}: {item.reason}")
+                        progress = _bar(done + _finished_tasks(item), total)
+                        line.set(f"{progress}job {item.id} is {item.state}: {item.reason}")
     return known
 
 
@@ -270,8 +283,7 @@ def _finished_tasks(job: Job) -> int:
 
 
 def _bar(done: int, total: int) -> str:
-    filled = _PROGRESS_COLUMNS * done // total
-    return f"[{'#' * filled:.<{_PROGRESS_COLUMNS}}] {done}/{total}  " if total > 1 else ""
+    return f"{bar(done, total)} {done}/{total}  " if total > 1 else ""
 
 
 async def cancel(

@@ -10,7 +10,7 @@ from rich.text import Text
 from sublet.console import escape_controls
 from sublet.contracts.accounting import Report
 from sublet.contracts.backup import BackupEnd
-from sublet.contracts.cli_output import Check, Listed
+from sublet.contracts.cli_output import Check, Fetched, Listed
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.health import Pulse
 from sublet.contracts.jobs import Job
@@ -18,8 +18,8 @@ from sublet.contracts.layouts import Plan
 from sublet.contracts.leases import Drain
 from sublet.contracts.owner_api import Claim
 from sublet.contracts.placement import Replay
-from sublet.contracts.scheduler_api import Cancelled, Drains, Explanation, Status
-from sublet.units import plural
+from sublet.contracts.scheduler_api import Cancelled, Discarded, Drains, Explanation, Status
+from sublet.units import format_size, plural
 from sublet_cli.render import report
 from sublet_cli.render.fleet import gpu_row, health_row, hold_lines, pulse_finding, pulse_row, services_table
 from sublet_cli.render.jobs import explanation_parts, job_details, job_row, plan_table
@@ -58,6 +58,13 @@ def _parts(data: Any, view: str) -> list[Table | str]:
         case Cancelled(job_ids=ids):
             shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
             return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
+        case Fetched():
+            same = f"; {data.unchanged} more were there already" if data.unchanged else ""
+            return [
+                f"wrote {plural(data.files, 'file')} ({format_size(data.size_bytes)}) to {data.folder}{same}"
+            ]
+        case Discarded():
+            return [f"discarded the files of {plural(data.jobs, 'job')} ({format_size(data.size_bytes)})"]
         case Drains():
             lines: list[Table | str] = [_drain_line(data.node, it) for it in data.drains]
             return lines or [f"nothing on {data.node} is drained"]

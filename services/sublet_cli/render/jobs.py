@@ -30,6 +30,21 @@ def job_name(job: Job) -> str:
     return " ".join([job.command[0].rpartition("/")[2], *job.command[1:]])
 
 
+def reason_with_warning(job: Job) -> str:
+    return (
+        f"FILES NOT SAVED: {job.unsaved}; {job.reason}"
+        if job.unsaved and job.unsaved not in job.reason
+        else job.reason
+    )
+
+
+def _snapshot(job: Job) -> str | None:
+    if not (it := job.snapshot):
+        return "none yet" if job.keep and not (job.finished or job.array) else None
+    age = format_duration(max(time.time() - it.saved_at, 0))
+    return f"{plural(it.file_count, 'file')}, {format_size(it.size_bytes)}, saved {age} ago; see: sublet get {job.id}"
+
+
 def job_row(job: Job) -> list[object]:
     name = Text(escape_controls(job_name(job)))
     name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
@@ -41,7 +56,7 @@ def job_row(job: Job) -> list[object]:
         last.number if last else never_tried,
         _ran_for(last) if last else None,
         name,
-        job.reason,
+        reason_with_warning(job),
     ]
 
 
@@ -67,6 +82,11 @@ def job_details(job: Job) -> list[Table | str]:
         "after": ", ".join(job.after) or None,
         "priority": job.priority or None,
         "key": job.key,
+        "keeps": ", ".join(job.keep) or None,
+        "snapshot": _snapshot(job),
+        "NOT SAVED": job.unsaved,
+        "files stay until" if job.snapshot else "files removed": job.files
+        and date_and_time(job.files.kept_until),
         "checkpoint": job.checkpoint
         and f"{format_size(job.checkpoint.size_bytes)}, from attempt {job.checkpoint.attempt}",
         "time limit": format_duration(job.ttl_seconds) if job.ttl_seconds else None,

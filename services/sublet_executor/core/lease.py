@@ -10,9 +10,6 @@ one reading. An event that does not fit the phase is late or repeated, and chang
 
 A killed process can wait in the kernel for ever, as on a filesystem that does not answer. It can never run again,
 so its lease is returned as soon as a reading shows nothing of it on the GPUs.
-
-An outcome is sent once every finishing step is done. `Finishing` is kept apart from the phases, so that the GPUs
-never wait for those steps.
 """
 
 from typing import Literal
@@ -135,13 +132,6 @@ class Lease(Struct, frozen=True, kw_only=True):
     def as_held(self) -> HeldLease:
         gpus, direct = tuple(sorted(self.held)), self.kind != "job"
         return HeldLease(self.id, gpus, self.phase_name, direct, len(self.cores), self.rendezvous)
-
-
-class Finishing(Struct, frozen=True):
-    """An outcome, and the steps that must be done before it is sent."""
-
-    outcome: LeaseEnded
-    waiting_for: frozenset[str]
 
 
 _PHASE_NAMES: dict[type, LeasePhase] = {
@@ -318,12 +308,6 @@ def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease
         case Returning(gone_at), Tick() if now.clock >= gone_at + rules.stuck_after_seconds:
             return replace(lease, stuck=True), []
     return lease, []
-
-
-def finish(finishing: Finishing, done: str) -> tuple[Finishing, LeaseEnded | None]:
-    """Take note that a finishing step is done. The outcome is returned once, with the last step."""
-    after = replace(finishing, waiting_for=finishing.waiting_for - {done})
-    return after, finishing.outcome if finishing.waiting_for == {done} else None
 
 
 def never_ran(lease_id: str, cause: Cause, now: Now) -> LeaseEnded:

@@ -24,6 +24,10 @@ class Account(NamedTuple):
     groups: tuple[int, ...]
     home: str
 
+    @property
+    def ids(self) -> tuple[int, int]:
+        return self.uid, self.gid
+
 
 def _account(setting: str, name: str) -> Account | None:
     """Look up an account for guests. Returns None if it is the node's own."""

@@ -315,8 +315,15 @@ class KeeperPool:
     """The node's keepers. One is started when needed, used again, and closed when it has been idle a while."""
 
     def __init__(
-        self, node_dir: str, gpus: str, cgroups: NodeCgroups, idle: bool, serve: ServeAllocations | None
+        self,
+        node_dir: str,
+        gpus: str,
+        cgroups: NodeCgroups,
+        idle: bool,
+        serve: ServeAllocations | None,
+        helpers: set[int],
     ) -> None:
+        """`helpers` has the executor's other children, which are neither keepers nor guests."""
         # If a keeper is killed, its guest's processes come here rather than to init.
         processes.become_subreaper()
         self._command = [*_KEEPER_COMMAND, markers.key(node_dir), node_dir, gpus, "filter" if serve else ""]
@@ -330,8 +337,7 @@ class KeeperPool:
         self._dead: list[KeeperHandle] = []
         self._unreaped: set[int] = set()
         self._alive_sent_at = 0.0
-        # The executor's other children, which are neither keepers nor guests.
-        self.helpers: set[int] = set()
+        self._helpers = helpers
 
     def take(self) -> KeeperHandle:
         if self._idle:
@@ -393,7 +399,7 @@ class KeeperPool:
     def _reap(self) -> None:
         """Reap keepers that have gone, and kill and reap any guest that a dead keeper left here."""
         with suppress(OSError):  # /proc could not be read, and the next tick tries again
-            self._reap_strays(frozenset(self.helpers.union(keeper.pid for keeper in self._all)))
+            self._reap_strays(frozenset(self._helpers.union(keeper.pid for keeper in self._all)))
 
     def _reap_strays(self, keepers: frozenset[int]) -> None:
         if self._dead:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sublet import simulated
 from sublet.config.schema import Config
 from sublet.contracts.layouts import Rendezvous
+from sublet.contracts.leases import Grant
 from sublet.host import paths
 from sublet_executor.core import devices
 from sublet_executor.core.lease import Lease
@@ -44,6 +45,8 @@ class Folders(NamedTuple):
     temporary: str | None = None
     # The folders that hold other leases' folders.
     others: tuple[str, ...] = ()
+    # Each kept folder that the guest cannot write on the host, with the folder in `temporary` to put there.
+    stand_ins: tuple[tuple[str, str], ...] = ()
 
 
 class LaunchPlanner:
@@ -78,6 +81,11 @@ class LaunchPlanner:
             limits = self._caps.limits(grant.launch, len(grant.gpus), len(self._node.gpus))
         return self._caps.enforce(limits, cgroup, min(self._node.indices(grant.gpus), default=0))
 
+    def view(self, grant: Grant, folders: Folders) -> list[tuple[str, str]] | None:
+        """What a job's sandbox shows, if it has one."""
+        runtime = next(it for it in self._accounts.runtimes if it.accepts(grant.launch))
+        return runtime.view(self._guest(grant, folders, self._accounts.own_home_of(grant.launch.user), 0))
+
     def plan(
         self,
         lease: Lease,
@@ -103,6 +111,11 @@ class LaunchPlanner:
                 mpi = ranks.plan_mpi(launch.ranks, own_ranks, first_node, folder, runtime.is_sandbox)
         has_home = folders.temporary and self._accounts.gives_homes
         own_home = None if pulse else self._accounts.own_home_of(launch.user)
+        checkpoint = (
+            sandbox_contents.CHECKPOINT_PATH
+            if runtime.is_sandbox and folders.checkpoint
+            else folders.checkpoint
+        )
         env = {
             **self._base,
             **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
@@ -113,20 +126,11 @@ class LaunchPlanner:
             "SUBLET_JOB_ID": launch.job_id,
             "SUBLET_ATTEMPT": str(launch.attempt),
             "TRACEPARENT": traceparent,
-            **({"SUBLET_CHECKPOINT_DIR": folders.checkpoint} if folders.checkpoint else {}),
+            **({"SUBLET_CHECKPOINT_DIR": checkpoint} if checkpoint else {}),
             **self._mark,
         }
         if self._libraries and (libraries := launch.env.get("LD_LIBRARY_PATH")):
             env["LD_LIBRARY_PATH"] = f"{libraries}:{self._libraries}"
-        guest: Guest = {
-            "launch": launch,
-            "gpus": [gpu for gpu in self._node.gpus if gpu.uuid in lease.grant.gpus],
-            "checkpoint": folders.checkpoint,
-            "temporary": folders.temporary,
-            "others": folders.others,
-            "own_home": own_home,
-            "memory_bytes": caps.limits.memory_bytes,
-        }
         return {
             "command": list(launch.command),
             "cwd": launch.cwd or self._default_cwd,
@@ -139,12 +143,26 @@ class LaunchPlanner:
             "account": (account.uid, account.gid, account.groups) if account else None,
             # A pulse that waited for the CPU would look like a GPU that stalls.
             "low_priority": not pulse,
+            "stand_ins": list(folders.stand_ins),
             "cgroup_writes": caps.writes,
             "cores": self._caps.cpus_of(lease.cores) if lease.cores else caps.cores,
             "ranks": own_ranks,
             "mpi": mpi,
             "runtime": runtime.name,
-            "runtime_options": runtime.options(guest),
+            "runtime_options": runtime.options(
+                self._guest(lease.grant, folders, own_home, caps.limits.memory_bytes)
+            ),
+        }
+
+    def _guest(self, grant: Grant, folders: Folders, own_home: str | None, memory_bytes: int) -> Guest:
+        return {
+            "launch": grant.launch,
+            "gpus": [gpu for gpu in self._node.gpus if gpu.uuid in grant.gpus],
+            "checkpoint": folders.checkpoint,
+            "temporary": folders.temporary,
+            "others": folders.others,
+            "own_home": own_home,
+            "memory_bytes": memory_bytes,
         }
 
     def _device_names(self, lease: Lease, runtime: Runtime) -> list[str]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from sublet.host.accounts import acting_as
 from sublet_executor.host_guard.watched import WatchedGuest
-from sublet_executor.workspace.lease_folders import acting_as
+from sublet_executor.keeper.runtimes.sandbox_contents import CHECKPOINT_PATH
 
 _BLOCK_BYTES = 512
 _MOST_BYTES_FOR_AN_INODE = 2**14
@@ -62,7 +63,7 @@ def measure(guest: WatchedGuest) -> DiskUse:
     held: Counter[int] = Counter()
     counted: set[tuple[int, int]] = set()
     for folder, account in guest.own_folders.items():
-        with acting_as(account), suppress(OSError):
+        with acting_as(account.ids if account else None), suppress(OSError):
             device, disk = os.lstat(folder).st_dev, os.statvfs(folder)
             size = disk.f_blocks * disk.f_frsize
             disks.setdefault(device, (folder, size))
@@ -75,4 +76,4 @@ def measure(guest: WatchedGuest) -> DiskUse:
                     if it.st_nlink != 1:
                         counted.add((device, it.st_ino))
     own = [FolderUse(folder, held[device], size) for device, (folder, size) in disks.items()]
-    return DiskUse(own, frozenset(writes_in))
+    return DiskUse(own, frozenset(it for it in writes_in if not it.startswith(CHECKPOINT_PATH)))

@@ -41,7 +41,7 @@ def node_failed(doing: str, error: OSError) -> CannotRun:
     return CannotRun(f"the node cannot {doing}: {error}", "refused" if temporary else "could_not_start")
 
 
-def _lower_priority() -> None:
+def lower_priority() -> None:
     """Put the owner first for the CPU, for the disk, and when memory runs out."""
     os.nice(max(_NICE - os.nice(0), 0))
     # With autogroups, a new session competes as one process, whatever the niceness inside it.
@@ -62,7 +62,7 @@ def _confine(plan: LaunchPlan) -> None:
     if plan["cores"]:
         os.sched_setaffinity(0, plan["cores"])
     if plan["low_priority"]:
-        _lower_priority()
+        lower_priority()
     elif os.sched_getscheduler(0) == os.SCHED_BATCH:  # as its keeper is
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     if plan["account"]:

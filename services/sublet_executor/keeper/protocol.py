@@ -11,7 +11,7 @@ import marshal
 import os
 
 # A keeper exits unless the executor that starts it has this version. The code on disk may be newer than the executor.
-VERSION = "2"
+VERSION = "3"
 
 # Orders. FORK is made by `encode_fork`, and carries three descriptors: the gate, and the guest's output and errors.
 FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
@@ -65,6 +65,8 @@ if TYPE_CHECKING:
         # UID, GID and further groups. None is the node's own account.
         account: tuple[int, int, tuple[int, ...]] | None
         low_priority: bool
+        # Each kept folder that the guest cannot write on the host, with the folder of the lease's to put there.
+        stand_ins: list[tuple[str, str]]
         cgroup_writes: list[tuple[str, str]]
         cores: list[int]
         ranks: list[Rank] | None

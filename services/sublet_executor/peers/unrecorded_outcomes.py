@@ -31,6 +31,8 @@ class UnrecordedOutcomes:
     def add(self, outcome: LeaseEnded) -> None:
         if outcome.lease_id not in self.outcomes:
             asyncio.get_running_loop().call_later(_SAVE_AFTER_SECONDS, self._save_soon, outcome.lease_id)
+        elif outcome.lease_id in self._overdue:
+            self._changed.set()
         self.outcomes[outcome.lease_id] = outcome
 
     def recorded(self, lease_id: str) -> None:

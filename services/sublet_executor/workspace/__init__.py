@@ -1,1 +1,1 @@
-"""A lease's folders, and its checkpoints."""
+"""A lease's folders, and the executor's side of saving them."""

@@ -1,34 +1,20 @@
 """Makes and removes a lease's folders. Every call blocks, so the executor makes them from threads.
 
 A guest can put anything in its folder, so all that is read or written there is done as the guest's account,
-and through descriptors that follow no link. A checkpoint is a tar file of plain files and folders.
+and through descriptors that follow no link.
 """
 
 import errno
 import os
+import re
 import shutil
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
-from sublet.host import cgroups, processes
+from sublet.files.folder_tree import FOLDER, closing
+from sublet.host import cgroups
+from sublet.host.accounts import acting_as
 from sublet_executor.guests.accounts import Account
-
-FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-
-
-@contextmanager
-def acting_as(account: Account | None) -> Iterator[None]:
-    """Use files as this account, in this thread only."""
-    if account:
-        processes.libc().setfsgid(account.gid)
-        processes.libc().setfsuid(account.uid)
-    try:
-        yield
-    finally:
-        if account:
-            processes.libc().setfsuid(os.geteuid())
-            processes.libc().setfsgid(os.getegid())
 
 
 def make(path: str, account: Account | None) -> int:
@@ -40,7 +26,7 @@ def make(path: str, account: Account | None) -> int:
     return folder
 
 
-def enter(path: str, account: Account | None, within: int | None = None) -> int:
+def _enter(path: str, account: Account | None, within: int | None = None) -> int:
     """Open or make a folder inside one that others can write to. It must be the account's own."""
     with suppress(FileExistsError):
         os.mkdir(path, 0o700, dir_fd=within)
@@ -52,6 +38,44 @@ def enter(path: str, account: Account | None, within: int | None = None) -> int:
             0, "it belongs to another account; run this user's jobs as one UID on every node"
         )
     return folder
+
+
+def enter_shared(job_folder: str, name: str, account: Account | None, tidy: bool) -> int:
+    """Open or make an attempt's folder on the filesystem that nodes share. `tidy` removes those of earlier attempts."""
+    with acting_as(account.ids if account else None):
+        try:
+            return _enter_attempt(job_folder, name, account, tidy)
+        except FileNotFoundError:  # the attempt before found the job's folder empty, and removed it
+            return _enter_attempt(job_folder, name, account, tidy)
+
+
+def _enter_attempt(job_folder: str, name: str, account: Account | None, tidy: bool) -> int:
+    with closing(_enter(job_folder, account)) as above:
+        for other in os.listdir(above) if tidy else ():
+            if (found := re.fullmatch(r"([0-9]+)-lease_\w+", other)) and int(found[1]) < int(
+                name.partition("-")[0]
+            ):
+                remove(other, above)
+        return _enter(name, account, above)
+
+
+def leave_shared(folder: str, account: Account | None) -> None:
+    job_folder, name = os.path.split(folder)
+    with (
+        acting_as(account.ids if account else None),
+        suppress(OSError),
+        closing(os.open(job_folder, FOLDER)) as above,
+    ):
+        remove(name, above)
+        os.rmdir(job_folder)
+
+
+def vacate(path: str) -> str:
+    """Give a folder a name of its own, so that its path is free while it is being removed. Returns where it is now."""
+    with suppress(OSError):
+        os.rename(path, moved := os.path.join(os.path.dirname(path), f"removed-{os.urandom(8).hex()}"))
+        return moved
+    return path
 
 
 def make_root(path: str) -> None:

@@ -15,7 +15,7 @@ from sublet.contracts.rpc import PAGE_BYTES, Failure, fill_page
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
 from sublet_scheduler.api import attempts
-from sublet_scheduler.jobs import arrays
+from sublet_scheduler.jobs import arrays, snapshots
 from sublet_scheduler.jobs.requirements import Needs
 from sublet_scheduler.nodes import drains
 from sublet_scheduler.nodes.view import QUIET_SECONDS
@@ -89,6 +89,16 @@ class Queries:
         for job_id in unfinished:
             self._state.cancel(job_id, reason, self._now)
         return api.Cancelled(unfinished)
+
+    def discard(self, request: api.DiscardFiles) -> api.Discarded | Failure:
+        named, table = list(map(self.find, request.job_ids)), self._state.table
+        if unfinished := next((it for it in named if not (it.finished or it.array)), None):
+            return Failure("bad_request", f"job {unfinished.id} has not finished; cancel it first")
+        every = (it for job in named for it in (table.tasks_of(job) if job.array else [job]))
+        found = {it.id: (it, it.snapshot.size_bytes) for it in every if it.finished and it.snapshot}
+        for job, _ in found.values():
+            self._state.put(snapshots.discarded(job, self._now.wall), self._now)
+        return api.Discarded(len(found), sum(size for _, size in found.values()))
 
     def explain(self, request: api.ExplainJob) -> api.Explanation:
         job = self._shown(self.find(request.job_id))
@@ -193,6 +203,7 @@ ROUTES = [
     api.GetJob.route(Queries.job, commit=True),
     api.ListJobs.route(Queries.jobs, commit=True),
     api.CancelJobs.route(Queries.cancel, commit=True),
+    api.DiscardFiles.route(Queries.discard, commit=True),
     api.ExplainJob.route(Queries.explain, commit=True),
     api.ListGpus.route(Queries.gpus, commit=True),
     api.ListUses.route(Queries.uses, commit=True),

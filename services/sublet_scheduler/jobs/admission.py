@@ -9,11 +9,12 @@ from sublet.contracts.base import DECODE_ERRORS, MAX_TEXT_CHARACTERS, encode
 from sublet.contracts.job_spec import JobSpec, spec_values
 from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, MAX_SWEEP_BYTES, Job, Retry, Submission
 from sublet.contracts.layouts import Layout
+from sublet.contracts.snapshots import JobFiles
 from sublet.formats.suggest import did_you_mean
 from sublet.formats.text import decode_text
 from sublet.jobspec import layout
 from sublet.units import format_size
-from sublet_scheduler.jobs import arrays
+from sublet_scheduler.jobs import arrays, snapshots
 from sublet_scheduler.jobs.lifecycle import reject
 
 _ADVICE = 'send an object like {"command": ["python", "x.py"]}'
@@ -44,8 +45,9 @@ def admit(job: Job, body: bytes) -> Job | Retry:
         return reject(job, str(error)[:MAX_TEXT_CHARACTERS])
 
 
-def retry(job: Job, old: Job, tasks: Iterable[Job], only_failed: bool) -> Job:
+def retry(job: Job, old: Job, tasks: Iterable[Job], asked: Retry) -> Job:
     """Fill in a blank job from `old`, which must have finished."""
+    only_failed = asked.failed
     if not old.finished:
         return reject(job, f"job {old.id} has not finished; wait for it, or cancel it")
     if not old.command:
@@ -62,7 +64,11 @@ def retry(job: Job, old: Job, tasks: Iterable[Job], only_failed: bool) -> Job:
             return reject(job, "too many scattered tasks failed to be listed; leave out --failed")
         array = arrays.fresh(indices, array.limit, array.max_fails, array.has_lines)
     fields = spec_values(old, JobSpec) | {"key": None, "after": ()}
-    return replace(job, array=array, lines=old.lines, layout=old.layout, **fields)
+    if asked.ttl_seconds is not None:
+        fields["ttl_seconds"] = asked.ttl_seconds or None
+    fields["memory_bytes"] = asked.memory_bytes or old.memory_bytes
+    files = JobFiles(retry_of=old.id, fresh=asked.fresh) if array else snapshots.inherited(old, asked.fresh)
+    return replace(job, array=array, lines=old.lines, layout=old.layout, files=files, **fields)
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -8,6 +8,7 @@ from sublet.contracts.base import encode
 from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Array, Job, JobState, Submission
 from sublet.jobspec import arrays
 from sublet.units import format_size
+from sublet_scheduler.jobs import snapshots
 
 # The most tasks that may be cancelled before their turn, since the array's record lists each of them.
 MOST_EARLY = 1000
@@ -58,6 +59,8 @@ def task(job: Job, index: int) -> Job:
         exit_code=None,
         command=tuple(word if it == arrays.PLACEHOLDER else it for it in job.command),
         env=job.env | env,
+        keep=tuple(it.replace(arrays.PLACEHOLDER, word) for it in job.keep),
+        files=None,
         array=None,
         lines=None,
         key=None,
@@ -65,6 +68,22 @@ def task(job: Job, index: int) -> Job:
         after=(),
         cancel_reason=None,
     )
+
+
+def folder_in_common(job: Job) -> str | None:
+    """Why an array cannot run where its kept folders are the user's own, if several tasks would keep one at once."""
+    common = next((it for it in job.keep if arrays.PLACEHOLDER not in it), None)
+    if common and job.array and min(job.array.limit or job.array.size, job.array.size) > 1:
+        return f"its tasks would all keep {common} at once; give each a folder of its own, like --keep {common}/{{}}"
+    return None
+
+
+def with_problem_of(job: Job, task: Job) -> Job:
+    """The array's job, showing why one task's files are not saved. It shows the first such task."""
+    prefix = f"task {task.id}: "
+    if job.unsaved and not job.unsaved.startswith(prefix):
+        return job
+    return snapshots.changed(job, unsaved=task.unsaved and prefix + task.unsaved)
 
 
 def is_unrecorded(array: Array, index: int) -> bool:

@@ -4,7 +4,7 @@ from sublet.contracts import features
 from sublet.contracts.job_spec import RunSpec, spec_values
 from sublet.contracts.jobs import Attempt, Job, Part
 from sublet.contracts.leases import ExecutorStatus, Grant, Launch
-from sublet_scheduler.jobs import multi_node
+from sublet_scheduler.jobs import multi_node, snapshots
 
 # These stand in for an attempt while the job has not been placed.
 _NOWHERE = Part(node="", lease_id="lease", gpus=(), gpu_uuids=(), executor_start_id="", ranks=(0,))
@@ -44,9 +44,9 @@ def _launch(job: Job, attempt: Attempt, part: Part, shared_checkpoints: str | No
         attempt=attempt.number,
         user=job.user,
         ranks=multi_node.ranks_of(job.layout, attempt, part) if job.layout else None,
+        resume=snapshots.resume_of(job),
         checkpoint=job.checkpoint,
         shared_checkpoints=shared_checkpoints,
-        # With the time in it, a job of another cluster that has the same id has another key.
-        checkpoint_key=f"{job.id}-{int(job.submitted_at * 1000):x}",
+        checkpoint_key=snapshots.key_of(job),
         first_lease_id=attempt.lease_id,
     )

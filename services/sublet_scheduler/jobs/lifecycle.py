@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import Attempt, Job, JobState
 from sublet.contracts.leases import EndReason, LeaseEnded, Outcome
+from sublet_scheduler.jobs import snapshots
 
 # An attempt that is evicted this soon achieved little. From the third in a row, the job waits.
 QUICK_EVICTION_SECONDS = 10.0
@@ -98,6 +99,10 @@ def _acts_like(job: Job, outcome: LeaseEnded) -> EndReason:
 
 def ended(job: Job, outcome: LeaseEnded) -> Job:
     """The job after its open attempt's outcome."""
+    if (outcome.reason, outcome.exit_code) == ("exited", 0) and snapshots.is_incomplete(job):
+        detail = "exited with code 0, but one of its nodes was stopped before it had saved its last files"
+        outcome = replace(outcome, status="failed", reason="not_kept", detail=detail, exit_code=None)
+    job = snapshots.after_attempt(job)
     attempt, at, detail = job.attempts[-1], outcome.ended_at, outcome.detail
     attempt = replace(
         attempt,
@@ -114,14 +119,19 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
     job = replace(job, attempts=job.attempts[:-1] + (() if never_ran else (attempt,)))
     if job.cancel_reason:
         return finish(job, "cancelled", job.cancel_reason, at)
-    match _acts_like(job, outcome):
+    acts_like = _acts_like(job, outcome)
+    if acts_like == "exited" and outcome.exit_code != 0:
+        job, gets_older = snapshots.after_failure(job)
+        if gets_older:
+            return replace(job, state="queued", reason="")
+    match acts_like:
         case "refused":
             return replace(job, state="queued", reason="")
         case "exited" if outcome.exit_code == 0:
             return finish(job, "succeeded", detail, at, 0)
         case "time_limit" | "lease_cap":
             return finish(job, "expired", detail, at)
-        case "not_allowed":
+        case "not_allowed" | "not_kept":
             return finish(job, "failed", detail, at, outcome.exit_code)
         case "exited" | "could_not_start" | "over_limit" | "wrong_gpu" | "keeper_died":
             if job.retries_used < job.retries:

@@ -68,6 +68,8 @@ def _leads_mpi(job: Job, part: Part) -> bool:
 
 def _precedence(job: Job, part: Part, outcome: LeaseEnded) -> int:
     """The rank of a part's outcome. The lowest becomes the attempt's."""
+    if outcome.reason == "not_kept":
+        return -1
     if _succeeded(outcome):
         return 0 if _leads_mpi(job, part) else 6
     if outcome.status == "preempted" or outcome.reason == "lost":

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from sublet.contracts.base import Now
 from sublet.contracts.job_spec import RunSpec, spec_values
 from sublet.contracts.jobs import CARRIED_VARIABLES, Job, JobState, Retry
-from sublet_scheduler.jobs import admission, arrays, lifecycle
+from sublet_scheduler.jobs import admission, arrays, lifecycle, snapshots
+from sublet_scheduler.jobs.file_index import FileIndex
 from sublet_scheduler.jobs.history import History
 from sublet_scheduler.jobs.id_index import IdIndex
 from sublet_scheduler.jobs.job_queue import JobQueue, QueueEntry
@@ -33,12 +34,20 @@ def _is_waiting(job: Job) -> bool:
 
 class JobTable:
     def __init__(
-        self, history: int, jobs_per_user: int, on_change: Callable[[Job | None, Job, Now], None]
+        self,
+        history: int,
+        jobs_per_user: int,
+        on_change: Callable[[Job | None, Job, Now], None],
+        keep_files_seconds: float = 0,
     ) -> None:
         self.jobs: dict[str, Job] = {}
         self.waiting = JobQueue()
         self.changes: list[Change] = []
+        self.files = FileIndex()
         self._on_change = on_change
+        self._keep_files_seconds = keep_files_seconds
+        # Jobs that history has no room for, which stay until their files are removed.
+        self._overdue: set[str] = set()
         # The ids of each user's jobs, and under None of everybody's. Tasks are listed apart, under their array.
         self._listed: defaultdict[str | None, IdIndex] = defaultdict(IdIndex)
         self._tasks: dict[str, IdIndex] = {}
@@ -82,8 +91,22 @@ class JobTable:
         array_id, _, index = job_id.partition("_")
         job = self.jobs.get(array_id)
         if job and job.array and re.fullmatch(r"0|[1-9][0-9]{0,8}", index):
-            return arrays.task(job, int(index)) if arrays.is_unrecorded(job.array, int(index)) else None
+            return self.task(job, int(index)) if arrays.is_unrecorded(job.array, int(index)) else None
         return None
+
+    def task(self, job: Job, index: int) -> Job:
+        """An array's task before it is first placed. In a retry, it takes over the files of the task that it repeats."""
+        task, fresh, source = arrays.task(job, index), False, self.jobs.get(job.id)
+        while source and source.files and source.files.retry_of and not job.finished:
+            fresh |= source.files.fresh
+            if (old := self.jobs.get(f"{source.files.retry_of}_{index}")) and (old.attempts or old.files):
+                return replace(task, files=snapshots.inherited(old, fresh))
+            source = self.jobs.get(source.files.retry_of)
+        return task
+
+    def expire_files(self, now: Now) -> None:
+        for job_id in self.files.expired(now.wall):
+            self.put(snapshots.discarded(self.jobs[job_id], now.wall), now)
 
     def newest_first(
         self, user: str | None = None, states: Collection[JobState] = (), before: int | None = None
@@ -142,7 +165,7 @@ class JobTable:
         if isinstance(job, Retry):
             if (old := self._job_of(blank.user, job.retry)) is None:
                 return lifecycle.reject(blank, f"you have no job {job.retry!r}; see: sublet jobs")
-            job = admission.retry(blank, old, self.tasks_of(old), job.failed)
+            job = admission.retry(blank, old, self.tasks_of(old), job)
         first = self.jobs.get(self._keys.get((job.user, job.key or ""), ""))
         if first and _identity(first) == _identity(job):
             return replace(first, repeats=(*first.repeats[1 - _REPEATS_KEPT :], job.id))
@@ -170,6 +193,8 @@ class JobTable:
 
     def _store(self, job: Job, now: Now) -> None:
         before = self.jobs.get(job.id)
+        if job.finished and job.files:
+            job = snapshots.when_finished(job, self._keep_files_seconds)
         if job == before:
             return
         self.jobs[job.id] = job
@@ -180,6 +205,8 @@ class JobTable:
             self._move(job, before, job)
         joins = _is_waiting(job) and not (before and _is_waiting(before))
         self._index_change(before, job, QueueEntry.of(job) if joins else None, now)
+        if (parent := self.jobs.get(job.array_id or "")) and job.unsaved != (before and before.unsaved):
+            self._store(arrays.with_problem_of(parent, job), now)
         parent = self.jobs.get(job.array_id or "")
         if parent and parent.array and (before is None or before.state != job.state):
             self._store(arrays.counted(parent, parent.array, before, job, now.wall), now)
@@ -189,6 +216,8 @@ class JobTable:
                 self._later(task.id, lambda it: _cancelled(it, reason, now.wall), now)
         if job.finished:
             self._release_dependants(job, now)
+            for job_id in self._overdue.intersection((job.id, job.array_id)):
+                self._drop(job_id)
 
     def _release_dependants(self, job: Job, now: Now) -> None:
         for other in self._awaited.pop(job.id, ()):
@@ -232,6 +261,7 @@ class JobTable:
     def _index_change(self, before: Job | None, job: Job, entry: QueueEntry | None, now: Now) -> None:
         """Update the queue, the quotas and history. `entry` is given for a job that joins the queue."""
         self._on_change(before, job, now)
+        self.files.note(before, job)
         if job.repeats:
             for old in before.repeats if before else ():
                 del self._repeats[old]
@@ -250,8 +280,13 @@ class JobTable:
                 self._drop(job_id)
 
     def _drop(self, job_id: str) -> None:
-        if (job := self.jobs.pop(job_id, None)) is None:
+        self._overdue.discard(job_id)
+        if (job := self.jobs.get(job_id)) is None:
             return
+        if self.files.needs_record(job):
+            self._overdue.add(job_id)
+            return
+        del self.jobs[job_id]
         self._move(job, job, None)
         for index in self._tasks.pop(job_id, IdIndex()).descending():
             del self.jobs[f"{job_id}_{index}"]

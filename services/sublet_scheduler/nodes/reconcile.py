@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sublet.contracts.base import Now
 from sublet.contracts.jobs import Attempt, Job, Part
 from sublet.contracts.leases import ExecutorStatus, LeaseCommand, LeaseEnded, Release, Renew, Start
-from sublet_scheduler.jobs import grants, lifecycle, multi_node
+from sublet_scheduler.jobs import grants, lifecycle, multi_node, snapshots
 from sublet_scheduler.jobs.table import JobTable
 from sublet_scheduler.nodes.view import NodeView
 
@@ -49,7 +49,11 @@ class Reconciler:
                 if job.layout and phases[lease_id] == "starting":
                     self._start_if_all_reserved(job.attempts[-1])
             if phases.get(lease_id) == "running":
-                self._table.put(lifecycle.started(job, now.wall), now)
+                job = lifecycle.started(job, now.wall)
+            # An earlier attempt's problem is shown until this one has saved, or has a problem of its own.
+            if lease_id in status.unsaved or (job.unsaved and job.attempts[-1].saved_at):
+                job = snapshots.with_problem(job, node.name, status.unsaved.get(lease_id))
+            self._table.put(job, now)
         if renew and status.renews:
             ttl = status.max_lease_ttl_seconds
             self.send(node.name, Renew(self.epoch, tuple(renew), status.start_id, status.node_clock, ttl))
@@ -64,7 +68,7 @@ class Reconciler:
         job, outcome = self._table.jobs[node.open_leases[lease_id]], lifecycle.understood(outcome)
         if outcome.reason == "refused" or outcome.status == "preempted":
             node.taken_back_at.update(dict.fromkeys(job.open_parts[lease_id].gpu_uuids, outcome.node_clock))
-        self._table.put(multi_node.ended(job, outcome), now)
+        self._table.put(multi_node.ended(snapshots.after_lease(job, node.name, outcome), outcome), now)
         never_held = outcome.started_at is None and outcome.reason in ("refused", "cancelled", "lost")
         if never_held or lease_id in node.returned_early:
             node.free(lease_id)

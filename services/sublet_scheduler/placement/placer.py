@@ -96,7 +96,7 @@ class Placer:
             if needs.layout and over_cap(job.user, sum(len(it.gpus) for it in choice.picks), now):
                 return False
             if job.array:
-                job = arrays.task(job, arrays.next_index(job.array))
+                job = self._table.task(job, arrays.next_index(job.array))
             job = lifecycle.granted(job, self._new_attempt(job, choice, now))
         except Exception as error:
             self._errors[entry.job_id] = lifecycle.internal_error(error)

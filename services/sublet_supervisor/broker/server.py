@@ -19,6 +19,7 @@ from sublet.contracts.credentials import BrokerSettings, Credentials, Member, Ro
 from sublet.errors import SubletError
 from sublet.host import paths
 from sublet.host.event_loop import first_of, in_thread, pause
+from sublet_supervisor.broker import disk_space
 from sublet_supervisor.broker.replica_store import ReplicaStore
 from sublet_supervisor.broker.single_store import SingleStore
 from sublet_supervisor.supervisor import Child, say
@@ -201,6 +202,7 @@ class Broker(Child):
             version = bus.nats.connected_server_version
             self.version = f"{version.major}.{version.minor}.{version.patch}"
             await submission_relay.start(bus, self.settings.name, self.settings.hub.password or "")
+            await disk_space.answer_for(bus, self._store.path)
             started.set()
             await asyncio.Future()
 

@@ -23,10 +23,11 @@ from sublet_scheduler.journal import Journal, Replayed, decode
 from sublet_supervisor.broker.store_files import StoreFiles
 
 # Streams that are too large to read at each start. The server's index is trusted unless a file has changed.
-_LARGE = (names.LOGS, names.CHECKPOINTS, names.GPU_EVENTS)
+_LARGE = (names.LOGS, names.FILES, names.CHECKPOINTS, names.GPU_EVENTS)
 _RANGES_SHOWN = 10
 _CONSEQUENCES = {
     names.LOGS: "sublet logs says where a job's output is missing",
+    names.FILES: "a job whose snapshot is damaged says so and starts from the older one, and sublet get names what is lost",
     names.CHECKPOINTS: "a job whose checkpoint is gone says so in its log, and starts without it",
     names.GPU_EVENTS: "sublet report and sublet pulses lack those events",
     subjects.TRAINING_STREAM: "an owner whose training.resumed had not reached its node must send it again",

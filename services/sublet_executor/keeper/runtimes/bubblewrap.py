@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from sublet.host import processes
 from sublet_executor.keeper.protocol import CannotRun
-from sublet_executor.keeper.runtimes import sandbox_contents, sandbox_mounts
+from sublet_executor.keeper.runtimes import sandbox_contents, sandbox_mounts, stand_in_mounts
 from sublet_executor.keeper.runtimes.process import Runtime, Unavailable
 from sublet_executor.keeper.runtimes.sandbox_process import NoSandbox, Sandbox
 
@@ -105,6 +105,9 @@ class BubblewrapRuntime(Runtime):
             "lease_folders": [it for it in (guest["checkpoint"], guest["temporary"]) if it],
         }
 
+    def view(self, guest: Guest) -> list[sandbox_mounts.Rule]:
+        return self._contents.rules(guest)
+
     @classmethod
     def prepare_as_root(cls, plan: LaunchPlan, uid: int, gid: int) -> None:
         """Make the user's folders, since their parents may be writable only by root. `enter` tries again."""
@@ -139,16 +142,26 @@ class BubblewrapRuntime(Runtime):
         options: _Options = plan["runtime_options"]
         cwd = os.getcwd()
         wanted = {path: (_identity(path), os.path.realpath(path)) for path in (cwd, *programs)}
+        # bubblewrap can make the way to a mount only in folders of its own.
+        on_the_host = [it for it in plan["stand_ins"] if sandbox_mounts.is_shown(options["rules"], it[0])]
+        rules = options["rules"] + [it for it in plan["stand_ins"] if it not in on_the_host]
+        cwd_inside = None
+
+        def mount_stand_ins() -> None:
+            nonlocal cwd_inside
+            cwd_inside = _identity(cwd)
+            stand_in_mounts.mount_all(on_the_host)
+
         try:
-            mounts = sandbox_mounts.arguments(options["rules"], options["shm_bytes"])
+            mounts = sandbox_mounts.arguments(rules, options["shm_bytes"])
             sandbox = Sandbox([*options["command"], *mounts], plan["mark"])
-            sandbox.join()
+            sandbox.join(mount_stand_ins)
         except (NoSandbox, OSError) as error:
             text = f"the node cannot make the job's sandbox: {error}"
             raise CannotRun(
                 text, "refused" if any(it in text for it in _SHORTAGES) else "could_not_start"
             ) from None
-        if cwd not in _IN_EVERY_SANDBOX and _identity(cwd) != wanted[cwd][0]:
+        if cwd not in _IN_EVERY_SANDBOX and cwd_inside != wanted[cwd][0]:
             if plan["cwd"]:
                 advice = (
                     "ask the admin to list it in guests.readable or guests.writable, or give another --cwd"

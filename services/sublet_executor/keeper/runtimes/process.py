@@ -6,6 +6,7 @@ import os
 
 from sublet.errors import SubletError
 from sublet_executor.keeper.protocol import CannotRun
+from sublet_executor.keeper.runtimes import stand_in_mounts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,6 +63,10 @@ class Runtime:
     def options(self, guest: Guest) -> object:
         """Describe one lease in plain data."""
 
+    def view(self, guest: Guest) -> list[tuple[str, str]] | None:
+        """The rules by which the guest sees the host's folders, as in `sandbox_mounts`. None is all of them."""
+        return None
+
     @classmethod
     def prepare_as_root(cls, plan: LaunchPlan, uid: int, gid: int) -> None:
         """Do what needs root. This is called only if the guest is about to switch to another account."""
@@ -103,3 +108,17 @@ class Runtime:
 
 class ProcessRuntime(Runtime):
     name = "process"
+
+    @classmethod
+    def isolate(cls, plan: LaunchPlan, programs: list[str]) -> None:
+        if plan["stand_ins"]:
+            cwd = os.getcwd()
+            try:
+                stand_in_mounts.take_own_mounts()
+            except OSError as error:
+                raise CannotRun(
+                    f"cannot write to the kept folder {plan['stand_ins'][0][0]}, nor mount another there "
+                    f"({error.strerror}); give a --cwd that the job can write to"
+                ) from None
+            stand_in_mounts.mount_all(plan["stand_ins"])
+            os.chdir(cwd)

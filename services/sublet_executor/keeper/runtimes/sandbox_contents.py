@@ -25,6 +25,8 @@ SYSTEM = (
 )
 # The folders that each lease has its own of, with their names in its temporary folder.
 PRIVATE = {"/tmp": "tmp", "/var/tmp": "var-tmp"}
+# It is the same on every node, since some trainers remember where they saved.
+CHECKPOINT_PATH = "/run/checkpoint"
 _HOMES = ("/home", "/root")
 _NAMES_FOR_HOMES = ("home", "homes", "users")
 _SUBLETS_SETTINGS = "/etc/sublet"
@@ -102,7 +104,8 @@ class SandboxContents:
         rules += [("/etc/resolv.conf", "read")] if self._network else []  # it is often a link into /run
         rules += [(path, "read") for path in readable] + [(path, "write") for path in writable]
         rules += [(path, "hide") for path in (*self._secrets, *guest["others"])]
-        rules += [(path, "write") for path in (guest["checkpoint"], guest["temporary"]) if path]
+        rules += [(guest["temporary"], "write")] if guest["temporary"] else []
+        rules += [(CHECKPOINT_PATH, guest["checkpoint"])] if guest["checkpoint"] else []
         return rules + self._devices(guest["gpus"])
 
     def _devices(self, gpus: Sequence[Gpu]) -> list[Rule]:

@@ -39,6 +39,30 @@ def _by_path(rules: list[Rule]) -> dict[str, tuple[str, str]]:
     return mounts
 
 
+def _shown_as(rules: list[Rule], path: str) -> str | None:
+    """The flag with which the host's own folder at this real path is shown, if it is."""
+    mounts = _by_path(rules)
+    above = max((it for it in mounts if is_within(path, it)), key=len, default=None)
+    return mounts[above][0] if above and mounts[above][1] == above else None
+
+
+def is_shown(rules: list[Rule], path: str) -> bool:
+    return _shown_as(rules, path) is not None
+
+
+def is_writable(rules: list[Rule], path: str) -> bool:
+    return _shown_as(rules, path) == "--bind"
+
+
+def covered_within(rules: list[Rule], folder: str) -> list[str]:
+    """The host's paths inside a folder that the sandbox hides."""
+    return [
+        path
+        for path, (flag, source) in _by_path(rules).items()
+        if is_within(path, folder) and source != path and flag != "--symlink" and os.path.exists(path)
+    ]
+
+
 def arguments(rules: list[Rule], shm_bytes: int) -> list[str]:
     """List the mounts, each after those above it. With `shm_bytes`, /dev/shm holds no more than that."""
     mounts = _by_path(rules)

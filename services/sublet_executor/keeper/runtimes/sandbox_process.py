@@ -7,7 +7,6 @@ bubblewrap would turn a signal into an exit code.
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import os
 import signal
@@ -15,6 +14,11 @@ import sys
 
 from sublet.host import processes
 from sublet_executor.keeper import run_ranks
+from sublet_executor.keeper.runtimes.stand_in_mounts import checked
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _NAMESPACES = ("cgroup", "ipc", "net", "pid", "mnt", "user")
 _NS_GET_USERNS = 0xB701 if not os.uname().machine.startswith("ppc") else 0x2000B701
@@ -26,11 +30,6 @@ _READY = b"\0"
 
 class NoSandbox(Exception):
     """What bubblewrap or the kernel said."""
-
-
-def _checked(result: int) -> None:
-    if result:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class Sandbox:
@@ -64,8 +63,11 @@ class Sandbox:
         os.close(self._lifeline)
         return os.waitpid(self._pid, 0)[1]
 
-    def join(self) -> None:
-        """See the sandbox's files and network from now on, and put new children among its PIDs. Raises `NoSandbox`."""
+    def join(self, mount_more: Callable[[], None] = lambda: None) -> None:
+        """See the sandbox's files and network from now on, and put new children among its PIDs. Raises `NoSandbox`.
+
+        `mount_more` is called while this process can still change the sandbox's mounts.
+        """
         libc = processes.libc()
         try:
             theirs = f"/proc/{processes.children(self._pid)[0]}/ns"
@@ -79,9 +81,11 @@ class Sandbox:
             owner = fcntl.ioctl(opened["mnt"], _NS_GET_USERNS)
             if os.path.sameopenfile(owner, opened["user"]):
                 os.close(opened.pop("user"))
-            for descriptor in (owner, *opened.values()):
-                _checked(libc.setns(descriptor, 0))
+            for name, descriptor in (("owner", owner), *opened.items()):
+                checked(libc.setns(descriptor, 0))
                 os.close(descriptor)
+                if name == "mnt":
+                    mount_more()
             _give_up_privileges()
         except (OSError, IndexError) as error:
             raise NoSandbox(f"cannot join bubblewrap's namespaces: {error}") from None
@@ -104,8 +108,8 @@ class Sandbox:
 def _give_up_privileges() -> None:
     """Joining a user namespace grants every capability in it, with which a guest could undo the mounts."""
     libc = processes.libc()
-    _checked(libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
-    _checked(libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
+    checked(libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+    checked(libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0))
     for capability in range(64):
         libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)  # it fails for those that the kernel does not have
-    _checked(libc.capset(_CAPABILITY_HEADER, bytes(24)))
+    checked(libc.capset(_CAPABILITY_HEADER, bytes(24)))

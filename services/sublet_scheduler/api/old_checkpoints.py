@@ -1,9 +1,14 @@
-"""Serves nodes' uploads and downloads of checkpoints. A node reaches only those of the jobs that it has now."""
+"""The checkpoints of nodes that run version 0.1, which go on saving while a fleet is upgraded.
+
+A newer node downloads such a checkpoint once, and saves it as a snapshot. A node reaches only those of its own jobs.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from sublet.bus.connection import Bus, Full, Refused
 from sublet.bus.object_store import ObjectStore
@@ -19,6 +24,7 @@ from sublet.units import format_size
 from sublet_scheduler.state import State
 
 _SWEEP_SECONDS = 30
+_STORAGE_BYTES = 4 * 2**30
 _LIMITS = Limits(at_once=8, in_all=256)
 _SUPERSEDED = Answer(refusal="its attempt is over")
 
@@ -76,7 +82,7 @@ class CheckpointStore:
         """The job, if this node still has the lease. The store's bucket is made on first use."""
         job = self._state.job_on(node, lease_id)
         if job and not self._created:
-            await Streams(self._bus).create_checkpoints(self._settings.storage)
+            await Streams(self._bus).create_checkpoints(self._settings.storage or _STORAGE_BYTES)
             self._created = True
         return job
 
@@ -87,7 +93,7 @@ class CheckpointStore:
             job.checkpoint and job.checkpoint.name == name
         ):
             return Answer(interrupted=True)
-        if upload.size + len(data) > (limit := self._settings.max_size):
+        if (limit := self._settings.max_size) is not None and upload.size + len(data) > limit:
             return Answer(refusal=f"it is over the limit of {format_size(limit)} (checkpoints.max_size)")
         self._uploads[job.id] = _Upload(name, upload.size + len(data), upload.pieces + 1)
         await self._objects.append(name, data)
@@ -101,7 +107,7 @@ class CheckpointStore:
         if not self._state.job_on(node, request.lease_id):
             return _SUPERSEDED
         checkpoint = Checkpoint(upload.name, upload.size, request.sha256, job.attempts[-1].number)
-        self._state.checkpointed(job.id, checkpoint, now())
+        self._state.put(replace(self._state.jobs[job.id], checkpoint=checkpoint), now())
         await self._committed()
         self.sweep_due.set()
         return Answer()

@@ -1,0 +1,3 @@
+from sublet_executor.saver.main import main
+
+main()

@@ -1,0 +1,95 @@
+"""One kept folder: what is in it, and what of it is saved. Every method blocks, and runs as the guest."""
+
+import os
+from functools import partial
+
+from sublet.contracts.snapshots import CHECKPOINT_FOLDER, Entry
+from sublet.errors import SubletError
+from sublet.files import folder_tree
+from sublet_executor.core.settling import Choice, Found, Rename, Settling
+from sublet_executor.saver import listing, places, renames
+from sublet_executor.saver.guest_activity import GuestActivity
+from sublet_executor.saver.protocol import Ending, Place
+
+
+class KeptFolder:
+    def __init__(
+        self,
+        place: Place,
+        view: places.View,
+        first_node: bool,
+        watcher: renames.Renames,
+        guest: GuestActivity,
+    ) -> None:
+        self.place = place
+        self.label = "SUBLET_CHECKPOINT_DIR" if place.name == CHECKPOINT_FOLDER else place.name
+        self.settling = Settling({}, first_node)
+        # This node's part of the last snapshot. It leaves out the files of other nodes that were restored here.
+        self.entries: dict[str, Entry] = {}
+        self.unreadable: list[str] = []
+        self.is_remote = places.is_remote(place.folder)
+        self._hidden = places.hidden_in(place, view)
+        self._watcher = watcher
+        self._guest = guest
+        self._watch = 0
+        self._renames: dict[str, Rename] = {}
+        self.descriptor = places.open_path(place.folder)
+
+    def scan(self) -> listing.Listing:
+        try:
+            return listing.scan(self.descriptor, self.place.seen_as, self._hidden, self.settling.listing)
+        except SubletError as error:
+            raise SubletError(f"{self.label}: {error}") from None
+
+    def begin(self, own: dict[str, Entry], everyones: dict[str, Entry], committed: set[str]) -> None:
+        """Start to watch. A file that has the size and time of its entry counts as saved."""
+        self._watch = renames.watch(self._watcher.inotify, self.descriptor)
+        self._watcher.add(self._watch, committed)
+        self.entries, found = own, self.scan().found if everyones else {}
+        for path, entry in everyones.items():
+            stored = Found(entry.kind, 0, entry.size, entry.mtime_ns, 0, entry.mode, entry.target)
+            it = found.get(path, stored)
+            # Some filesystems keep only whole seconds.
+            in_time = entry.kind == "folder" or it.mtime_ns in (
+                entry.mtime_ns,
+                entry.mtime_ns // 10**9 * 10**9,
+            )
+            self.settling.saved[path] = (
+                it if (it.kind, it.size) == (entry.kind, entry.size) and in_time else stored
+            )
+
+    def look(self, clock: float, strictly: bool) -> None:
+        """List the folder again. With `strictly`, it is an error that something else has taken its place."""
+        self._follow_replacement(strictly)
+        self._watcher.catch_up()
+        earlier = set(self._watcher.by_watch[self._watch])
+        found, self.unreadable = self.scan()
+        self._watcher.catch_up()
+        self._renames = {
+            name: it for name, it in self._watcher.by_watch[self._watch].items() if name in earlier
+        }
+        self.settling.observe(found, clock, self._open_among)
+
+    def choose(self, ending: Ending | None) -> Choice:
+        is_cut_short = partial(listing.is_cut_short, self.descriptor)
+        return self.settling.choose(self._renames, self._open_among, is_cut_short, ending)
+
+    def _open_among(self, paths: list[str]) -> set[str]:
+        return self._guest.open_for_writing(self.descriptor, paths, self.is_remote)
+
+    def _follow_replacement(self, strictly: bool) -> None:
+        """A script may remove its folder and make it again."""
+        try:
+            now = places.open_path(self.place.folder)
+        except FileNotFoundError:
+            if strictly and not self.place.own and self.settling.listing:
+                raise SubletError(f"{self.label} was removed from the node") from None
+            return
+        except NotADirectoryError:
+            if strictly:
+                raise SubletError(f"{self.label} is no longer a folder") from None
+            return
+        with folder_tree.closing(now):
+            if not os.path.sameopenfile(now, self.descriptor):
+                os.dup2(now, self.descriptor, inheritable=False)  # an upload may be using that number
+                self._watch = renames.watch(self._watcher.inotify, self.descriptor)

@@ -1,0 +1,1 @@
+"""The places where blobs can be kept, behind one interface."""
