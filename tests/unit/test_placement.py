@@ -1,6 +1,7 @@
 """The policies, what they learn, and replays."""
 
 import pytest
+from msgspec.structs import replace
 
 from sublet import SubletError
 from sublet.accounting import owner_activity
@@ -162,3 +163,23 @@ def test_a_job_in_a_coarse_line_is_still_judged_by_its_own_time_limit():
 def test_a_replay_of_a_few_seconds_keeps_its_length():
     result, _ = replay(owner_activity.OwnerActivity({("n1", 0): []}, 9), Settings("survival", 0.8, 0, 1))
     assert (result.hours, result.idle_gpu_hours) == (0.0025, 0.0025)
+
+
+def test_with_checkpoints_an_evicted_job_loses_only_the_time_since_its_last_one():
+    """The GPU is lent for 25 minutes at a time, to a queue that is never empty."""
+    busy = [(at + 1800.0, at + 3600.0) for at in range(0, 10 * DAY, 3600)]
+    trace, settings = (
+        owner_activity.OwnerActivity({("n", 0): busy}, 10 * DAY),
+        Settings("longest-idle", 10, DAY, 1),
+    )
+    result, _ = replay(trace, settings._replace(checkpoint_seconds=600))
+    assert min(result.completions.values()) > 0
+    # Only the first stretch can differ, since the first job arrives in the middle of it.
+    assert result.evictions in (215, 216)
+    assert result.wasted_gpu_hours == pytest.approx(216 * 5 / 60, abs=0.1)
+    assert result.completed_gpu_hours == pytest.approx(216 * 20 / 60, abs=0.4)
+    finished = sum(it.completed * it.length_seconds for it in result.lengths) / HOUR
+    assert 0 <= round(result.completed_gpu_hours - finished, 3) < 4
+
+    too_seldom, _ = replay(trace, settings._replace(checkpoint_seconds=1800))
+    assert replace(too_seldom, checkpoint_seconds=None) == replay(trace, settings)[0]

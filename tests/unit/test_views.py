@@ -179,3 +179,20 @@ def test_a_small_replay_shows_its_figures_and_a_failed_chart_leaves_one_json_doc
     assert ("0.01 GPU-hours, on 1 GPU" in printed.out, "no guest arrived" in printed.err) == (True, True)
     assert app.run(["replay", str(trace), "--json", "--chart", str(tmp_path / "none/c.svg")]) == 1
     assert "cannot write" in json.loads(capsys.readouterr().out)["error"]
+
+
+def test_a_replay_says_how_often_its_jobs_saved(tmp_path, capsys):
+    (trace := tmp_path / "t.csv").write_text("node,gpu,start_s,end_s\nn,0,36,100\n")
+    command = ["replay", str(trace), "--checkpoint-every", "10m"]
+    assert app.run([*command, "--chart", str(chart := tmp_path / "c.svg")]) == 0
+    assert "with a checkpoint every 10m" in capsys.readouterr().out
+    assert "with a checkpoint every 10m" in chart.read_text()
+    assert app.run([*command, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["checkpoint_seconds"] == 600
+
+
+@pytest.mark.parametrize("value", ["0", "0.5s", "-10m", "often", "nan", "9999d", ""])
+def test_a_replay_refuses_a_bad_time_between_checkpoints(capsys, value):
+    assert app.run(["replay", "t.csv", "--json", f"--checkpoint-every={value}"]) == 1
+    error = json.loads(capsys.readouterr().out)["error"]
+    assert (error.startswith("--checkpoint-every"), "write it like" in error) == (True, True)

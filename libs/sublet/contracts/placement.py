@@ -33,9 +33,12 @@ class Replay(Versioned, frozen=True, kw_only=True):
     load: float
     seed: int
     declared: Declared
+    # How often jobs saved their work. Null if they never did.
+    checkpoint_seconds: float | None = None
     gpus: int
     hours: float
     idle_gpu_hours: float
+    # This includes the work that evicted attempts had saved.
     completed_gpu_hours: float
     wasted_gpu_hours: float
     evictions: int

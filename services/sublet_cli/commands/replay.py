@@ -40,6 +40,10 @@ def replay(
     idle_window: Annotated[
         str, Parameter(metavar="DURATION", help="How long a GPU must be idle before it is lent.")
     ] = "5m",
+    checkpoint_every: Annotated[
+        str | None,
+        Parameter(metavar="DURATION", help="Jobs save their work this often, and resume after an eviction."),
+    ] = None,
     chart: Annotated[Path | None, Parameter(metavar="FILE.svg", help="Also draw a chart.")] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -53,9 +57,13 @@ def replay(
         raise SubletError("--load must be from 0.001 to 10; 0.8 offers work for 80% of the idle time")
     if chart and chart.suffix.lower() != ".svg":
         raise SubletError("the chart is SVG; give --chart a name that ends in .svg")
-    settings = Settings(
-        policy, load, duration("--warmup", warmup), seed, declared, duration("--idle-window", idle_window)
-    )
+    every = None if checkpoint_every is None else duration("--checkpoint-every", checkpoint_every)
+    if every is not None and every < 1:
+        raise SubletError(
+            "--checkpoint-every must be at least 1s; write it like 10m, or leave it out for jobs that save nothing"
+        )
+    window = duration("--idle-window", idle_window)
+    settings = Settings(policy, load, duration("--warmup", warmup), seed, declared, window, every)
     recorded = owner_activity.read(trace)
     if settings.warmup_seconds >= recorded.seconds:
         raise SubletError(f"{trace} covers only {format_duration(recorded.seconds)}; give a shorter --warmup")

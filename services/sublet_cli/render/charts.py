@@ -6,7 +6,7 @@ from html import escape
 from sublet.console import escape_controls
 from sublet.contracts.placement import Replay
 from sublet.units import format_duration
-from sublet_cli.render.report import gpu_hours
+from sublet_cli.render.report import gpu_hours, replay_settings
 from sublet_scheduler.placement.simulator import UsageSeries
 
 GREY, BLUE, ORANGE = "#b8bec7", "#2a6fc9", "#e07b00"
@@ -55,4 +55,4 @@ def replay(name: str, result: Replay, course: UsageSeries) -> str:
         when = format_duration(result.hours * 3600 * quarter / 4) if quarter else "0"
         parts.append(text(left + width * quarter / 4, top + height + 18, when, "middle"))
     parts.append(text(left + width / 2, top + height + 40, "GPUs, against time since the warm-up", "middle"))
-    return picture(960, 430, f"{name}: {result.policy} at load {result.load:g}", parts)
+    return picture(960, 430, f"{name}: {result.policy} {replay_settings(result)}", parts)

@@ -69,6 +69,12 @@ def gpu_hours(value: float) -> str:
     return f"{value:,.0f} GPU-hours" if value >= 100 else f"{value:.3g} GPU-hours"
 
 
+def replay_settings(result: Replay) -> str:
+    every = result.checkpoint_seconds
+    checkpoints = f", with a checkpoint every {format_duration(every)}" if every else ""
+    return f"at load {result.load:g}{checkpoints}"
+
+
 def replay_table(result: Replay) -> list[Table | str]:
     def hours(value: float | None) -> str | None:
         return None if value is None else format_duration(value * 3600)
@@ -83,7 +89,7 @@ def replay_table(result: Replay) -> list[Table | str]:
         [format_duration(it.length_seconds), it.submitted, it.completed, hours(it.mean_turnaround_hours)]
         for it in result.lengths
     )
-    heading = ["POLICY", f"{result.policy}, at load {result.load:g}"]
+    heading = ["POLICY", f"{result.policy}, {replay_settings(result)}"]
     return [
         table(heading, facts.items()),
         "",

@@ -34,6 +34,8 @@ class Settings(NamedTuple):
     seed: int
     declared: Declared = "exact"
     idle_window_seconds: float = 300
+    # An attempt saves its work each time that it has run this long. With None, nothing is saved.
+    checkpoint_seconds: float | None = None
 
 
 class UsageSeries:
@@ -88,6 +90,8 @@ class _Simulation:
             )
         self._classes = [self._class_for(length) for length in LENGTHS_SECONDS]
         self._length_of: dict[str, int] = {}
+        # For each unfinished job, the seconds of work that no checkpoint holds.
+        self._work_left: dict[str, float] = {}
         self._jobs = self.evictions = 0
         # For each length of job: how many were submitted and completed, and the seconds that the latter took.
         self.submitted, self.completed, self.turnaround = Counter[int](), Counter[int](), Counter[int]()
@@ -126,7 +130,8 @@ class _Simulation:
     def _arrival(self, which: int, _: int) -> None:
         length, self._jobs = LENGTHS_SECONDS[which], self._jobs + 1
         queue_class = self._class_for(length) if self._settings.declared == "wrong" else self._classes[which]
-        self._length_of[job_id := str(self._jobs)] = length
+        job_id = str(self._jobs)
+        self._length_of[job_id] = self._work_left[job_id] = length
         self._waiting.add(QueueEntry(0, (self._jobs, 0), self._now, job_id, queue_class, queue_class.needs))
         self.submitted[length] += 1
         self._next_arrival(which, self._now)
@@ -140,18 +145,19 @@ class _Simulation:
         self._matcher.free_gpus.discard(gpu.key)
         self._matcher.lease_opened(number, entry.queue_class, 1)
         gpu.guest = entry, length, self._now
-        self._push(self._now + length, _DONE, number, gpu.generation)
+        self._push(self._now + self._work_left[entry.job_id], _DONE, number, gpu.generation)
         return True
 
     def _done(self, number: int, generation: int) -> None:
         if (gpu := self._gpus[number]).generation == generation and gpu.guest:
             (entry, length, started), gpu.guest = gpu.guest, None
             del self._length_of[entry.job_id]
+            ran = self._work_left.pop(entry.job_id)
             self.completed[length] += 1
             self.turnaround[length] += round(self._now - entry.submitted_at)
             self.course.add(self.course.completed, started, self._now)
-            if entry.queue_class.kind:
-                self._matcher.lengths.succeeded(entry.queue_class.kind, length)
+            if entry.queue_class.kind:  # like the scheduler, it learns from the last attempt alone
+                self._matcher.lengths.succeeded(entry.queue_class.kind, ran)
             self._matcher.lease_closed(number)
             self._matcher.free_gpus.add(gpu.key, gpu.offer)
 
@@ -163,7 +169,12 @@ class _Simulation:
         if gpu.guest:
             (entry, _, started), gpu.guest = gpu.guest, None
             self.evictions += 1
-            self.course.add(self.course.wasted, started, self._now)
+            saved = 0.0
+            if every := self._settings.checkpoint_seconds:
+                saved = min((self._now - started) // every * every, self._work_left[entry.job_id])
+                self._work_left[entry.job_id] -= saved
+                self.course.add(self.course.completed, started, started + saved)
+            self.course.add(self.course.wasted, min(started + saved, self._now), self._now)
             self._matcher.lease_closed(number)
             queue_class = entry.queue_class.having_run(self._now - started)
             self._waiting.add(entry._replace(queue_class=queue_class))
@@ -193,6 +204,7 @@ def replay(activity: OwnerActivity, settings: Settings) -> tuple[Replay, UsageSe
         load=settings.load,
         seed=settings.seed,
         declared=settings.declared,
+        checkpoint_seconds=settings.checkpoint_seconds,
         gpus=len(activity.busy),
         hours=round(run.seconds / 3600, 6),
         idle_gpu_hours=round(run.idle_seconds / 3600, 6),
