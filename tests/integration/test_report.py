@@ -4,9 +4,15 @@ import csv
 import io
 import time
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
+from sublet.contracts.accounting import Use
+from sublet.contracts.base import encode
+from sublet.contracts.scheduler_api import Uses
 from tests.support.cluster import SUBLET, until
+from tests.support.released import Released
 
 WORK = 'date +%s.%N; sleep "$0"; date +%s.%N'
 
@@ -102,3 +108,54 @@ def test_the_time_between_a_crash_and_the_restart_is_not_idle(up):
     report = cluster.client.report()
     unwatched = report.until - (events[0].at - events[0].idle_seconds) - report.total.idle_gpu_hours * 3600
     assert (gap.at < down_at, unwatched > back_at - down_at - 0.001) == (True, True)
+
+
+def assert_lent_hours_are_idle_ones(report):
+    assert report.total.lent_gpu_hours > 0
+    for it in (report.total, *report.nodes):
+        assert it.lent_gpu_hours <= it.harvestable_gpu_hours <= it.idle_gpu_hours
+
+
+def test_lent_hours_are_idle_ones_while_the_node_is_silent_and_after_a_restore(up):
+    old = up(gpus=1, window="0")
+    old.client.run(["sleep", "3"])
+    old.keep_down("sensor")
+    old.until_gpu(0, "unknown")
+    silent = old.client.report()
+    old.let_recover()
+    assert old.sublet("backup", old.folder / "saved.gz").returncode == 0
+    old.stop()
+    new = up(gpus=1, window="1h")
+    assert new.sublet("restore", old.folder / "saved.gz").returncode == 0
+    restored = until(lambda: (it := new.client.report()).users and it)
+    assert restored.total.lent_gpu_hours == silent.total.lent_gpu_hours
+    assert_lent_hours_are_idle_ones(silent)
+    assert_lent_hours_are_idle_ones(restored)
+
+
+def test_an_attempt_lost_in_a_crash_did_not_run_while_the_node_was_down(up):
+    cluster = up(gpus=1, window="0")
+    job_id = cluster.client.submit(["sleep", "170"], requeue=False)
+    cluster.until_job(job_id, lambda job: job.state == "running")
+    until((cluster.state / "node/watching").exists)
+    cluster.keep_down("executor", "sensor")
+    down_at = time.time()
+    cluster.let_recover()
+    attempt = cluster.until_ended(job_id)
+    back = until(
+        lambda: [it for it in cluster.client.transitions() if it.at > down_at and it.state == "harvestable"]
+    )
+    report = cluster.client.report()
+    most = down_at - attempt.started_at + max(attempt.ended_at - back[0].at, 0)
+    assert (attempt.status, report.total.wasted_gpu_hours * 3600 <= most) == ("lost", True)
+
+
+def test_the_released_client_reads_todays_uses_and_today_reads_the_released_ones(tmp_path):
+    use = Use("1", None, 1, "alice", "n", (0,), 100, 120, "evicted", "claim", 0.5, saved_at=118, lost=True)
+    echo = """
+import msgspec, sys
+from sublet.contracts.api import Uses
+print(msgspec.json.encode(msgspec.json.decode(sys.argv[1], type=Uses)).decode())
+"""
+    echoed = Released(tmp_path).run_python(echo, encode(Uses((use,))).decode())
+    assert msgspec.convert(echoed, Uses).uses == (replace(use, saved_at=None, lost=False),)

@@ -10,6 +10,7 @@ from typing import get_args
 
 from msgspec.structs import asdict, replace
 
+from sublet.accounting import lent_time
 from sublet.accounting.timeline import Timeline
 from sublet.contracts.accounting import Handback, HandbackTimes, Hours, NeedlessProgram, Report
 from sublet.contracts.gpus import NeedlessEviction
@@ -18,7 +19,7 @@ from sublet.contracts.scheduler_api import Caller, Uses
 from sublet.formats.csv_tables import as_cell
 from sublet.units import format_duration, plural
 
-# GPU-seconds, by a GPU's state or an attempt's outcome.
+# GPU-seconds, by a loan's outcome, or by the state of a GPU that was not lent.
 _Seconds = defaultdict[str, float]
 
 
@@ -31,16 +32,18 @@ def build(
 ) -> Report:
     total: _Seconds = defaultdict(float)
     nodes: defaultdict[str, _Seconds] = defaultdict(lambda: defaultdict(float))
-    users: defaultdict[str, _Seconds] = defaultdict(lambda: defaultdict(float))
-    sizes = Counter(node for node, _ in timeline.stretches)
-    for (node, _), stretches in timeline.stretches.items():
-        for start, end, state in stretches:
-            for seconds in (total, nodes[node]):
-                seconds[state] += end - start
-    for use in uses.uses:
-        ran = min(use.ended_at or timeline.until, timeline.until) - max(use.started_at, timeline.since)
-        for seconds in (total, nodes[use.node], users[use.user]):
-            seconds[use.outcome] += max(ran, 0) * len(use.gpus)
+    users: dict[str, _Seconds] = {it.user: defaultdict(float) for it in uses.uses}
+    loans = lent_time.by_gpu(timeline, uses.uses)
+    sizes = Counter(node for node, _ in timeline.stretches.keys() | loans.keys())
+    for (node, index), stretches in timeline.stretches.items():
+        for stretch in stretches:
+            for start, end in lent_time.without((stretch.start, stretch.end), loans.get((node, index), ())):
+                for seconds in (total, nodes[node]):
+                    seconds[stretch.state] += end - start
+    for (node, _), own in loans.items():
+        for loan in own:
+            for seconds in (total, nodes[node], users[loan.use.user]):
+                seconds[loan.outcome] += loan.end - loan.start
     handbacks = _handbacks(uses, timeline.since)
     gaps = tuple(_gaps(timeline, uses))
     notes = list(gaps)
@@ -55,8 +58,7 @@ def build(
         price=price,
         total=_gpu_hours("total", total, price, sizes.total(), bool(simulated)),
         nodes=tuple(
-            _gpu_hours(name, nodes[name], price, sizes[name], name in simulated)
-            for name in sorted({*nodes, *sizes})
+            _gpu_hours(name, nodes[name], price, sizes[name], name in simulated) for name in sorted(sizes)
         ),
         users=tuple(_lent_hours(name, seconds, price) for name, seconds in sorted(users.items())),
         handback_times=tuple(_handback_times(handbacks)),
@@ -68,20 +70,23 @@ def build(
 
 
 def _lent_hours(name: str, seconds: _Seconds, price: float | None) -> Hours:
-    useful = seconds["succeeded"] / 3600
+    useful = (seconds["succeeded"] + seconds["saved"]) / 3600
+    wasted = seconds["evicted"] / 3600
     return Hours(
         name=name,
-        lent_gpu_hours=sum(seconds[it] for it in ("running", "succeeded", "evicted", "stopped")) / 3600,
+        lent_gpu_hours=useful + wasted + (seconds["running"] + seconds["stopped"]) / 3600,
         useful_gpu_hours=useful,
-        wasted_gpu_hours=seconds["evicted"] / 3600,
+        wasted_gpu_hours=wasted,
         useful_value=None if price is None else useful * price,
     )
 
 
 def _gpu_hours(name: str, seconds: _Seconds, price: float | None, gpus: int, simulated: bool) -> Hours:
-    harvestable = seconds["harvestable"] / 3600
+    lent = _lent_hours(name, seconds, price)
+    # Only a harvestable GPU is lent, so lent time is harvestable even where the sensor's events are missing.
+    harvestable = seconds["harvestable"] / 3600 + lent.lent_gpu_hours
     return replace(
-        _lent_hours(name, seconds, price),
+        lent,
         gpus=gpus,
         simulated=simulated,
         idle_gpu_hours=seconds["idle"] / 3600 + harvestable,
@@ -141,7 +146,7 @@ def _gaps(timeline: Timeline, uses: Uses) -> Iterator[str]:
         yield f"GPUs' history covers only the last {kept} of this {period}."
     if timeline.cut_short:
         silent = plural(timeline.cut_short, "GPU")
-        yield f"{silent} fell silent while idle, so the idle hours since the last change of state are left out."
+        yield f"{silent} fell silent while idle, so only lent hours count as idle since the last change of state."
     if uses.kept_since > timeline.since:
         kept = format_duration(timeline.until - uses.kept_since)
         yield f"Jobs' history is whole only for the last {kept} of this {period}, so more may have been lent."

@@ -1,6 +1,7 @@
 """What each GPU was doing over a period, from the sensors' events. Those do not include leases."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +10,9 @@ from sublet.contracts.accounting import Transition
 from sublet.contracts.gpus import Gpu, GpuState
 
 Place = tuple[str, int]
+Span = tuple[float, float]
+
+_IDLE_STATES = ("idle", "harvestable")
 
 
 class Stretch(NamedTuple):
@@ -27,6 +31,8 @@ class Timeline(NamedTuple):
     recorded_since: float
     # How many GPUs were idle when they stopped reporting. The length of that last stretch is unknown.
     cut_short: int
+    # When each GPU's own events say that it was not idle, in order. This includes when its sensor was down.
+    not_idle: dict[Place, list[Span]]
 
 
 def of_fleet(
@@ -62,8 +68,14 @@ def of_fleet(
         {place: own for place, own in stretches.items() if own or place in current},
         frozenset(it.node for it in current.values() if it.simulated),
         recorded_since,
-        sum(it.state in ("idle", "harvestable") for it in last_of_silent),
+        sum(it.state in _IDLE_STATES for it in last_of_silent),
+        {place: _not_idle(own, until) for place, own in events.items()},
     )
+
+
+def _not_idle(events: Sequence[Transition], now: float) -> list[Span]:
+    times = accumulate([*(it.at for it in events), now], max)  # a node's clock may have been set back
+    return [span for it, span in zip(events, pairwise(times), strict=True) if it.state not in _IDLE_STATES]
 
 
 def _stretches(

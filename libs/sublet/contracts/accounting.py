@@ -20,6 +20,7 @@ class Hours(Struct, frozen=True, kw_only=True):
     idle_gpu_hours: float | None = None
     harvestable_gpu_hours: float | None = None
     lent_gpu_hours: float
+    # Attempts that succeeded, and the work that evicted ones had saved. The rest of an evicted one is wasted.
     useful_gpu_hours: float
     wasted_gpu_hours: float
     # With a price: what the useful hours, and all the harvestable ones, would have cost.
@@ -91,10 +92,13 @@ class Transition(Struct, frozen=True, array_like=True):
 
 
 class Use(Struct, frozen=True, array_like=True):
-    """The time that one attempt ran on one node, in compact form."""
+    """The time that one attempt ran on one node, in compact form.
+
+    It is sent as an array, so a new field goes last and has a default. An older reader skips it.
+    """
 
     job_id: str
-    # For an attempt on several nodes, this and the last two fields are given only once.
+    # For an attempt on several nodes, this and the hand-back's two fields are given only once.
     job_name: str | None
     attempt: int
     user: str
@@ -106,3 +110,7 @@ class Use(Struct, frozen=True, array_like=True):
     # For an attempt on several nodes, these are given on the node whose owner came back.
     owner_signal: Open[OwnerSignal] | None = None
     handback_seconds: float | None = None
+    # When the attempt wrote its newest saved work, by its node's clock.
+    saved_at: float | None = None
+    # Nobody saw it end, so `ended_at` is only when that was noticed.
+    lost: bool = False

@@ -6,7 +6,8 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from sublet.accounting.timeline import Place, Timeline
+from sublet.accounting import lent_time
+from sublet.accounting.timeline import Timeline
 from sublet.contracts.accounting import Report, Use
 from sublet.contracts.base import trace_id
 from sublet.contracts.gpus import Gpu
@@ -19,7 +20,7 @@ _ROWS = 50
 _TITLE_CHARACTERS = 200
 _SLICES = 1000
 
-# Start, end, a GPU's state or an attempt's outcome, and the job if there is one.
+# Start, end, a GPU's state or a loan's outcome, and the job if there is one.
 _Span = tuple[float, float, str, str]
 
 
@@ -80,13 +81,14 @@ def job_detail(job: Job) -> dict[str, object]:
 
 def lanes(timeline: Timeline, gpus: Iterable[Gpu], uses: Iterable[Use]) -> dict[str, object]:
     """A lane for each GPU. Stretches are its states, and guests are drawn over them."""
-    guests: dict[Place, list[_Span]] = {place: [] for place in timeline.stretches}
-    nodes = {node for node, _ in guests}
-    for use in sorted((it for it in uses if it.node in nodes), key=lambda it: it.started_at):
-        span = use.started_at, use.ended_at or timeline.until, use.outcome, use.job_id
-        for index in use.gpus:
-            guests.get((use.node, index), []).append(span)
-    began = min((own[0].start for own in timeline.stretches.values() if own), default=timeline.since)
+    nodes = {node for node, _ in timeline.stretches}
+    loans = lent_time.by_gpu(timeline, (it for it in uses if it.node in nodes))
+    guests = {
+        place: [(it.start, it.end, it.outcome, it.use.job_id) for it in loans.get(place, ())]
+        for place in timeline.stretches
+    }
+    starts = [own[0].start for own in timeline.stretches.values() if own]
+    began = min(starts + [own[0][0] for own in guests.values() if own], default=timeline.since)
     finest = (timeline.until - began) / _SLICES
     return {
         "since": began,

@@ -49,6 +49,8 @@ def _uses(job: Job, attempt: Attempt) -> Iterator[Use]:
         return
     signalled = next((it for it in parts if it.outcome and it.outcome.owner_signal), parts[0])
     for part in parts:
+        # A part's GPUs can be lent again as soon as it ends, while the other parts run on.
+        own = part.outcome
         yield Use(
             job.id,
             job.name if part is signalled else None,
@@ -56,11 +58,13 @@ def _uses(job: Job, attempt: Attempt) -> Iterator[Use]:
             job.user,
             part.node,
             part.gpus,
-            started_at,
-            attempt.ended_at,
+            (own.started_at or min(started_at, own.ended_at)) if own else started_at,
+            own.ended_at if own else attempt.ended_at,
             _outcome(attempt),
             attempt.owner_signal if part is signalled else None,
             attempt.handback_seconds if part is signalled else None,
+            attempt.saved_at,
+            own.reason == "lost" if own else attempt.status == "lost",
         )
 
 

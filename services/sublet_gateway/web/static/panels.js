@@ -15,7 +15,7 @@ export function showHours(report) {
   const figures = [
     ["Idle", hours(total.idle_gpu_hours), `${hours(total.harvestable_gpu_hours)} harvestable`],
     [report.user ? "Lent to you" : "Lent", hours(total.lent_gpu_hours), share(total.lent_gpu_hours, total.idle_gpu_hours, "idle")],
-    ["Useful", hours(total.useful_gpu_hours), "in jobs that succeeded"],
+    ["Useful", hours(total.useful_gpu_hours), "succeeded, or saved before an eviction"],
     ["Wasted", hours(total.wasted_gpu_hours), share(total.wasted_gpu_hours, total.lent_gpu_hours, "lent")],
     ["Slowest hand-back", slowest, count ? `of ${plural(count, "hand-back")}${unconfirmed ? `, ${unconfirmed} not confirmed` : ""}` : "none was needed"],
   ];

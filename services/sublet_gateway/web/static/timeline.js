@@ -3,7 +3,7 @@
 import { $, el, fill, setText } from "./dom.js";
 import { clock, duration } from "./format.js";
 
-const KINDS = { owner: "Owner", free: "Idle", guest: "Guest", evicted: "Evicted guest", quarantined: "Quarantined" };
+const KINDS = { owner: "Owner", free: "Idle", guest: "Guest", evicted: "Evicted, not saved", quarantined: "Quarantined" };
 const KIND_OF = { busy: "owner", claimed: "owner", idle: "free", harvestable: "free", quarantined: "quarantined" };
 const TICKS = 5;
 
