@@ -23,6 +23,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 _KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _GONE_OR_HIDDEN = (FileNotFoundError, NotADirectoryError, ProcessLookupError, PermissionError)
 _PF_EXITING = 4
+_PF_FORKNOEXEC = 0x40
 _CPUCLOCK_SCHED = 2
 _libc_cache: list[Any] = []
 
@@ -81,6 +82,34 @@ def start_ticks(pid: int) -> int | None:
     """When a living process started. Together with the PID, this identifies one process for the whole boot."""
     fields = _stat(pid)
     return int(fields[19]) if fields and fields[0] not in (b"Z", b"X") else None
+
+
+class Status:
+    """A living process at one moment. Only the signals below 32 are known."""
+
+    def __init__(self, pid: int, name: str, fields: list[bytes]) -> None:
+        self.pid, self.name, self.parent = pid, name, int(fields[1])
+        # The PID and the start time, which no other process has until the next boot.
+        self.identity = pid, int(fields[19])
+        # Whether it has executed no program since it was forked.
+        self.is_fork = bool(int(fields[6]) & _PF_FORKNOEXEC)
+        self._blocked, self._ignored, self._caught = map(int, fields[29:32])
+
+    def handles(self, number: int) -> bool:
+        """Whether it has a handler for the signal, or blocks it, as one does that reads it from a descriptor."""
+        return bool((self._caught | self._blocked) >> (number - 1) & 1) and not self.ignores(number)
+
+    def ignores(self, number: int) -> bool:
+        return bool(self._ignored >> (number - 1) & 1)
+
+
+def status(pid: int) -> Status | None:
+    """None if the process has exited. One whose first thread alone has exited looks like a zombie, but lives."""
+    head, _, tail = read(f"/proc/{pid}/stat", one_record=True).rpartition(b")")
+    fields = tail.split()
+    if not fields or (fields[0] in (b"Z", b"X") and int(fields[17]) <= 1):
+        return None
+    return Status(pid, head.partition(b"(")[2].decode(errors="replace"), fields)
 
 
 def cpu_seconds(pid: int) -> float:

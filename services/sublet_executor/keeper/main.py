@@ -17,7 +17,7 @@ import time
 
 from sublet.host import processes
 from sublet.owner import markers
-from sublet_executor.keeper import allocation_filter, exec_guest, protocol
+from sublet_executor.keeper import allocation_filter, exec_guest, grace, protocol
 
 # Signals whose handling the keeper, Python, or a shell that ran Sublet in the background may have changed.
 _CHANGED_SIGNALS = (
@@ -85,7 +85,7 @@ class Keeper:
         self._marker = marker
         self._main_pid: int | None = None
         self._caps = (0, 0)
-        self._in_grace = False
+        self._grace: grace.Grace | None = None
         self._signals_due: list[signal.Signals] = []
         self._sweep_seconds: float | None = None
         self._sweep_at = 0.0
@@ -99,7 +99,8 @@ class Keeper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while self._main_pid is not None or not self._orphaned:
             watched = [woken] if self._orphaned else [woken, self._executor.fileno()]
-            timeout = None if self._main_pid is None and not self._unsent else self._sweep_seconds or 1.0
+            turn_seconds = self._sweep_seconds or (grace.POLL_SECONDS if self._grace else 1.0)
+            timeout = None if self._main_pid is None and not self._unsent else turn_seconds
             ready, _, _ = select.select(watched, [], [], timeout)
             if woken in ready:
                 os.read(woken, 4096)
@@ -108,6 +109,8 @@ class Keeper:
             if self._main_pid is not None:
                 with contextlib.suppress(OSError):  # /proc could not be read, and the next turn tries again
                     self._reap_and_kill()
+                    if self._grace and not self._sweep_seconds and self._grace.advance(time.monotonic()):
+                        self._kill_all(after_seconds=0)
                     while self._signals_due:
                         processes.signal_descendants(os.getpid(), self._signals_due[-1])
                         self._signals_due.pop()
@@ -134,10 +137,8 @@ class Keeper:
                         self._unsent.append(protocol.OVER + b" " + cap)
                         self._kill_all(after_seconds=0)
             elif order == protocol.TERMINATE and self._main_pid is not None:
-                self._in_grace, self._signals_due = True, []
-                with contextlib.suppress(OSError):  # SIGKILL follows in any case
-                    processes.signal_descendants(os.getpid(), signal.SIGTERM)
-                    processes.signal_descendants(os.getpid(), signal.SIGCONT)
+                self._grace = self._grace or grace.Grace(self._main_pid, time.monotonic())
+                self._signals_due = [signal.SIGCONT]
             elif (
                 order == protocol.PAUSE
             ):  # a second walk finds the processes that were forked during the first
@@ -156,7 +157,7 @@ class Keeper:
         if self._filter_due:
             self._filter_allocations()
         self._marker.show()
-        self._in_grace, self._sweep_seconds, self._signals_due = False, None, []
+        self._sweep_seconds, self._signals_due = None, []
         self._main_pid = os.fork()
         if self._main_pid == 0:
             try:
@@ -193,10 +194,10 @@ class Keeper:
                 if reaped[0] == self._main_pid:
                     self._unsent.append(b"%s %d" % (protocol.EXITED, os.waitstatus_to_exitcode(reaped[1])))
                     # A wrapper may die of SIGTERM while the program under it is still saving its work.
-                    if not self._in_grace:
+                    if not self._grace:
                         self._kill_all(after_seconds=_SWEEP_SECONDS)
         except ChildProcessError:
-            self._main_pid = None
+            self._main_pid = self._grace = None
             self._marker.hide()
             self._unsent.append(protocol.GONE)
         else:
