@@ -191,7 +191,10 @@ class Supervisor:
     async def run(
         self, bring_up: Callable[[], Awaitable[None]], *watchers: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
-        """Bring everything up, and keep it up until a signal. A second signal does not wait for guests."""
+        """Bring everything up, and keep it up until a signal. A second signal does not wait for guests.
+
+        SIGHUP never counts as the second, since one lost terminal sends it twice: from the shell and from the kernel.
+        """
         stopping = asyncio.Event()
 
         def on_signal() -> None:
@@ -205,9 +208,11 @@ class Supervisor:
             await bring_up()
             await first_of(*map(_retry_after_os_errors, watchers), *map(self._keep_alive, self.children))
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-                asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # respect nohup
+            loop.add_signal_handler(signal.SIGHUP, stopping.set)
         try:
             await first_of(serve(), stopping.wait())
         finally:
