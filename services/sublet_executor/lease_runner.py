@@ -31,6 +31,9 @@ from sublet_executor.telemetry import LeaseTrace
 from sublet_executor.workspace.scratch import Scratch
 from sublet_executor.workspace.workspace import Hooks, OnReady, Workspace
 
+# A lease that is saving its last files has no GPU, but it has a process, and takes room on the disk.
+_MOST_SAVING = 16
+
 OnFinished = Callable[[LeaseEnded], None]
 
 
@@ -210,7 +213,9 @@ class LeaseRunner:
 
     def open_workspace(self, done: OnReady) -> None:
         accounts, scratch, is_job = self._parts.accounts, self._parts.scratch, self._kind == "job"
-        if scratch and (is_job or (self._kind == "direct" and accounts.gives_homes)):
+        if scratch and is_job and scratch.saving_last_files >= _MOST_SAVING:
+            done(Cause("failed", "refused", "the node is still saving the files of earlier jobs"))
+        elif scratch and (is_job or (self._kind == "direct" and accounts.gives_homes)):
             account, view = (
                 accounts.account_of(self._grant.launch.user),
                 partial(self._parts.planner.view, self._grant),

@@ -193,6 +193,9 @@ class Executor:
         return replace(
             self.node.status(os.getpid(), now()),
             network=all(it.has_network for it in self.accounts.runtimes),
+            saving=tuple(it for it in self.scratch.savings if it not in self.node.leases)
+            if self.scratch
+            else (),
             unsaved=self.scratch.problems if self.scratch else {},
             cpus_per_gpu=each.cpus or None,
             memory_per_gpu_bytes=each.memory_bytes or None,

@@ -19,7 +19,7 @@ from sublet.contracts.stored import decode_stored
 from sublet.daemon.rpc import Envelope, Limits, Router
 from sublet.errors import SubletError, Unreachable
 from sublet.files import blobs, manifests
-from sublet.files.transfer import NoRoom
+from sublet.files.storage_link import NoRoom
 from sublet.host.event_loop import first_of
 from sublet_storage import shares
 from sublet_storage.stores.fleet_stores import FleetStores
@@ -71,7 +71,10 @@ class Routes:
         self._lease_users: dict[tuple[str, str], str] = {}
         # The room in bytes and the number of users, with when they were found.
         self._room = (0, 1, -float("inf"))
+        self._began = time.monotonic()
+        uptime = storage.GetUptime.route(self._uptime)
         for_nodes = [
+            uptime,
             storage.OfferBlob.route(self._offer),
             storage.WritePiece.route(self._write),
             storage.RecordSave.route(self._record),
@@ -81,6 +84,7 @@ class Routes:
             storage.CheckBlob.route(self._check_for_node),
         ]
         for_users = [
+            uptime,
             storage.ReadPiece.route(self._read_for_user),
             storage.CheckBlob.route(self._check_for_user),
         ]
@@ -104,6 +108,7 @@ class Routes:
     async def list_store(self, again: bool = False) -> None:
         async with self._listing:
             if again or not self._listed:
+                await self._stores.prepare()
                 current, broker = self._stores.current, self._stores.broker
                 found, older = await current.listing(), {} if current is broker else await broker.listing()
                 for user in found.keys() | older.keys():
@@ -215,6 +220,9 @@ class Routes:
         return await self._check((envelope.admin and request.user) or envelope.caller, request.blob)
 
     # Both.
+
+    async def _uptime(self, envelope: Envelope, request: storage.GetUptime) -> storage.Uptime:
+        return storage.Uptime(time.monotonic() - self._began)
 
     async def _read(self, user: str, request: storage.ReadPiece) -> tuple[storage.Done, bytes]:
         await self.list_store()

@@ -44,6 +44,7 @@ EXAMPLES = {
     "gpu_memory_bytes": Example("--gpu-memory 3GiB", "gpu_memory", "3GiB", 3 * GIB),
     "gpu_model": Example("--gpu-model h100", "gpu_model", "h100", "h100"),
     "ttl_seconds": Example("--time 2m", "time", "2m", 120),
+    "keep": Example("--keep out", "keep", ["out"], ("out",)),
     "retries": Example("--retries 3", "retries", 3, 3),
     "requeue": Example("--no-requeue", "requeue", False, False),
     "after": Example("--after 1", "after", ["1"], ("1",)),
@@ -147,7 +148,7 @@ def with_parsl(options):
 def test_a_workers_job_takes_every_field_that_reaches_the_node(submit_a_task, monkeypatch):
     dispatcher = MagicMock(first_credentials=None, subject="tasks.1", key=b"key")
     monkeypatch.setattr(executor, "Dispatcher", lambda *_: dispatcher)
-    examples = {name: EXAMPLES[name] for name in RunSpec.__struct_fields__ if name != "command"}
+    examples = {name: EXAMPLES[name] for name in RunSpec.__struct_fields__ if name not in ("command", "keep")}
     submit_a_task({it.option: it.given for it in examples.values()})
     kind = dispatcher.submit.call_args.args[0]
     _, launch = stored_and_launched(scheduler_with_job_1_done(), kind.submission)

@@ -18,7 +18,7 @@ from sublet_executor.core.lease import (
     Terminate,
     Tick,
 )
-from tests.support.samples import at, grant, lease_rules, outcome
+from tests.support.samples import at, grant, lease_rules
 
 CONTAINED = Prepared("keeper")
 OWNER = Stop(Cause("preempted", "owner_resumed", "back", owner_signal="claim"))
@@ -95,14 +95,6 @@ def test_a_guest_executes_with_the_last_of_any_number_of_steps(order):
     life = Life(running=False, preparation=tuple(sorted(order)))
     assert life(0, Prepared("no such step")) == []
     assert [life(0, Prepared(step)) for step in order] == [[]] * (len(order) - 1) + [[Execute("a")]]
-
-
-def test_an_outcome_is_released_once_by_the_last_finishing_step():
-    finishing, released = lease.Finishing(outcome("a"), frozenset("xyz")), []
-    for step in "yyxzz":
-        finishing, due = lease.finish(finishing, step)
-        released.append(due)
-    assert released == [None, None, None, outcome("a"), None]
 
 
 def test_renewal_moves_the_deadline_but_never_past_the_cap_nor_back():

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sublet.config.schema import Config
 from sublet.contracts.layouts import Ranks
-from sublet.contracts.leases import LeaseEnded, LeaseReturned, Recorded, Release, Start
+from sublet.contracts.leases import LeaseEnded, LeaseReturned, Release, Start
 from sublet.contracts.owner_api import DeviceView
 from sublet.host.event_loop import now
 from sublet_executor import effect_queue, lease_runner
@@ -33,7 +33,7 @@ async def settle():
 
 
 class FakeKeeper:
-    cgroup = None
+    cgroup = pid = None
 
     def __init__(self, rig):
         self.rig, self.occupied, self.id = rig, False, rig.latest
@@ -66,14 +66,21 @@ class FakeWorkspace:
     folders = Folders("the lease's folders")
 
     def __init__(self, note):
-        self.note, self.has_commit, self.closed = note, False, False
+        self.note, self.has_commit, self.closed, self.heard = note, False, False, []
 
-    def close(self, outcome, on_saved):
-        self.closed, self.saved = True, on_saved
-        if self.has_commit:
-            self.note("saving")
-        else:
-            on_saved()
+    def guest_runs(self, keeper_pid):
+        self.heard.append("runs")
+
+    def guest_stops(self):
+        self.heard.append("stops")
+
+    def close(self, outcome, ended_cleanly, on_saved):
+        self.closed, self.ended_cleanly, self.saved = True, ended_cleanly, lambda: on_saved(outcome)
+        if not self.has_commit:
+            self.saved()
+            return outcome
+        self.note("saving")
+        return replace(outcome, unsaved="not yet")
 
 
 class FakeBus:
@@ -106,8 +113,8 @@ class Rig:
         self.keepers = SimpleNamespace(
             take=self.take, give_back=lambda it: self.log.append(("give back", it.id))
         )
-        self.planner = SimpleNamespace(enforcement=lambda *_: None, plan=lambda *given: given)
-        self.workspaces = SimpleNamespace(open=self.open_workspace)
+        self.planner = SimpleNamespace(enforcement=lambda *_: None, plan=lambda *given: given, view=print)
+        self.scratch = SimpleNamespace(saving_last_files=0)
         self.owners = SimpleNamespace(
             look_for_claims=lambda: self.look_for_claims(), answer=lambda: self.log.append("answer owners")
         )
@@ -129,10 +136,10 @@ class Rig:
         self.keeper[self.latest] = FakeKeeper(self)
         return self.keeper[self.latest]
 
-    def open_workspace(self, granted, account, note, done, **wanted):
+    def open_workspace(self, scratch, granted, account, hooks, **wanted):
         self.fail_if_asked("workspace")
-        self.steps[self.latest, "workspace"] = done
-        self.workspace[self.latest] = FakeWorkspace(note)
+        self.steps[self.latest, "workspace"] = hooks.on_ready
+        self.workspace[self.latest] = FakeWorkspace(hooks.note)
         self.workspace[self.latest].wanted = wanted
         return self.workspace[self.latest]
 
@@ -195,6 +202,7 @@ async def rig(monkeypatch, tmp_path):
     errors = []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     made = Rig(tmp_path)
+    monkeypatch.setattr(lease_runner, "Workspace", made.open_workspace)
     work = (made.scheduler._store_output(made.bus), made.scheduler._send_heartbeats())
     tasks = [asyncio.create_task(it) for it in work]
     yield made
@@ -319,16 +327,27 @@ async def test_the_outcome_waits_for_the_last_save_and_the_output_but_the_gpu_do
     assert rig.outcomes[0].output_chunks == rig.bus.chunks == 2  # the guest's line, and the workspace's note
 
 
-async def test_an_outcome_that_the_scheduler_recorded_meanwhile_is_not_sent(rig):
+async def test_until_the_last_save_is_done_the_outcome_that_a_restart_would_send_says_that_it_is_not(rig):
     await rig.run()
     rig.workspace["a"].has_commit = True
     rig.claim()
     await rig.guest_goes()
-    rig.unrecorded.recorded("a")
-    await rig.command(Recorded(1, "a"))
+    assert rig.unrecorded.outcomes["a"].unsaved == "not yet"
     rig.workspace["a"].saved()
     await settle()
-    assert (rig.outcomes, rig.effects.runners) == ([], {})
+    assert [it.unsaved for it in (*rig.outcomes, *rig.unrecorded.outcomes.values())] == [None, None]
+
+
+@pytest.mark.parametrize(("code", "killed"), [(0, False), (0, True), (143, False)])
+async def test_a_guest_ends_cleanly_only_if_it_exits_with_0_and_nothing_of_it_is_killed(rig, code, killed):
+    await rig.run()
+    await rig.command(Release(1, "a", ""))
+    assert rig.workspace["a"].heard == ["runs", "stops"]
+    rig.keeper["a"].on_event(lease.Exited(code))
+    if killed:
+        rig.claim()
+    await rig.guest_goes()
+    assert rig.workspace["a"].ended_cleanly == (code == 0 and not killed)
 
 
 async def test_a_refused_grant_is_answered_without_a_runner(rig):
@@ -341,7 +360,7 @@ async def test_on_a_fleet_a_direct_lease_gets_a_home_and_no_checkpoint_folder(ri
     rig.latest, rig.accounts.gives_homes = "a", True
     rig.effects.apply(rig.node.begin(grant(), "direct", now()))
     await rig.finish("keeper", "workspace", "image")
-    assert rig.workspace["a"].wanted == {"with_home": True, "with_checkpoints": False}
+    assert rig.workspace["a"].wanted == {"with_home": True, "is_job": False}
     assert rig.keeper["a"].plan[-1] == FakeWorkspace.folders
 
 

@@ -113,7 +113,7 @@ def test_a_feature_that_a_job_gains_while_it_runs_holds_for_its_next_attempt():
     scheduler = StoringScheduler(limits={"n1": OLD})
     scheduler.submit()
     scheduler.take()
-    scheduler.state.checkpointed("1", CHECKPOINT, at(0))
+    scheduler.state.put(replace(scheduler.state.jobs["1"], checkpoint=CHECKPOINT), at(0))
     scheduler.end("1", "preempted", "owner_resumed", None)
     assert (scheduler.placed(), "upgrade the nodes" in scheduler.why()) == ([], True)
 

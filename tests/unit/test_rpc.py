@@ -24,7 +24,7 @@ from sublet.errors import JobNotFound, SubletError, Unreachable
 from sublet_executor.peers.control_socket import ControlSocket
 from sublet_policy import routes as policy_routes
 from sublet_scheduler.api import routes as scheduler_routes
-from sublet_scheduler.api.checkpoint_store import CheckpointStore
+from sublet_scheduler.api.old_checkpoints import CheckpointStore
 from sublet_scheduler.api.queries import Queries
 from sublet_scheduler.jobs.quotas import RateLimiter
 from sublet_scheduler.state import SchedulerRules, State

@@ -190,6 +190,8 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     network: bool = True
     # Why it can start nothing just now.
     trouble: Text | None = None
+    # The leases that have given their GPUs back, and whose outcomes wait for their last files to be saved.
+    saving: Annotated[tuple[Id, ...], Meta(max_length=1000)] = ()
     # Why a lease's files are not being saved, by its id.
     unsaved: Annotated[dict[Id, Text], Meta(max_length=1000)] = {}
 

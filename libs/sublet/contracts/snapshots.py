@@ -94,9 +94,9 @@ class JobFiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
     places: tuple[str, ...] = ()
     # A retry has the key of the first job, so that its checkpoint folder has the same path.
     key: str | None = None
-    # For an array: the one whose tasks' files its own tasks take over, and whether they leave out the snapshots.
-    retry_of: str | None = None
-    fresh: bool = False
+    # For an array: those whose tasks' files its own tasks take over, newest first, each with whether they leave out
+    # the snapshots.
+    retry_of: tuple[tuple[str, bool], ...] = ()
 
 
 class Generation(Struct, frozen=True):

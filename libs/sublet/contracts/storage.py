@@ -79,6 +79,15 @@ class KeepPlaces(Request[Done], frozen=True):
 # From nodes and users. A node gives `lease_id`. An admin may give `user`.
 
 
+class Uptime(Message, frozen=True):
+    """For how long the service has been serving. It has forgotten any request that was sent before."""
+
+    seconds: float
+
+
+class GetUptime(Request[Uptime], frozen=True): ...
+
+
 class ReadPiece(Request[Done], frozen=True, kw_only=True):
     blob: Blob
     index: _PieceIndex
@@ -164,3 +173,5 @@ class StoreRecord(Versioned, frozen=True):
 
     id: Annotated[str, Meta(pattern=r"^[0-9a-f]{12}\Z")]
     url: str | None
+    # The store's own folder has been made in there. If it is missing now, its filesystem is not mounted.
+    is_made: bool = False

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from sublet.bus.connection import Bus, NoResponders
-from sublet.contracts import storage, subjects
-from sublet.contracts.base import encode
-from sublet.contracts.rpc import Failure, Reply, Request, unwrap
+from sublet.bus.connection import Bus
+from sublet.contracts import storage
+from sublet.contracts.rpc import Reply, Request
 from sublet.errors import SubletError, Unreachable
 from sublet.files import blob_folder, blobs, manifests
+from sublet.files.storage_link import StorageLink
 from sublet.host.accounts import acting_as
 from sublet.host.event_loop import all_of
 
@@ -19,15 +19,10 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-_REQUEST_SECONDS = 30
 _RETRY_SECONDS = 0.25
 _HTTP_SECONDS = 60
 # More would only wait in the broker's memory.
 _BLOBS_AT_ONCE = 3
-
-
-class NoRoom(SubletError):
-    """The store, or the user's share of it, is full."""
 
 
 async def for_each(items: Iterable[_T], work: Callable[[_T], Coroutine[Any, Any, None]]) -> None:
@@ -57,14 +52,14 @@ class Transfer:
     ) -> None:
         # The manifests of the snapshot that is being read.
         self.reading: tuple[str, ...] = ()
-        self._connect = connect
+        self._link = StorageLink(connect, on_outage)
         self._on_outage = on_outage
         self._lease_id = lease_id
         self._user = user
         self._direct = lease_id is not None
 
     async def ask(self, request: Request[Reply]) -> Reply:
-        return (await self._persist(lambda: self._ask_once(request)))[0]
+        return (await self._persist(lambda: self._link.ask(request)))[0]
 
     async def put(self, blob: str, data: bytes, save: int, remaining_bytes: int) -> None:
         """Store a blob, unless the store has it. Raises `NoRoom`."""
@@ -74,12 +69,12 @@ class Transfer:
             offer = storage.OfferBlob(
                 lease_id=lease_id, save=save, blob=blob, remaining_bytes=remaining_bytes, direct=self._direct
             )
-            place, _ = await self._ask_once(offer)
+            place, _ = await self._link.ask(offer)
             if place.stored:
                 return
             if not (place.url or place.folder):
                 pieces = enumerate(blobs.pieces(data))
-                await all_of(*(self._ask_once(storage.WritePiece(lease_id, blob, n), it) for n, it in pieces))
+                await all_of(*(self._carry(storage.WritePiece(lease_id, blob, n), it) for n, it in pieces))
             elif await self._directly(place, blob, data) is None:
                 await offer_and_send()
 
@@ -96,7 +91,7 @@ class Transfer:
             data = b"".join(pieces)
         if await asyncio.to_thread(blobs.name_of, data) != blob:
             with suppress(SubletError):
-                await self._ask_once(storage.CheckBlob(blob=blob, lease_id=self._lease_id, user=self._user))
+                await self._link.ask(storage.CheckBlob(blob=blob, lease_id=self._lease_id, user=self._user))
             raise blobs.Damaged(f"a part of it is damaged in the store (blob {blob[:12]})")
         return data
 
@@ -108,7 +103,13 @@ class Transfer:
         request = storage.ReadPiece(
             blob=blob, index=index, manifests=self.reading, lease_id=self._lease_id, user=self._user
         )
-        return (await self._persist(lambda: self._ask_once(request)))[1]
+        return await self._persist(lambda: self._carry(request))
+
+    async def _carry(
+        self, request: storage.ReadPiece | storage.WritePiece, piece: bytes | memoryview = b""
+    ) -> memoryview:
+        async with self._link.turn():
+            return (await self._link.ask(request, piece))[1]
 
     async def _directly(self, place: storage.BlobPlace, blob: str, data: bytes | None = None) -> bytes | None:
         """Write `data`, or else read the blob. If that fails, it returns None, and the service carries the rest."""
@@ -123,28 +124,14 @@ class Transfer:
             return None
 
     async def _persist(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
-        clock = asyncio.get_running_loop().time
-        began = clock()
+        clock, since = asyncio.get_running_loop().time, None
         while True:
             try:
                 return await attempt()
             except Unreachable as error:
-                self._on_outage(error, clock() - began)
+                since = since or clock()
+                self._on_outage(error, clock() - since)
             await asyncio.sleep(_RETRY_SECONDS)
-
-    async def _ask_once(
-        self, request: Request[Reply], data: bytes | memoryview = b""
-    ) -> tuple[Reply, memoryview]:
-        bus = await self._connect()
-        try:
-            body = await bus.request(subjects.STORAGE, encode(request) + b"\n" + data, _REQUEST_SECONDS)
-        except NoResponders:
-            raise Unreachable("the storage service is not running; see: sublet status") from None
-        end = body.find(b"\n")
-        reply = request.read_reply(body[:end])
-        if isinstance(reply, Failure) and reply.code in ("not_found", "no_room"):
-            raise (NoRoom if reply.code == "no_room" else blobs.Damaged)(reply.error)
-        return unwrap(reply), memoryview(body)[end + 1 :]
 
 
 def _use_folder(place: storage.BlobPlace, blob: str, data: bytes | None) -> bytes:

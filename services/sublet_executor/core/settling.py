@@ -16,10 +16,8 @@ from sublet.files.relative_paths import ancestors, is_under, joined, last_name, 
 from sublet.units import format_duration
 from sublet_executor.core import file_kinds
 from sublet_executor.core.file_kinds import Kind
+from sublet_executor.core.rhythm import LEAST_QUIET_SECONDS, QUIET_SECONDS, Rhythm
 
-QUIET_SECONDS = 5.0
-# Long enough for a file to be seen twice.
-_LEAST_QUIET_SECONDS = 0.04
 # After this long with no rest, what is whole by itself is no longer held back by the files beside it.
 _PATIENCE_SECONDS = 2 * QUIET_SECONDS
 _LOG_SECONDS = 60
@@ -68,6 +66,8 @@ class _Unsaved:
         self.kind: Kind = file_kinds.kind_of(path)
         self.group = file_kinds.group_of(path)
         self.series = file_kinds.series_of(path)
+        # Text and pictures have a rhythm of their own.
+        self.family = file_kinds.series_of(f"{self.group}/" if self.kind == "state" else path)
         self.since = self.changed_at = clock
         self.is_open = True
         self.only_grew = True
@@ -82,8 +82,7 @@ class Settling:
         self._first_node = first_node
         self._clock = self._logs_saved_at = 0.0
         self._unsaved: dict[str, _Unsaved] = {}
-        # When the last few files of each series were begun.
-        self._begun: dict[str, list[float]] = {}
+        self._rhythm = Rhythm()
         self._flaws: dict[str, str] = {}
 
     def observe(
@@ -99,12 +98,8 @@ class Settling:
             if was != found:
                 grew = was is not None and was.inode == found.inode and was.size < found.size
                 was_closed = path not in self._unsaved or not it.is_open
-                if (
-                    not grew
-                    and was_closed
-                    and (times := self._begun.setdefault(it.series, []))[-1:] != [clock]
-                ):
-                    times[:] = *times[-2:], clock
+                if not grew and was_closed and (it.kind == "state" or (it.kind == "light" and was)):
+                    self._rhythm.note_write(it.family, it.series, clock)
                 it.only_grew &= grew or was is None
                 it.found, it.changed_at, it.is_open = found, clock, True
         doubtful = [path for path, it in unsaved.items() if it.is_open and it.kind != "log"]
@@ -112,10 +107,6 @@ class Settling:
         for path in doubtful:
             unsaved[path].is_open, unsaved[path].changed_at = path in still_open, clock
         self.listing, self._unsaved, self._clock = listing, unsaved, clock
-        if len(self._begun) > 2 * len(listing) + _MANY:
-            self._begun = {
-                k: times for k, times in self._begun.items() if clock - times[-1] < _PATIENCE_SECONDS
-            }
 
     def is_settled_after(self, choice: Choice) -> bool:
         """Whether this choice leaves out no part of a checkpoint."""
@@ -194,13 +185,7 @@ class Settling:
         self._logs_saved_at = self._clock
 
     def _quiet_for(self, it: _Unsaved) -> float:
-        """A file that is written again and again needs to rest for only half of the time between two writes."""
-        times = self._begun.get(it.series, ())
-        if len(times) < 3:
-            return QUIET_SECONDS
-        return min(
-            max((times[2] - times[1]) / 2, (times[1] - times[0]) / 2, _LEAST_QUIET_SECONDS), QUIET_SECONDS
-        )
+        return self._rhythm.quiet_seconds(it.family, it.series)
 
     def _has_rested(self, it: _Unsaved, seconds: float | None = None) -> bool:
         return not it.is_open and self._clock - it.changed_at >= (seconds or self._quiet_for(it))
@@ -209,7 +194,7 @@ class Settling:
         unsaved = self._unsaved
         # Trainer writes its state last. With several ranks, another's file may come later still.
         finished = all(f"{group}/{it}" in self.listing for it in ("trainer_state.json", "rng_state.pth"))
-        seconds = _LEAST_QUIET_SECONDS if finished else None
+        seconds = LEAST_QUIET_SECONDS if finished else None
         rested = [it for it in paths if self._has_rested(unsaved[it], seconds)]
         restless = set(paths).difference(rested)
         if not rested or file_kinds.step_folder_of(f"{group}/"):

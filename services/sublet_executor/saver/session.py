@@ -14,7 +14,8 @@ from sublet.bus.connection import Bus
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.errors import SubletError, Unreachable
 from sublet.files import manifests
-from sublet.files.transfer import NoRoom, Transfer
+from sublet.files.storage_link import NoRoom
+from sublet.files.transfer import Transfer
 from sublet.host import accounts
 from sublet.host.event_loop import first_of, pause
 from sublet.units import plural

@@ -51,8 +51,12 @@ class Saving:
     def places(self) -> tuple[protocol.Place, ...]:
         return self._order.places
 
+    @property
+    def is_closing(self) -> bool:
+        return isinstance(self._last_order, protocol.Close)
+
     def send(self, order: protocol.Running | protocol.Stopping | protocol.Close) -> None:
-        if order == self._last_order or isinstance(self._last_order, protocol.Close):
+        if order == self._last_order or self.is_closing:
             return
         self._last_order = order
         if self._saver:

@@ -68,6 +68,10 @@ class Scratch:
         """Why each lease's files are not being saved."""
         return {lease_id: it.problem for lease_id, it in self.savings.items() if it.problem}
 
+    @property
+    def saving_last_files(self) -> int:
+        return sum(it.is_closing for it in self.savings.values())
+
     def hurry(self, lease_id: str | None = None) -> None:
         """Wait no longer for a store that takes nothing: for one lease, or for all because the node is stopping."""
         self.is_closing |= lease_id is None

@@ -9,7 +9,6 @@ from sublet.contracts.base import DECODE_ERRORS, MAX_TEXT_CHARACTERS, encode
 from sublet.contracts.job_spec import JobSpec, spec_values
 from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, MAX_SWEEP_BYTES, Job, Retry, Submission
 from sublet.contracts.layouts import Layout
-from sublet.contracts.snapshots import JobFiles
 from sublet.formats.suggest import did_you_mean
 from sublet.formats.text import decode_text
 from sublet.jobspec import layout
@@ -67,7 +66,7 @@ def retry(job: Job, old: Job, tasks: Iterable[Job], asked: Retry) -> Job:
     if asked.ttl_seconds is not None:
         fields["ttl_seconds"] = asked.ttl_seconds or None
     fields["memory_bytes"] = asked.memory_bytes or old.memory_bytes
-    files = JobFiles(retry_of=old.id, fresh=asked.fresh) if array else snapshots.inherited(old, asked.fresh)
+    files = snapshots.inherited(old, asked.fresh)
     return replace(job, array=array, lines=old.lines, layout=old.layout, files=files, **fields)
 
 

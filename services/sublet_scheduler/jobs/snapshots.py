@@ -14,6 +14,7 @@ _AT_ONCE_SECONDS = 300
 # How long one node's new work waits for the others': in a job's first snapshot, and if they wrote in the last.
 _FIRST_WAIT_SECONDS, _WRITERS_WAIT_SECONDS = 5, 60
 _MOST_PERIODS = 200
+_MOST_RETRIES = 100
 _NONE = JobFiles()
 
 
@@ -45,6 +46,9 @@ def resume_of(job: Job) -> Resume | None:
 def inherited(old: Job, fresh: bool) -> JobFiles | None:
     """The files with which a retry begins. A fresh one still moves aside what the old job wrote."""
     files = old.files or _NONE
+    if old.array:
+        earlier = ((job_id, fresh or was_fresh) for job_id, was_fresh in files.retry_of[:_MOST_RETRIES])
+        return JobFiles(retry_of=((old.id, fresh), *earlier))
     if fresh or not files.snapshots:
         return JobFiles(wrote=files.wrote) if files.wrote else None
     return JobFiles(snapshots=files.snapshots, wrote=files.wrote, key=key_of(old))

@@ -96,12 +96,10 @@ class JobTable:
 
     def task(self, job: Job, index: int) -> Job:
         """An array's task before it is first placed. In a retry, it takes over the files of the task that it repeats."""
-        task, fresh, source = arrays.task(job, index), False, self.jobs.get(job.id)
-        while source and source.files and source.files.retry_of and not job.finished:
-            fresh |= source.files.fresh
-            if (old := self.jobs.get(f"{source.files.retry_of}_{index}")) and (old.attempts or old.files):
+        task = arrays.task(job, index)
+        for array_id, fresh in job.files.retry_of if job.files and not job.finished else ():
+            if (old := self.jobs.get(f"{array_id}_{index}")) and (old.attempts or old.files):
                 return replace(task, files=snapshots.inherited(old, fresh))
-            source = self.jobs.get(source.files.retry_of)
         return task
 
     def expire_files(self, now: Now) -> None:

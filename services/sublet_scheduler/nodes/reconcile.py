@@ -42,6 +42,8 @@ class Reconciler:
             job = self._table.jobs[job_id]
             if reason := multi_node.why_stop(job):
                 self.send(node.name, Release(self.epoch, lease_id, reason))
+            elif lease_id in status.saving:
+                job = replace(job, reason=f"saving its files on {node.name}") if not job.layout else job
             elif lease_id not in phases:
                 self.send_grant(job, job.open_parts[lease_id], status)
             else:

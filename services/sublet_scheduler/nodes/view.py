@@ -111,6 +111,8 @@ class NodeView:
         if last and last.start_id != status.start_id:  # after a reboot its clock starts again
             self.taken_back_at.clear()
         self.status, self.status_heard_at, self.silent_since = status, now, now
+        for lease_id in self.open_leases.keys() & status.saving:
+            self.free(lease_id)
         ours = {uuid: lease_id for uuid, lease_id in self.held.items() if lease_id in self.open_leases}
         self.held = {uuid: lease.lease_id for lease in status.leases for uuid in lease.gpus} | ours
         our_cores = {it: cores for it, cores in self.cores_held.items() if it in self.open_leases}

@@ -10,7 +10,7 @@ from sublet.contracts import subjects
 from sublet.contracts.storage import DiskSpace
 from sublet.errors import Unreachable
 from sublet.files import blobs
-from sublet.files.transfer import NoRoom
+from sublet.files.storage_link import NoRoom
 from sublet.host.event_loop import all_of
 from sublet_storage.stores.interface import Store, missing
 

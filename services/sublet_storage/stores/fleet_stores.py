@@ -3,6 +3,8 @@
 import os
 from importlib.util import find_spec
 
+from msgspec.structs import replace
+
 from sublet.bus.connection import Bus
 from sublet.bus.streams import FILES, STORE_SUBJECT, Streams
 from sublet.contracts.base import encode
@@ -33,8 +35,9 @@ async def write_record(bus: Bus, url: str | None, known_id: str | None = None) -
     """Note where files are kept. The store keeps the id that the journal or an earlier record has."""
     before = await read_record(bus)
     record = StoreRecord(known_id or (before.id if before else os.urandom(6).hex()), url)
-    if record != before:
-        await bus.store(STORE_SUBJECT, encode(record))
+    if before and (before.id, before.url) == (record.id, url):
+        return before
+    await bus.store(STORE_SUBJECT, encode(record))
     return record
 
 
@@ -42,6 +45,7 @@ class FleetStores:
     def __init__(self, bus: Bus, record: StoreRecord) -> None:
         check_url(record.url)
         self.id = record.id
+        self._bus, self._record = bus, record
         self.broker = BrokerStore(bus)
         # New blobs go here.
         self.current: Store = self.broker
@@ -51,6 +55,13 @@ class FleetStores:
             self.current = BucketStore(record.url, f"sublet-{record.id}")
         elif record.url:
             self.current = FolderStore(record.url, f"sublet-{record.id}")
+
+    async def prepare(self) -> None:
+        """Make the store's folder, the first time that it is used."""
+        if isinstance(self.current, FolderStore) and not self._record.is_made:
+            await self.current.make()
+            await self._bus.store(STORE_SUBJECT, encode(record := replace(self._record, is_made=True)))
+            self._record = record
 
     async def read_piece(self, user: str, blob: str, index: int) -> bytes:
         try:

@@ -15,7 +15,7 @@ from sublet.contracts.snapshots import BLOB_NAME, PIECE_BYTES
 from sublet.contracts.storage import BlobPlace, DiskSpace
 from sublet.errors import Unreachable
 from sublet.files import blob_folder, blobs
-from sublet.files.transfer import NoRoom
+from sublet.files.storage_link import NoRoom
 from sublet.host import paths
 from sublet.host.accounts import acting_as
 from sublet_storage.stores.interface import Store, missing
@@ -25,6 +25,12 @@ _T = TypeVar("_T")
 _OLD_DRAFT_SECONDS = 3600
 
 
+def _make(folder: str) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+        paths.sync_folder(os.path.dirname(folder))
+
+
 class FolderStore(Store):
     """`above` is the admin's folder. The store is a folder of its own in there, with one inside for each user."""
 
@@ -32,6 +38,9 @@ class FolderStore(Store):
         self._above = above
         self._root = os.path.join(above, name)
         self._owner: tuple[int, int] | None = None
+
+    async def make(self) -> None:
+        await self._run(partial(_make, self._root))
 
     async def write(self, user: str, blob: str, pieces: Sequence[bytes | memoryview]) -> None:
         await self._run(lambda: blob_folder.write(self._made_folder(user), blob, pieces))
@@ -80,16 +89,13 @@ class FolderStore(Store):
         return f"{self._root}/{subjects.token(user)}"
 
     def _made_folder(self, user: str) -> str:
-        for folder in (self._root, self._folder(user)):
-            with suppress(FileExistsError):
-                os.mkdir(folder, 0o700)
-                paths.sync_folder(os.path.dirname(folder))
-        return folder
+        _make(self._folder(user))
+        return self._folder(user)
 
     def _list(self) -> dict[str, set[str]]:
         """List the blobs, and remove the drafts of writers that died."""
         found: dict[str, set[str]] = {}
-        for user in os.scandir(self._root) if self._root_exists() else ():
+        for user in os.scandir(self._root):
             for file in os.scandir(user) if user.is_dir(follow_symlinks=False) else ():
                 if re.fullmatch(BLOB_NAME, file.name):
                     found.setdefault(subjects.name_in(user.name, 0), set()).add(file.name)
@@ -98,9 +104,6 @@ class FolderStore(Store):
                         if file.stat().st_mtime < time.time() - _OLD_DRAFT_SECONDS:
                             os.unlink(file)
         return found
-
-    def _root_exists(self) -> bool:
-        return os.path.basename(self._root) in os.listdir(self._above)
 
     async def _run(self, work: Callable[[], _T]) -> _T:
         def run() -> _T:
@@ -115,4 +118,6 @@ class FolderStore(Store):
             return await asyncio.to_thread(run)
         except OSError as error:
             problem = f"the storage service cannot use {self._above} (storage.url): {error.strerror}"
+            if error.errno == errno.ENOENT:
+                problem += f"; mount it, or if {self._root} was lost for good, make that folder again"
             raise (NoRoom if error.errno in (errno.ENOSPC, errno.EDQUOT) else Unreachable)(problem) from None

@@ -15,7 +15,7 @@ from sublet.contracts.snapshots import BLOB_NAME, PIECE_BYTES
 from sublet.contracts.storage import BlobPlace
 from sublet.errors import Unreachable
 from sublet.files import blobs
-from sublet.files.transfer import NoRoom
+from sublet.files.storage_link import NoRoom
 from sublet_storage.stores.interface import Store, missing
 
 _URL_LIFE = timedelta(minutes=10)
