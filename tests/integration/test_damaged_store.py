@@ -319,8 +319,14 @@ async def test_a_broker_of_three_that_skips_a_message_is_kept_out(fleet):
 
         return asyncio.to_thread(until, lambda: asyncio.run(once()), seconds=90)
 
-    def write(bus):
-        return bus.store(JOURNAL_SUBJECT, b"a change")
+    def write(number):
+        return eventually(lambda bus: bus.store(JOURNAL_SUBJECT, b"a change %d" % number))
+
+    def has_stored(number):
+        return any(b"a change %d" % number in block.read_bytes() for block in blocks(store, "JOURNAL"))
+
+    def is_kept_out():
+        return "streams/JOURNAL is damaged" in (site.folder / "b1.log").read_text()
 
     def open_files():
         folder = Path(f"/proc/{site.pid('b1', 'nats')}/fd")
@@ -335,16 +341,20 @@ async def test_a_broker_of_three_that_skips_a_message_is_kept_out(fleet):
 
     store = site.folder / "b1-store"
     await eventually(lambda bus: Streams(bus).ensure(JOURNAL))
-    await eventually(write)
-    until(lambda: any(block.stat().st_size for block in blocks(store, "JOURNAL")))
-    # After a restart, the server has to open the journal's block to store the next message.
-    os.kill(killed := site.pid("b1", "nats"), signal.SIGKILL)
-    until(lambda: site.pid("b1", "nats") not in (None, killed))
-    await eventually(open_the_raft_log)
-    resource.prlimit(starved := site.pid("b1", "nats"), resource.RLIMIT_NOFILE, (3, 3))
-    await eventually(write)
-    until(lambda: "streams/JOURNAL is damaged" in (site.folder / "b1.log").read_text())
-    assert (alive(starved), site.pid("b1", "nats")) == (False, None)
+    await write(0)
+    # If an election comes first, the server fails on its vote, skips nothing, and is restarted. So this tries again.
+    for number in range(6):
+        until(lambda it=number: has_stored(it))
+        # After a restart, the server has to open the journal's block to store the next message.
+        os.kill(killed := until(lambda: site.pid("b1", "nats")), signal.SIGKILL)
+        until(lambda it=killed: site.pid("b1", "nats") not in (None, it))
+        await eventually(open_the_raft_log)
+        resource.prlimit(starved := site.pid("b1", "nats"), resource.RLIMIT_NOFILE, (3, 3))
+        await write(number + 1)
+        until(lambda it=starved: is_kept_out() or site.pid("b1", "nats") not in (None, it))
+        if is_kept_out():
+            break
+    assert (is_kept_out(), alive(starved), site.pid("b1", "nats")) == (True, False, None)
     site.stop("b1")
     site.start_broker("b1", "--store", store)
     assert site.roles["b1"].wait(40) == 1

@@ -84,16 +84,21 @@ def guest(name, *arguments):
     return [sys.executable, str(GUESTS), name, *map(str, arguments)]
 
 
+TEST_SETTINGS = {
+    # Tests keep every core busy, so at the default priority their guests would hardly run.
+    "SUBLET_GUESTS_CPU_PRIORITY": "low",
+    # A virtual machine can show almost no free memory for a moment. The floor under a cgroup's cap still holds.
+    "SUBLET_GUESTS_MIN_FREE_MEMORY": "1",
+}
+
+
 def clean_environment():
     """This process's variables without Sublet's settings, and with every listener on any free port."""
     prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
-    # Tests keep every core busy, so at the default priority their guests would hardly run. Benchmarks keep it.
-    if "PYTEST_VERSION" in env:
-        env["SUBLET_GUESTS_CPU_PRIORITY"] = "low"
-        # A virtual machine can show almost no free memory for a moment. The floor under a cgroup's cap still holds.
-        env["SUBLET_GUESTS_MIN_FREE_MEMORY"] = "1"
+    if "PYTEST_VERSION" in env:  # benchmarks keep the defaults
+        env |= TEST_SETTINGS
     return env | {
         f"SUBLET_PORTS_{name}": "0"
         for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN", "POLICY")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sublet.host import processes
 from tests.support import manual
+from tests.support.cluster import TEST_SETTINGS
 
 ARCHIVE = Path(__file__).parents[1] / "stored/released/0.1.0.tar.xz"
 
@@ -33,10 +34,10 @@ class Released:
         path = [self.source / "libs", self.source / "services", sysconfig.get_path("purelib")]
         (packages,) = folder.glob("venv/lib/*/site-packages")
         (packages / "released.pth").write_text("".join(f"{it}\n" for it in path))
-        # The tests give every node a setting that the release would refuse as unknown.
+        # The tests give every node settings that the release would refuse as unknown.
         lines = [
             "import os",
-            "os.environ.pop('SUBLET_GUESTS_CPU_PRIORITY', None)",
+            *(f"os.environ.pop({name!r}, None)" for name in TEST_SETTINGS),
             "from sublet_cli.main import main",
         ]
         Path(self.program).write_text("\n".join([f"#!{self.python}", *lines, "main()\n"]))
