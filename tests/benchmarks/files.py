@@ -141,7 +141,7 @@ def measure(report, site, mib, least_share, probes):
         restore(site, job, lambda: probe(site, *busy))
         for what, before, during in zip(("Hand-back", "sublet jobs"), quiet, busy, strict=True):
             report.row(f"{what}, with no transfer", before)
-            report.row(f"{what}, during transfers", during, before, 2)
+            report.row(f"{what}, during transfers", during, floor=before, times=2)
 
 
 def main():
