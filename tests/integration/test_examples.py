@@ -9,4 +9,5 @@ from tests.support.cluster import SUBLET
 @pytest.mark.slow
 def test_the_examples_run(up):
     pages = examples.run_all(up(gpus=4, window="0", stop_grace=0), manual.ROOT, SUBLET)
-    assert pages >= {"README.md", "jobs.md", "owners.md", "python.md", "sweeps.md", "health.md", "layouts.md"}
+    names = ("README", "jobs", "files", "owners", "python", "sweeps", "health", "layouts")
+    assert pages >= {f"{it}.md" for it in names}

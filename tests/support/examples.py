@@ -10,13 +10,24 @@ from tests.support.cluster import until
 
 # What a user or an owner can do on one machine. Lines with ranks need more GPUs and cores than it has.
 RUNNABLE = re.compile(
-    r"(CUDA_\S+ )?sublet (run|submit|jobs?|logs|wait|why|retry|layout|claim|gpus|top|trace|impair|pulse|export-trace|replay)"
+    r"(CUDA_\S+ )?sublet (run|submit|jobs?|logs|wait|why|cancel|retry|get|layout"
+    r"|claim|gpus|top|trace|impair|pulse|export-trace|replay)"
     r"\b(?!.*--ranks)"
 )
-EXIT_CODES = {"sublet wait last": 1, "sublet pulse": 3}  # as their pages intend
-FEWER = {"1-500": "1-3", "range(100)": "range(2)", "--runs 10": "--runs 3", "--warmup 2d": "--warmup 0"}
+EXIT_CODES = {("sweeps.md", "sublet wait last"): 1, ("health.md", "sublet pulse"): 3}  # as their pages intend
+FEWER = {
+    "1-500": "1-3",
+    "range(100)": "range(2)",
+    "--runs 10": "--runs 3",
+    "--warmup 2d": "--warmup 0",
+    "examples/hf_trainer.py": "train.py --out out",
+}
 STAND_INS = {
-    "train.py": "import sys; sys.exit(sys.argv[1:] == ['--seed', '2'])",
+    "train.py": (
+        "import sys\n"
+        "if sys.argv[1:2] == ['--out']: open(sys.argv[2] + '/model.bin', 'w').write('weights')\n"
+        "sys.exit(sys.argv[1:] == ['--seed', '2'])"
+    ),
     "simulate": "#!/bin/sh",
     "torch.py": "class cuda: get_device_name = str\ndef save(state, path): path.write_text(state)",
 }
@@ -43,7 +54,9 @@ def run_all(cluster, root, program):
         done = subprocess.run(
             [*interpreter, code], env=env, cwd=cluster.folder, capture_output=True, text=True, timeout=90
         )
-        expected = next((it for start, it in EXIT_CODES.items() if code.startswith(start)), 0)
+        expected = next(
+            (it for (on, start), it in EXIT_CODES.items() if on == page and code.startswith(start)), 0
+        )
         assert done.returncode == expected, f"{page}: {code}\n{done.stdout}{done.stderr}"
         ran.add(page)
 
