@@ -5,6 +5,7 @@ import importlib
 from cyclopts import App, CycloptsError, Group, Parameter
 
 from sublet import __version__, console
+from sublet_cli import hangup
 
 # By heading in `--help`, and then by module in `commands`: the commands' functions.
 _COMMANDS = {
@@ -78,10 +79,14 @@ def _shown_default(default: object) -> str | None:
 def run(arguments: list[str]) -> int:
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
     as_json = console.wants_json("--json" in own)
+
+    @hangup.exit_quietly()
+    def command_line() -> int | None:
+        code: int | None = build(*arguments[:1])(arguments, exit_on_error=False, print_error=False)
+        return code
+
     try:
-        return console.exit_code_of(
-            lambda: build(*arguments[:1])(arguments, exit_on_error=False, print_error=False), as_json
-        )
+        return console.exit_code_of(command_line, as_json)
     except CycloptsError as error:
         error.verbose = False
         command = " ".join(["sublet", *(error.command_chain or ())])

@@ -97,6 +97,7 @@ def test_each_attempt_starts_at_one_path_from_what_was_committed_and_the_results
     results = {"final": "model\n", "state": "whole2\n", "shards/1": "shard2\n", "shards/link": "/etc/shadow"}
     assert files_in(tmp_path / "got" / "".join(keep)) == results
     assert (files_in(site.project), (site.project / "runs").exists()) == (before, False)
+    assert ("does NOT see" in "".join(it.text for it in site.client().logs(job_id))) == (folder == "old")
     if folder == "own":
         assert files_in(cwd / "own") == results
         assert list(files_in(cwd / "own.set-aside").values()) == ["half\n"] * 2
@@ -262,6 +263,36 @@ def test_a_crash_on_the_newest_snapshot_gets_the_older_and_a_retry_resumes_unles
     )
     fresh = client.retry(again, fresh=True, time=0)
     until(lambda: "found ." in lending.output(fresh))
+
+
+def test_what_the_folder_held_before_the_job_outlasts_an_early_eviction(lending):
+    (out := lending.folder / "earlier").mkdir()
+    (out / "results.csv").write_text("old\n")
+    script = (
+        "echo $SUBLET_ATTEMPT >> earlier/results.csv; echo ready; test $SUBLET_ATTEMPT = 2 || exec sleep 100"
+    )
+    job_id = lending.client.submit(["sh", "-c", script], cwd=lending.folder, keep=["earlier", "typo"])
+    until(lambda: "ready" in lending.output(job_id))
+    with lending.claim():
+        pass
+    assert lending.client.wait(job_id).state == "succeeded"
+    # On a slow machine, the first attempt's row may have come to rest.
+    assert (out / "results.csv").read_text() in ("old\n2\n", "old\n1\n2\n")
+    assert re.findall(r"it left nothing in (\w+)", lending.output(job_id)) == ["typo"]
+
+
+def test_a_running_arrays_results_are_not_discarded_with_all_and_get_says_what_is_missing(lending, tmp_path):
+    script = "test $SUBLET_TASK_ID = 2 && exec sleep 100; echo a > $SUBLET_CHECKPOINT_DIR/a"
+    array = lending.client.submit(["sh", "-c", script], array="1-2")
+    lending.until_job(array, lambda job: job.array.succeeded)
+    assert lending.sublet("discard", "all").returncode == 0
+    done = lending.sublet("get", array, "--to", tmp_path / "got")
+    assert (files_in(tmp_path / "got"), "no files for 1 task" in done.stderr) == (
+        {f"{array}_1/a": "a\n"},
+        True,
+    )
+    lending.client.discard(array)
+    assert "were discarded" in lending.sublet("get", array).stderr
 
 
 def test_a_script_may_remove_its_kept_folder_and_make_it_again(lending):

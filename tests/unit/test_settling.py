@@ -181,6 +181,47 @@ def test_files_that_are_rewritten_together_are_not_mixed_when_one_is_late(kept):
     assert kept.names == ["model.pt", "optimizer.pt"]
 
 
+def test_a_file_that_is_never_closed_holds_back_no_other_for_long_and_is_the_one_that_is_named(kept):
+    complaints = set()
+    with open(kept.path / "live.h5", "wb", 0) as live:
+        for number in range(8):
+            next_tick(kept.path)
+            write(kept, "model.pt", b"%d" % number)
+            for seconds in (1, 29):
+                live.write(b"x")
+                kept.wait(seconds)
+                complaints.add(kept.folder.settling.complaint())
+            assert kept.names == ["model.pt"] * (number > 1)
+    assert complaints == {None, ("live.h5", "has been open for writing for over 2m")}
+
+
+def test_a_slow_file_of_a_checkpoint_holds_back_the_rest_however_busy_a_third_is(kept):
+    write(kept, "model.pt")
+    with open(kept.path / "optimizer.pt", "wb", 0):
+        for number in range(30):
+            next_tick(kept.path)
+            write(kept, "progress.bin", b"%d" % number)
+            assert "model.pt" not in kept.wait(2)
+
+
+def test_what_is_moved_aside_is_as_private_as_it_was(kept):
+    began = next_tick(kept.path)
+    write(kept, "private/torn.pt")
+    (kept.path / "private").chmod(0o700)
+    kept.path.chmod(0o750)
+    kept.restore(kept.path, [(began, next_tick(kept.path))])
+    (aside,) = kept.path.parent.glob("out.set-aside/*")
+    assert [it.stat().st_mode & 0o777 for it in (aside, aside / "private")] == [0o750, 0o700]
+
+
+def test_an_older_file_that_the_job_added_to_stays_if_no_snapshot_has_it(kept):
+    write(kept, "results.csv", b"old\n")
+    began = next_tick(kept.path)
+    write(kept, "results.csv", b"old\nnew\n")
+    assert kept.restore(kept.path, [(began, next_tick(kept.path))]) == []
+    assert (kept.path / "results.csv").read_text() == "old\nnew\n"
+
+
 def test_a_deleted_checkpoint_stays_until_a_newer_one_is_saved_and_only_changed_files_are_sent(kept):
     write(kept, "data.bin", bytes(2**21))
     write(kept, "step-1/model.pt")

@@ -11,7 +11,7 @@ from sublet.contracts import features, scheduler_api, storage
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import Retry
 from sublet.contracts.leases import Grant
-from sublet.contracts.snapshots import NodeSave
+from sublet.contracts.snapshots import JobFiles, NodeSave
 from sublet.contracts.stored import NewerRecord
 from sublet.errors import JobRejected
 from sublet.files import blobs, manifests
@@ -130,6 +130,20 @@ def test_a_retry_takes_over_the_files_and_the_path_unless_it_is_fresh():
         ((1, 2),),
         False,
     )
+
+
+@pytest.mark.parametrize("loss", ["discarded", "not_kept"])
+def test_a_retry_leaves_the_users_own_folder_as_it_stands_if_its_work_is_in_no_snapshot(loss):
+    scheduler = Scheduler()
+    scheduler.submit(keep=["out"])
+    scheduler.start()
+    scheduler.save("a")
+    reason = "exited" if loss == "discarded" else loss
+    scheduler.hear(replace(outcome(scheduler.lease(), "failed", reason, 1), wrote=(1.0, 2.0)))
+    job = scheduler.finish()
+    job = snapshots.discarded(job, 3.0) if loss == "discarded" else job
+    assert (snapshots.inherited(job, fresh=False) or JobFiles()).wrote == ()
+    assert snapshots.inherited(job, fresh=True).wrote == ((1, 2),)
 
 
 def test_files_outlast_history_and_a_waiting_retry_and_then_expire():

@@ -140,10 +140,9 @@ class AsyncClient:
         from sublet.client import results
 
         job = await self.job(job_id)
-        if not (
-            sources := [it for it in (await self.jobs(array=job.id) if job.array else [job]) if it.snapshot]
-        ):
-            raise SubletError(results.why_none(job))
+        tasks = await self.jobs(array=job.id) if job.array else [job]
+        if not (sources := [it for it in tasks if it.snapshot]):
+            raise SubletError(results.why_none(job, tasks))
         return await results.fetch(
             self._connection, job, sources, path, os.fspath(to), overwrite, older, on_progress
         )

@@ -32,14 +32,16 @@ class _Wanted(NamedTuple):
     entries: dict[str, Entry]
 
 
-def why_none(job: Job) -> str:
+def why_none(job: Job, tasks: Sequence[Job]) -> str:
     """Why a job, or every task of an array, has no snapshot."""
     if job.unsaved:
         return f"job {job.id} has no saved files: {job.unsaved}"
-    if job.files and job.files.kept_until:
+    if any(it.files and it.files.kept_until for it in tasks):
         return f"the files of job {job.id} were discarded, or were older than storage.keep"
     if not job.finished:
         return f"job {job.id} has saved nothing yet; try again later, or see: sublet job {job.id}"
+    if job.state != "succeeded":
+        return f"job {job.id} ended ({job.state}) before any file of it was saved; see: sublet logs {job.id}"
     if job.keep:
         return f"job {job.id} left no files in {', '.join(job.keep)}; see: sublet logs {job.id}"
     return (
@@ -66,7 +68,8 @@ async def fetch(
     transfer = Transfer(connection.bus, _give_up_late, user=job.user)
     wanted = [await _wanted_of(transfer, it, path, older, in_array=it is not job) for it in sources]
     if not any(it.entries for it in wanted):
-        raise SubletError(f"job {job.id} has no file {path!r}; leave that out to get all of its files")
+        hint = f" (a path begins with its kept folder, like {job.keep[0]}/)" if job.keep else ""
+        raise SubletError(f"job {job.id} has no file {path!r}{hint}; leave that out to get all of its files")
     try:
         os.makedirs(to, exist_ok=True)
         with folder_tree.closing(os.open(to, os.O_RDONLY | os.O_DIRECTORY)) as top:
@@ -85,7 +88,8 @@ async def fetch(
         raise SubletError(
             f"cannot write to {to}: {error.strerror or error}; give another folder with --to"
         ) from None
-    return Fetched(job.id, os.path.abspath(to), len(files), size, unchanged=total - len(files))
+    without = job.array.size - len(sources) if job.array else 0
+    return Fetched(job.id, os.path.abspath(to), len(files), size, total - len(files), without)
 
 
 async def _wanted_of(transfer: Transfer, job: Job, path: str | None, older: bool, in_array: bool) -> _Wanted:

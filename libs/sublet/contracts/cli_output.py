@@ -67,3 +67,5 @@ class Fetched(Struct, frozen=True):
     files: int
     size_bytes: int
     unchanged: int
+    # For an array: its tasks that have saved nothing, or whose files have been removed.
+    tasks_with_no_files: int = 0

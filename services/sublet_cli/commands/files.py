@@ -9,7 +9,7 @@ from cyclopts import Parameter
 
 from sublet import console
 from sublet.client.aio import AsyncClient
-from sublet.units import format_duration, format_size
+from sublet.units import format_duration, format_size, plural
 from sublet_cli import output
 from sublet_cli.commands.arguments import JsonFlag
 from sublet_cli.commands.jobs import JobId, parse_ids
@@ -45,6 +45,10 @@ async def get(
         finally:
             line.clear()
     output.show(fetched, json)
+    if fetched.tasks_with_no_files:
+        console.note(
+            f"it has no files for {plural(fetched.tasks_with_no_files, 'task')}; see: sublet job {job.id}"
+        )
     if job.state != "succeeded":
         age = (
             f", from {format_duration(max(time.time() - job.snapshot.saved_at, 0))} ago"
@@ -72,5 +76,5 @@ async def discard(
         if "all" in wanted:
             mine = await client.jobs(only_mine=True)
             wanted = [it for it in wanted if it != "all"]
-            wanted += [it.id for it in mine if it.array or (it.finished and it.snapshot)]
+            wanted += [it.id for it in mine if it.finished and (it.array or it.snapshot)]
         output.show(await client.discard(*wanted), json)

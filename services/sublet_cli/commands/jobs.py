@@ -127,37 +127,38 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
     assert task
     # SIGHUP keeps its default action, which ends this process and leaves the job running.
     if signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        asyncio.get_running_loop().add_signal_handler(
+            signal.SIGTERM, lambda: task.cancelling() or task.cancel()
+        )
     words, options = (flags or JobFlags()).job(command)
-    with hangup.exit_quietly():
-        async with AsyncClient() as client:
-            job_id = await client.submit(words, check=False, **options)
+    async with AsyncClient() as client:
+        job_id = await client.submit(words, check=False, **options)
+        try:
+            finished = await _follow(client, job_id, as_json)
+        except Unreachable as error:
+            raise Unreachable(
+                f"{error}; job {job_id} is queued, follow it with: sublet logs -f {job_id}"
+            ) from None
+        except (asyncio.CancelledError, OSError) as error:
+            reader_left = isinstance(error, BrokenPipeError) and not hangup.explains(error)
+            # An interrupt ends in an OSError if the status line cannot be cleared.
+            if not (task.cancelling() or reader_left):
+                raise
             try:
-                finished = await _follow(client, job_id, as_json)
+                await client.cancel(job_id, reason="sublet run was interrupted")
+                console.note(f"cancelled job {job_id}")
             except Unreachable as error:
-                raise Unreachable(
-                    f"{error}; job {job_id} is queued, follow it with: sublet logs -f {job_id}"
-                ) from None
-            except (asyncio.CancelledError, OSError) as error:
-                reader_left = isinstance(error, BrokenPipeError) and not hangup.explains(error)
-                # An interrupt ends in an OSError if the status line cannot be cleared.
-                if not (task.cancelling() or reader_left):
-                    raise
-                try:
-                    await client.cancel(job_id, reason="sublet run was interrupted")
-                    console.note(f"cancelled job {job_id}")
-                except Unreachable as error:
-                    console.note(f"job {job_id} may still run ({error}); later, run: sublet cancel {job_id}")
-                return 130
-        log_says_why = finished.attempts and finished.reason == finished.attempts[-1].detail
-        if as_json:
-            output.show(finished, json)
-            sys.stdout.flush()
-        elif finished.state != "succeeded" and not log_says_why:
-            console.note(f"job {job_id} {finished.state}: {finished.reason}")
-        if finished.keep and not as_json and (finished.snapshot or finished.array):
-            console.note(f"to fetch its files: sublet get {job_id}")
-        return finished.exit_status
+                console.note(f"job {job_id} may still run ({error}); later, run: sublet cancel {job_id}")
+            return 130
+    log_says_why = finished.attempts and finished.reason == finished.attempts[-1].detail
+    if as_json:
+        output.show(finished, json)
+        sys.stdout.flush()
+    elif finished.state != "succeeded" and not log_says_why:
+        console.note(f"job {job_id} {finished.state}: {finished.reason}")
+    if finished.keep and not as_json and (finished.snapshot or (finished.array and finished.array.succeeded)):
+        console.note(f"to fetch its files: sublet get {job_id}")
+    return finished.exit_status
 
 
 async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:

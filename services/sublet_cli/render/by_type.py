@@ -58,8 +58,10 @@ def _parts(data: Any, view: str) -> list[Table | str]:
         case Cancelled(job_ids=ids):
             shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
             return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
+        case Fetched(files=0):
+            return [f"{data.folder} has the job's {plural(data.unchanged, 'file')} already"]
         case Fetched():
-            same = f"; {data.unchanged} more were there already" if data.unchanged else ""
+            same = f"; it had {plural(data.unchanged, 'other')} already" if data.unchanged else ""
             return [
                 f"wrote {plural(data.files, 'file')} ({format_size(data.size_bytes)}) to {data.folder}{same}"
             ]

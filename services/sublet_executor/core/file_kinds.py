@@ -14,6 +14,7 @@ _STEP_FOLDER = re.compile(rf"(?is)(.*[-_.])?{_STEP}\d+.*|\d+")
 _STEP_NUMBER = re.compile(rf"(?i)({_STEP})\d+(?:-v\d+)?|(?:^|(?<=/))\d+(?=/)")
 _LOG = re.compile(
     r"(?is).*\.tfevents\..*|.*\.(log|out|err|wandb)|(.*[-_.])?logs?([-_.].*)?\.txt|metrics\.(csv|jsonl)"
+    r"|(.*\.)?std(out|err)(\.txt)?|log"
 )
 _LINES = (".txt", ".csv", ".tsv", ".jsonl", ".ndjson")
 _DATABASES = (".db", ".sqlite", ".sqlite3", "-wal", "-shm", "-journal")

@@ -36,6 +36,9 @@ class Rhythm:
             self._quiet[family, series] = self._work_out(self._begun[family], series)
         return self._quiet[family, series]
 
+    def was_written_twice_since(self, family: str, series: str, clock: float) -> bool:
+        return sum(it > clock for it in self._begun[family].get(series, ())) >= 2
+
     def _work_out(self, begun: dict[str, list[float]], series: str) -> float:
         if len(own := begun.get(series, [])) < 3:
             return QUIET_SECONDS

@@ -10,6 +10,7 @@ writer leaves every file closed and unchanged.
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Literal, NamedTuple
 
 from sublet.files.relative_paths import ancestors, is_under, joined, last_name, parent
@@ -68,7 +69,7 @@ class _Unsaved:
         self.series = file_kinds.series_of(path)
         # Text and pictures have a rhythm of their own.
         self.family = file_kinds.series_of(f"{self.group}/" if self.kind == "state" else path)
-        self.since = self.changed_at = clock
+        self.since = self.changed_at = self.opened_at = self.rested_at = clock
         self.is_open = True
         self.only_grew = True
 
@@ -95,12 +96,14 @@ class Settling:
                 continue
             it = unsaved[path] = self._unsaved.get(path) or _Unsaved(path, found, clock)
             was = before.get(path)
+            it.rested_at = self._clock if self._has_rested(it) else it.rested_at
             if was != found:
                 grew = was is not None and was.inode == found.inode and was.size < found.size
                 was_closed = path not in self._unsaved or not it.is_open
                 if not grew and was_closed and (it.kind == "state" or (it.kind == "light" and was)):
                     self._rhythm.note_write(it.family, it.series, clock)
                 it.only_grew &= grew or was is None
+                it.opened_at = clock if was_closed else it.opened_at
                 it.found, it.changed_at, it.is_open = found, clock, True
         doubtful = [path for path, it in unsaved.items() if it.is_open and it.kind != "log"]
         still_open = open_among(doubtful)
@@ -123,15 +126,28 @@ class Settling:
         return sorted(path for path, it in self._unsaved.items() if it.kind in ("state", "light"))
 
     def complaint(self) -> tuple[str, str] | None:
-        """A path that has waited long to be saved, and why."""
+        """A path that has waited long to be saved, and why. One that holds back others is named before them."""
+        long_ago, for_long = self._clock - _COMPLAIN_SECONDS, f"for over {format_duration(_COMPLAIN_SECONDS)}"
+        found = []
         for path, it in self._unsaved.items():
-            late = self._clock - it.since > _COMPLAIN_SECONDS and it.kind in ("state", "light")
-            if late and (flaw := self._flaws.get(it.group)):
-                return it.group or path, flaw
-            if late and not self._has_rested(it) and not file_kinds.is_lock(path):
-                doing = "open for writing" if it.is_open else "changing"
-                return path, f"has been {doing} for over {format_duration(_COMPLAIN_SECONDS)}"
-        return None
+            if it.since >= long_ago or it.kind not in ("state", "light") or file_kinds.is_lock(path):
+                continue
+            if flaw := self._flaws.get(it.group):
+                found.append((0, it.group or path, flaw))
+            elif it.is_open and it.opened_at < long_ago:
+                found.append((1, path, f"has been open for writing {for_long}"))
+            elif it.rested_at < long_ago:
+                found.append((2, path, f"has been changing {for_long}"))
+            else:
+                found.append((3, path, f"has waited {for_long} for the files beside it to rest"))
+        return min(found)[1:] if found else None
+
+    def choose_before_start(self) -> Choice:
+        """What the user's own folder holds before the guest starts. The guest may change it, and then be evicted."""
+        paths = {path for path, it in self._unsaved.items() if not it.is_open and it.kind != "log"}
+        paths |= {above for it in paths for above in ancestors(it)}
+        take = {it: self.listing[it] for it in paths if self.saved.get(it) != self.listing[it]}
+        return Choice(take, self._replaced(take, [], set(), set()) if take else frozenset())
 
     def choose(
         self,
@@ -205,6 +221,11 @@ class Settling:
         writing = [it for it in restless if unsaved[it].kind != "light"]
         if not writing:
             return rested
+        # A file that has stayed open across two writes of another is no part of that one's checkpoint.
+        opened_at = max(unsaved[it].opened_at if unsaved[it].is_open else self._clock for it in writing)
+        is_apart = partial(self._rhythm.was_written_twice_since, clock=opened_at)
+        if apart := [it for it in rested if is_apart(unsaved[it].family, unsaved[it].series)]:
+            return apart
         # Among files that never all rest, those that are new and stand alone are taken one by one.
         new = [it for it in rested if it not in self.saved and unsaved[it].kind != "draft"]
         taken_numbers = set(map(file_kinds.number_in, writing))

@@ -1,7 +1,7 @@
 """Decides where each of a job's kept folders is. Every call blocks, and runs as the guest.
 
 A folder is the user's own if the guest can write to it, in the sandbox as well as on the host. Otherwise one of the
-lease's stands in for it, and the folder on the host is never read.
+lease's stands in for it, and the files in the folder on the host are never read.
 """
 
 import errno
@@ -59,6 +59,17 @@ def find(name: str, cwd: str, stand_in: str, view: View) -> Place:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise SubletError(f"cannot keep {real}: {error.strerror}") from None
     return Place(name, stand_in, real)
+
+
+def hides_files(place: Place, view: View) -> bool:
+    """Whether a stand-in covers files that the guest could otherwise read."""
+    if place.own or not (view is None or sandbox_mounts.is_shown(view, place.seen_as)):
+        return False
+    try:
+        with folder_tree.closing(open_path(place.seen_as)) as folder, os.scandir(folder) as entries:
+            return any(entries)
+    except OSError:
+        return False
 
 
 def clock_of(folder: int) -> float:

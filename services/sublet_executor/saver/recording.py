@@ -70,7 +70,7 @@ class Recording:
                 return
             await self._send_again(entries, upload, set(missing))
         raise SubletError(
-            "the store loses what is sent to it; ask the admin to check storage.url on every node"
+            "the store loses what is sent to it; ask the admin to check that every node sees the same storage.url"
         )
 
     async def _store_manifest(self, entries: _Entries) -> NodeSave:

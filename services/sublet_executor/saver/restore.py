@@ -27,7 +27,7 @@ from sublet_executor.core import file_kinds, floors
 from sublet_executor.core.settling import Found
 from sublet_executor.saver import places
 from sublet_executor.saver.kept_folder import KeptFolder
-from sublet_executor.saver.listing import OWN_PREFIX
+from sublet_executor.saver.listing import OWN_PREFIX, is_cut_short
 
 _MOST_NAMED = 3
 _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = 0x100, 0x800, 80
@@ -67,7 +67,7 @@ class Restore:
             with suppress(FileNotFoundError, NotADirectoryError):  # another node restores this folder too
                 if found.kind == "folder" or self._is_as_saved(path, found, entry):
                     missing |= {path: entry} if entry and entry.kind != found.kind else {}
-                elif self._is_this_jobs(path, found):
+                elif self._is_this_jobs(path, found, entry):
                     self._torn[path] = found
                     missing |= {path: entry} if entry else {}
                 elif entry:
@@ -129,13 +129,17 @@ class Restore:
             return found.target == entry.target
         return found.mtime_ns == entry.mtime_ns or download.is_same(self._top, path, entry)
 
-    def _is_this_jobs(self, path: str, found: Found) -> bool:
+    def _is_this_jobs(self, path: str, found: Found, entry: Entry | None) -> bool:
         if not self._folder.place.own:
             return False  # the lease's folder began empty, so another node of this attempt has been here
         with folder_tree.parent_of(self._top, path) as (folder, name):
             # A file server may give the account another UID.
             is_owner = self._folder.is_remote or os.lstat(name, dir_fd=folder).st_uid == self._uid
-        return is_owner and self._was_running(found.ctime_ns / 1e9)
+            born = None if entry else _birth_time(folder, name)
+        if not (is_owner and self._was_running(found.ctime_ns / 1e9)):
+            return False
+        # One that the job only changed, and that the snapshot cannot give back, holds what was there before.
+        return not born or self._was_running(born) or (found.kind == "file" and is_cut_short(self._top, path))
 
     def _was_running(self, at: float) -> bool:
         return any(start <= at - self._skew <= end for start, end in self._wrote)
@@ -156,13 +160,17 @@ class Restore:
             stem = f"job-{self._launch.job_id}-before-attempt-{self._launch.attempt}"
             for name in (f"{stem}-{number}" if number else stem for number in itertools.count()):
                 with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=holder)
+                    os.mkdir(name, 0o700, dir_fd=holder)
                     break
             for path, found in self._torn.items():
                 with suppress(FileNotFoundError), folder_tree.parent_of(self._top, path) as (source, last):
                     if os.lstat(last, dir_fd=source).st_ino == found.inode:
                         with folder_tree.parent_of(holder, f"{name}/{path}", make=True) as (target, _):
                             os.rename(last, last, src_dir_fd=source, dst_dir_fd=target)
+            # The top comes last, so if this fails, only the account can look inside.
+            with suppress(OSError):
+                for path in (*{it for torn in self._torn for it in ancestors(torn)}, ""):
+                    _copy_access(self._top, path, holder, f"{name}/{path}")
         return f"{above}/{name}"
 
     def _remove_emptied_folders(self) -> None:
@@ -174,6 +182,17 @@ class Restore:
                 with suppress(OSError), folder_tree.parent_of(self._top, path) as (folder, name):
                     if self._was_running(_birth_time(folder, name) or self._found[path].ctime_ns / 1e9):
                         os.rmdir(name, dir_fd=folder)
+
+
+def _copy_access(top: int, path: str, other_top: int, other_path: str) -> None:
+    """Open a folder to those who may read another, and to nobody else."""
+    with (
+        folder_tree.closing(folder_tree.open_folder(top, path)) as source,
+        folder_tree.closing(folder_tree.open_folder(other_top, other_path)) as target,
+    ):
+        found = os.fstat(source)
+        mask = 0o777 if found.st_gid == os.fstat(target).st_gid else 0o707
+        os.chmod(target, found.st_mode & mask | 0o700)
 
 
 def _birth_time(folder: int, name: str) -> float | None:

@@ -62,9 +62,13 @@ class Resuming:
             raise SubletError(str(error)) from None
         found = [order.checkpoint] if order.checkpoint else []
         for name, stand_in in zip(launch.keep, order.stand_ins, strict=True):
-            found.append(
-                await self._as_guest(partial(places.find, name, launch.cwd or "", stand_in, order.view))
-            )
+            place = await self._as_guest(partial(places.find, name, launch.cwd or "", stand_in, order.view))
+            found.append(place)
+            if await self._as_guest(partial(places.hides_files, place, order.view)):
+                self._note(
+                    f"it cannot write to {name} on this node, so it gets a folder of its own there, and does NOT see "
+                    f"the files in {place.seen_as}; to start from those, put them elsewhere and have it read them there"
+                )
         if own := tuple(places.fleet_name(it) for it in found if it.own):
             try:
                 await self._transfer.ask(storage.KeepPlaces(order.lease_id, own))

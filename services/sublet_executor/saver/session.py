@@ -12,13 +12,14 @@ from typing import Any
 
 from sublet.bus.connection import Bus
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
+from sublet.contracts.snapshots import CHECKPOINT_FOLDER
 from sublet.errors import SubletError, Unreachable
 from sublet.files import manifests
 from sublet.files.storage_link import NoRoom
 from sublet.files.transfer import Transfer
 from sublet.host import accounts
 from sublet.host.event_loop import first_of, pause
-from sublet.units import plural
+from sublet.units import format_size, plural
 from sublet_executor.saver import protocol, restore
 from sublet_executor.saver.guest_activity import GuestActivity
 from sublet_executor.saver.kept_folder import KeptFolder
@@ -119,8 +120,29 @@ class Session:
             self._recording = Recording(
                 order.lease_id, recorded, self._transfer, self._as_guest, self._on_progress
             )
-            self._show(None)
-            self._report(protocol.Ready(recorded))
+            # On several nodes, another node's ranks may be writing already.
+            if not (order.recorded or self._is_one_of_several):
+                await self._save_what_is_there(self._recording)
+            self._show(self._failure)
+            self._report(protocol.Ready(self._recording.recorded))
+
+    async def _save_what_is_there(self, recording: Recording) -> None:
+        if not any(it.place.own for it in self._folders):
+            return
+        try:
+            with ExitStack() as stack:
+                await self._as_guest(partial(self._look, None))
+                choices = {it: it.settling.choose_before_start() for it in self._folders}
+                upload: Upload = await self._as_guest(partial(Upload, choices, stack))
+                if any(it.take for it in choices.values()):
+                    self._note(
+                        f"it starts once the {format_size(upload.size_bytes)} in its kept folders is saved"
+                    )
+                    await self._record(recording, upload, stack, True, None)
+        except Changed:
+            pass  # another program is writing there, so the files are saved once they rest
+        except (SubletError, OSError) as error:
+            self._failure = _text_of(error)
 
     async def _keep_saving(self, recording: Recording) -> None:
         """Look at the folders until the guest has gone. Looking goes on during a save, so that no rest is missed."""
@@ -188,6 +210,15 @@ class Session:
                     f"the snapshot leaves out the last changes to {plural(len(left_out), 'file')} in {it.label} "
                     f"({restore.some_of(left_out)}), which may not have been whole when the attempt ended"
                 )
+            is_named = it.place.name != CHECKPOINT_FOLDER
+            if (
+                ending == "finished"
+                and is_named
+                and not (it.entries or it.unreadable or self._is_one_of_several)
+            ):
+                self._note(
+                    f"it left nothing in {it.label}; give --keep the folder that the command writes to"
+                )
             if it.unreadable:
                 problem = f"the job's account cannot read {restore.some_of(it.unreadable)} in {it.label}"
                 if ending == "finished" and not it.place.own:
@@ -207,22 +238,27 @@ class Session:
             has_results = ending == "finished" and recording.recorded.manifest
             if not (has_changes or has_results or self._is_one_of_several):
                 return False
-            if (limit := self._setup.settings.max_size) is not None and upload.size_bytes > limit:
-                raise SubletError(manifests.over_the_limit(limit))
-            if self._copies_first and not ending:
-                copies = stack.enter_context(tempfile.TemporaryFile(dir=self._setup.scratch)).fileno()
-                if restore.has_room(copies, upload.size_bytes, self._setup.min_free_disk):
-                    await self._as_guest(partial(upload.copy_to, copies))
-            try:
-                await recording.save(upload, settled, ending)
-            except Changed:
-                self._copies_first = True
-                raise
+            await self._record(recording, upload, stack, settled, ending)
+        return True
+
+    async def _record(
+        self, recording: Recording, upload: Upload, stack: ExitStack, settled: bool, ending: Ending | None
+    ) -> None:
+        if (limit := self._setup.settings.max_size) is not None and upload.size_bytes > limit:
+            raise SubletError(manifests.over_the_limit(limit))
+        if self._copies_first and not ending:
+            copies = stack.enter_context(tempfile.TemporaryFile(dir=self._setup.scratch)).fileno()  # noqa: SIM115
+            if restore.has_room(copies, upload.size_bytes, self._setup.min_free_disk):
+                await self._as_guest(partial(upload.copy_to, copies))
+        try:
+            await recording.save(upload, settled, ending)
+        except Changed:
+            self._copies_first = True
+            raise
         async with self._looking:
             for folder, choice in upload.choices.items():
                 folder.settling.note_saved(choice)
         self._report(recording.recorded)
-        return True
 
     def _look(self, ending: Ending | None) -> None:
         began, clock = time.thread_time(), self._guest.clock()

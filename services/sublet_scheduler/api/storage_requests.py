@@ -49,10 +49,11 @@ class StorageRequests:
         for place in asked.request.places:
             if other := self._state.table.files.keeper_of(place, other_than=job.id):
                 who = f"job {other}" if self._state.jobs[other].user == job.user else "another user's job"
+                wait = f", or add --after {other}" if self._state.jobs[other].user == job.user else ""
                 advice = (
                     "give each task a folder of its own, like --keep out/{}"
                     if job.array_id
-                    else "keep another"
+                    else f"keep another folder{wait}"
                 )
                 return Failure(
                     "bad_request", f"{who} keeps {place.partition(':')[2][:200]} until it ends; {advice}"

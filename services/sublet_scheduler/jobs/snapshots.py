@@ -49,9 +49,13 @@ def inherited(old: Job, fresh: bool) -> JobFiles | None:
     if old.array:
         earlier = ((job_id, fresh or was_fresh) for job_id, was_fresh in files.retry_of[:_MOST_RETRIES])
         return JobFiles(retry_of=((old.id, fresh), *earlier))
+    were_removed = files.kept_until and not files.snapshots
+    were_not_kept = old.attempts and old.attempts[-1].reason == "not_kept"
+    # In these two cases the user's own folder holds whole work that no snapshot has, so it is left as it stands.
+    wrote = () if (were_removed or were_not_kept) and not fresh else files.wrote
     if fresh or not files.snapshots:
-        return JobFiles(wrote=files.wrote) if files.wrote else None
-    return JobFiles(snapshots=files.snapshots, wrote=files.wrote, key=key_of(old))
+        return JobFiles(wrote=wrote) if wrote else None
+    return JobFiles(snapshots=files.snapshots, wrote=wrote, key=key_of(old))
 
 
 def with_save(job: Job, lease_id: str, save: NodeSave, store_id: str, at: float) -> Job:
