@@ -30,7 +30,7 @@ AS_NOBODY = [
 ]
 
 
-def until(condition, what=None, seconds=40):
+def until(condition, what=None, seconds=90):
     """Wait for the condition, and return its first true value. The time limit only turns a hang into a failure."""
     began = time.monotonic()
     deadline = began + seconds

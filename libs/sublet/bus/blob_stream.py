@@ -24,11 +24,18 @@ class BlobStream:
 
     async def read(self, user: str, blob: str, index: int) -> bytes | None:
         subject = _subject(user, blob, index)
-        if piece := await self._bus.request(f"$JS.API.DIRECT.GET.{FILES}.{subject}", b"", _API_SECONDS):
+        # The broker loads a whole block of the stream to answer. Asked for a subject's last message, it keeps that
+        # block in memory for 10 s. Asked for the next one, it drops the block once that has been read through.
+        request = json.dumps({"next_by_subj": subject}).encode()
+        if piece := await self._bus.request(f"$JS.API.DIRECT.GET.{FILES}", request, _API_SECONDS):
             return piece
         # Any broker may answer a direct request, and that one may be behind. Only the leader knows what is missing.
         found = await self._streams.last(FILES, subject)
         return found and found[1]
+
+    async def has(self, user: str, blob: str, index: int) -> bool:
+        """This loads no block of the stream."""
+        return bool((await self._subjects(_subject(user, blob, index), 0))[0])
 
     async def delete(self, user: str, blob: str, index: int) -> None:
         await self._streams.drop_subject(FILES, _subject(user, blob, index))
@@ -37,14 +44,17 @@ class BlobStream:
         found: dict[str, set[str]] = {}
         offset, total = 0, 1
         while offset < total:
-            request = json.dumps({"subjects_filter": f"{BLOB_PREFIX}.>", "offset": offset}).encode()
-            answer = json.loads(
-                await self._bus.request(f"$JS.API.STREAM.INFO.{FILES}", request, _API_SECONDS)
-            )
-            if "error" in answer:
-                raise Unreachable(f"the broker cannot list its files ({answer['error'].get('description')})")
-            page = answer["state"].get("subjects") or ()
+            page, total = await self._subjects(f"{BLOB_PREFIX}.>", offset)
             for subject in page:
                 found.setdefault(subjects.name_in(subject, 1), set()).add(subject.split(".")[2])
-            offset, total = offset + len(page), answer["total"] if page else 0
+            offset += len(page)
         return found
+
+    async def _subjects(self, pattern: str, offset: int) -> tuple[list[str], int]:
+        """One page of the subjects that match, and how many there are in all."""
+        request = json.dumps({"subjects_filter": pattern, "offset": offset}).encode()
+        answer = json.loads(await self._bus.request(f"$JS.API.STREAM.INFO.{FILES}", request, _API_SECONDS))
+        if "error" in answer:
+            raise Unreachable(f"the broker cannot list its files ({answer['error'].get('description')})")
+        page = list(answer["state"].get("subjects") or ())
+        return page, answer["total"] if page else 0

@@ -65,20 +65,21 @@ class Transfer:
         """Store a blob, unless the store has it. Raises `NoRoom`."""
         lease_id = self._lease_id or ""
 
-        async def offer_and_send() -> None:
+        async def offer_and_send() -> bool:
             offer = storage.OfferBlob(
                 lease_id=lease_id, save=save, blob=blob, remaining_bytes=remaining_bytes, direct=self._direct
             )
             place, _ = await self._link.ask(offer)
             if place.stored:
-                return
-            if not (place.url or place.folder):
-                pieces = enumerate(blobs.pieces(data))
-                await all_of(*(self._carry(storage.WritePiece(lease_id, blob, n), it) for n, it in pieces))
-            elif await self._directly(place, blob, data) is None:
-                await offer_and_send()
+                return True
+            if place.url or place.folder:
+                return await self._directly(place, blob, data) is not None
+            pieces = enumerate(blobs.pieces(data))
+            await all_of(*(self._carry(storage.WritePiece(lease_id, blob, n), it) for n, it in pieces))
+            return True
 
-        await self._persist(offer_and_send)
+        while not await self._persist(offer_and_send):
+            pass  # the direct way has failed, so it is offered to the service
 
     async def get(self, blob: str) -> bytes:
         """A blob's bytes, once they have been checked against its name. Raises `Damaged`."""

@@ -36,7 +36,7 @@ class BrokerStore(Store):
         return piece
 
     async def has(self, user: str, blob: str) -> bool:
-        return await self._stream.read(user, blob, blobs.piece_count(blob) - 1) is not None
+        return await self._stream.has(user, blob, blobs.piece_count(blob) - 1)
 
     async def delete(self, user: str, blob: str) -> None:
         for index in reversed(range(blobs.piece_count(blob))):
