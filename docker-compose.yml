@@ -25,7 +25,13 @@ x-member: &member
 x-node: &node
   <<: *member
   command: [sublet, node, --config, /etc/sublet/sublet.toml]
-  stop_grace_period: 30s # guests get harvest.stop_grace first
+  # For harvest.stop_grace, and then the upload of guests' last files. With none to send, a node does not wait.
+  stop_grace_period: 15m
+  # Containers stop in the reverse order, so the scheduler's storage service is still there for those uploads.
+  depends_on:
+    <<: *after-init
+    broker: {condition: service_started}
+    scheduler: {condition: service_started}
   # Docker's default profiles, and the covers that it puts on /proc, forbid a guest's sandbox.
   security_opt: ["no-new-privileges:true", seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
 

@@ -1,10 +1,10 @@
 # One image for every role. From the repository's root: docker build -f deploy/Dockerfile -t sublet .
 FROM python:3.13-slim-trixie AS build
-# With commas, as in --build-arg EXTRAS=kube,cuda12
+# Besides s3, with commas, as in --build-arg EXTRAS=kube,cuda12
 ARG EXTRAS=""
 COPY . /src
 RUN python -m venv /opt/sublet \
-    && /opt/sublet/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
+    && /opt/sublet/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[s3${EXTRAS:+,$EXTRAS}]"
 
 FROM python:3.13-slim-trixie
 RUN apt-get update \

@@ -36,3 +36,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is quarantined: {{ $labels.reason }}"
+
+      - alert: SubletFilesNotSaved
+        # Summed over states, so that an eviction does not start the wait again.
+        expr: sum(sublet_jobs_unsaved) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs whose files are not being saved: {{ $value }}"

@@ -1,5 +1,5 @@
 # For docker-compose.yml. Each node has a token of its own, and so a job of its own.
-# A node's ports are the executor's, the HTTP API's and the sensor's.
+# A node's ports are the executor's, the HTTP API's and the sensor's. The scheduler's second is its storage service's.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
@@ -10,7 +10,7 @@ scrape_configs:
   - job_name: sublet
     authorization: {credentials_file: /run/secrets/demo}
     static_configs:
-      - targets: ["scheduler:9879", "gateway:9877"]
+      - targets: ["scheduler:9879", "scheduler:9883", "gateway:9877"]
 
   - job_name: sim-1
     authorization: {credentials_file: /run/secrets/sim-1}

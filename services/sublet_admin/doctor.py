@@ -14,10 +14,12 @@ from sublet.bus.connection import Bus
 from sublet.bus.server_info import BrokerInfo
 from sublet.client.aio import AsyncClient
 from sublet.config.schema import Config
+from sublet.contracts import storage
 from sublet.contracts.cli_output import Check
 from sublet.contracts.credentials import Credentials
 from sublet.contracts.gpus import Gpu
 from sublet.errors import SubletError
+from sublet.files.transfer import transfer_on
 from sublet.units import format_duration, format_size, plural
 from sublet_executor.guests import accounts, lease_cgroups, resource_limits
 from sublet_sensor.drivers import nvml
@@ -26,6 +28,9 @@ from sublet_supervisor.broker.nats_binary import OLDEST_FOR_A_CLUSTER
 
 _SKEW_SECONDS = 2.0
 _LOW_DISK_BYTES = 2**30
+_NEARLY_FULL = 0.9
+# A storage service takes a moment to follow a new leader.
+_STORAGE_PATIENCE_SECONDS = 2
 
 
 async def _check_driver(config: Config, is_node: bool) -> Check:
@@ -117,9 +122,12 @@ async def _check_cluster(credentials: Credentials, file: str | None) -> list[Che
             transport = "over TLS" if credentials.ca else "without TLS"
             login = Check("credentials", "ok", f"{credentials.user}, {transport}")
         checks = [login, *check_brokers(await server_info.survey(bus), bus.replicas)]
+        is_user = (credentials.user or "").startswith(logins.USER_PREFIX)
+        if is_user or credentials.user == logins.HUB:
+            checks.append(await _check_store(bus, as_hub=not is_user))
     finally:
         await bus.close()
-    if (credentials.user or "").startswith(logins.USER_PREFIX):
+    if is_user:
         async with AsyncClient(credentials=credentials) as client:
             try:
                 gpus = await client.gpus()
@@ -127,6 +135,32 @@ async def _check_cluster(credentials: Credentials, file: str | None) -> list[Che
             except SubletError:
                 checks.append(Check("scheduler", "fail", "none answers", "start one with sublet scheduler"))
     return checks
+
+
+async def _check_store(bus: Bus, as_hub: bool) -> Check:
+    """The storage service tries the store itself, so this finds what its own account and unit forbid."""
+    link = transfer_on(bus, as_hub=as_hub, patience_seconds=_STORAGE_PATIENCE_SECONDS)
+    try:
+        await link.ask(storage.GetProcess())
+    except SubletError:
+        fix = "start a scheduler, which runs one, or upgrade it; until then no job's files are saved"
+        return Check("store", "fail", "no storage service answers", fix)
+    try:
+        use = await link.ask(storage.CheckStore())
+    except SubletError as error:
+        problem, _, fix = str(error).partition("; ")
+        usual = (
+            "give the store free space, and let the scheduler's account write there: a folder must exist and, "
+            "under systemd, be in ReadWritePaths, and S3 needs the AWS_ variables"
+        )
+        return Check("store", "fail", problem, usual if "doctor" in fix or not fix else fix)
+    place = use.url or "the broker"
+    detail = f"{format_size(use.used_bytes)} of {format_size(use.room_bytes)} used in "
+    detail += f"your share of {place}" if use.is_share else place
+    if use.used_bytes < _NEARLY_FULL * use.room_bytes:
+        return Check("store", "ok", detail)
+    fix = "free some with sublet discard, or give it more: checkpoints.storage, storage.share or storage.url"
+    return Check("store", "warn", detail, fix)
 
 
 def _check_holds(gpus: Sequence[Gpu]) -> Iterator[Check]:

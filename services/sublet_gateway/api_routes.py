@@ -9,7 +9,7 @@ from starlette.requests import Request
 from sublet.bus.connection import Full
 from sublet.client.aio import AsyncClient
 from sublet.contracts import trainpulse
-from sublet.contracts.jobs import Job, Submission
+from sublet.contracts.jobs import Job, Retry, Submission
 from sublet.daemon.http import Endpoint
 
 _JOBS_LISTED = 1000
@@ -26,12 +26,13 @@ class Routes:
             Endpoint("GET", "/v1/jobs", "The newest 1,000 jobs", self._jobs, trainpulse.JobList),
             Endpoint("GET", "/v1/jobs/status", "One job", self._job, Job, query=("id",)),
             Endpoint("POST", "/v1/jobs/cancel", "Cancel a job", self._cancel, Job, trainpulse.CancelRequest),
+            Endpoint("POST", "/v1/jobs/retry", "Run a finished job again", self._submit, Job, Retry),
             Endpoint("GET", "/metrics", "The gateway's own process, for Prometheus", self._metrics),
         ]
 
     async def _pool(self, *_: object) -> trainpulse.Pool:
         services = (await self._client.fleet_status()).services
-        silent = {it.node for it in services if not it.running}
+        silent = {it.node for it in services if it.name in ("sensor", "executor") and not it.running}
         by_node = groupby(await self._client.gpus(), lambda gpu: gpu.node)
         return trainpulse.Pool(
             [
@@ -40,7 +41,7 @@ class Routes:
             ]
         )
 
-    async def _submit(self, _: Request, submission: Submission) -> Job:
+    async def _submit(self, _: Request, submission: Submission | Retry) -> Job:
         try:
             return await self._client.job(await self._client.enqueue(submission))
         except Full as error:

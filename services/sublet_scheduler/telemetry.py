@@ -17,6 +17,7 @@ from sublet_scheduler.nodes.health_breaker import Overruled
 log = logging.getLogger(__name__)
 
 _JOBS = Gauge("sublet_jobs", "Jobs that are not finished", ["state"])
+_UNSAVED = Gauge("sublet_jobs_unsaved", "Unfinished jobs whose files are not being saved", ["state"])
 _FINISHED = Counter("sublet_jobs_finished", "Jobs that reached their outcome", ["state"])
 _ATTEMPTS = Counter("sublet_attempts_ended", "Attempts that ended", ["status"])
 _WAIT = Histogram(
@@ -41,7 +42,7 @@ def lease_span(job: Job, lease_id: str) -> str:
 def stepped_down() -> None:
     """Clear the leader's gauges, which a standby must not go on exporting."""
     LEADER.set(0)
-    for gauge in (_JOBS, _BREAKER, _SILENT):
+    for gauge in (_JOBS, _UNSAVED, _BREAKER, _SILENT):
         gauge.clear()
 
 
@@ -56,6 +57,7 @@ class Telemetry:
         for state in get_args(JobState):
             if state in ("queued", "running"):
                 _JOBS.labels(state).set(0)
+                _UNSAVED.labels(state).set(0)
             else:
                 _FINISHED.labels(state)
         for status in (*get_args(Outcome), "lost"):
@@ -65,6 +67,7 @@ class Telemetry:
                 _JOBS.labels("queued").inc(_unrecorded(job))
             elif not job.finished:
                 _JOBS.labels(job.state).inc()
+                _count_unsaved(job, 1)
 
     def note(self, change: Change, at: float) -> None:
         before, job = change
@@ -74,6 +77,8 @@ class Telemetry:
         if job.array:  # its tasks are the jobs that count
             _JOBS.labels("queued").inc(_unrecorded(job) - _unrecorded(before))
             return
+        _count_unsaved(before, -1)
+        _count_unsaved(job, 1)
         was_open, is_open = before.open_attempt if before else None, job.open_attempt
         if before and not before.finished and not was_open and (is_open or job.finished):
             self._record_wait(before, is_open.granted_at if is_open else at)
@@ -126,6 +131,11 @@ class Telemetry:
             error = attempt.detail if attempt.status in ("failed", "lost") else None
             span, end = lease_span(job, attempt.lease_id), attempt.ended_at or attempt.granted_at
             self._tracer.record("lease", span, job.traceparent, attempt.granted_at, end, attributes, error)
+
+
+def _count_unsaved(job: Job | None, change: int) -> None:
+    if job and job.unsaved and not job.finished:
+        _UNSAVED.labels(job.state).inc(change)
 
 
 def _unrecorded(job: Job | None) -> int:

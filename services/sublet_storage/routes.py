@@ -1,12 +1,14 @@
 """Answers nodes and users for one term of the scheduler's. Whose blobs a request reaches comes from its sender."""
 
 import asyncio
+import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
+from sublet import __version__
 from sublet.bus.connection import Bus
 from sublet.bus.streams import ROSTER, ROSTER_SUBJECT, Streams
 from sublet.config.schema import Config
@@ -83,6 +85,8 @@ class Routes:
         for_users = [
             storage.ReadPiece.route(self._read_for_user),
             storage.CheckBlob.route(self._check_for_user),
+            storage.GetProcess.route(self._process),
+            storage.CheckStore.route(self._check_store),
         ]
         self.for_nodes, self.for_users = (
             Router(
@@ -188,13 +192,16 @@ class Routes:
         return user
 
     async def _why_no_room(self, user: str, needed_bytes: int) -> str | None:
+        share, used = await self._share_of(user), self.users[user].used_bytes
+        return shares.why_full(used, share, needed_bytes) if used + needed_bytes > share else None
+
+    async def _share_of(self, user: str) -> int:
         if time.monotonic() - self._room[2] > _REMEMBER_SECONDS:
             total, disk = sum(it.used_bytes for it in self.users.values()), await self._stores.current.space()
             room = shares.room(disk, total, self._config.checkpoints.storage)
             self._room = room, await self._user_count(), time.monotonic()
         used = {name: it.used_bytes for name, it in self.users.items()}
-        share = shares.share(user, used, *self._room[:2], self._config.storage.share)
-        return shares.why_full(used[user], share, needed_bytes) if used[user] + needed_bytes > share else None
+        return shares.share(user, used, *self._room[:2], self._config.storage.share)
 
     async def _user_count(self) -> int:
         """How many users the fleet has. `sublet up` has no roster, and one user."""
@@ -213,6 +220,28 @@ class Routes:
 
     async def _check_for_user(self, envelope: Envelope, request: storage.CheckBlob) -> storage.Done:
         return await self._check((envelope.admin and request.user) or envelope.caller, request.blob)
+
+    async def _process(self, _: Envelope, request: storage.GetProcess) -> storage.Process:
+        return storage.Process(os.getpid(), __version__)
+
+    async def _check_store(self, envelope: Envelope, request: storage.CheckStore) -> storage.StoreUse:
+        await self.list_store()
+        user, store, data = envelope.caller, self._stores.current, os.urandom(16)
+        async with self._reads:
+            await store.write(user, blob := blobs.name_of(data), [data])
+            try:
+                await self._stores.read(user, blob)
+            finally:
+                await store.delete(user, blob)
+        share = await self._share_of(user)
+        return storage.StoreUse(
+            url=self._stores.url,
+            used_bytes=sum(
+                it.used_bytes for name, it in self.users.items() if envelope.admin or name == user
+            ),
+            room_bytes=self._room[0] if envelope.admin else share,
+            is_share=not envelope.admin,
+        )
 
     # Both.
 

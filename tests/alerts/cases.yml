@@ -75,3 +75,18 @@ tests:
           - exp_labels: {severity: warning, instance: n1, gpu: "1", reason: manual, enforced: "true"}
             exp_annotations: {summary: "GPU 1 on n1 is quarantined: manual"}
       - {alertname: SubletGpuQuarantined, eval_time: 3m}
+
+  - name: a short outage of the store, then a long one during which a job is evicted
+    interval: 1m
+    input_series:
+      - {series: 'sublet_jobs_unsaved{state="running"}', values: 0 1 1 0 2 2 2 1 1 1 1 0}
+      - {series: 'sublet_jobs_unsaved{state="queued"}', values: 0 0 0 0 0 0 0 1 1 1 1 0}
+    alert_rule_test:
+      - {alertname: SubletFilesNotSaved, eval_time: 2m}
+      - {alertname: SubletFilesNotSaved, eval_time: 8m}
+      - alertname: SubletFilesNotSaved
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Jobs whose files are not being saved: 2"}
+      - {alertname: SubletFilesNotSaved, eval_time: 11m}

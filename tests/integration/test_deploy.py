@@ -35,7 +35,11 @@ SCRAPES = yaml.safe_load((ROOT / "deploy/prometheus.yml").read_text())["scrape_c
 PORT_VARIABLES = ("NATS_PORT", "GATEWAY_PORT", "JAEGER_PORT", "PROMETHEUS_PORT", "GRAFANA_PORT")
 SUBMISSION = b'{"command":["echo","hello"]}'
 _NODE_LISTENERS = ("ports.executor", "ports.sensor", "node.listen")
-LISTENERS = {"scheduler": ("ports.scheduler",), "gateway": ("gateway.listen",), "node": _NODE_LISTENERS}
+LISTENERS = {
+    "scheduler": ("ports.scheduler", "ports.storage"),
+    "gateway": ("gateway.listen",),
+    "node": _NODE_LISTENERS,
+}
 
 
 def works(*command):

@@ -13,13 +13,17 @@ spec:
       containers:
         - name: sublet
           command: [sublet, scheduler, --config, /etc/sublet/folder/sublet.toml]
+          envFrom:
+            # For a store on S3: SUBLET_STORAGE_URL and the AWS_ variables.
+            - secretRef: {name: sublet-storage, optional: true}
           env:
             - {name: SUBLET_METRICS_HOST, value: 0.0.0.0}
             - {name: SUBLET_AUTH_TOKEN_FILE, value: /etc/sublet/token/token}
           ports:
             - {name: metrics, containerPort: 9879}
+            - {name: storage, containerPort: 9883}
           resources:
-            requests: {cpu: 250m, memory: 512Mi}
+            requests: {cpu: 250m, memory: 768Mi} # with the storage service
           volumeMounts:
             - {name: folder, mountPath: /etc/sublet/folder, readOnly: true}
             - {name: token, mountPath: /etc/sublet/token, readOnly: true}

@@ -6,6 +6,8 @@ metadata:
 spec:
   template:
     spec:
+      # For the upload of guests' last files. With none to send, the node does not wait.
+      terminationGracePeriodSeconds: 900
       containers:
         - name: node
           # NCCL locks memory, and a pod's spec cannot set that limit.

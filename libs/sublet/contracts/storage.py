@@ -96,6 +96,31 @@ class CheckBlob(Request[Done], frozen=True, kw_only=True):
     user: str | None = None
 
 
+# From users and the hub.
+
+
+class Process(Message, frozen=True):
+    pid: int
+    version: str
+
+
+class GetProcess(Request[Process], frozen=True):
+    """Ask which process serves. It does not touch the store."""
+
+
+class StoreUse(Message, frozen=True, kw_only=True):
+    # Null for the broker's store.
+    url: str | None
+    used_bytes: int
+    room_bytes: int
+    # An admin is told of the whole store, and a user of their own share.
+    is_share: bool
+
+
+class CheckStore(Request[StoreUse], frozen=True):
+    """Have a small blob written, read and deleted, and ask how full the store is."""
+
+
 # From the storage service to the scheduler.
 
 

@@ -88,6 +88,11 @@ def checkpoint(node: str) -> str:
     return f"checkpoint.{token(node)}"
 
 
+def hub_storage_requests() -> str:
+    """Where the hub sends its own `storage` requests, which count as an admin's."""
+    return storage_requests("admin", "hub")
+
+
 def storage_requests(role: str, name_token: str) -> str:
     """Where the hub receives the `storage` requests of a node, a user or an admin."""
     return f"{STORAGE}.{role}.{name_token}"

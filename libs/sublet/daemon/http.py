@@ -126,6 +126,9 @@ def openapi(title: str, endpoints: Sequence[Endpoint]) -> dict[str, Any]:
     kinds = list(dict.fromkeys([Problem, *used]))
     schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
 
+    # Python's end of text is `\Z`. JSON Schema's patterns are JavaScript's, in which it is `$`.
+    components = msgspec.json.decode(msgspec.json.encode(components).replace(rb'\\Z"', b'$"'))
+
     def content(kind: Any) -> dict[str, Any]:
         return {"content": {"text/plain" if kind is str else _JSON: {"schema": schemas[kinds.index(kind)]}}}
 

@@ -54,6 +54,7 @@ class Transfer:
         *,
         lease_id: str | None = None,
         user: str | None = None,
+        subject: str = subjects.STORAGE,
     ) -> None:
         # The manifests of the snapshot that is being read.
         self.reading: tuple[str, ...] = ()
@@ -61,6 +62,7 @@ class Transfer:
         self._on_outage = on_outage
         self._lease_id = lease_id
         self._user = user
+        self._subject = subject
         self._direct = lease_id is not None
 
     async def ask(self, request: Request[Reply]) -> Reply:
@@ -137,7 +139,7 @@ class Transfer:
     ) -> tuple[Reply, memoryview]:
         bus = await self._connect()
         try:
-            body = await bus.request(subjects.STORAGE, encode(request) + b"\n" + data, _REQUEST_SECONDS)
+            body = await bus.request(self._subject, encode(request) + b"\n" + data, _REQUEST_SECONDS)
         except NoResponders:
             raise Unreachable("the storage service is not running; see: sublet status") from None
         end = body.find(b"\n")
@@ -145,6 +147,20 @@ class Transfer:
         if isinstance(reply, Failure) and reply.code in ("not_found", "no_room"):
             raise (NoRoom if reply.code == "no_room" else blobs.Damaged)(reply.error)
         return unwrap(reply), memoryview(body)[end + 1 :]
+
+
+def transfer_on(bus: Bus, *, as_hub: bool, patience_seconds: float = 0, user: str | None = None) -> Transfer:
+    """A link on an open connection. It raises `Unreachable` once an outage has lasted this long."""
+
+    async def connect() -> Bus:
+        return bus
+
+    def on_outage(error: Unreachable, seconds: float) -> None:
+        if seconds >= patience_seconds:
+            raise error
+
+    subject = subjects.hub_storage_requests() if as_hub else subjects.STORAGE
+    return Transfer(connect, on_outage, user=user, subject=subject)
 
 
 def _use_folder(place: storage.BlobPlace, blob: str, data: bytes | None) -> bytes:

@@ -1,7 +1,7 @@
 """Commands for a fleet's admin. Each loads what it needs only when it is run."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
@@ -17,11 +17,15 @@ from sublet_admin.fleet_folder import ADMIN, FleetFolder, new_member
 from sublet_cli import output
 from sublet_cli.commands.arguments import ConfigFile, Gpus, JsonFlag, Simulate, indices
 
+if TYPE_CHECKING:
+    from sublet.contracts.backup import BackupEnd
+
 Fleet = Annotated[
     Path | None, Parameter(metavar="DIR", help="From sublet init. Default: SUBLET_FLEET, or ./fleet.")
 ]
 Name = Annotated[str, Parameter(help="Letters, digits and _ . @ -")]
 BackupFile = Annotated[Path, Parameter(help="The backup, like jobs.gz.")]
+NoFiles = Annotated[bool, Parameter(help="Leave out jobs' snapshots and results.")]
 NodeName = Annotated[str, Parameter(help="As in sublet gpus.")]
 GuestUser = Annotated[
     str | None,
@@ -205,20 +209,30 @@ def _hub(fleet: Path | None) -> Credentials:
     return folder.hub if fleet or folder.exists else up.hub(Path(paths.state_dir())) or folder.hub
 
 
-async def backup(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
-    """Save every job, the history, output, drains, policies and violations to a new file, while the cluster runs."""
+def _show_backup(end: "BackupEnd", json: bool) -> None:
+    output.show(end, json)
+    for it in end.damaged:
+        console.note(f"the files of job {it.job_id} are NOT whole in the backup: {it.problem}")
+
+
+async def backup(
+    file: BackupFile, /, *, no_files: NoFiles = False, fleet: Fleet = None, json: JsonFlag = False
+) -> None:
+    """Save every job with its output and files, drains, policies and violations to a new file, while the cluster runs."""
     from sublet_admin.backup import save
 
     async with members.as_hub(_hub(fleet)) as bus:
-        output.show(await save(bus, file), json)
+        _show_backup(await save(bus, file, not no_files), json)
 
 
-async def restore(file: BackupFile, /, *, fleet: Fleet = None, json: JsonFlag = False) -> None:
+async def restore(
+    file: BackupFile, /, *, no_files: NoFiles = False, fleet: Fleet = None, json: JsonFlag = False
+) -> None:
     """Load a backup into a cluster that has had no jobs yet. Jobs keep their ids."""
     from sublet_admin import backup
 
     async with members.as_hub(_hub(fleet)) as bus:
-        output.show(await backup.restore(bus, file), json)
+        _show_backup(await backup.restore(bus, file, not no_files), json)
 
 
 async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:

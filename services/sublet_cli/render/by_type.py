@@ -70,6 +70,10 @@ def _parts(data: Any, view: str) -> list[Table | str]:
             return lines or [f"nothing on {data.node} is drained"]
         case BackupEnd():
             also = f", with {plural(data.violations, 'violation')}" if data.violations else ""
+            if data.jobs_with_files:
+                also += (
+                    f"; the files of {plural(data.jobs_with_files, 'job')} ({format_size(data.file_bytes)})"
+                )
             return [f"{plural(data.jobs, 'job')} and {plural(data.output_chunks, 'piece')} of output{also}"]
         case Listed():
             return [f"added {data.role} {data.name}; hand over {data.folder}"]

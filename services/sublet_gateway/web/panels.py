@@ -51,6 +51,7 @@ def job_row(job: Job) -> dict[str, object]:
         "user": job.user,
         "state": job.state,
         "reason": job.reason,
+        "unsaved": job.unsaved,
         "tasks": job.array and job.array.size,
         "tries": last.number if last else 0,
         "started_at": last and last.started_at,
@@ -63,6 +64,10 @@ def job_detail(job: Job) -> dict[str, object]:
         "command": shlex.join(job.command),
         "submitted_at": job.submitted_at,
         "exit_code": job.exit_code,
+        "keep": job.keep,
+        "snapshot": job.snapshot
+        and {name: getattr(job.snapshot, name) for name in ("saved_at", "size_bytes", "file_count")},
+        "kept_until": job.files and job.files.kept_until,
         "trace_id": trace_id(job.traceparent),
         "attempts": [
             {

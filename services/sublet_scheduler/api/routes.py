@@ -15,7 +15,7 @@ from sublet import __version__
 from sublet.bus.connection import Bus
 from sublet.bus.streams import GPU_EVENTS, LOGS, SUBMISSIONS, Streams
 from sublet.contracts import scheduler_api as api
-from sublet.contracts import subjects
+from sublet.contracts import storage, subjects
 from sublet.contracts.accounting import Transition
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.gpus import GpuEvent, NeedlessEviction
@@ -24,7 +24,8 @@ from sublet.contracts.health_api import NodeHealth, PulseProgress
 from sublet.contracts.jobs import LogChunk
 from sublet.contracts.rpc import PAGE_BYTES, Failure, Request
 from sublet.daemon.rpc import Envelope, Limits, Router
-from sublet.errors import Unreachable
+from sublet.errors import SubletError, Unreachable
+from sublet.files.transfer import transfer_on
 from sublet.host.event_loop import now
 from sublet_scheduler.api.queries import ROUTES, Queries
 from sublet_scheduler.jobs.quotas import RateLimiter
@@ -34,6 +35,7 @@ _T = TypeVar("_T")
 
 _CATCH_UP_SECONDS = 3.0
 _SENSOR_SECONDS = 6.0
+_STORAGE_SECONDS = 1.0
 
 
 class Routes:
@@ -84,7 +86,17 @@ class Routes:
             name="nats", pid=None, node=self._bus.address, version=f"{nats.major}.{nats.minor}.{nats.patch}"
         )
         scheduler = up(name="scheduler", pid=os.getpid(), node=socket.gethostname(), version=__version__)
-        return api.Status((broker, scheduler, *(await self._queries(envelope, request)).node_services()))
+        on_nodes = tuple((await self._queries(envelope, request)).node_services())
+        return api.Status((broker, scheduler, await self._storage_service(), *on_nodes))
+
+    async def _storage_service(self) -> api.Service:
+        """The one that serves is on this host."""
+        service = partial(api.Service, name="storage", node=socket.gethostname())
+        with suppress(SubletError, TimeoutError):
+            async with asyncio.timeout(_STORAGE_SECONDS):
+                process = await transfer_on(self._bus, as_hub=True).ask(storage.GetProcess())
+            return service(pid=process.pid, running=True, version=process.version)
+        return service(pid=None, running=False)
 
     async def _read_log(self, envelope: Envelope, request: api.ReadLog) -> api.LogPage:
         job = (await self._queries(envelope, request)).find(request.job_id)

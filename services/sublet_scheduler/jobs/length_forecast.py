@@ -27,8 +27,12 @@ class LengthForecast:
         self._seen: dict[str, float] = {}
 
     def learn_from(self, job: Job) -> None:
-        last = job.attempts[-1]
-        self.succeeded(kind_of(job), max((last.ended_at or 0) - (last.started_at or math.inf), 0))
+        """A job's length is its last attempt, and the work that its earlier attempts saved."""
+        if job.files and job.files.key:  # it is a retry, which resumed from another job's work
+            return
+        *earlier, last = job.attempts
+        spans = [*((it.started_at, it.saved_at) for it in earlier), (last.started_at, last.ended_at)]
+        self.succeeded(kind_of(job), sum(max((end or 0) - (start or math.inf), 0) for start, end in spans))
 
     def succeeded(self, kind: str, seconds: float) -> None:
         before = self._seen.pop(kind, seconds)

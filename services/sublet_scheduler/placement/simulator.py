@@ -151,13 +151,12 @@ class _Simulation:
     def _done(self, number: int, generation: int) -> None:
         if (gpu := self._gpus[number]).generation == generation and gpu.guest:
             (entry, length, started), gpu.guest = gpu.guest, None
-            del self._length_of[entry.job_id]
-            ran = self._work_left.pop(entry.job_id)
+            del self._length_of[entry.job_id], self._work_left[entry.job_id]
             self.completed[length] += 1
             self.turnaround[length] += round(self._now - entry.submitted_at)
             self.course.add(self.course.completed, started, self._now)
-            if entry.queue_class.kind:  # like the scheduler, it learns from the last attempt alone
-                self._matcher.lengths.succeeded(entry.queue_class.kind, ran)
+            if entry.queue_class.kind:  # like the scheduler, it counts the work that earlier attempts saved
+                self._matcher.lengths.succeeded(entry.queue_class.kind, length)
             self._matcher.lease_closed(number)
             self._matcher.free_gpus.add(gpu.key, gpu.offer)
 

@@ -41,7 +41,7 @@ async def write_record(bus: Bus, url: str | None, known_id: str | None = None) -
 class FleetStores:
     def __init__(self, bus: Bus, record: StoreRecord) -> None:
         check_url(record.url)
-        self.id = record.id
+        self.id, self.url = record.id, record.url
         self.broker = BrokerStore(bus)
         # New blobs go here.
         self.current: Store = self.broker

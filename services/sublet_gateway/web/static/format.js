@@ -27,6 +27,11 @@ export function duration(seconds) {
   return `${whole} s`;
 }
 
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 4);
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
 export function clock(seconds, precise = true) {
   const day = Math.abs(now() - seconds) > 20 * 3600 && { month: "short", day: "numeric" };
   const time = { hour: "2-digit", minute: "2-digit", second: precise && !day ? "2-digit" : undefined, hourCycle: "h23" };

@@ -1,7 +1,7 @@
 // The list of jobs, and the dialog that follows one.
 
 import { $, badge, el, fill, jobLink, setText, table } from "./dom.js";
-import { clock, duration, plural, ranFor } from "./format.js";
+import { clock, duration, now, plural, ranFor, size } from "./format.js";
 import { follow, request } from "./gateway.js";
 
 const LOG_CHARACTERS = 200000;
@@ -28,7 +28,7 @@ export function showJobs(jobs = listed) {
       [job.id, job.tasks && el("span", { class: "tag" }, plural(job.tasks, "task"))],
       jobLink(job.id, job.title || "(no command)"),
       job.user,
-      badge(job.state),
+      [badge(job.state), job.unsaved && el("span", { class: "unsaved bad small" }, "files not saved")],
       job.tasks ? null : job.tries,
       ranFor(job),
       job.reason,
@@ -39,6 +39,12 @@ export function showJobs(jobs = listed) {
   $("more-jobs").hidden = !listed.more;
 }
 
+function lastSnapshot({ snapshot, keep, tasks, state }) {
+  if (!snapshot) return keep.length && !tasks && ["queued", "running"].includes(state) ? "none yet" : null;
+  const age = duration(Math.max(now() - snapshot.saved_at, 1));
+  return `${plural(snapshot.file_count, "file")}, ${size(snapshot.size_bytes)}, saved ${age} ago`;
+}
+
 function showJob(job) {
   shown = job;
   setText("job-title", `Job ${job.id}`);
@@ -47,6 +53,10 @@ function showJob(job) {
     State: [badge(job.state), " ", job.reason],
     User: job.user,
     Command: el("code", {}, job.command),
+    Keeps: job.keep.join(", ") || null,
+    Snapshot: lastSnapshot(job),
+    "Files not saved": job.unsaved && el("strong", { class: "bad", role: "alert" }, job.unsaved),
+    [job.snapshot ? "Files stay until" : "Files removed"]: job.kept_until && clock(job.kept_until),
     Submitted: clock(job.submitted_at),
     "Exit code": job.exit_code,
     Trace: el("code", {}, job.trace_id),
