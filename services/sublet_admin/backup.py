@@ -125,8 +125,10 @@ def _check(path: Path) -> _Checked:
     kept: list[BackupLine] = []
     held: set[UserBlob] = set()
     named: dict[UserBlob, tuple[str, ...]] = {}
+    file_bytes = 0
     for line, data in backup_archive.read(path):
         if isinstance(line, SavedBlob):
+            file_bytes += len(data)
             held.add((line.user, line.blob))
             if line.is_manifest:
                 named[line.user, line.blob] = tuple(manifests.blobs_of(manifests.decode(data)))
@@ -134,6 +136,8 @@ def _check(path: Path) -> _Checked:
             kept.append(line)
     if not (kept and isinstance(start := kept[0], BackupStart) and isinstance(end := kept[-1], BackupEnd)):
         raise SubletError(f"{path} is not a whole backup; nothing was restored")
+    if file_bytes != end.file_bytes:  # gzip checks each member, but not that all are there
+        raise SubletError(f"{path} is not a whole backup (some files are missing); nothing was restored")
     jobs = [it.job for it in kept if isinstance(it, SavedJob)]
     wanted = {
         (job.user, blob)

@@ -8,7 +8,8 @@ import gzip
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,7 +19,7 @@ from sublet.contracts.backup import BackupLine, BackupStart, SavedBlob, SavedPol
 from sublet.contracts.base import DECODE_ERRORS, encode
 from sublet.contracts.stored import check_version, decode_stored
 from sublet.errors import SubletError
-from sublet.files import blobs
+from sublet.files import blobs, folder_tree
 from sublet.host import paths
 
 # The longest line has every node's record. One that is longer is cut, and so fails to decode.
@@ -53,20 +54,35 @@ class Writer:
 @contextmanager
 def creating(path: Path) -> Iterator[Writer]:
     """The file gets its name only once it is whole."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with _draft_of(path) as descriptor, open(descriptor, "wb", closefd=False) as file:
             yield Writer(file)
             file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+            os.fsync(descriptor)
         paths.sync_folder(path.parent)
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         fix = "; free some, name a file on another disk, or give --no-files" if is_full else ""
         raise SubletError(f"cannot write {path}: {error.strerror}{fix}") from None
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[int]:
+    """A backup can be as large as the store, so its draft has no name, and a writer that is killed leaves nothing."""
+    with ExitStack() as stack:
+        folder = stack.enter_context(folder_tree.closing(os.open(path.parent, os.O_PATH)))
+        try:
+            descriptor = os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, 0o600)
+            give_name = partial(os.link, f"/proc/self/fd/{descriptor}", path.name, dst_dir_fd=folder)
+        except OSError as error:
+            if error.errno != errno.EOPNOTSUPP:  # as on NFS
+                raise
+            draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.partial")
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            stack.callback(draft.unlink, missing_ok=True)
+            give_name = partial(os.replace, draft, path)
+        yield stack.enter_context(folder_tree.closing(descriptor))
+        give_name()
 
 
 def read(path: Path) -> Iterator[tuple[BackupLine, bytes]]:

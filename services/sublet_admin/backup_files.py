@@ -16,7 +16,7 @@ from sublet.contracts.rpc import Failure, unwrap
 from sublet.contracts.snapshots import JobFiles, Snapshot
 from sublet.errors import SubletError, Unreachable
 from sublet.files import blobs, manifests
-from sublet.files.transfer import for_each, transfer_on
+from sublet.files.transfer import Transfer, for_each, transfer_on
 from sublet.units import format_size
 from sublet_admin.backup_archive import Writer
 from sublet_scheduler.jobs import snapshots
@@ -54,6 +54,8 @@ class FileCopier:
         self._writing = asyncio.Lock()
         self._copied: set[UserBlob] = set()
         self._copied_manifests: set[UserBlob] = set()
+        # A link learns how many pieces it may carry at once, so each user keeps theirs.
+        self._links: dict[str, Transfer] = {}
         self._stores: FleetStores | None = None
         self._direct_until = 0.0
 
@@ -112,7 +114,8 @@ class FileCopier:
         self.size_bytes += len(data)
 
     async def _read(self, user: str, blob: str, pinned: tuple[str, ...]) -> bytes:
-        link = transfer_on(self._bus, as_hub=True, user=user)
+        if (link := self._links.get(user)) is None:
+            link = self._links[user] = transfer_on(self._bus, as_hub=True, user=user)
         link.reading, failed_at, problems = pinned, None, {}
         while True:
             if time.monotonic() >= self._direct_until:
@@ -190,6 +193,7 @@ async def _scheduler_answers(bus: Bus) -> bool:
 
 
 async def open_new_stores(bus: Bus) -> FleetStores:
+    """It never makes a store's folder. The storage service does, on its own host and with its own account."""
     record = await fleet_stores.read_record(bus) or await fleet_stores.write_record(bus, None)
     return FleetStores(bus, record)
 

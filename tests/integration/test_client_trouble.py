@@ -20,6 +20,7 @@ from sublet.contracts.base import encode
 from sublet.contracts.rpc import Failure
 from sublet.futures import mapping
 from tests.support import tasks
+from tests.support.cluster import until
 
 
 @pytest.fixture
@@ -142,10 +143,15 @@ async def test_a_slow_request_pings_with_the_cheapest_request(play_scheduler):
 
 
 async def test_the_scheduler_says_each_parts_version_and_what_it_does_not_know(lending):
+    def all_running():
+        found = lending.client.fleet_status().services
+        return all(it.running for it in found) and found
+
+    services = await asyncio.to_thread(until, all_running)
     async with sublet.AsyncClient(state=lending.state) as client:
-        versions = {it.name: it.version for it in (await client.fleet_status()).services}
+        versions = {it.name: it.version for it in services}
         assert re.fullmatch(r"2\.\d+\.\d+", versions.pop("nats"))
-        assert versions == dict.fromkeys(["scheduler", "sensor", "executor"], sublet.__version__)
+        assert versions == dict.fromkeys(["scheduler", "storage", "sensor", "executor"], sublet.__version__)
         with pytest.raises(sublet.SubletError, match="upgrade the scheduler"):
             await client.ask(scheduler_api.GetCaller(v=2))
 

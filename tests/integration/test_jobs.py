@@ -201,6 +201,7 @@ async def test_the_async_client_pages_through_a_long_listing(up):
         assert {it.name for it in (await client.status()).services} == {
             "nats",
             "scheduler",
+            "storage",
             "sensor",
             "executor",
         }

@@ -13,20 +13,22 @@ from tests.support.browser import Browser
 from tests.support.cluster import http, until
 
 MARKUP = "<img src=x>"
-SETTINGS = {"SUBLET_PORTS_STORAGE": "0"}
 
 
-@pytest.mark.slow
+@pytest.fixture
+def cluster(shared):
+    return shared(gpus=1, window="0", env={"SUBLET_CHECKPOINTS_MAX_SIZE": "1MiB"})
+
+
 @pytest.mark.http
-def test_the_page_and_the_gauge_follow_a_job_whose_files_stop_being_saved(up, tmp_path):
-    cluster = up(gpus=1, window="0", env=SETTINGS | {"SUBLET_CHECKPOINTS_MAX_SIZE": "1MiB"})
+def test_the_page_and_the_gauge_follow_a_job_whose_files_stop_being_saved(cluster, tmp_path):
     script = """
     mkdir -p "$0"
     for size in 3072 2000000 5120; do
-        until rm go 2>/dev/null; do sleep 0.02; done
+        until rm go 2>/dev/null; do sleep 0.2; done
         head -c $size /dev/zero > "$0/draft"; mv "$0/draft" "$0/model"
     done
-    until rm go 2>/dev/null; do sleep 0.02; done
+    until rm go 2>/dev/null; do sleep 0.2; done
     """
     job_id = cluster.client.submit(
         ["sh", "-c", script, MARKUP], cwd=str(cluster.folder), keep=[MARKUP], name="train"
@@ -42,7 +44,7 @@ def test_the_page_and_the_gauge_follow_a_job_whose_files_stop_being_saved(up, tm
         browser.click(f'#jobs [data-job="{job_id}"]')
         browser.until_text("#facts", f"Keeps {MARKUP}", "Snapshot none yet")
         go()
-        browser.until_text("#facts", "Snapshot 1 file, 3 KiB, saved", "s ago")
+        browser.until_text("#facts", "Snapshot 1 file, 3 KiB, saved", " ago")
         assert (browser.texts("#facts .bad"), unsaved()) == ([], 0)
         go()
         browser.until_text("#facts .bad", "checkpoints.max_size")
@@ -58,8 +60,7 @@ def test_the_page_and_the_gauge_follow_a_job_whose_files_stop_being_saved(up, tm
 
 
 @pytest.mark.http
-def test_the_gateway_takes_keep_and_retries_as_its_description_says(up):
-    cluster = up(gpus=1, window="0", env=SETTINGS)
+def test_the_gateway_takes_keep_and_retries_as_its_description_says(cluster):
     url, token = cluster.connect["gateway_url"], cluster.connect["token"]
     description = http(f"{url}/openapi.json", token=token)[1]
     assert "\\\\Z" not in json.dumps(description), "JSON Schema's patterns have no \\Z"
@@ -95,7 +96,6 @@ def test_the_gateway_takes_keep_and_retries_as_its_description_says(up):
 def test_status_lists_the_storage_service_and_doctor_tries_the_store(fleet, scratch):
     site, store = fleet(), scratch / "store"
     store.mkdir()
-    site.env |= SETTINGS
     site.up(scheduler={"storage_url": store, "checkpoints_storage": "8MiB", "storage_share": "2MiB"}, gpus=1)
 
     def service():
@@ -105,26 +105,22 @@ def test_status_lists_the_storage_service_and_doctor_tries_the_store(fleet, scra
         checks = json.loads(site.sublet("doctor", "--json", *flags, user=user).stdout)
         return next(it for it in checks if it["name"] == "store")
 
-    until(lambda: service().running)
-    assert (service().pid, service().version) == (site.pid("s1", "storage"), __version__)
+    serving = until(lambda: (it := service()).running and it)
+    assert (serving.pid, serving.version) == (site.pid("s1", "storage"), __version__)
     site.run("alice", "head -c 2000000 /dev/urandom > $SUBLET_CHECKPOINT_DIR/model")
-    checks = [doctor(user=name) for name in ("admin", "alice", "bob")]
+    checks = [doctor("--config", "fleet/scheduler/sublet.toml"), doctor(user="alice"), doctor(user="bob")]
     assert [(it["status"], it["detail"]) for it in checks] == [
         ("ok", f"1.9 MiB of 8 MiB used in {store}"),
         ("warn", f"1.9 MiB of 2 MiB used in your share of {store}"),
         ("ok", f"0 B of 2 MiB used in your share of {store}"),
     ]
-    assert doctor("--config", "fleet/scheduler/sublet.toml") == doctor(user="admin")
 
     store.rename(scratch / "unmounted")
     check = doctor(user="admin")
-    assert (check["status"], f"cannot use {store}" in check["detail"], "ReadWritePaths" in check["fix"]) == (
-        "fail",
-        True,
-        True,
-    )
+    assert (check["status"], check["fix"][:8]) == ("fail", "mount it")
+    assert f"cannot use {store}" in check["detail"]
 
     site.roles["s1"].send_signal(signal.SIGSTOP)  # so that it starts no other
-    os.kill(service().pid, signal.SIGKILL)
+    os.kill(serving.pid, signal.SIGKILL)
     until(lambda: not service().running)
     assert doctor(user="admin")["detail"] == "no storage service answers"

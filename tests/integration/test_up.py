@@ -29,7 +29,15 @@ def test_up_writes_private_credentials_and_stops_leaving_nothing(up):
     for private in ("connect.json", "secrets.json", "broker", "logs"):
         assert (cluster.state / private).stat().st_mode & 0o077 == 0
     services = cluster.json("status")["services"]
-    assert [it["name"] for it in services] == ["nats", "scheduler", "sensor", "executor", "api", "gateway"]
+    assert [it["name"] for it in services] == [
+        "nats",
+        "scheduler",
+        "storage",
+        "sensor",
+        "executor",
+        "api",
+        "gateway",
+    ]
     assert services[0]["version"].startswith("2.")
     assert {it["version"] for it in services[1:]} == {sublet.__version__}
     assert {(gpu["simulated"], gpu["model"]) for gpu in cluster.json("gpus")} == {(True, "Simulated GPU")}
@@ -217,7 +225,13 @@ def test_a_cluster_that_only_observes_gives_a_trace_that_can_be_replayed_and_dra
 
 def test_with_its_listeners_off_a_cluster_runs_jobs_and_no_http_service(up):
     cluster = up(env={"SUBLET_NODE_LISTEN": "off", "SUBLET_GATEWAY_LISTEN": "Off"})
-    assert [it.name for it in cluster.client.status().services] == ["nats", "scheduler", "sensor", "executor"]
+    assert [it.name for it in cluster.client.status().services] == [
+        "nats",
+        "scheduler",
+        "storage",
+        "sensor",
+        "executor",
+    ]
     assert (cluster.connect["node_url"], cluster.connect["gateway_url"]) == (None, None)
     assert cluster.client.run(["true"]).state == "succeeded"
     assert "gateway.listen is off" in cluster.sublet("web").stderr

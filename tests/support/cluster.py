@@ -96,7 +96,7 @@ def clean_environment():
         env["SUBLET_GUESTS_MIN_FREE_MEMORY"] = "1"
     return env | {
         f"SUBLET_PORTS_{name}": "0"
-        for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN", "POLICY")
+        for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "STORAGE", "WARDEN", "POLICY")
     }
 
 

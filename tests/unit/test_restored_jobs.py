@@ -1,15 +1,19 @@
 """A backup's file, and what a restore makes of jobs' records."""
 
+import errno
 import gzip
+import os
 import random
 
+import pytest
 from msgspec.structs import replace
 
-from sublet.contracts.backup import BackupStart, SavedBlob
+from sublet.contracts.backup import BackupEnd, BackupStart, SavedBlob
 from sublet.contracts.base import encode
 from sublet.contracts.snapshots import Snapshot
+from sublet.errors import SubletError
 from sublet.files import blobs
-from sublet_admin import backup_archive, restored_jobs
+from sublet_admin import backup, backup_archive, restored_jobs
 from sublet_scheduler.jobs import snapshots
 from tests.support.samples import at, gpu
 from tests.support.scheduler import VirtualScheduler
@@ -34,6 +38,47 @@ def test_only_blobs_that_would_shrink_much_are_compressed(tmp_path):
             file.add_blob(SavedBlob("alice", blobs.name_of(data)), data)
     assert [data for _, data in backup_archive.read(path)] == [weights, text]
     assert len(weights) < path.stat().st_size < len(weights) + len(text) / 20
+
+
+def test_a_draft_has_no_name_and_never_replaces_a_file_that_appeared_meanwhile(tmp_path):
+    (folder := tmp_path / "backups").mkdir()
+    with backup_archive.creating(folder / "first.gz"):
+        assert os.listdir(folder) == []
+    with pytest.raises(SubletError, match="File exists"), backup_archive.creating(folder / "it.gz"):
+        (folder / "first.gz").rename(folder / "it.gz").write_text("another backup")
+    assert [it.read_text() for it in folder.iterdir()] == ["another backup"]
+
+
+def test_where_every_file_needs_a_name_a_draft_is_renamed_or_removed(tmp_path, monkeypatch):
+    def open_on_nfs(path, flags, *mode, real=os.open):
+        if flags & os.O_TMPFILE == os.O_TMPFILE:
+            raise OSError(errno.EOPNOTSUPP, "not supported")
+        return real(path, flags, *mode)
+
+    (folder := tmp_path / "backups").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", open_on_nfs)
+        with backup_archive.creating(folder / "whole.gz"):
+            assert [it.suffix for it in folder.iterdir()] == [".partial"]
+        with pytest.raises(SubletError, match="free some"), backup_archive.creating(folder / "cut.gz"):
+            raise OSError(errno.ENOSPC, "no space")
+    assert [(it.name, it.stat().st_mode & 0o777) for it in folder.iterdir()] == [("whole.gz", 0o600)]
+
+
+@pytest.mark.parametrize("damage", ["flipped", "cut", "without its end", "without its blob"])
+async def test_a_damaged_backup_is_refused_before_the_cluster_is_touched(tmp_path, damage):
+    data = random.Random(1).randbytes(10_000)
+    with backup_archive.creating(path := tmp_path / "it.gz") as file:
+        file.add_lines([BackupStart(0, {})])
+        if damage != "without its blob":
+            file.add_blob(SavedBlob("alice", blobs.name_of(data)), data)
+        if damage != "without its end":
+            file.add_lines([BackupEnd(0, 0, file_bytes=len(data))])
+    half = len(whole := path.read_bytes()) // 2
+    flipped = whole[:half] + bytes([whole[half] ^ 1]) + whole[half + 1 :]
+    path.write_bytes({"flipped": flipped, "cut": whole[:half]}.get(damage, whole))
+    with pytest.raises(SubletError, match=r"is not a whole backup.*nothing was restored"):
+        await backup.restore(None, path)
 
 
 def test_a_backup_of_the_released_version_is_dated_by_its_gzip_header(tmp_path):

@@ -20,6 +20,8 @@ from sublet_cli.commands.arguments import ConfigFile, Gpus, JsonFlag, Simulate, 
 if TYPE_CHECKING:
     from sublet.contracts.backup import BackupEnd
 
+_NOT_WHOLE = 3
+
 Fleet = Annotated[
     Path | None, Parameter(metavar="DIR", help="From sublet init. Default: SUBLET_FLEET, or ./fleet.")
 ]
@@ -209,30 +211,37 @@ def _hub(fleet: Path | None) -> Credentials:
     return folder.hub if fleet or folder.exists else up.hub(Path(paths.state_dir())) or folder.hub
 
 
-def _show_backup(end: "BackupEnd", json: bool) -> None:
+def _show_backup(end: "BackupEnd", json: bool) -> int:
     output.show(end, json)
     for it in end.damaged:
         console.note(f"the files of job {it.job_id} are NOT whole in the backup: {it.problem}")
+    return _NOT_WHOLE if end.damaged else 0
 
 
 async def backup(
     file: BackupFile, /, *, no_files: NoFiles = False, fleet: Fleet = None, json: JsonFlag = False
-) -> None:
-    """Save every job with its output and files, drains, policies and violations to a new file, while the cluster runs."""
+) -> int:
+    """Save every job with its output and files, drains, policies and violations to a new file, while the cluster runs.
+
+    Exits with 3 if the backup was made, but some jobs' files could not be read whole.
+    """
     from sublet_admin.backup import save
 
     async with members.as_hub(_hub(fleet)) as bus:
-        _show_backup(await save(bus, file, not no_files), json)
+        return _show_backup(await save(bus, file, not no_files), json)
 
 
 async def restore(
     file: BackupFile, /, *, no_files: NoFiles = False, fleet: Fleet = None, json: JsonFlag = False
-) -> None:
-    """Load a backup into a cluster that has had no jobs yet. Jobs keep their ids."""
+) -> int:
+    """Load a backup into a cluster that has had no jobs yet. Jobs keep their ids.
+
+    Exits with 3 if the backup was loaded, but some jobs' files are not whole in it.
+    """
     from sublet_admin import backup
 
     async with members.as_hub(_hub(fleet)) as bus:
-        _show_backup(await backup.restore(bus, file, not no_files), json)
+        return _show_backup(await backup.restore(bus, file, not no_files), json)
 
 
 async def doctor(*, config: ConfigFile = None, json: JsonFlag = False) -> int:
