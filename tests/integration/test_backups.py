@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from sublet.contracts.backup import SavedBlob, SavedJob
+from sublet.contracts.snapshots import PIECE_BYTES
 from sublet.errors import SubletError
 from sublet.files import blobs
 from sublet_admin import backup, backup_files
@@ -130,6 +131,7 @@ def assert_holds_step(path, job, number):
     assert job.text(number).encode() in gzip.decompress(path.read_bytes())
 
 
+@pytest.mark.timeout(400)  # it starts three fleets
 def test_files_go_from_a_folder_to_the_broker_and_back_and_a_running_job_resumes(
     old, new, scratch, monkeypatch
 ):
@@ -242,8 +244,9 @@ def test_a_restore_with_no_room_changes_nothing_and_one_without_files_says_that_
 def test_damage_is_reported_by_job_and_a_restore_that_failed_on_files_can_be_run_again(
     old, new, scratch, monkeypatch
 ):
-    (changed, first), (missing, second) = (with_results(old, 5_000_000) for _ in range(2))
-    stored(old, first)[0].write_bytes(os.urandom(5_000_000))
+    # Smaller files would share a blob.
+    (changed, first), (missing, second) = (with_results(old, PIECE_BYTES) for _ in range(2))
+    stored(old, first)[0].write_bytes(os.urandom(PIECE_BYTES))
     stored(old, second)[0].unlink()
     old.stop("s1")
     try:
