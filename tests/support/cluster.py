@@ -101,7 +101,7 @@ def clean_environment():
         env |= TEST_SETTINGS
     return env | {
         f"SUBLET_PORTS_{name}": "0"
-        for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "WARDEN", "POLICY")
+        for name in ("NATS", "EXECUTOR", "SENSOR", "SCHEDULER", "STORAGE", "WARDEN", "POLICY")
     }
 
 

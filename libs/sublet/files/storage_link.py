@@ -28,10 +28,14 @@ class StorageLink:
     """`on_silence` is told, every few seconds, for how long the service has answered nothing. It may raise."""
 
     def __init__(
-        self, connect: Callable[[], Awaitable[Bus]], on_silence: Callable[[Unreachable, float], None]
+        self,
+        connect: Callable[[], Awaitable[Bus]],
+        on_silence: Callable[[Unreachable, float], None],
+        subject: str = subjects.STORAGE,
     ) -> None:
         self._connect = connect
         self._on_silence = on_silence
+        self._subject = subject
         self._heard_at = 0.0
         self._pinging = asyncio.Lock()
         # When the service began to serve, by this clock, and when it last said so.
@@ -42,7 +46,7 @@ class StorageLink:
     async def ask(self, request: Request[Reply], data: bytes | memoryview = b"") -> tuple[Reply, memoryview]:
         """Raises `Unreachable` if it should be sent again, `NoRoom`, `Damaged`, or `SubletError` if it is refused."""
         bus, sent_at = await self._connect(), time.monotonic()
-        answer = asyncio.ensure_future(_send(bus, request, data, _REQUEST_SECONDS))
+        answer = asyncio.ensure_future(_send(bus, self._subject, request, data, _REQUEST_SECONDS))
         try:
             while not (await asyncio.wait([answer], timeout=_SLOW_SECONDS))[0]:
                 await self._check_service(bus, sent_at)
@@ -77,7 +81,10 @@ class StorageLink:
             if (began := time.monotonic()) - self._pinged_at > _SLOW_SECONDS:
                 try:
                     self._serving_since = (
-                        began - (await _send(bus, storage.GetUptime(), b"", _PING_SECONDS))[0].seconds
+                        began
+                        - (await _send(bus, self._subject, storage.GetUptime(), b"", _PING_SECONDS))[
+                            0
+                        ].seconds
                     )
                 except NoResponders:
                     raise
@@ -92,10 +99,10 @@ class StorageLink:
 
 
 async def _send(
-    bus: Bus, request: Request[Reply], data: bytes | memoryview, seconds: float
+    bus: Bus, subject: str, request: Request[Reply], data: bytes | memoryview, seconds: float
 ) -> tuple[Reply, memoryview]:
     try:
-        body = await bus.request(subjects.STORAGE, encode(request) + b"\n" + data, seconds)
+        body = await bus.request(subject, encode(request) + b"\n" + data, seconds)
     except NoResponders:
         raise NoResponders("the storage service is not running; see: sublet status") from None
     end = body.find(b"\n")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from sublet.bus.connection import Bus
-from sublet.contracts import storage
+from sublet.contracts import storage, subjects
 from sublet.contracts.rpc import Reply, Request
 from sublet.errors import SubletError, Unreachable
 from sublet.files import blob_folder, blobs, manifests
@@ -49,10 +49,11 @@ class Transfer:
         *,
         lease_id: str | None = None,
         user: str | None = None,
+        subject: str = subjects.STORAGE,
     ) -> None:
         # The manifests of the snapshot that is being read.
         self.reading: tuple[str, ...] = ()
-        self._link = StorageLink(connect, on_outage)
+        self._link = StorageLink(connect, on_outage, subject)
         self._on_outage = on_outage
         self._lease_id = lease_id
         self._user = user
@@ -133,6 +134,20 @@ class Transfer:
                 since = since or clock()
                 self._on_outage(error, clock() - since)
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+def transfer_on(bus: Bus, *, as_hub: bool, patience_seconds: float = 0, user: str | None = None) -> Transfer:
+    """A link on an open connection. It raises `Unreachable` once an outage has lasted this long."""
+
+    async def connect() -> Bus:
+        return bus
+
+    def on_outage(error: Unreachable, seconds: float) -> None:
+        if seconds >= patience_seconds:
+            raise error
+
+    subject = subjects.hub_storage_requests() if as_hub else subjects.STORAGE
+    return Transfer(connect, on_outage, user=user, subject=subject)
 
 
 def _use_folder(place: storage.BlobPlace, blob: str, data: bytes | None) -> bytes:
