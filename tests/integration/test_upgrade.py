@@ -198,7 +198,8 @@ def test_a_released_state_folder_and_its_backup_open_whole(released, up):
     resumed = ["saved", "saved", "resumed from step 7"]
     assert_jobs_are_whole(new.client, before, new.json("jobs"), resumed)
     new.until_gpu(1, "busy", "bad fan")
-    assert [it.policy.name for it in until(new.client.policies).policies] == ["budget"]
+    # The policy service learns of the restore at its next heartbeat.
+    assert [it.policy.name for it in until(lambda: new.client.policies().policies)] == ["budget"]
 
 
 def test_a_released_fleet_is_upgraded_one_role_at_a_time(released, fleet):

@@ -37,7 +37,7 @@ class Released:
         # The tests give every node settings that the release would refuse as unknown.
         lines = [
             "import os",
-            *(f"os.environ.pop({name!r}, None)" for name in TEST_SETTINGS),
+            *(f"os.environ.pop({name!r}, None)" for name in (*TEST_SETTINGS, "SUBLET_PORTS_STORAGE")),
             "from sublet_cli.main import main",
         ]
         Path(self.program).write_text("\n".join([f"#!{self.python}", *lines, "main()\n"]))

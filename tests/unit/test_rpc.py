@@ -5,6 +5,7 @@ import inspect
 import json
 import socket
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -62,6 +63,7 @@ class FakeBus:
 
     async def subscribe(self, subject, handler):
         self.handlers[subject.partition(".")[0]] = handler
+        return partial(asyncio.sleep, 0)
 
     async def publish(self, subject, data):
         if len(data) > 1000:

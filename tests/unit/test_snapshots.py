@@ -186,6 +186,14 @@ def test_nodes_shards_become_a_snapshot_only_together():
     assert (job.state, job.attempts[0].reason, scheduler.kept()) == ("failed", "not_kept", ["a1+b1"])
 
 
+def test_a_job_does_not_fail_because_one_of_its_nodes_is_too_old_to_save():
+    scheduler = Scheduler(nodes=2)
+    scheduler.submit(layout={"ranks": 2, "gpus_per_rank": 1})
+    scheduler.start()
+    assert scheduler.save("a", final=True, complete=True) == []
+    assert scheduler.finish().state == "succeeded"
+
+
 def test_every_manifest_of_a_user_is_listed_once_however_many_pages_that_takes(monkeypatch):
     monkeypatch.setattr(storage_requests, "_PAGE_MANIFESTS", 3)
     scheduler = Scheduler()

@@ -53,8 +53,8 @@ class StorageLink:
             self._heard_at = time.monotonic()
             return answer.result()
         finally:
-            if not answer.cancel():
-                answer.exception()
+            answer.cancel()
+            answer.add_done_callback(lambda it: it.cancelled() or it.exception())  # it may yet fail
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:

@@ -155,7 +155,9 @@ def _with_period(periods: tuple[Period, ...], period: Period) -> tuple[Period, .
 
 def is_incomplete(job: Job) -> bool:
     """Whether a node has files that no snapshot holds, because the other nodes never agreed."""
-    return bool(job.files and job.files.waiting_since)
+    files = job.files or _NONE
+    # A node that has said nothing at all runs version 0.1, which keeps no results.
+    return bool(files.waiting_since and (all(files.saves) or files.unsaved))
 
 
 def after_attempt(job: Job) -> Job:
