@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install quick test test-systemd lint bench soak chaos sweep schemas clean
+.PHONY: demo install quick test test-systemd lint bench soak chaos sweep trainers schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -13,7 +13,7 @@ install: .venv/installed
 	@echo 'Installed. To put sublet on your PATH: . $(BIN)/activate'
 
 # The tests start thousands of Pythons, and each would compile what it imports.
-quick test chaos sweep: export PYTHONDONTWRITEBYTECODE :=
+quick test chaos sweep trainers: export PYTHONDONTWRITEBYTECODE :=
 
 quick: lint
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal -m 'not cluster' $(ARGS)
@@ -47,6 +47,9 @@ chaos: .venv/installed-dev
 
 sweep: .venv/installed-dev
 	SWEEP_EVERY_CASE=1 $(BIN)/pytest tests/chaos/test_sweep.py --numprocesses 2 -rP $(ARGS)
+
+trainers: .venv/installed-dev
+	TRAINERS_EVERY_SET_UP=1 $(BIN)/pytest tests/integration/test_trainers.py --numprocesses 2 $(ARGS)
 
 schemas: .venv/installed
 	$(BIN)/python tools/schemas.py

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from sublet import SubletError
 from sublet_supervisor.broker import nats_binary
-from tests.support import stand_in
+from tests.support import s3, stand_in
 from tests.support.cluster import NO_HTTP, Cluster, clean_environment, remove_cgroups_of
 from tests.support.disk import Disk
 from tests.support.fleet import Fleet, scratch_folder
@@ -141,6 +141,13 @@ def disk(scratch):
     yield made
     remove_cgroups_of(made.path)
     made.close()
+
+
+@pytest.fixture
+def bucket(scratch):
+    """An S3 server. Name it before `fleet`, so that it is stopped after that."""
+    with s3.running(scratch / "s3") as server:
+        yield server
 
 
 @pytest.fixture

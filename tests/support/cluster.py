@@ -86,7 +86,7 @@ def guest(name, *arguments):
 
 def clean_environment():
     """This process's variables without Sublet's settings, and with every listener on any free port."""
-    prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_")
+    prefixes = ("SUBLET_", "NATS_", "OTEL_", "CUDA_", "SLURM_", "AWS_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     env |= dict.fromkeys(["SUBLET_NODE_LISTEN", "SUBLET_GATEWAY_LISTEN"], "127.0.0.1:0")
     # Tests keep every core busy, so at the default priority their guests would hardly run. Benchmarks keep it.

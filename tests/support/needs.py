@@ -30,6 +30,23 @@ def torch_variables():
     return {"PYTHONPATH": str(folder), "GLOO_SOCKET_IFNAME": "lo"}
 
 
+def trainer_variables():
+    """The variables with which a guest finds PyTorch, Transformers and Lightning."""
+    variables, folder = torch_variables(), Path(sys.prefix, "trainers")
+    need(
+        folder.exists(),
+        f"needs the trainers: pip install --target {folder} --no-deps -r tests/support/trainer-libraries.txt",
+    )
+    return variables | {"PYTHONPATH": f"{variables['PYTHONPATH']}:{folder}"}
+
+
+def minio_program():
+    folder = Path(sys.prefix, "s3")
+    found = shutil.which("minio", path=folder / "bin") or shutil.which("minio")
+    need(found, f"needs an S3 server: micromamba create --prefix {folder} --channel conda-forge minio-server")
+    return found
+
+
 def need_root():
     need(os.geteuid() == 0, "needs root, to act as two users: sudo make test")
 

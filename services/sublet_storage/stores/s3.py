@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Literal
 
@@ -20,6 +20,7 @@ from sublet_storage.stores.interface import Store, missing
 
 _URL_LIFE = timedelta(minutes=10)
 _NO_ROOM = ("QuotaExceeded", "StorageFull", "507 Insufficient")
+_BAD_KEYS = ("SignatureDoesNotMatch", "InvalidAccessKeyId", "ExpiredToken", "AccessDenied")
 
 
 class BucketStore(Store):
@@ -35,25 +36,18 @@ class BucketStore(Store):
             await obstore.put_async(self._store, _key(user, blob), b"".join(pieces), use_multipart=False)
 
     async def read_piece(self, user: str, blob: str, index: int) -> bytes:
-        with self._translating():
-            with suppress(FileNotFoundError):
-                start = index * PIECE_BYTES
-                if start == 0 or await self.has(
-                    user, blob
-                ):  # S3 refuses a range past the end of one cut short
-                    key = _key(user, blob)
-                    return bytes(
-                        await obstore.get_range_async(self._store, key, start=start, length=PIECE_BYTES)
-                    )
-            raise missing(blob)
+        key, start = _key(user, blob), index * PIECE_BYTES
+        with self._translating(), _unless_absent():
+            return bytes(await obstore.get_range_async(self._store, key, start=start, length=PIECE_BYTES))
+        raise missing(blob)
 
     async def has(self, user: str, blob: str) -> bool:
-        with self._translating(), suppress(FileNotFoundError):
+        with self._translating(), _unless_absent():
             return (await obstore.head_async(self._store, _key(user, blob)))["size"] == blobs.size_of(blob)
         return False
 
     async def delete(self, user: str, blob: str) -> None:
-        with self._translating(), suppress(FileNotFoundError):
+        with self._translating(), _unless_absent():
             await obstore.delete_async(self._store, _key(user, blob))
 
     async def listing(self) -> dict[str, set[str]]:
@@ -74,10 +68,36 @@ class BucketStore(Store):
         try:
             yield
         except (BaseError, OSError, ValueError) as error:
-            text = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            code = re.search(r"<Code>(\w+)</Code>", text)
-            problem = f"the storage service cannot use {self._url} (storage.url): {code[1] if code else text[-200:]}"
-            raise (NoRoom if any(it in text for it in _NO_ROOM) else Unreachable)(problem) from None
+            problem = f"the storage service cannot use {self._url} (storage.url): {_explain(error)}"
+            raise (NoRoom if any(it in str(error) for it in _NO_ROOM) else Unreachable)(problem) from None
+
+
+@contextmanager
+def _unless_absent() -> Iterator[None]:
+    """Leave the block if the object is not there, or ends before the range. A missing bucket is an outage."""
+    try:
+        yield
+    except (FileNotFoundError, BaseError) as error:
+        code = _code_of(error)
+        if code != "InvalidRange" and (code == "NoSuchBucket" or not isinstance(error, FileNotFoundError)):
+            raise
+
+
+def _code_of(error: Exception) -> str | None:
+    found = re.search(r"<Code>(\w+)</Code>", str(error))
+    return found[1] if found else None
+
+
+def _explain(error: Exception) -> str:
+    """The usual troubles get the same words each time, so that a repeat is seen to be one."""
+    text, code = " ".join(str(error).partition("\n\nDebug source")[0].split()), _code_of(error)
+    if code in _BAD_KEYS or (not code and "403 Forbidden" in text):  # an answer to HEAD has no code
+        return "its server refuses the keys; the admin must check the scheduler's AWS_ variables"
+    if code == "NoSuchBucket":
+        return "there is no such bucket; the admin must make it"
+    if "error sending request" in text:
+        return "its server does not answer"
+    return f"its server says {code}" if code else text[-200:]
 
 
 def _key(user: str, blob: str) -> str:
