@@ -48,8 +48,16 @@ chaos: .venv/installed-dev
 sweep: .venv/installed-dev
 	SWEEP_EVERY_CASE=1 $(BIN)/pytest tests/chaos/test_sweep.py --numprocesses 2 -rP $(ARGS)
 
-trainers: .venv/installed-dev
-	TRAINERS_EVERY_SET_UP=1 $(BIN)/pytest tests/integration/test_trainers.py --numprocesses 2 $(ARGS)
+# With CI set, a case that lacks root, bwrap or an S3 server fails and says how to get it, instead of skipping.
+trainers: .venv/installed-dev .venv/torch .venv/trainers
+	CI=true $(BIN)/pytest tests/integration/trainers.py --numprocesses 2 $(ARGS)
+
+.venv/torch: | $(BIN)/pip
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ 'torch==2.13.0'
+
+.venv/trainers: tests/support/trainer-libraries.txt | $(BIN)/pip
+	@rm -rf $@
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target $@ --requirement $<
 
 schemas: .venv/installed
 	$(BIN)/python tools/schemas.py

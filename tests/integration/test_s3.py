@@ -1,4 +1,4 @@
-"""A shell job's files on a real S3 server. test_trainers.py has real trainers on one."""
+"""A shell job's files on a real S3 server. trainers.py has real trainers on one."""
 
 import hashlib
 
@@ -58,8 +58,8 @@ def test_files_on_s3_outlast_an_eviction_an_outage_and_wrong_keys(bucket, fleet,
 
     bucket.stop()
     (work / "go/2").touch()
-    problem = until(lambda: alice.job(job_id).unsaved, "the job to say that it is not being saved", 90)
-    assert problem.endswith(f"cannot use {s3.URL} (storage.url): its server does not answer")
+    problem = f"cannot use {s3.URL} (storage.url): its server does not answer"
+    until(lambda: (alice.job(job_id).unsaved or "").endswith(problem), f"the job to say: {problem}", 90)
     bucket.start()
     until_saved(2)
 
@@ -77,6 +77,7 @@ def test_files_on_s3_outlast_an_eviction_an_outage_and_wrong_keys(bucket, fleet,
     assert get().returncode == 0
     assert (scratch / "got/out/state").read_bytes() == state_at(3)
 
+    restart_scheduler()  # or the storage service keeps what was just read for another minute
     results = {f"{hashlib.sha256(state_at(3)).hexdigest()}-2000000", *alice.job(job_id).snapshot.manifests}
     until(lambda: bucket.sizes().keys() == results, "the earlier snapshots to be collected", 120)
     alice.discard(job_id)

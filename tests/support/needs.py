@@ -33,10 +33,7 @@ def torch_variables():
 def trainer_variables():
     """The variables with which a guest finds PyTorch, Transformers and Lightning."""
     variables, folder = torch_variables(), Path(sys.prefix, "trainers")
-    need(
-        folder.exists(),
-        f"needs the trainers: pip install --target {folder} --no-deps -r tests/support/trainer-libraries.txt",
-    )
+    need(folder.exists(), "needs Transformers and Lightning: make .venv/trainers")
     return variables | {"PYTHONPATH": f"{variables['PYTHONPATH']}:{folder}"}
 
 

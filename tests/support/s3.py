@@ -1,11 +1,13 @@
 """A real S3 server on loopback, with one bucket, and a record of the requests that it has answered."""
 
+import fnmatch
 import json
 import os
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import obstore
 from obstore.store import S3Store
@@ -112,26 +114,32 @@ class S3Server:
         }
 
 
-def bytes_in(folder, pattern):
+def files_in(folder, pattern):
+    """Unlike `Path.glob`, this passes over a folder that is removed meanwhile. A `*` also matches slashes."""
+    found = (os.path.join(above, name) for above, _, names in os.walk(folder) for name in names)
+    return [it for it in map(Path, fnmatch.filter(found, f"{folder}/{pattern}")) if it.is_file()]
+
+
+def bytes_in(folder, pattern="*"):
     total = 0
-    for file in folder.glob(pattern):
+    for file in files_in(folder, pattern):
         with suppress(FileNotFoundError):  # an older snapshot is being collected
             total += file.stat().st_size
     return total
 
 
 def bytes_in_the_broker(site):
-    return bytes_in(site.folder, "**/streams/FILES/msgs/*.blk")
+    return bytes_in(site.folder, "*/streams/FILES/msgs/*.blk")
 
 
 def assert_nodes_used_signed_urls(site, bucket):
     until(lambda: bucket.sizes().keys() <= bucket.objects_in("PutObject", signed_url=True), "the audit log")
-    assert bucket.objects_in("GetObject", signed_url=True)
+    until(lambda: bucket.objects_in("GetObject", signed_url=True), "a restore in the audit log")
     assert not bucket.objects_in("PutObject", signed_url=False)
     assert bytes_in_the_broker(site) < 4096
     for node in site.roles.keys() & {"n1", "n2"}:
         pids = processes.descendants(site.roles[node].pid)
-        files = [it for it in site.folder.glob(f"**/{node}/**/*") if it.is_file()]
+        files = [*files_in(site.folder, f"{node}/*"), *files_in(site.folder, f"*/{node}/*")]
         held = [processes.read(str(it)) for it in (*files, *(f"/proc/{pid}/environ" for pid in pids))]
         assert not any(SECRET.encode() in it for it in held)
         assert "cannot reach storage.url" not in (site.folder / f"{node}.log").read_text()

@@ -1,6 +1,7 @@
 """Stock Trainer and Lightning scripts are evicted five times, and end as an undisturbed run does.
 
-`make test` runs each on a default fleet. `make trainers` adds S3, a shared folder and `sublet up`.
+`make trainers` runs each on a default fleet, on S3, on a shared folder and under `sublet up`. One case takes over
+a minute of CPU, so this file's name keeps it out of `make test`.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ from tests.support.fleet import scratch_folder
 from tests.support.needs import need_program, need_root, trainer_variables
 from tests.support.s3 import assert_nodes_used_signed_urls, bytes_in, bytes_in_the_broker
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 ROOT = Path(__file__).parents[2]
 SEED = os.environ.get("TRAINERS_SEED", "1")
@@ -78,7 +79,6 @@ class Lightning:
 
 
 EACH_TRAINER = pytest.mark.parametrize("trainer", [HuggingFace, Lightning])
-FULL_RUN_ONLY = pytest.mark.skipif(not os.environ.get("TRAINERS_EVERY_SET_UP"), reason="make trainers")
 
 
 def tensors_in(path):
@@ -108,8 +108,9 @@ def undisturbed(trainer):
         )
         assert done.returncode == 0, done.stderr
         assert trainer.step_in(folder / "out") == LAST_STEP
+        best = best_in(done.stdout)
         # Otherwise a run that forgot its best checkpoint could find the same one again.
-        assert int(re.findall(r"\d+", best := best_in(done.stdout))[-1]) < LAST_STEP / 2
+        assert int(re.findall(r"\d+", best)[-1]) < LAST_STEP / 2
         return trainer.results_in(folder / "out"), best
 
 
@@ -166,8 +167,8 @@ class Run:
                 owners[nodes[nodes.index(here) - 1]].close()
             job = self._client.wait(self.id, ATTEMPT_SECONDS)
         output = self.output()
-        print(f"moments {self._moments}, starts {starts}\n{output[-2000:]}")
-        assert (job.state, job.unsaved) == ("succeeded", None), job.reason
+        print(f"moments {self._moments}, starts {starts}")
+        assert (job.state, job.unsaved) == ("succeeded", None), job.reason + output[-2000:]
         assert [it.status for it in job.attempts] == ["preempted"] * 5 + ["released"]
         assert [int(it) for it in re.findall(r"began after step (\d+)", output)] == starts
         return job
@@ -240,7 +241,6 @@ def test_a_trainer_survives_evictions_on_a_default_fleet(trainer, fleet, scratch
     assert bytes_in_the_broker(site) > size / 2
 
 
-@FULL_RUN_ONLY
 @EACH_TRAINER
 def test_a_trainer_survives_evictions_on_s3(trainer, bucket, fleet, scratch):
     site, size = run_on_a_fleet(trainer, fleet, scratch, **bucket.settings())
@@ -248,16 +248,14 @@ def test_a_trainer_survives_evictions_on_s3(trainer, bucket, fleet, scratch):
     assert_nodes_used_signed_urls(site, bucket)
 
 
-@FULL_RUN_ONLY
 @EACH_TRAINER
 def test_a_trainer_survives_evictions_on_a_shared_folder(trainer, fleet, scratch):
     (scratch / "store").mkdir()
     site, size = run_on_a_fleet(trainer, fleet, scratch, storage_url=scratch / "store")
-    assert bytes_in(scratch / "store", "**/*") > size / 2
+    assert bytes_in(scratch / "store") > size / 2
     assert bytes_in_the_broker(site) < 4096
 
 
-@FULL_RUN_ONLY
 @EACH_TRAINER
 def test_a_trainer_survives_evictions_in_the_users_own_folder(trainer, disk, up, scratch):
     run, cluster = Run(trainer, scratch), up(gpus=1)
