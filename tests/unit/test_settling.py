@@ -11,6 +11,7 @@ import zipfile
 
 import pytest
 
+from sublet.contracts.snapshots import PIECE_BYTES
 from sublet_executor.core.rhythm import QUIET_SECONDS
 from tests.support import writers
 from tests.support.cluster import until
@@ -250,3 +251,13 @@ def test_names_times_and_modes_come_back_as_they_were(kept):
         return [(it.stat().st_mode, it.stat().st_mtime_ns, it.is_file() and it.read_bytes()) for it in paths]
 
     assert (facts(new) == facts(kept.path), os.listdir(new)) == (True, ["a"])
+
+
+def test_files_that_are_the_same_are_sent_once(kept, tmp_path):
+    """Lightning's best and last checkpoints can be the same."""
+    data = random.Random(0).randbytes(PIECE_BYTES)
+    for name in ("best.bin", "last.bin"):
+        write(kept, name, data)
+    assert (kept.look("finished"), kept.sent) == (["best.bin", "last.bin"], len(data))
+    kept.restore(tmp_path / "next")
+    assert [it.read_bytes() for it in (tmp_path / "next").iterdir()] == [data, data]

@@ -118,13 +118,15 @@ class Upload:
     async def send(
         self, transfer: Transfer, save: int, in_thread: InThread, on_progress: Callable[[], None]
     ) -> None:
-        remaining = self.size_bytes
+        remaining, begun = self.size_bytes, set[str]()
 
         async def send_blob(pieces: list[_Piece]) -> None:
             nonlocal remaining
             name, data = await in_thread(partial(_read_blob, pieces))
             remaining -= len(data)
-            await transfer.put(name, data, save, remaining + len(data))
+            if name not in begun:  # two uploads of one blob at once would interrupt each other
+                begun.add(name)
+                await transfer.put(name, data, save, remaining + len(data))
             on_progress()
 
         await for_each(self._blobs(), send_blob)
