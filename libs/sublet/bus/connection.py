@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple, Self, TypeVar
 
+import nats.aio.client
 import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
@@ -34,6 +35,9 @@ _HEADER_ROOM_BYTES = 1024
 # The broker has one error code for every failed write. Only these words tell a lack of room from a fault that passes.
 _NO_ROOM = ("resources", "maximum", "no space", "quota")
 _WRONG_LAST_SEQUENCE = (10071, 10164)
+
+# nats-py reads 32 KiB at a time, which makes a large message slow.
+nats.aio.client.DEFAULT_BUFFER_SIZE = 2**20
 
 
 # asyncio says this whenever a connection that nats-py upgraded to TLS is closed. It means nothing.

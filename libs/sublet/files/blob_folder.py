@@ -16,6 +16,7 @@ def write(folder: str, blob: str, pieces: Iterable[bytes | memoryview]) -> None:
             file.writelines(pieces)
             file.flush()
             os.fdatasync(descriptor)
+            _drop_from_cache(descriptor)
         os.replace(draft, f"{folder}/{blob}")
     except OSError:
         with suppress(OSError):
@@ -26,4 +27,11 @@ def write(folder: str, blob: str, pieces: Iterable[bytes | memoryview]) -> None:
 def read(folder: str, blob: str, offset: int, size: int) -> bytes:
     with open(f"{folder}/{blob}", "rb") as file:
         file.seek(offset)
-        return file.read(size)
+        data = file.read(size)
+        _drop_from_cache(file.fileno(), offset, size)
+        return data
+
+
+def _drop_from_cache(descriptor: int, offset: int = 0, size: int = 0) -> None:
+    """A blob is seldom read twice, and on a node it would push the owner's files out of the page cache."""
+    os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
