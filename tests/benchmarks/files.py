@@ -168,6 +168,9 @@ def main():
                     measure(
                         report, site, arguments.mib, 1 / 3 if store == "broker" else 2 / 3, arguments.probes
                     )
+                except Exception:
+                    print(site.logs())
+                    raise
                 finally:
                     site.close()
     return int(report.missed)
