@@ -4,6 +4,7 @@ It runs as root, and needs six times that much room in /var/tmp. Exits with 1 if
 """
 
 import argparse
+import asyncio
 import os
 import shutil
 import statistics
@@ -13,6 +14,9 @@ import threading
 import time
 from contextlib import contextmanager
 
+from sublet.bus.blob_stream import BlobStream
+from sublet.bus.streams import BLOB_PREFIX, FILES, Streams
+from sublet.contracts.snapshots import PIECE_BYTES
 from sublet.host import processes
 from sublet_supervisor.broker import nats_binary
 from tests.benchmarks.handback import SETTLE_SECONDS, Report, timed
@@ -43,6 +47,18 @@ def copy_and_sync(source):
     shutil.rmtree(f"{source}.copy")
     os.sync()
     return seconds
+
+
+async def broker_alone(site):
+    """The MiB a second that the broker takes from a process that does nothing else. A save passes it twice."""
+    bus, piece, count = await site.bus("scheduler"), os.urandom(PIECE_BYTES), 64
+    stream, began = BlobStream(bus), time.perf_counter()
+    for blob in range(count):
+        await asyncio.gather(*(stream.write("nobody", f"{blob:064}-1", it, piece) for it in range(8)))
+    seconds = time.perf_counter() - began
+    await Streams(bus).drop_subject(FILES, f"{BLOB_PREFIX}.nobody.>")
+    await bus.close()
+    return count * 8 * PIECE_BYTES / MIB / seconds
 
 
 def parts(site):
@@ -165,6 +181,8 @@ def main():
                         scheduler={"storage_url": folder} if store == "folder" else {},
                         guests_readable=project,
                     )
+                    if store == "broker":
+                        print(f"The broker alone: {asyncio.run(broker_alone(site)):.0f} MiB/s")
                     measure(
                         report, site, arguments.mib, 1 / 3 if store == "broker" else 2 / 3, arguments.probes
                     )

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from sublet.contracts.snapshots import Entry
+from sublet.contracts.snapshots import PIECE_BYTES, Entry
 from sublet.files import blobs, folder_tree
 from sublet.files.transfer import Transfer, for_each
 
@@ -122,3 +122,6 @@ class Download:
             with open(os.open(use.draft, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=drafts), "wb") as file:
                 file.seek(use.position)
                 file.write(memoryview(data)[use.start : use.start + use.size])
+                if use.size > PIECE_BYTES:
+                    # This starts writing it to the disk now. It stays in the cache, since it is not yet written.
+                    os.posix_fadvise(file.fileno(), use.position, use.size, os.POSIX_FADV_DONTNEED)

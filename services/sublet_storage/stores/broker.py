@@ -1,5 +1,6 @@
 """The store that needs no set-up: a stream of the broker's."""
 
+import asyncio
 from collections.abc import Sequence
 
 import msgspec
@@ -21,12 +22,15 @@ class BrokerStore(Store):
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
         self._stream = BlobStream(bus)
+        # A blob's pieces must lie together, or reading them leaves the stream's blocks in the broker's memory.
+        self._writing = asyncio.Lock()
 
     async def write(self, user: str, blob: str, pieces: Sequence[bytes | memoryview]) -> None:
         try:
-            # The last piece goes last, so a blob that has it is whole.
-            await all_of(*(self._stream.write(user, blob, *it) for it in enumerate(pieces[:-1])))
-            await self._stream.write(user, blob, len(pieces) - 1, pieces[-1])
+            async with self._writing:
+                # The last piece goes last, so a blob that has it is whole.
+                await all_of(*(self._stream.write(user, blob, *it) for it in enumerate(pieces[:-1])))
+                await self._stream.write(user, blob, len(pieces) - 1, pieces[-1])
         except Full:
             raise NoRoom("the broker's disk is full; tell the admin, who can run: sublet doctor") from None
 
