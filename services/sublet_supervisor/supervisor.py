@@ -151,6 +151,8 @@ class SubletService(Child):
             encode(self._startup.with_port(self.name, self.port) if self.port else self._startup)
         )
         process.stdin.close()
+        with suppress(BrokenPipeError):  # it has died already, which the lack of a report shows
+            await process.stdin.wait_closed()
         report = await self._read_report()
         if "metrics_url" not in report:
             await process.wait()

@@ -94,6 +94,7 @@ def test_a_display_server_is_tolerated_and_never_signalled(driver, start):
     """Tencent/PocketFlow#34"""
     nvml = driver(1)
     cluster = start(nvml)
+    cluster.until_gpu(0, "harvestable")
     display = cluster.spawn(shutil.copy("/bin/cat", cluster.folder / "Xorg"))
     nvml.list_process(0, display.pid, 40, "graphics")
     until(lambda: cluster.client.gpus()[0].memory_used_bytes == 43 * 2**20)
@@ -105,6 +106,7 @@ def test_a_display_server_is_tolerated_and_never_signalled(driver, start):
 def test_a_dead_owner_whose_worker_holds_the_memory_is_not_idle(driver, start):
     """GaTech-RL2/EgoVerse#682"""
     cluster = start(driver(1))
+    cluster.until_gpu(0, "harvestable")  # or the memory would be put down to the pulse
     owner = cluster.spawn(*guest("dies_leaving_its_memory", 0))
     owner.wait()
     cluster.until_gpu(0, "busy", f"PID {owner.pid} (exited, but its memory is held)")

@@ -87,6 +87,12 @@ def test_a_smaller_guest_that_is_still_writing_goes_at_once():
     assert look(ledger, 2, 19, a=79, b=2) == ["a", "b"]
 
 
+def test_a_guest_that_has_stopped_writing_is_not_taken_for_one_that_still_fills_the_disk():
+    ledger = DiskLedger(None, 200 * GIB, 100 * GIB, 0)
+    look(ledger, 1, 100, a=0, b=1)
+    assert look(ledger, 2, 19, a=81, b=1) == ["a"]
+
+
 def test_guests_one_after_another_cannot_each_take_half_of_what_is_left():
     ledger = DiskLedger(None, 200 * GIB, 10 * GIB, 0)
     assert look(ledger, 1, 4, a=6) == ["a"]

@@ -106,7 +106,7 @@ class DiskLedger:
         for lease_id in self._accounts.keys() - guests.keys():
             self._left_behind_bytes += self._accounts.pop(lease_id).held_bytes
         fall = self.free_bytes - free_bytes
-        self._note_writes(guests, max(fall, 0), now - self._looked_at)
+        writers = self._note_writes(guests, max(fall, 0), now - self._looked_at)
         charged = self._charge(fall) if fall >= 0 else self._credit(-fall)
         for lease_id, guest in guests.items():
             if (account := self._accounts[lease_id]).measured_at < guest.measured_at:
@@ -116,14 +116,16 @@ class DiskLedger:
         if not self.is_short:
             return []
         # One that is still filling the disk cannot wait for its turn.
-        victims = {it for it in running if charged.get(it, 0) >= LEAST_BYTES}
+        victims = {it for it in running if it in writers and charged.get(it, 0) >= LEAST_BYTES}
         if now >= self._settled_at:
             victims.update(largest({it: self.held_by(it) for it in running}))
         if victims:
             self._settled_at = now + SETTLE_SECONDS
         return sorted(victims)
 
-    def _note_writes(self, guests: Mapping[str, GuestWrites], fall: int, seconds: float) -> None:
+    def _note_writes(self, guests: Mapping[str, GuestWrites], fall: int, seconds: float) -> set[str]:
+        """Returns the guests that may have written since the last look."""
+        writers = set()
         for lease_id, guest in guests.items():
             account = self._accounts.setdefault(lease_id, _Account())
             account.unmatched_bytes *= 0.5 ** (seconds / _WRITES_HALF_LIFE_SECONDS)
@@ -132,6 +134,10 @@ class DiskLedger:
             elif guest.written_bytes > account.written_bytes:
                 account.unmatched_bytes += guest.written_bytes - account.written_bytes
                 account.written_bytes = guest.written_bytes
+            else:
+                continue
+            writers.add(lease_id)
+        return writers
 
     def _charge(self, fall: int) -> dict[str, int]:
         share = min(fall / max(sum(it.unmatched_bytes for it in self._accounts.values()), 1), 1)
