@@ -107,7 +107,7 @@ class Sweep:
         self.waiting = self.submit("echo", f"after job {len(self.jobs)}", gpus=2)
         self.running = self.submit("sh", "-c", GUEST, str(self.signals))
         until((self.signals / "pid").exists, "the guest")
-        until(lambda: self.client.job(self.running).checkpoint, "the checkpoint")
+        until(lambda: self.client.job(self.running).snapshot, "the snapshot")
 
     def start(self, damaged):
         """If Sublet will not start, it must name the damaged entry, and its advice must work. Returns what it said."""

@@ -147,17 +147,17 @@ def test_lost_output_checkpoints_and_events_are_named_and_owners_are_still_heard
     cluster = used()
     script = 'cd "$SUBLET_CHECKPOINT_DIR"; echo 1 > draft; mv draft state; sleep 99'
     job_id = cluster.client.submit(["sh", "-c", script])
-    cluster.until_job(job_id, lambda job: job.checkpoint)
+    cluster.until_job(job_id, lambda job: job.snapshot)
     cluster.client.training_resumed(cluster.node)
     cluster.until_ended(job_id)
     cluster.stop()
-    lost = [blocks(cluster.store, name)[0] for name in ("LOGS", "OBJ_checkpoints", "GPU_EVENTS", "TRAINING")]
+    lost = [blocks(cluster.store, name)[0] for name in ("LOGS", "FILES", "GPU_EVENTS", "TRAINING")]
     for block in lost:
         block.unlink()
     cluster.start()
     assert [block for block in lost if f"{block} is damaged" not in said(cluster)] == []
     assert "some output is missing" in cluster.output("1")
-    until(lambda: "starts without its checkpoint" in cluster.output(job_id))
+    until(lambda: "starts without a snapshot" in cluster.output(job_id))
     attempt = cluster.until_job(job_id, lambda job: job.state == "running").attempts[-1]
     cluster.client.training_resumed(cluster.node)
     assert cluster.until_ended(job_id, attempt.number).status == "preempted"

@@ -83,7 +83,7 @@ def test_a_guest_reads_no_file_of_the_owners_and_reaches_no_socket(site, scratch
             "cat /srv/home/olga/.env",
             f"{connect} {scratch}/daemon.sock",
             f"bash -c 'echo > /dev/tcp/127.0.0.1/{server.getsockname()[1]}'",
-            'test -n "$(ls -A /run)"',
+            'test "$(ls -A /run)" != checkpoint',
             "grep -E 'Cap(Prm|Eff|Bnd):.*[1-9a-f]' /proc/self/status /proc/$$/status",
             env=WITH_PACKAGES,
         ) == [True, False, False, False, False, False]

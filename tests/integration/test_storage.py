@@ -58,7 +58,7 @@ def test_get_overwrites_nothing_unasked_and_writes_nothing_outside_its_folder(le
         r"1 local file would be replaced .*\(DIR/two\), so nothing was written; add --overwrite", get()[1]
     )
     assert (sorted(os.listdir(got)), (got / "two").read_text()) == (["a", "two"], "mine")
-    assert get("--overwrite") == (0, "wrote 2 files (2 B) to DIR; 1 more were there already\n")
+    assert get("--overwrite") == (0, "wrote 2 files (2 B) to DIR; it had 1 other already\n")
     assert get("three") == (
         1,
         f"sublet: job {job_id} has no file 'three'; leave that out to get all of its files\n",

@@ -31,7 +31,8 @@ class Container:
 
         given = {}
         for source in self._spec.get("envFrom", ()):
-            given |= objects["ConfigMap", source["configMapRef"]["name"]]["data"]
+            if not source.get("secretRef", {}).get("optional"):
+                given |= objects["ConfigMap", source["configMapRef"]["name"]]["data"]
         for it in self._spec.get("env", ()):
             assert "value" in it or it["valueFrom"] == {"fieldRef": {"fieldPath": "spec.nodeName"}}
             given[it["name"]] = self._local(it.get("value", self._node_name))
