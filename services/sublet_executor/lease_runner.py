@@ -32,7 +32,8 @@ from sublet_executor.workspace.scratch import Scratch
 from sublet_executor.workspace.workspace import Hooks, OnReady, Workspace
 
 # A lease that is saving its last files has no GPU, but it has a process, and takes room on the disk.
-_MOST_SAVING = 16
+# The scheduler lets one user have only some of these.
+_MOST_SAVING = 32
 
 OnFinished = Callable[[LeaseEnded], None]
 

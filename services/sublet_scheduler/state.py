@@ -176,9 +176,11 @@ class State:
         node = self._changing_node(name, now)
         match event:
             case leases.ExecutorStatus():
-                kind = node.kind
+                kind, busy_saving = node.kind, node.busy_saving
                 if node.take_status(event, now.clock):
                     self._reconcile(node, event, now)
+                if node.busy_saving != busy_saving:
+                    self._placer.fleet_changed()
                 if node.kind != kind:
                     self._placer.fleet_changed()
                     self._changed_nodes[name] = node.record

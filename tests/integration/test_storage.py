@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import re
+import shutil
 import signal
 
 import pytest
@@ -165,6 +166,25 @@ def test_a_full_store_loses_no_snapshot_and_makes_no_success(disk, up, tmp_path)
     said = run.communicate()[1]
     assert (run.returncode, "exited with code 0, but its results were not saved" in said) == (125, True)
     assert (cluster.client.job(1).state, cluster.client.get(1, to=tmp_path).size_bytes) == ("failed", MIB)
+
+
+def test_restores_at_one_time_leave_the_disk_its_floor_and_wait_for_room(disk, up):
+    env = {"SUBLET_CHECKPOINTS_SCRATCH": str(disk.path / "work"), "SUBLET_GUESTS_MIN_FREE_DISK": "24MiB"}
+    cluster = up(gpus=3, env=env | {"SUBLET_GUESTS_DISK_PER_GPU": "30MiB"})
+    script = f"{INSIDE}; test -e result && exec sleep 170; {writes(20)}"
+    first = cluster.client.run(["sh", "-c", script])
+    until(lambda: not [*disk.path.glob("work/*/*")], "its folder to be removed")
+    with cluster.claim():
+        retries = [cluster.client.retry(first.id) for _ in range(3)]
+
+    until(lambda: cluster.logs().count("no room to restore 20 MiB") >= 2)
+    (running,) = until(lambda: [it for it in retries if cluster.client.job(it).state == "running"])
+    assert (shutil.disk_usage(disk.path).free > 24 * MIB, cluster.client.jobs(states=["failed"])) == (
+        True,
+        [],
+    )
+    cluster.client.cancel(running)
+    until(lambda: [it for it in retries if it != running and cluster.client.job(it).state == "running"])
 
 
 def test_one_users_files_block_nobody_else_and_a_full_share_is_shown_in_time_to_free_it(fleet, scratch):

@@ -40,7 +40,7 @@ class Kept:
         return self
 
     def __exit__(self, *_):
-        os.close(self.folder.descriptor)
+        self.folder.close()
         self.inotify.close()
 
     def _open(self, path, first_node=True):
@@ -58,10 +58,11 @@ class Kept:
     def names(self):
         return sorted(path for path, it in self.folder.entries.items() if it.kind != "folder")
 
-    def look(self, ending=None):
+    def look(self, ending=None, before_start=False, meanwhile=lambda: None):
         """Look once, and save what is whole."""
         self.folder.look(self.clock, strictly=False)
-        choice = self.folder.choose(ending)
+        choice = self.folder.choose_before_start() if before_start else self.folder.choose(ending)
+        meanwhile()
         if choice.take or choice.drop:
             with ExitStack() as stack, suppress(Changed):
                 upload = Upload({self.folder: choice}, stack)
@@ -78,11 +79,11 @@ class Kept:
             self.look()
         return self.names
 
-    def restore(self, path, wrote=()):
+    def restore(self, path, wrote=(), attempt=2):
         """Restore the snapshot, through its manifest. Returns the lines for the job's log."""
         path.mkdir(exist_ok=True)
         wanted = manifests.decode(manifests.encode({"out": self.folder.entries})).get("out", {})
-        launch = replace(grant().launch, attempt=2, resume=Resume(generations=(), wrote=tuple(wrote)))
+        launch = replace(grant().launch, attempt=attempt, resume=Resume(generations=(), wrote=tuple(wrote)))
         folder = self._open(path)
         restore = Restore(folder, wanted, launch, "lease", os.geteuid())
         try:

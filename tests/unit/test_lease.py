@@ -112,6 +112,12 @@ def test_a_node_that_does_not_renew_keeps_its_hard_cap():
     assert life.outcome(101) == ("expired", "lease_cap", None)
 
 
+def test_restoring_uses_none_of_the_time_limit():
+    life = Life(running=False, limit=2)
+    assert (life(5, Tick()), life(5, CONTAINED)) == ([], [Execute("a")])
+    assert [life(6, Tick()), life(7, Tick())] == [[], [Terminate("a")]]
+
+
 def test_the_jobs_time_limit_outranks_renewal():
     life = Life(limit=120)
     life(90, Renewed(until=190))

@@ -221,6 +221,41 @@ def test_an_older_file_that_the_job_added_to_stays_if_no_snapshot_has_it(kept):
     write(kept, "results.csv", b"old\nnew\n")
     assert kept.restore(kept.path, [(began, next_tick(kept.path))]) == []
     assert (kept.path / "results.csv").read_text() == "old\nnew\n"
+    kept.restore(kept.path, [(began, next_tick(kept.path))], attempt=1)
+    assert not (kept.path / "results.csv").exists(), "a fresh retry starts without it"
+
+
+def test_the_save_before_the_start_replaces_nothing_and_takes_nothing_torn(kept):
+    write(kept, "state.bin", b"good")
+    kept.wait(RESTED)
+    for path in ("state.bin", "earlier.bin", "checkpoint-9/training_args.bin"):
+        write(kept, path, b"x")
+    assert (kept.look(before_start=True), kept.folder.entries["state.bin"].size) == (
+        ["earlier.bin", "state.bin"],
+        4,
+    )
+
+
+def test_a_commit_is_saved_though_the_next_replaces_it_before_it_is_read(kept):
+    def commit(data):
+        write(kept, "draft", data)
+        (kept.path / "draft").replace(kept.path / "state.bin")
+
+    commit(b"1")
+    assert (kept.look(meanwhile=lambda: commit(b"22")), kept.folder.entries["state.bin"].size) == (
+        ["state.bin"],
+        1,
+    )
+    assert (kept.look(), kept.folder.entries["state.bin"].size) == (["state.bin"], 2)
+
+
+def test_a_small_file_that_stays_keeps_no_replaced_file_in_the_store(kept):
+    for number in range(4):
+        write(kept, "last.bin", os.urandom(9000))
+        write(kept, f"note-{number}.bin", b"%d" % number)
+        kept.wait(RESTED)
+    needed = {blob for it in kept.folder.entries.values() for blob in it.blobs}
+    assert sum(len(kept.blobs[it]) for it in needed) == 2 * 9000 + 4  # the first of each were packed together
 
 
 def test_a_deleted_checkpoint_stays_until_a_newer_one_is_saved_and_only_changed_files_are_sent(kept):

@@ -157,6 +157,7 @@ def test_files_outlast_history_and_a_waiting_retry_and_then_expire():
     scheduler.state.cancel("2", "", at(scheduler.clock))
     scheduler.retry("2")
     scheduler.skip(8 * 86400)
+    assert "job 3 resumes from" in scheduler.ask().discard(scheduler_api.DiscardFiles(("1",))).error
     for index in "123":
         assert resumes(scheduler.start()) == [index]
         scheduler.finish(f"3_{index}", *FAILED)
@@ -184,6 +185,39 @@ def test_nodes_shards_become_a_snapshot_only_together():
     assert scheduler.save("a3", work=30, final=True, complete=True) == ["a1+b1"]
     job = scheduler.finish()
     assert (job.state, job.attempts[0].reason, scheduler.kept()) == ("failed", "not_kept", ["a1+b1"])
+
+
+def test_the_results_are_the_older_snapshot_if_the_last_attempt_got_that_and_changed_nothing():
+    scheduler = Scheduler()
+    scheduler.submit()
+    scheduler.start()
+    scheduler.save("whole")
+    scheduler.save("damaged")
+    scheduler.finish("1", *EVICTED)
+    scheduler.start()
+    scheduler.save("whole", work=False, resumed_from=1, final=True, complete=True)
+    assert (scheduler.finish().state, scheduler.kept()) == ("succeeded", ["whole"])
+
+
+def test_a_user_whose_jobs_cannot_finish_saving_leaves_the_node_to_others():
+    scheduler, waiting = Scheduler(), []
+    for _ in range(7):
+        scheduler.submit()
+    for job_id in "123456":
+        assert scheduler.start().job_id == job_id
+        waiting += scheduler.state.jobs[job_id].open_parts
+        scheduler.limits["n1"] = FEATURES | {
+            "saving": tuple(waiting),
+            "unsaved": dict.fromkeys(waiting, "full"),
+        }
+        scheduler.beat()
+    scheduler.submit("bob")
+    assert (scheduler.start().user, scheduler.state.jobs["1"].unsaved) == ("bob", "full")
+    scheduler.finish("8")
+    scheduler.limits["n1"] = FEATURES | {"saving": tuple(waiting[:1])}
+    for job_id in "23456":
+        scheduler.finish(job_id)
+    assert (scheduler.start().job_id, scheduler.state.jobs["1"].unsaved) == ("7", None)
 
 
 def test_a_job_does_not_fail_because_one_of_its_nodes_is_too_old_to_save():
@@ -256,6 +290,8 @@ def test_a_newer_manifest_is_not_taken_for_a_damaged_one():
 
 
 def test_kept_folders_are_taken_as_people_type_them():
+    with pytest.raises(JobRejected, match="keep must be a folder's name"):
+        job_options.build(["x"], {"keep": 3})
     assert job_options.build(["x"], {"cwd": "/a", "keep": ["./out/", "/a/b/c", "out"]}).keep == ("out", "b/c")
     assert job_options.build(["x"], {"keep": "out"}).keep == ("out",)
     for keep, said in {".": "not a folder inside", "../x": "another --cwd", ("a", "a/b"): "overlap"}.items():

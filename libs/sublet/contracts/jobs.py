@@ -188,6 +188,12 @@ class Job(JobSpec, frozen=True, kw_only=True):
         return self.files.snapshots[0] if self.files and self.files.snapshots else None
 
     @property
+    def resumes_from(self) -> tuple[str, ...]:
+        """For an unfinished retry of an array: the arrays whose snapshots its tasks take over."""
+        earlier = self.files.retry_of if self.files and not self.finished else ()
+        return tuple(job_id for job_id, fresh in earlier if not fresh)
+
+    @property
     def unsaved(self) -> str | None:
         """Why its latest files are not being saved, or were not."""
         return self.files.unsaved if self.files else None

@@ -71,7 +71,8 @@ class Download:
             on_progress(sum(it.size for it in uses[blob]))
 
         if self.entries:
-            await in_thread(self._make_drafts)
+            if self._drafts is None:
+                await in_thread(self.make_drafts)
             await for_each(uses, fetch_blob)
 
     def place(self, path: str, replace: bool = False) -> None:
@@ -105,7 +106,7 @@ class Download:
                     os.chmod(folder, entry.mode | 0o700)
                     os.utime(folder, ns=(entry.mtime_ns, entry.mtime_ns))
 
-    def _make_drafts(self) -> None:
+    def make_drafts(self, take_room: bool = False) -> None:
         os.mkdir(self._drafts_name, 0o700, dir_fd=self._top)
         self._drafts = os.open(self._drafts_name, folder_tree.FOLDER, dir_fd=self._top)
         for path, entry in self.entries.items():
@@ -113,7 +114,11 @@ class Download:
                 os.symlink(entry.target, self._names[path], dir_fd=self._drafts)
             elif entry.kind == "file":
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                os.close(os.open(self._names[path], flags, 0o600, dir_fd=self._drafts))
+                with folder_tree.closing(
+                    os.open(self._names[path], flags, 0o600, dir_fd=self._drafts)
+                ) as file:
+                    if take_room and entry.size:
+                        os.posix_fallocate(file, 0, entry.size)
 
     def _write(self, data: bytes, uses: list[_Use]) -> None:
         for use in uses:

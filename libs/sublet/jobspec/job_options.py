@@ -137,6 +137,8 @@ def build_retry(
 
 def _kept_folders(given: Any, cwd: str) -> list[str]:
     """The folders as plain paths from the working folder: `./out/` and `$PWD/out` are both `out`."""
+    if not isinstance(given, str | os.PathLike | Iterable):
+        raise JobRejected('keep must be a folder\'s name or a list of them, like ["out"]')
     paths = [given] if isinstance(given, str | os.PathLike) else listed(given, "keep", JobRejected)
     return list(
         dict.fromkeys(os.path.relpath(os.path.join(cwd, os.path.expanduser(it)), cwd) for it in paths)

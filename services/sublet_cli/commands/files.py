@@ -76,5 +76,8 @@ async def discard(
         if "all" in wanted:
             mine = await client.jobs(only_mine=True)
             wanted = [it for it in wanted if it != "all"]
-            wanted += [it.id for it in mine if it.finished and (it.array or it.snapshot)]
+            needed = {job_id for it in mine for job_id in it.resumes_from}
+            wanted += [
+                it.id for it in mine if it.finished and (it.array or it.snapshot) and it.id not in needed
+            ]
         output.show(await client.discard(*wanted), json)

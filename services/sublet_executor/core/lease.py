@@ -228,7 +228,6 @@ Effect = Prepare | Execute | Terminate | Kill | HandedBack | Report
 def begin(
     grant: Grant, kind: Kind, rules: LeaseRules, now: Now, cores: tuple[int, ...] = ()
 ) -> tuple[Lease, list[Effect]]:
-    limit = grant.time_limit_seconds
     cap = grant.duration_seconds if kind == "pulse" else rules.max_lease_ttl_seconds
     lease = Lease(
         grant=grant,
@@ -237,9 +236,16 @@ def begin(
         held=frozenset(grant.gpus),
         cores=cores,
         expires_at=now.clock + min(grant.duration_seconds, cap),
-        limit_at=None if limit is None else now.clock + limit,
+        limit_at=None,
     )
     return lease, [Prepare(lease.id)]
+
+
+def _running(lease: Lease, now: Now) -> Lease:
+    """The time limit counts from here, so that restoring files uses none of it."""
+    limit = lease.grant.time_limit_seconds
+    limit_at = None if limit is None else now.clock + limit
+    return replace(lease, phase=Running(now.clock), executed=True, limit_at=limit_at)
 
 
 def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease | None, list[Effect]]:
@@ -250,9 +256,9 @@ def step(lease: Lease, event: Event, rules: LeaseRules, now: Now) -> tuple[Lease
                 return replace(lease, phase=Starting(left)), []
             if lease.grant.launch.ranks:
                 return replace(lease, phase=Starting(left), rendezvous=rendezvous), []
-            return replace(lease, phase=Running(now.clock), executed=True), [Execute(lease.id)]
+            return _running(lease, now), [Execute(lease.id)]
         case Starting(), AllReserved(first_node) if lease.rendezvous:
-            return replace(lease, phase=Running(now.clock), executed=True), [Execute(lease.id, first_node)]
+            return _running(lease, now), [Execute(lease.id, first_node)]
         case Running() | Stopping(), Executed() if lease.executed and lease.started_at is None:
             return replace(lease, started_at=now.wall), [LeaseStarted(lease.id, now.wall)]
         case Starting() | Running(), Exited():

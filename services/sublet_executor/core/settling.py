@@ -142,12 +142,23 @@ class Settling:
                 found.append((3, path, f"has waited {for_long} for the files beside it to rest"))
         return min(found)[1:] if found else None
 
-    def choose_before_start(self) -> Choice:
-        """What the user's own folder holds before the guest starts. The guest may change it, and then be evicted."""
-        paths = {path for path, it in self._unsaved.items() if not it.is_open and it.kind != "log"}
-        paths |= {above for it in paths for above in ancestors(it)}
-        take = {it: self.listing[it] for it in paths if self.saved.get(it) != self.listing[it]}
-        return Choice(take, self._replaced(take, [], set(), set()) if take else frozenset())
+    def choose_before_start(self, is_cut_short: Callable[[str], bool]) -> Choice:
+        """What the user's own folder holds before the guest starts. The guest may change it, and then be evicted.
+
+        This only adds to the snapshot, since it makes no new generation.
+        """
+        not_folders = {path for path, it in self.saved.items() if it.kind != "folder"}
+        groups: defaultdict[str, list[str]] = defaultdict(list)
+        for path, it in self._unsaved.items():
+            if not (
+                it.is_open or it.kind in ("log", "draft") or path in self.saved or is_under(path, not_folders)
+            ):
+                groups[file_kinds.step_folder_of(path) or path].append(path)
+        paths = {
+            it for group, each in groups.items() if not self._flaw(group, each, is_cut_short) for it in each
+        }
+        paths |= {above for it in paths for above in ancestors(it) if above not in self.saved}
+        return Choice({it: self.listing[it] for it in paths}, frozenset())
 
     def choose(
         self,

@@ -78,11 +78,17 @@ def scan(top: int, seen_as: str, hidden: Collection[Identity], before: Mapping[s
     return listing
 
 
+def describe_file(found: os.stat_result) -> Found:
+    return Found(
+        "file", found.st_ino, found.st_size, mtime_of(found), found.st_ctime_ns, found.st_mode & 0o777
+    )
+
+
 def _describe(
     folder: int, path: str, found: os.stat_result, seen_as: str, before: Found | None
 ) -> Found | None:
     name = last_name(path)
-    it = Found("file", found.st_ino, found.st_size, mtime_of(found), found.st_ctime_ns, found.st_mode & 0o777)
+    it = describe_file(found)
     if stat.S_ISDIR(found.st_mode):
         return it._replace(kind="folder", size=0)
     if stat.S_ISLNK(found.st_mode):

@@ -33,6 +33,10 @@ _MOST_NAMED = 3
 _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, _BTIME_OFFSET = 0x100, 0x800, 80
 
 
+class NoRoomToRestore(SubletError):
+    """The snapshot would take the node's disk below its floor."""
+
+
 def some_of(paths: Sequence[str]) -> str:
     """Name the first few of these paths, or of the steps' folders that hold them."""
     names = sorted({file_kinds.step_folder_of(it) or it for it in paths})
@@ -56,6 +60,7 @@ class Restore:
         self._launch = launch
         self._uid = uid
         self._wrote: Sequence[Period] = launch.resume.wrote if launch.resume else ()
+        self._is_fresh = launch.attempt == 1 and not (launch.resume and launch.resume.generations)
         # A file server's clock may differ from the nodes'.
         self._skew = places.clock_of(self._top) - time.time() if folder.is_remote and folder.place.own else 0
         self._found = folder.scan().found
@@ -78,18 +83,18 @@ class Restore:
         )
 
     def make_room(self, set_floor_bytes: int | None) -> None:
-        """Remove the drafts of a restore that was killed, and check that the rest will fit."""
+        """Remove the drafts of a restore that was killed, and take the room for this one's. Raises `NoRoomToRestore`."""
         ours = f"{self._drafts_prefix}{self._launch.first_lease_id}-"
         for name in os.listdir(self._top):
             if name.startswith(self._drafts_prefix) and not name.startswith(ours):
                 shutil.rmtree(name, ignore_errors=True, dir_fd=self._top)
-        if not has_room(
-            self._top, size := sum(it.size for it in self.download.entries.values()), set_floor_bytes
-        ):
-            raise SubletError(
-                f"the node has no room to restore {format_size(size)} to {self._folder.label} "
-                "(guests.min_free_disk); when there is, run: sublet retry"
+        size = sum(it.size for it in self.download.entries.values())
+        if not has_room(self._top, size, set_floor_bytes):
+            raise NoRoomToRestore(
+                f"the node has no room to restore {format_size(size)} to {self._folder.label} (guests.min_free_disk)"
             )
+        if size:
+            self.download.make_drafts(take_room=not self._folder.is_remote)
 
     def put_in_place(self, view: places.View) -> list[str]:
         """Returns lines for the job's log."""
@@ -135,7 +140,7 @@ class Restore:
         with folder_tree.parent_of(self._top, path) as (folder, name):
             # A file server may give the account another UID.
             is_owner = self._folder.is_remote or os.lstat(name, dir_fd=folder).st_uid == self._uid
-            born = None if entry else _birth_time(folder, name)
+            born = None if entry or self._is_fresh else _birth_time(folder, name)
         if not (is_owner and self._was_running(found.ctime_ns / 1e9)):
             return False
         # One that the job only changed, and that the snapshot cannot give back, holds what was there before.

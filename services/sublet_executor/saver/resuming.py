@@ -1,9 +1,11 @@
 """Gets a lease's kept folders ready for its guest: finds them, and restores the newest snapshot that is whole."""
 
+import asyncio
+import fcntl
 import os
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 
 from sublet.bus.connection import Bus
@@ -12,7 +14,7 @@ from sublet.contracts.job_spec import check_kept_folders
 from sublet.contracts.leases import Launch
 from sublet.contracts.snapshots import CHECKPOINT_FOLDER, Generation
 from sublet.errors import SubletError
-from sublet.files import blobs, manifests
+from sublet.files import blobs, folder_tree, manifests
 from sublet.files.download import InThread
 from sublet.files.manifests import Folders
 from sublet.files.transfer import Transfer
@@ -22,6 +24,8 @@ from sublet_executor.saver.kept_folder import KeptFolder
 from sublet_executor.saver.protocol import Open, Place, Recorded, Setup
 from sublet_executor.saver.restore import Restore
 
+_LOCK_POLL_SECONDS = 0.02
+
 
 class FolderTaken(SubletError):
     """Another job keeps the folder. Trying again would not help."""
@@ -30,6 +34,18 @@ class FolderTaken(SubletError):
 def position_of(launch: Launch) -> tuple[int, int]:
     """This node's place among the attempt's nodes, and how many there are."""
     return (launch.ranks.node_rank, max(launch.ranks.node_of) + 1) if launch.ranks else (0, 1)
+
+
+@asynccontextmanager
+async def _one_saver_at_a_time(scratch: str) -> AsyncIterator[None]:
+    """Otherwise several restores would each count on the same free room."""
+    with folder_tree.closing(os.open(scratch, folder_tree.FOLDER)) as folder:
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+        yield
 
 
 class Resuming:
@@ -133,7 +149,9 @@ class Resuming:
             for it in folders:
                 plan = partial(Restore, it, wanted.get(it.place.name, {}), self._launch, order.lease_id, uid)
                 restores.append(await self._as_guest(plan))
-                await self._as_guest(partial(restores[-1].make_room, self._setup.min_free_disk))
+                is_local = restores[-1].download.entries and not it.is_remote
+                async with _one_saver_at_a_time(self._setup.scratch) if is_local else nullcontext():
+                    await self._as_guest(partial(restores[-1].make_room, self._setup.min_free_disk))
                 await restores[-1].download.fetch(
                     self._transfer, lambda _: self._on_progress(), self._as_guest
                 )

@@ -1,6 +1,7 @@
 """A saver's work for one lease: restore its folders, save them as the guest runs, and save them once more at its end."""
 
 import asyncio
+import errno
 import os
 import tempfile
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 from sublet.bus.connection import Bus
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
+from sublet.contracts.leases import EndReason
 from sublet.contracts.snapshots import CHECKPOINT_FOLDER
 from sublet.errors import SubletError, Unreachable
 from sublet.files import manifests
@@ -43,6 +45,12 @@ _LAST_TRIES = 5
 def _text_of(error: Exception) -> str:
     text = f"{error.strerror or error}" if isinstance(error, OSError) else str(error)
     return text.encode(errors="replace").decode()[: MAX_TEXT_CHARACTERS - 80]
+
+
+def _reason_of(error: Exception) -> EndReason:
+    if isinstance(error, restore.NoRoomToRestore) or getattr(error, "errno", None) == errno.ENOSPC:
+        return "host_short"
+    return "not_allowed" if isinstance(error, FolderTaken) else "could_not_start"
 
 
 class Session:
@@ -88,8 +96,9 @@ class Session:
             self._failure = await self._save_last(recording, self._ending) if self._ending else None
         await self._closing.wait()
         await asyncio.to_thread(self._threads.shutdown)
-        for descriptor in (self._renames.inotify, *(it.descriptor for it in self._folders)):
-            os.close(descriptor)
+        os.close(self._renames.inotify)
+        for it in self._folders:
+            it.close()
         self._report(protocol.Closed(self._failure if self._ending else None))
 
     async def _prepare(self) -> None:
@@ -112,10 +121,7 @@ class Session:
             if order.recorded:
                 self._show(self._failure)
             else:
-                is_taken = isinstance(error, FolderTaken)
-                self._report(
-                    protocol.CannotStart("not_allowed" if is_taken else "could_not_start", self._failure)
-                )
+                self._report(protocol.CannotStart(_reason_of(error), self._failure))
         else:
             self._recording = Recording(
                 order.lease_id, recorded, self._transfer, self._as_guest, self._on_progress
@@ -132,7 +138,7 @@ class Session:
         try:
             with ExitStack() as stack:
                 await self._as_guest(partial(self._look, None))
-                choices = {it: it.settling.choose_before_start() for it in self._folders}
+                choices = {it: await self._as_guest(it.choose_before_start) for it in self._folders}
                 upload: Upload = await self._as_guest(partial(Upload, choices, stack))
                 if any(it.take for it in choices.values()):
                     self._note(

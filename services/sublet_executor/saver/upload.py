@@ -40,7 +40,8 @@ class _Source:
         self._copied_at: int | None = None
 
     def hold_open(self, stack: ExitStack) -> None:
-        self._descriptor = stack.enter_context(self._opened())
+        if self._descriptor is None:
+            self._descriptor = stack.enter_context(self._opened(self.folder.open_listed))
 
     def cut_at_last_line(self) -> None:
         if self._growing and file_kinds.holds_lines(self.path):
@@ -66,12 +67,12 @@ class _Source:
         return data
 
     @contextmanager
-    def _opened(self) -> Iterator[int]:
+    def _opened(self, opener: Callable[[str], int] | None = None) -> Iterator[int]:
         if self._descriptor is not None:
             yield self._descriptor
             return
         try:
-            descriptor = folder_tree.open_file(self.folder.descriptor, self.path)
+            descriptor = (opener or partial(folder_tree.open_file, self.folder.descriptor))(self.path)
         except OSError as error:
             raise Changed(self.path) if folder_tree.has_gone(error) else error from None
         with folder_tree.closing(descriptor):
@@ -104,7 +105,10 @@ class Upload:
             for path, found in sorted(choice.take.items())
             if found.kind == "file"
         ]
-        for source in sorted(self._sources, key=lambda it: -it.size)[:_MOST_OPEN]:
+        # Those at the top are the likeliest to be replaced.
+        for source in sorted(self._sources, key=lambda it: ("/" in it.path, -it.size))[: _MOST_OPEN // 2]:
+            source.hold_open(stack)
+        for source in sorted(self._sources, key=lambda it: -it.size)[: _MOST_OPEN // 2]:
             source.hold_open(stack)
         for source in self._sources:
             source.cut_at_last_line()
@@ -146,21 +150,30 @@ class Upload:
         return after
 
     def _blobs(self) -> Iterator[list[_Piece]]:
-        pack: list[_Piece] = []
-        packed_bytes = 0
+        # A blob stays while any file in it does, so files that will soon be replaced are packed apart from the others.
+        small: dict[bool, list[_Source]] = {False: [], True: []}
         for it in self._sources:
             if it.size >= _SMALL_BYTES:
                 yield from (
                     [_Piece(it, at, min(BLOB_BYTES, it.size - at))] for at in range(0, it.size, BLOB_BYTES)
                 )
             elif it.size:
-                if packed_bytes + it.size > BLOB_BYTES:
-                    yield pack
-                    pack, packed_bytes = [], 0
-                pack.append(_Piece(it, 0, it.size))
-                packed_bytes += it.size
-        if pack:
+                small[it.path in it.folder.entries or bool(file_kinds.step_folder_of(it.path))].append(it)
+        for sources in small.values():
+            yield from _packs(sources)
+
+
+def _packs(sources: list[_Source]) -> Iterator[list[_Piece]]:
+    pack: list[_Piece] = []
+    packed_bytes = 0
+    for it in sources:
+        if packed_bytes + it.size > BLOB_BYTES:
             yield pack
+            pack, packed_bytes = [], 0
+        pack.append(_Piece(it, 0, it.size))
+        packed_bytes += it.size
+    if pack:
+        yield pack
 
 
 def _read_blob(pieces: list[_Piece]) -> tuple[str, bytes]:

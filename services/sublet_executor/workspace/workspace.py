@@ -190,7 +190,13 @@ class Workspace:
                 return None
             saving = self._start_saving(restoring=True)
             if failure := await saving.ready:
-                return failure
+                if failure.reason != "host_short":
+                    return failure
+                # The disk may have room once the other guests have gone. With none, waiting would only block the GPU.
+                if len(self._scratch.paths_in_use) > 1:
+                    return Cause("failed", "refused", failure.detail)
+                detail = f"{failure.detail}; when there is room, run: sublet retry"
+                return Cause("failed", "could_not_start", detail, failure.exit_code)
             stand_ins = tuple((it.seen_as, it.folder) for it in saving.places if it.name and not it.own)
             self.folders = self.folders._replace(stand_ins=stand_ins)
         elif self._on_several_nodes:  # the other nodes' snapshots wait for a word from this one

@@ -96,6 +96,14 @@ class Queries:
             return Failure("bad_request", f"job {unfinished.id} has not finished; cancel it first")
         every = (it for job in named for it in (table.tasks_of(job) if job.array else [job]))
         found = {it.id: (it, it.snapshot.size_bytes) for it in every if it.finished and it.snapshot}
+        arrays = {it.array_id: it.user for it, _ in found.values() if it.array_id}
+        for retry in (
+            table.jobs[it] for user in set(arrays.values()) for it in table.files.unfinished_retries(user)
+        ):
+            if needed := next((it for it in retry.resumes_from if it in arrays), None):
+                return Failure(
+                    "bad_request", f"job {retry.id} resumes from the files of {needed}; cancel it first"
+                )
         for job, _ in found.values():
             self._state.put(snapshots.discarded(job, self._now.wall), self._now)
         return api.Discarded(len(found), sum(size for _, size in found.values()))

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from sublet.contracts.jobs import Job
 
@@ -44,6 +44,9 @@ class FileIndex:
         for place in old.places if old else ():
             self._places.pop(place, None)
         self._places.update(dict.fromkeys(new.places if new else (), job.id))
+
+    def unfinished_retries(self, user: str) -> Collection[str]:
+        return self._retries.get(user, ())
 
     def needs_record(self, job: Job) -> bool:
         """Whether the job, or one of its tasks, has files, which would be lost with its record."""

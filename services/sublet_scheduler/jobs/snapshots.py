@@ -73,11 +73,14 @@ def with_save(job: Job, lease_id: str, save: NodeSave, store_id: str, at: float)
     since = (files.waiting_since or at) if differing else None
     job = changed(job, saves=tuple(saves), waiting_since=since)
     heard = [it for it in saves if it]
+    complete = len(heard) == len(saves) and all(it.complete for it in heard)
+    if since is None and complete and base:
+        # The results are what it resumed from. A newer snapshot is one that was damaged, or that it failed on.
+        return changed(job, snapshots=(base,), use_older=False)
     if since is None or len(heard) < len(saves):
         return job
     new_work = any(heard[n].work_at and heard[n].work_at != attempt.saved_at for n in differing)
     writers = tuple(n for n in differing if (heard[n].work_at or 0) > (attempt.saved_at or 0))
-    complete = all(it.complete for it in heard)
     if not (complete or len(saves) == 1 or _nodes_agree(heard, differing, writers, base, at - since)):
         return job
     advances = complete or (bool(writers) if len(saves) > 1 else new_work)

@@ -4,6 +4,7 @@ Lost messages need no timers. Each status from an executor is compared with the 
 difference.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 
@@ -15,6 +16,9 @@ from sublet.contracts.leases import ExecutorStatus, LeaseCommand, LeaseEnded, Re
 from sublet_scheduler.jobs import grants, lifecycle, multi_node, snapshots
 from sublet_scheduler.jobs.table import JobTable
 from sublet_scheduler.nodes.view import NodeView
+
+# Of one user on one node. Otherwise a user whose share is full would take all the node's places for saving.
+_MOST_SAVING = 6
 
 
 class Reconciler:
@@ -53,9 +57,15 @@ class Reconciler:
             if phases.get(lease_id) == "running":
                 job = lifecycle.started(job, now.wall)
             # An earlier attempt's problem is shown until this one has saved, or has a problem of its own.
-            if lease_id in status.unsaved or (job.unsaved and job.attempts[-1].saved_at):
+            has_spoken = lease_id in status.unsaved or lease_id in node.unsaved_leases
+            if has_spoken or (job.unsaved and job.attempts[-1].saved_at):
                 job = snapshots.with_problem(job, node.name, status.unsaved.get(lease_id))
             self._table.put(job, now)
+        node.unsaved_leases = frozenset(status.unsaved)
+        saving = Counter(
+            self._table.jobs[node.open_leases[it]].user for it in status.saving if it in node.open_leases
+        )
+        node.busy_saving = frozenset(user for user, count in saving.items() if count >= _MOST_SAVING)
         if renew and status.renews:
             ttl = status.max_lease_ttl_seconds
             self.send(node.name, Renew(self.epoch, tuple(renew), status.start_id, status.node_clock, ttl))

@@ -47,6 +47,10 @@ class NodeView:
         self.cores_held: dict[str, int] = {}
         # Open leases whose GPUs came back before their outcome was heard.
         self.returned_early: set[str] = set()
+        # The users who have so many jobs saving their last files here that they get no more.
+        self.busy_saving: frozenset[str] = frozenset()
+        # The leases whose files the last status said were not being saved.
+        self.unsaved_leases: frozenset[str] = frozenset()
         # GPUs that the node took back or refused, and when by its clock. A later report clears them.
         self.taken_back_at: dict[str, float] = {}
         # The check and the GPU's model, for each fault that rests on a threshold.

@@ -68,6 +68,10 @@ def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | N
         return Obstacle(ObstacleKind.OBSERVING, text)
     if status.trouble:
         return Obstacle(ObstacleKind.UNKNOWN, f"cannot be lent just now: {status.trouble}")
+    if needs.user in node.busy_saving:
+        return Obstacle(
+            ObstacleKind.UNKNOWN, f"is on a node that is still saving the files of {needs.user}'s jobs"
+        )
     if drain := node.drain_on(gpu.index):
         return Obstacle(ObstacleKind.UNKNOWN, f"was {drain.reason}")
     if gpu.lendable_in_seconds is None and gpu.idle_seconds is None:
