@@ -1,5 +1,6 @@
 """A real `sublet up` in a scratch folder, with ways to inspect it and to kill or freeze its services."""
 
+import itertools
 import json
 import os
 import random
@@ -62,10 +63,20 @@ def http(url, body=None, token=None, **headers):
         return response.status, json.loads(text) if is_json else text
 
 
+def _own_ports():
+    """This worker's ports, in turn. None is another worker's, or 2000 above one, since a test may bind it only later."""
+    ports = [it for start in (20000, 24000, 28000) for it in range(start, start + 2000)]
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    own = ports[worker :: int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))]
+    return itertools.cycle(random.SystemRandom().sample(own, len(own)))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
     """A free port outside the kernel's ephemeral range. The port 2000 above, a broker's route port, is free too."""
-    for _ in range(100):
-        port = random.SystemRandom().randrange(20000, 30000)
+    for port in itertools.islice(_PORTS, 100):
         with (
             suppress(OSError),
             socket.create_server(("127.0.0.1", port)),
