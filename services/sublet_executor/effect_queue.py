@@ -13,7 +13,7 @@ from functools import partial
 from sublet.contracts.leases import LeaseEnded
 from sublet_executor import telemetry
 from sublet_executor.core.lease import Effect, Execute, Kill, Prepare
-from sublet_executor.guests.keeper_pool import KeeperHandle
+from sublet_executor.guests.keeper_handle import KeeperHandle
 from sublet_executor.lease_runner import ExecutorParts, LeaseRunner
 
 # Reporting waits this long for a hand-back to finish, so that it does not compete with one for a core.

@@ -21,7 +21,8 @@ from sublet_executor.core.lease import Cause, Effect
 from sublet_executor.core.node import NodeState
 from sublet_executor.guests import ranks
 from sublet_executor.guests.accounts import GuestAccounts
-from sublet_executor.guests.keeper_pool import KeeperHandle, KeeperPool
+from sublet_executor.guests.keeper_handle import KeeperHandle
+from sublet_executor.guests.keeper_pool import KeeperPool
 from sublet_executor.guests.launch_plan import Folders, LaunchPlanner
 from sublet_executor.guests.output import Output
 from sublet_executor.peers.owners import Owners, check_spare_descriptors

@@ -51,7 +51,7 @@ def _values(info):
             return st.booleans()
         case inspect.NoneType():
             return st.none()
-    raise NotImplementedError(f"teach this module to make {info}")
+    raise TypeError(f"there is no strategy for {info}")
 
 
 def _with_extremes(numbers, info, odd):

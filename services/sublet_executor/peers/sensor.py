@@ -21,7 +21,7 @@ from sublet.host.line_socket import LineSocket
 from sublet.host.unix_listener import FolderListener
 from sublet_executor.core.lease import Effect, Lease
 from sublet_executor.core.node import NodeState
-from sublet_executor.guests.keeper_pool import KeeperHandle
+from sublet_executor.guests.keeper_handle import KeeperHandle
 from sublet_executor.guests.output import Output
 
 _OUTPUT_BYTES = 2 * 2**20
