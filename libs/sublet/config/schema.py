@@ -210,7 +210,7 @@ class Checkpoints(Section, frozen=True):
     max_size: Annotated[Bytes, Meta(ge=0)] | None = None
     # None follows the size of the store's disk.
     storage: Annotated[Bytes, Meta(ge=2**20)] | None = None
-    wait_for_room: Seconds = 600
+    wait_for_room: Seconds = 7 * 86400
 
 
 class Storage(Section, frozen=True):

@@ -37,7 +37,7 @@ _REST_SECONDS = 1.0
 _LEAST_WAIT_SECONDS = 0.02
 # Listing the folders, and trying a save that fails, take this share of the time at most.
 _LISTING_SHARE = 0.1
-_RETRY_SECONDS = 2.0
+_RETRY_SECONDS, _SLOWEST_RETRY_SECONDS = 2.0, 30.0
 _OUTAGE_SECONDS = 10
 _LAST_TRIES = 5
 
@@ -193,8 +193,8 @@ class Session:
             self._show(self._failure or self._complaint())
 
     async def _save_last(self, recording: Recording, ending: Ending) -> str | None:
-        """Returns why the last files were not saved. A job's results wait a while for room."""
-        give_up_at, tries = time.monotonic() + self._setup.settings.wait_for_room, 0
+        """Returns why the last files were not saved. A job's results wait for room."""
+        began, tries = time.monotonic(), 0
         while True:
             try:
                 await self._save(recording, ending, asyncio.Event())
@@ -203,12 +203,14 @@ class Session:
                 if (tries := tries + 1) >= _LAST_TRIES:
                     return f"{error.args[0][-100:]!r} keeps changing, though the job has ended"
             except (SubletError, OSError) as error:
-                if not (isinstance(error, NoRoom) and ending == "finished" and time.monotonic() < give_up_at):
+                waited = time.monotonic() - began
+                may_wait = ending == "finished" and waited < self._setup.settings.wait_for_room
+                if not (isinstance(error, NoRoom) and may_wait):
                     return _text_of(error)
                 self._failure = self._failure or _text_of(error)
                 self._show(self._failure)
                 self._report(protocol.Busy(moving=False))
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(min(max(waited / 10, _RETRY_SECONDS), _SLOWEST_RETRY_SECONDS))
         self._show(None)
         for it in self._folders:
             if left_out := it.settling.left_out():
