@@ -156,7 +156,8 @@ class SubletService(Child):
         )
         process.stdin.close()
         with suppress(BrokenPipeError):  # it has died already, which the lack of a report shows
-            await process.stdin.wait_closed()
+            # Cancelling this wait would make asyncio log an InvalidStateError when the pipe closes.
+            await asyncio.shield(process.stdin.wait_closed())
         report = await self._read_report()
         if "metrics_url" not in report:
             await process.wait()
