@@ -304,9 +304,8 @@ def test_a_script_may_remove_its_kept_folder_and_make_it_again(lending):
 
 def test_what_a_trainer_writes_in_place_on_sigterm_is_kept_if_it_exits_with_0(up):
     cluster = up(gpus=2, evict_grace="30s")
-    script = (
-        "cd $SUBLET_CHECKPOINT_DIR; trap 'echo saved > state.pt; exit $0' TERM; echo ready; sleep 100 & wait"
-    )
+    script = """cd $SUBLET_CHECKPOINT_DIR; trap 'echo saved > state.pt; exit $0' TERM
+    sh -c 'echo ready; exec sleep 100' & wait"""
     jobs = [cluster.client.submit(["sh", "-c", script, code], requeue=False) for code in ("0", "143")]
     until(lambda: all("ready" in cluster.output(it) for it in jobs))
     with cluster.claim():

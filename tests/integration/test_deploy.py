@@ -12,7 +12,7 @@ import subprocess
 import threading
 import urllib.error
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
@@ -23,7 +23,7 @@ import yaml
 from sublet.config import load, schema
 from sublet.host import paths, processes, tcp_listener
 from sublet_executor.guests import lease_cgroups
-from tests.support.cluster import AS_NOBODY, NOBODY, SUBLET, until
+from tests.support.cluster import AS_NOBODY, NOBODY, SUBLET, free_port, until
 from tests.support.needs import need, need_program
 
 ROOT = Path(__file__).parents[2]
@@ -55,12 +55,6 @@ def compose_file(*flags):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)["services"]
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [it.getsockname()[1] for it in sockets]
 
 
 def get(port, path, token=None):
@@ -131,7 +125,7 @@ class LocalCompose:
         self.services = compose_file()
         self.folder = folder
         self.processes = {}
-        self._spare = free_ports(16)
+        self._spare = [free_port() for _ in range(16)]
         # By the address that another container would use.
         self.ports = {"jaeger:4318": jaeger_port, "broker:4222": self._spare.pop()}
         self._env = {"PATH": f"{Path(SUBLET).parent}:{os.defpath}", "SUBLET_NATS_SERVER": str(nats_server)}
@@ -366,7 +360,7 @@ def test_docker_compose_up(monkeypatch):
         pytest.skip("needs a Docker engine")
     from testcontainers.compose import DockerCompose
 
-    ports = dict(zip(PORT_VARIABLES, free_ports(len(PORT_VARIABLES)), strict=True))
+    ports = {name: free_port() for name in PORT_VARIABLES}
     for name, port in ports.items():
         monkeypatch.setenv(name, str(port))
     # A project of its own, since its volumes are removed afterwards.

@@ -59,7 +59,7 @@ def test_each_rank_has_its_own_gpu_and_core_and_the_first_failure_ends_the_job(u
     # Rank 0 saves only once rank 1 has died of the same SIGTERM.
     script = """test $RANK = 1 && { echo $$ > pid; echo ready; exec sleep 100; }
     trap 'while kill -0 $(cat pid); do :; done; ls -R /etc > /dev/null; echo saved; exit' TERM
-    echo ready; sleep 100 & wait"""
+    sh -c 'echo ready; exec sleep 100' & wait"""
     job_id = cluster.client.submit(["sh", "-c", script], layout={"ranks": 2}, cwd=cluster.folder)
     until(lambda: cluster.output(job_id).count("ready") == 2)
     cluster.client.cancel(job_id), cluster.client.wait(job_id)

@@ -229,7 +229,7 @@ def test_a_guest_that_fills_its_checkpoint_folder_fails_no_save(big_disk, site, 
 
 def test_a_guest_cannot_fill_a_disk_during_its_grace(big_disk, site):
     site.up(guests_writable=big_disk.path)
-    script = "trap 'sleep 0.5; exec cat /dev/zero > big' TERM; echo up; sleep 170 & wait"
+    script = "trap 'sleep 0.5; exec cat /dev/zero > big' TERM; sh -c 'echo up; exec sleep 170' & wait"
     job_id = submit(site, script, cwd=big_disk.path)
     until(lambda: site.output(job_id))
     site.client("alice").cancel(job_id)

@@ -171,7 +171,7 @@ def test_dev_shm_holds_no_more_than_the_memory_cap(site):
 
 
 def test_a_trainer_under_a_script_gets_its_whole_grace(site):
-    trainer = "trap 'sleep 0.5; echo saved; exit' TERM; echo ready; sleep 99 & wait"
+    trainer = "trap 'sleep 0.5; echo saved; exit' TERM; sh -c 'echo ready; exec sleep 99' & wait"
     job_id = start(site, "bob", ["sh", "-c", 'sh -c "$0"; true', trainer])
     site.client().cancel(job_id), site.client().wait(job_id)
     assert site.output(job_id) == "ready\nsaved\n"

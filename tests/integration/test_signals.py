@@ -102,7 +102,7 @@ def test_every_rank_saves_for_as_long_as_it_needs(node, mpi):
 
 def test_a_rank_with_no_handler_ends_while_another_saves(node, folder):
     script = """test $RANK = 1 && exec flock lock sh -c 'echo ready; exec sleep 170'
-    trap 'flock lock echo alone; exit' TERM; echo ready; sleep 170 & wait"""
+    trap 'flock lock echo alone; exit' TERM; sh -c 'echo ready; exec sleep 170' & wait"""
     assert "alone" in stop(node, script, ready=2, layout={"ranks": 2}, cwd=folder)
 
 
@@ -240,7 +240,7 @@ def test_sigterm_cancels_a_waiting_job_after_the_terminal_has_closed(cluster, on
 
 def test_guests_keep_their_grace_when_a_lost_terminal_sends_sublet_up_two_hangups(up):
     cluster = up(**GRACE, prefix=["env", "--default-signal=HUP"])
-    script = "trap 'touch saving; sleep 1; touch saved; exit' TERM; echo ready; sleep 170 & wait"
+    script = "trap 'touch saving; sleep 1; touch saved; exit' TERM; sh -c 'echo ready; exec sleep 170' & wait"
     job_id = cluster.client.submit(["sh", "-c", script], cwd=cluster.folder)
     until(lambda: cluster.output(job_id))
     cluster.process.send_signal(signal.SIGHUP)

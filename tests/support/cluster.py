@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -84,6 +85,14 @@ def free_port():
         ):
             return port
     raise AssertionError("no free port")
+
+
+def assert_no_traceback(logs):
+    """The message is one line that starts with the exception, so that pytest's closing summary names the cause."""
+    for log in logs:
+        if found := re.search(r"Traceback.*\n(?:[ |+].*\n)*.*", log.read_text().replace("\\n", "\n") + "\n"):
+            lines = [it.strip() for it in found[0].splitlines() if it.strip(" ^~")]
+            raise AssertionError(f"{log.name} has a traceback: {' < '.join(reversed(lines))}")
 
 
 def alive(pid):
@@ -188,7 +197,8 @@ class Cluster:
         if self.process and self.process.poll() is None:
             self.process.send_signal(signal.SIGCONT)
             self.process.terminate()
-            assert self.process.wait(40) == 0
+            code = self.process.wait(40)
+            assert code == 0, f"sublet up exited with {code}: {self.log.read_text()[-300:]!r}"
 
     def kill_spawned(self):
         for process in self._started:
@@ -208,7 +218,7 @@ class Cluster:
         )
 
     def assert_no_traceback(self):
-        assert [log for log in self.folder.glob("**/*.log") if "Traceback" in log.read_text()] == []
+        assert_no_traceback(self.folder.glob("**/*.log"))
 
     # Running commands.
 

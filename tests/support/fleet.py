@@ -16,6 +16,7 @@ from tests.support.cluster import (
     AS_NOBODY,
     NO_HTTP,
     SUBLET,
+    assert_no_traceback,
     clean_environment,
     free_port,
     remove_cgroups_of,
@@ -227,7 +228,7 @@ class Fleet:
         self.stop(*self.roles)
 
     def assert_no_traceback(self):
-        assert [log for log in self.folder.glob("*.log") if "Traceback" in log.read_text()] == []
+        assert_no_traceback(self.folder.glob("*.log"))
 
     def logs(self):
         return "".join(
