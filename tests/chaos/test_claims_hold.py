@@ -179,7 +179,7 @@ def test_a_claim_on_a_frozen_disk_evicts_and_runs_its_command(disk, up, executor
         cluster.keep_down("executor")
     with disk.frozen():
         owner = cluster.spawn(SUBLET, "claim", "--strict", "--timeout=20", "--", "true")
-        until(lambda: owner.poll() is not None, "the claim to return", seconds=30)
+        until(lambda: owner.poll() is not None, "the claim to return")
         assert (owner.returncode, alive(pid)) == (0, False)
 
 

@@ -34,7 +34,7 @@ def test_sigkill_in_the_middle_of_200_jobs_loses_none(up, service):
         outcomes_seen |= {(it.id, it.state, it.ended_at) for it in until(cluster.client.jobs) if it.finished}
         cluster.signal(service, signal.SIGKILL)
     submitter.join()
-    until(lambda: not cluster.client.jobs(states=["queued", "running"]), seconds=90)
+    until(lambda: not cluster.client.jobs(states=["queued", "running"]))
     jobs = until(cluster.client.jobs)
 
     assert [job.id for job in jobs] == acknowledged

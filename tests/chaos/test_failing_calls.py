@@ -78,9 +78,9 @@ def test_the_promises_hold_while_calls_fail(tmp_path, library, up, seed):
                 shared[0], enough = per_million, shared[4] + CALLS_IN_A_ROUND
                 if round_number == 4:  # the next executor starts with its calls failing
                     cluster.signal("executor", signal.SIGKILL)
-                until(lambda enough=enough: shared[4] > enough, "the executor to make its calls", seconds=90)
+                until(lambda enough=enough: shared[4] > enough, "the executor to make its calls")
             shared[0] = 0
-            until(lambda: not cluster.client.jobs(states=["queued", "running"]), seconds=90)
+            until(lambda: not cluster.client.jobs(states=["queued", "running"]))
         finally:
             calm.set()
         for owner in owners:

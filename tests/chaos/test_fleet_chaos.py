@@ -81,7 +81,7 @@ class Site:
         return None
 
     def fault(self, kind, host, service, seconds, dice):
-        pid = until(lambda: self.started(host, service), f"{service} on {host}", seconds=90)
+        pid = until(lambda: self.started(host, service), f"{service} on {host}")
         if kind == "partition":
             self.network.cut(host)
             time.sleep(seconds)
@@ -120,8 +120,8 @@ class Site:
             return self.fleet.pid(broker, "nats")
 
         self.fleet.stop(broker)
-        until(is_started, f"{broker} to accept its loss", seconds=90)
-        until(lambda: list(self.folder_of(broker).glob("jetstream/*/streams/JOURNAL/msgs/*.blk")), seconds=90)
+        until(is_started, f"{broker} to accept its loss")
+        until(lambda: list(self.folder_of(broker).glob("jetstream/*/streams/JOURNAL/msgs/*.blk")))
         time.sleep(_CATCH_UP_SECONDS)
 
     def _hurt(self, pid, kind, seconds, dice):

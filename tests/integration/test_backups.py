@@ -143,7 +143,7 @@ def test_files_go_from_a_folder_to_the_broker_and_back_and_a_running_job_resumes
     second = new()
     assert run(second, "restore", scratch / "first.gz") == saved
     second.start_node(gpus=1)
-    job = until(lambda: (it := second.client().job(running.id)).finished and it, seconds=90)
+    job = until(lambda: (it := second.client().job(running.id)).finished and it)
     assert (job.state, second.output(job.id)) == ("succeeded", f"resumed from {running.text(1)}")
     assert (job.attempts[0].status, job.attempts[0].ended_at < backed_up_at) == ("lost", True)
     assert second.client().job(old.finished.id).snapshot.store_id != old.finished.snapshot.store_id

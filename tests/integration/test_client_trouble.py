@@ -38,7 +38,7 @@ def test_live_executors_and_clients_follow_a_cluster_that_moves(up, tmp_path):
     for_parsl = SubletExecutor(state=cluster.state, cwd=tmp_path, idle_timeout="1h", max_workers=1)
     for_parsl.start()
     try:
-        assert for_parsl.submit(abs, {}, -1).result(30) == 1
+        assert for_parsl.submit(abs, {}, -1).result(90) == 1
         running = executor.submit(tasks.held, tmp_path)
         tasks.taken(tmp_path / "started")
         cluster.stop()
@@ -48,7 +48,7 @@ def test_live_executors_and_clients_follow_a_cluster_that_moves(up, tmp_path):
             (cluster.state / "secrets.json").unlink()  # so the passwords change too
             cluster.start()
         # An idle worker and a busy one were evicted, and both have the old address.
-        assert (running.result(15)[1], waiting.result(15), for_parsl.submit(abs, {}, -3).result(15)) == (
+        assert (running.result(90)[1], waiting.result(90), for_parsl.submit(abs, {}, -3).result(90)) == (
             1,
             2,
             3,

@@ -195,7 +195,7 @@ def test_it_fails_open_in_every_way_and_mends_itself(host, kind):
 
     def goes_on(owner, process):
         assert says(owner)[0] == NO_DEVICE
-        until(lambda: not alive(process), "the hold process to die", seconds=20)
+        until(lambda: not alive(process), "the hold process to die")
 
     for number in (signal.SIGKILL, signal.SIGSTOP):
         process, owner = held_owner()

@@ -252,7 +252,7 @@ def test_one_damaged_broker_of_three_stays_out_until_it_may_copy_from_the_others
     for name in site.brokers:
         site.start_broker(name, "--store", f"{name}-store")
     site.start_scheduler()
-    first = until(lambda: site.client("alice").submit(["true"], check=False), seconds=90)
+    first = until(lambda: site.client("alice").submit(["true"], check=False))
     store = site.folder / "b1-store"
     until(lambda: any(block.stat().st_size for block in blocks(store, "SUBMISSIONS")))
     site.stop("b1")
@@ -267,10 +267,10 @@ def test_one_damaged_broker_of_three_stays_out_until_it_may_copy_from_the_others
     assert (site.roles["b1"].wait(40), block.exists()) == (1, True)
     assert "the other two brokers do not both have everything" in (site.folder / "b1.log").read_text()
     site.start_broker("b2", "--store", "b2-store")
-    until(lambda: states(site.client()), seconds=90)
+    until(lambda: states(site.client()))
     site.start_broker("b1", "--store", store, "--accept-loss")
     until(lambda: list(store.glob("jetstream.damaged-*")))
-    until(lambda: any(b"true" in it.read_bytes() for it in blocks(store, "SUBMISSIONS")), seconds=90)
+    until(lambda: any(b"true" in it.read_bytes() for it in blocks(store, "SUBMISSIONS")))
     assert first in states(site.client())
 
 
@@ -280,7 +280,7 @@ def test_three_brokers_whose_disks_fill_together_forget_nothing(disk, fleet):
         site.start_broker(name, "--store", disk.path / name)
     site.start_scheduler()
     client = site.client("alice")
-    first = until(lambda: client.submit(["true"], check=False), seconds=90)
+    first = until(lambda: client.submit(["true"], check=False))
     until(lambda: client.job(first))
     until(lambda: len(list(disk.path.glob("*/jetstream/system/meta-links/msgs/*.blk"))) == 3)
     disk.fill()
@@ -293,11 +293,11 @@ def test_three_brokers_whose_disks_fill_together_forget_nothing(disk, fleet):
             with suppress(sublet.SubletError):
                 await bus.store("gpu.idle.n1", bytes(20_000), timeout=1)
 
-    until(lambda: asyncio.run(write_too_much()) or sum(map(bool, said("will be DISABLED"))) >= 2, seconds=90)
+    until(lambda: asyncio.run(write_too_much()) or sum(map(bool, said("will be DISABLED"))) >= 2)
     site.stop("s1")
     disk.make_room()
     site.start_scheduler()
-    second = until(lambda: client.submit(["true"], check=False), seconds=90)
+    second = until(lambda: client.submit(["true"], check=False))
     assert until(lambda: second in (found := states(client)) and found, seconds=90).keys() == {first, second}
     assert said("cluster bootstrapping") == [1, 1, 1]
 

@@ -379,6 +379,6 @@ def test_docker_compose_up(monkeypatch):
             ports["NATS_PORT"],
             ports["GATEWAY_PORT"],
         )
-        until(scraped, "Prometheus to scrape every service", seconds=90)
+        until(scraped, "Prometheus to scrape every service")
         until(traced, "Jaeger to have a trace")
         assert fetch(ports["GRAFANA_PORT"], "/api/dashboards/uid/sublet")["dashboard"]["panels"]

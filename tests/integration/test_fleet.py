@@ -222,7 +222,7 @@ def test_a_full_disk_refuses_clearly_and_loses_nothing_that_was_acknowledged(fle
     with pytest.raises(sublet.SubletError, match=r"no room|disk is full"):
         fill()
     resize("2g")
-    until(lambda: set(acknowledged) <= {job.id for job in client.jobs() if job.state == "queued"}, seconds=60)
+    until(lambda: set(acknowledged) <= {job.id for job in client.jobs() if job.state == "queued"})
     assert len(acknowledged) > 3
     assert int(until(lambda: client.submit(["true"]))) > int(acknowledged[-1])
 

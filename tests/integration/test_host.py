@@ -203,7 +203,7 @@ def save_until_ended(site, disk, job_id):
         (disk.path / "model.pt").unlink()
         return job.finished and job
 
-    return until(save, "the guest to be stopped", seconds=90)
+    return until(save, "the guest to be stopped")
 
 
 FILLERS = {

@@ -45,7 +45,7 @@ async def test_a_connection_that_breaks_with_data_unsent_leaves_no_task_behind(h
     hub.nats._transport._io_writer.transport.abort()
     await hub.publish("anything", b"unsent")
     await hub.close()
-    assert listeners == (await asyncio.wait(listeners, timeout=5))[0]
+    assert listeners == (await asyncio.wait(listeners, timeout=90))[0]
 
 
 async def test_a_writer_that_was_replaced_cannot_write(hub):

@@ -15,7 +15,7 @@ async def test_two_users_who_send_the_same_id_at_once_each_get_their_own_job(fle
     for name in site.brokers:
         site.start_broker(name)
     site.start_scheduler()
-    until(lambda: site.client().jobs() == [], seconds=90)
+    until(lambda: site.client().jobs() == [])
     site.stop("s1")
     buses = {user: await site.bus(user) for user in ("alice", "bob")}
 
@@ -38,7 +38,7 @@ async def test_a_repeat_that_overtakes_its_first_copy_is_never_acknowledged_as_j
     for name in site.brokers:
         site.start_broker(name)
     site.start_scheduler()
-    until(lambda: site.client().jobs() == [], seconds=90)
+    until(lambda: site.client().jobs() == [])
     bus = await site.bus("alice")
     sends = (
         bus.request("job.submit", b'{"command": ["true"]}', 20, {"Nats-Msg-Id": "once"}) for _ in range(20)

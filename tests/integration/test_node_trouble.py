@@ -114,7 +114,7 @@ def test_xids_are_heard_though_the_first_try_to_listen_failed(driver, up):
     cluster = up(gpus=None, env=env, lend_in_pid_namespace=True)
     cluster.until_gpu(0, "harvestable")
     nvml.set(0, event_types=8, xid=79)
-    until(lambda: cluster.client.gpus()[0].health.faults, "the Xid", seconds=10)
+    until(lambda: cluster.client.gpus()[0].health.faults, "the Xid")
 
 
 def test_idle_connections_to_the_metrics_take_few_of_a_services_descriptors(lending):

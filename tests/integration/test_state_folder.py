@@ -209,5 +209,5 @@ def test_a_supervisor_with_no_descriptors_starts_services_once_it_has_some(up):
         )
         os.kill(pid, signal.SIGKILL)
         until(lambda: "Too many open files" in (cluster.folder / "up.log").read_text())
-        until(lambda: "cannot start executor" in (cluster.folder / "up.log").read_text(), seconds=10)
+        until(lambda: "cannot start executor" in (cluster.folder / "up.log").read_text())
     assert cluster.client.run(["true"]).state == "succeeded"

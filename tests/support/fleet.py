@@ -172,7 +172,7 @@ class Fleet:
             return [state for _, state, _ in seen].count("harvestable") == count
 
         seen = ["an answer"]
-        until(ready, seen, seconds=90)
+        until(ready, seen)
         return self
 
     def run(self, user, script, **options):

@@ -80,7 +80,7 @@ class ApiServer:
             # Every watch ends within 2 s, and `compact` makes the next one too old.
             *("--min-request-timeout=1", "--watch-cache=false"),
         )
-        until(self._ready, "kube-apiserver", seconds=90)
+        until(self._ready, "kube-apiserver")
 
     def _ready(self):
         assert self._processes["kube-apiserver"].poll() is None, (

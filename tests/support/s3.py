@@ -66,7 +66,7 @@ class S3Server:
         }
         command = [self._program, "server", "--quiet", "--address", self._address, self._folder / "data"]
         self._process = subprocess.Popen(command, env=env, preexec_fn=processes.stop_with_parent)
-        until(self._is_ready, "the S3 server", seconds=90)
+        until(self._is_ready, "the S3 server")
         return self
 
     def _is_ready(self):
