@@ -11,6 +11,7 @@ from sublet_cli import hangup
 _COMMANDS = {
     "Run jobs": {
         "jobs": ["run", "submit", "jobs", "job", "logs", "wait", "why", "cancel", "retry", "layout"],
+        "waiting_jobs": ["hold", "release", "update"],
         "files": ["get", "discard"],
     },
     "Watch": {"watch": ["top", "trace"], "completion": ["completion"]},
@@ -29,7 +30,8 @@ _COMMANDS = {
 _ARGUMENTS = {
     **dict.fromkeys(["run", "submit", "claim"], "-- COMMAND..."),
     **dict.fromkeys(["job", "logs", "why", "retry", "trace", "unclaim"], "ID"),
-    **dict.fromkeys(["wait", "cancel", "discard"], "IDS..."),
+    **dict.fromkeys(["wait", "update", "discard"], "IDS..."),
+    **dict.fromkeys(["jobs", "cancel", "hold", "release"], "[IDS...]"),
     **dict.fromkeys(["drain", "undrain"], "NODE"),
     **dict.fromkeys(["backup", "restore", "layout"], "FILE"),
     **dict.fromkeys(["health", "pulse", "pulses"], "[NODE]"),

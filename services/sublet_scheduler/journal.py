@@ -64,14 +64,17 @@ def decode(data: bytes, sequence: int, kind: type[_H]) -> _H:
 
 def _shortened(job: Job) -> Job:
     """An array's record without its long, unchanging parts, since it is written again for each task."""
-    return replace(job, lines=None, after=(), array=replace(job.array, indices="")) if job.array else job
+    if job.array is None:
+        return job
+    return replace(job, lines=None, after=(), array=replace(job.array, indices="", grid={}))
 
 
 def _completed(job: Job, earlier: Job | None) -> Job:
     """A shortened record with those parts put back from the earlier one."""
     if not (earlier and earlier.array and job.array):
         return job
-    array = replace(job.array, indices=job.array.indices or earlier.array.indices)
+    indices, grid = job.array.indices or earlier.array.indices, job.array.grid or earlier.array.grid
+    array = replace(job.array, indices=indices, grid=grid)
     return replace(job, lines=job.lines or earlier.lines, after=job.after or earlier.after, array=array)
 
 

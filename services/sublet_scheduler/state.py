@@ -143,6 +143,12 @@ class State:
             self.table.cancel(job, reason, now)
 
     @_changes_state
+    def cancel_waiting_tasks(self, array_id: str, reason: str, now: Now) -> None:
+        """Cancel the tasks of an array whose turn has not come."""
+        if array := (job := self.jobs[array_id]).array:
+            self.table.put(arrays.stop(job, array, reason, now.wall, let_finish=True), now)
+
+    @_changes_state
     def set_drains(self, name: str, drains: tuple[leases.Drain, ...]) -> None:
         node = self.nodes[name]
         node.drains = drains
@@ -199,7 +205,7 @@ class State:
 
     @_changes_state
     def put(self, job: Job, now: Now) -> None:
-        """Store a change to a job's files."""
+        """Store a change to a job's files, its hold, its priority or its time limit."""
         self.table.put(job, now)
 
     @_changes_state

@@ -56,7 +56,7 @@ OPTIONS = {it.option: it.given for it in EXAMPLES.values()}
 # `owner` is TrainPulse's label, and only `job.submit` takes it.
 STORED = {"command": COMMAND, "owner": None} | {name: it.stored for name, it in EXAMPLES.items()}
 # These become a job's `array` and `layout`, which test_sweeps.py and test_layouts.py follow.
-PARSED = {"array", "each_line", "max_fails", "layout"}
+PARSED = {"array", "each_line", "grid", "max_fails", "layout"}
 
 
 @pytest.fixture(autouse=True)

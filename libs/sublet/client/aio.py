@@ -11,8 +11,9 @@ from typing import Self, Unpack, cast
 from msgspec.structs import replace
 
 from sublet.bus.connection import Full, NoResponders
-from sublet.client import local_node, local_sensor
+from sublet.client import job_selection, local_node, local_sensor
 from sublet.client.connection import ClusterConnection, PathLike
+from sublet.client.job_selection import Filters, StateFilters, build_filter
 from sublet.client.watch import Watch
 from sublet.contracts import policies as policy_api
 from sublet.contracts import scheduler_api as api
@@ -43,7 +44,6 @@ _NOT_ACCEPTING = (
     "or these credentials cannot submit"
 )
 # Jobs that are named are checked together. Those of "all" go in smaller steps, so that the scheduler stays responsive.
-_CANCEL_NAMED_BATCH = 10_000
 _CANCEL_ALL_BATCH = 1000
 
 
@@ -149,7 +149,7 @@ class AsyncClient:
 
     async def discard(self, *job_ids: JobId) -> api.Discarded:
         """Remove the stored files of finished jobs, to free their room. No folder of the user's own is touched."""
-        return await self.ask(api.DiscardFiles(tuple(map(str, job_ids))))
+        return await self.ask(api.DiscardFiles(tuple(await job_selection.expand(self.ask, job_ids))))
 
     async def run(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         """Submit a job and wait for it to finish. Leaving early, by cancellation, cancels the job."""
@@ -171,11 +171,22 @@ class AsyncClient:
         limit: int | None = None,
         only_mine: bool = False,
         array: JobId | None = None,
+        ids: JobId | Iterable[JobId] | None = None,
+        **filters: Unpack[Filters],
     ) -> list[Job]:
-        """List jobs, oldest first. With `limit`, the newest so many. With `array`, its tasks that have had their turn."""
-        array_id = None if array is None else str(array)
-        request = api.ListJobs(listed(states, "states"), None, limit, only_mine, array_id)
-        pages = await all_pages(self.ask, request) if limit is None or limit > 0 else []
+        """List jobs, oldest first. With `limit`, the newest so many. With `array`, its tasks that have had their turn.
+
+        `ids` lists only those jobs and tasks, like "9_1-50". Filters are `name`, `user`, `node`, `since` and `before`.
+        """
+        array_id, states = None if array is None else str(array), listed(states, "states")
+        if limit is not None and limit <= 0:
+            return []
+        if ids is not None and array is not None:
+            raise SubletError(f"give ids or an array, not both; name its tasks like {array}_1-50")
+        if (wanted := build_filter(filters)) or ids is not None:
+            wanted = replace(wanted or api.JobFilter(), states=tuple(dict.fromkeys(states)))
+            return await job_selection.find(self.ask, api.FindJobs(wanted, limit, only_mine, array_id), ids)
+        pages = await all_pages(self.ask, api.ListJobs(states, None, limit, only_mine, array_id))
         return [job for page in pages for job in page.jobs][::-1]
 
     async def wait(self, job_id: JobId, timeout: float | None = None) -> Job:
@@ -191,9 +202,14 @@ class AsyncClient:
         return Watch(self._connection, str(job_id), output).to_the_end()
 
     async def logs(
-        self, job_id: JobId, *, attempt: int | None = None, follow: bool = False
+        self, job_id: JobId, *, attempt: int | None = None, follow: bool = False, tail: int | None = None
     ) -> AsyncGenerator[LogChunk, None]:
-        """The output of every attempt, or of one. Each ends with a line that says why it ended."""
+        """The output of every attempt, or of one. Each ends with a line that says why it ended.
+
+        With `tail`, it starts so many lines from the end. For an array, that holds for each task.
+        """
+        if tail is not None and tail < 0:
+            raise SubletError("tail cannot be negative; give how many of the last lines to show")
         if attempt is not None:
             job = await self.job(job_id)
             if job.array:
@@ -205,25 +221,47 @@ class AsyncClient:
             if attempt not in numbers:
                 has = f"{numbers[0]} to {numbers[-1]}" if numbers else "none yet"
                 raise JobNotFound(f"job {job.id} has no attempt {attempt}; it has {has}")
-        watch = Watch(self._connection, str(job_id), True, attempt)
+        watch = Watch(self._connection, str(job_id), True, attempt, tail)
         async with aclosing(watch.to_the_end() if follow else watch.so_far()) as updates:
             async for item in updates:
                 if isinstance(item, LogChunk):
                     yield item
 
-    async def cancel(self, *job_ids: JobId, reason: str = "") -> list[str]:
-        """Cancel jobs in any state; "all" is every unfinished job of the caller's.
+    async def cancel(self, *job_ids: JobId, reason: str = "", **filters: Unpack[StateFilters]) -> list[str]:
+        """Cancel jobs in any state; "all" is every unfinished job of the caller's, and "9_1-50" a range of tasks.
 
+        Filters narrow the ids down. With no ids they pick among the caller's jobs, or those of `user`.
         Returns those that had not finished. One that runs is `cancelled` once its guest has gone.
         """
-        named = [str(job_id) for job_id in job_ids if job_id != "all"]
+        if wanted := build_filter(filters):
+            return await self._change(api.ChangeJobs("cancel", reason=reason), job_ids, wanted)
+        named = [it for it in await job_selection.expand(self.ask, job_ids) if it != "all"]
         mine = await self.jobs(states=("queued", "running"), only_mine=True) if "all" in job_ids else []
         cancelled: dict[str, None] = {}
-        for ids, batch in ((named, _CANCEL_NAMED_BATCH), ([job.id for job in mine], _CANCEL_ALL_BATCH)):
+        for ids, batch in ((named, api.MOST_NAMED), ([job.id for job in mine], _CANCEL_ALL_BATCH)):
             for start in range(0, len(ids), batch):
                 request = api.CancelJobs(tuple(ids[start : start + batch]), reason)
                 cancelled |= dict.fromkeys((await self.ask(request)).job_ids)
         return list(cancelled)
+
+    async def hold(self, *job_ids: JobId, reason: str = "", **filters: Unpack[StateFilters]) -> list[str]:
+        """Keep jobs from starting until `release`, and return their ids. They are picked as in `cancel`."""
+        return await self._change(api.ChangeJobs("hold", reason=reason), job_ids, build_filter(filters))
+
+    async def release(self, *job_ids: JobId, **filters: Unpack[StateFilters]) -> list[str]:
+        """Let held jobs start, and return their ids."""
+        return await self._change(api.ChangeJobs("release"), job_ids, build_filter(filters))
+
+    async def update(
+        self, *job_ids: JobId, priority: int | None = None, time: float | str | None = None
+    ) -> list[str]:
+        """Change waiting jobs' priority or time limit, and return their ids. It is an error if none of them waits."""
+        return await self._change(job_selection.build_update(priority, time), job_ids, None)
+
+    async def _change(
+        self, request: api.ChangeJobs, job_ids: Iterable[JobId], wanted: api.JobFilter | None
+    ) -> list[str]:
+        return (await job_selection.change(self.ask, request, job_ids, wanted)).touched
 
     async def why(self, job_id: JobId) -> api.Explanation:
         return await self.ask(api.ExplainJob(str(job_id)))

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sublet.bus.connection import Incoming
+from sublet.client import log_tail
 from sublet.client.connection import ClusterConnection
 from sublet.contracts import subjects
 from sublet.contracts.base import DECODE_ERRORS
@@ -28,12 +29,19 @@ class Watch:
     """Yields the job whenever it changes and, if asked, its output, until it has finished."""
 
     def __init__(
-        self, connection: ClusterConnection, job_id: str, output: bool, only_attempt: int | None = None
+        self,
+        connection: ClusterConnection,
+        job_id: str,
+        output: bool,
+        only_attempt: int | None = None,
+        tail: int | None = None,
     ) -> None:
         self._connection = connection
         self._job_id = job_id
         self._output = output
         self._only_attempt = only_attempt
+        # How many lines to start with. It is None once they have been yielded, except for an array.
+        self._tail = tail
         self._job: Job | None = None
         # How much output has been yielded: the attempt, each node's next chunk, and the place in the stream.
         self._attempt = only_attempt or 1
@@ -139,6 +147,10 @@ class Watch:
         if running and job != self._job:
             self._job = job
             yield job
+        if self._tail is not None and not job.array:
+            chunks, self._tail = await self._read_tail(job, self._tail), None
+            for chunk in chunks:
+                yield chunk
         for attempt in job.attempts if self._output else ():
             if attempt.number >= self._attempt and self._only_attempt in (None, attempt.number):
                 async for chunk in self._read(attempt):
@@ -152,19 +164,38 @@ class Watch:
 
     async def _read_tasks(self, job: Job, array: Array) -> AsyncIterator[LogChunk]:
         """Yield the whole output of each of an array's tasks in turn, once the task has finished."""
-        while self._tasks_done < array.reached:
-            task = Watch(
-                self._connection, f"{job.id}_{arrays.indices(array.indices)[self._tasks_done]}", True
-            )
+        every = arrays.indices(array.indices)
+        while True:
+            position = self._tasks_done - array.reached
+            # Tasks that were released ahead of their turn come last, if that turn has still not come.
+            if position >= (len(array.early) if job.finished or not self._following else 0):
+                return
+            index = every[self._tasks_done] if position < 0 else array.early[position]
+            task = Watch(self._connection, f"{job.id}_{index}", True, tail=self._tail)
             with suppress(JobNotFound):  # history has dropped it
                 found = await task._fetch()
                 if self._following and not found.finished:
                     return
-                yield LogChunk(0, 0, "sublet", f"[sublet] task {found.id}\n".encode())
+                if position < 0 or found.attempts:
+                    values = "".join(f" {name}={value}" for name, value in found.grid_values.items())
+                    yield LogChunk(0, 0, "sublet", f"[sublet] task {found.id}{values}\n".encode())
                 async for item in task._updates(found):
                     if isinstance(item, LogChunk):
                         yield item
             self._tasks_done += 1
+
+    async def _read_tail(self, job: Job, lines: int) -> list[LogChunk]:
+        """The last lines so far. Attempts are read from the newest back, and only until they have enough."""
+        # An outage may have cut an earlier call short.
+        self._next_chunk, self._cursor, self._half_characters, self._mid_line = {}, 0, {}, False
+        chunks: list[LogChunk] = []
+        reader = self
+        for attempt in reversed([it for it in job.attempts if self._only_attempt in (None, it.number)]):
+            chunks, enough = log_tail.last_lines([it async for it in reader._read(attempt)] + chunks, lines)
+            if enough:
+                break
+            reader = Watch(self._connection, job.id, True)
+        return chunks
 
     async def _read(self, attempt: Attempt) -> AsyncIterator[LogChunk]:
         self._attempt = attempt.number

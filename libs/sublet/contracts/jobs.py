@@ -31,6 +31,8 @@ class Submission(JobSpec, frozen=True, kw_only=True, forbid_unknown_fields=True,
     array: Annotated[str, Meta(max_length=2**16)] | None = None
     each_line: tuple[str, ...] | None = None
     packed_lines: bytes | None = None
+    # A task for each combination of these values. Each replaces `{name}` in `command`, `env` and `keep`.
+    grid: dict[str, tuple[str, ...]] | None = None
     # When more tasks than this have failed, the rest are cancelled.
     max_fails: Annotated[int, Meta(ge=0, le=10**9)] | None = None
     # In any of the spellings in docs/layouts.md.
@@ -55,6 +57,13 @@ class Retry(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     v: Annotated[int, Meta(ge=1, le=1)] = 1
 
 
+class Held(Struct, frozen=True):
+    """An order that a job starts no attempt. Only an admin can lift one that is not by the job's own user."""
+
+    by: str
+    reason: str = ""
+
+
 class Array(Struct, frozen=True, kw_only=True):
     """An array's progress. A task gets a record of its own, with the id ARRAY_INDEX, when it is first placed."""
 
@@ -63,6 +72,7 @@ class Array(Struct, frozen=True, kw_only=True):
     limit: int | None = None
     max_fails: int | None = None
     has_lines: bool = False
+    grid: dict[str, tuple[str, ...]] = {}
     # Its tasks, by state. An expired one counts as failed.
     queued: int = 0
     running: int = 0
@@ -72,14 +82,22 @@ class Array(Struct, frozen=True, kw_only=True):
     # The first `reached` indices have records. So do those in `early`, which were cancelled ahead of their turn.
     reached: int = 0
     early: tuple[int, ...] = ()
+    # The indices among the first `reached` that have no record after all, because they were held at their turn.
+    passed_over: tuple[int, ...] = ()
+    # Of the tasks with no record: those that are held singly, and by whom; and those let go while the array is held.
+    held_tasks: tuple[int, ...] = ()
+    tasks_held: Held | None = None
+    released_tasks: tuple[int, ...] = ()
     # How many tasks have a record and are unfinished.
     active: int = 0
     # Why no more tasks will start.
     stopped: str | None = None
+    # Whether that leaves the tasks that have a record to go on.
+    lets_tasks_finish: bool = False
 
     @property
     def unrecorded(self) -> int:
-        return self.size - self.reached - len(self.early)
+        return self.size - self.reached - len(self.early) + len(self.passed_over)
 
     @property
     def tally(self) -> str:
@@ -168,11 +186,14 @@ class Job(JobSpec, frozen=True, kw_only=True):
     array: Array | None = None
     # An array's packed lines. Users do not get them back, and the journal does not repeat them.
     lines: bytes | None = None
+    # For a task of a grid: its value for each name.
+    grid_values: dict[str, str] = {}
     submitted_at: float
     ended_at: float | None = None
     retries_used: int = 0
     quick_evictions: int = 0
     cancel_reason: str | None = None
+    held: Held | None = None
     traceparent: str
     # The jobs in `after` that have yet to succeed.
     waiting_for: tuple[str, ...] = ()

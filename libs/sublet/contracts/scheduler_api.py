@@ -1,6 +1,6 @@
 """Users' requests to the scheduler, sent to `api.<type>`. The job id `last` means the caller's newest job."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -16,6 +16,11 @@ from sublet.contracts.rpc import Request
 
 _Cursor = Annotated[int, Meta(ge=0, lt=2**62)]
 _Reason = Annotated[str, Meta(max_length=200)]
+_Word = Annotated[str, Meta(min_length=1, max_length=200)]
+# Where a search has got to.
+Place = tuple[_Cursor, Annotated[int, Meta(ge=0, le=2**62)]]
+
+MOST_NAMED = 10_000
 
 
 class Jobs(Message, frozen=True):
@@ -45,10 +50,85 @@ class ListJobs(Request[Jobs], frozen=True):
         return replace(self, before=number if self.array_id is None else index, limit=left)
 
 
+# A scheduler that skipped a field of these would reach too far, so they refuse any that they do not know.
+class JobFilter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a job must be. All that is given must hold."""
+
+    # The whole name, in which `*` stands for any text.
+    name: _Word | None = None
+    states: Annotated[tuple[JobState, ...], Meta(max_length=20)] = ()
+    user: _Word | None = None
+    # Where it runs, or where it ended. An array is on no node, and its tasks are taken one by one.
+    node: _Word | None = None
+    # When it was submitted, in Unix seconds.
+    since: float | None = None
+    before: float | None = None
+
+
+class Found(Message, frozen=True):
+    """A page may be empty, and still not be the last."""
+
+    jobs: tuple[Job, ...]
+    # Null on the last page.
+    cursor: Place | None = None
+
+
+class FindJobs(Request[Found], frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """List the jobs that pass a filter, newest first."""
+
+    filter: JobFilter
+    limit: Annotated[int, Meta(ge=1)] | None = None
+    only_mine: bool = False
+    # Look among this array's tasks that have had their turn.
+    array_id: str | None = None
+    # Look among these, in this order. Unknown ones are left out.
+    job_ids: Annotated[tuple[str, ...], Meta(max_length=500)] | None = None
+    cursor: Place | None = None
+
+    def next_page(self, page: Found) -> Self | None:
+        left = None if self.limit is None else self.limit - len(page.jobs)
+        return replace(self, cursor=page.cursor, limit=left) if page.cursor and left != 0 else None
+
+
+class Changed(Message, frozen=True):
+    job_ids: tuple[str, ...]
+    # For each array that was changed only in part: how many of its tasks were, before their turn.
+    waiting_tasks: dict[str, int] = {}
+    # Why some jobs were left as they were. Only the first few are given.
+    refusals: tuple[str, ...] = ()
+    # Null on the last page.
+    cursor: int | None = None
+
+    @property
+    def touched(self) -> list[str]:
+        return [*self.job_ids, *self.waiting_tasks]
+
+
+class ChangeJobs(Request[Changed], frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Change the unfinished jobs that are named and pass the filter. If any id is unknown, nothing is changed.
+
+    With no ids, the filter picks among the caller's jobs, or among those of the user that it names.
+    """
+
+    action: Literal["cancel", "hold", "release", "update"]
+    job_ids: Annotated[tuple[str, ...], Meta(max_length=MOST_NAMED)] = ()
+    filter: JobFilter | None = None
+    reason: _Reason = ""
+    # For an update. A time limit of 0 is none.
+    priority: Annotated[int, Meta(ge=-(10**9), le=10**9)] | None = None
+    ttl_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    cursor: _Cursor | None = None
+
+    def next_page(self, page: Changed) -> Self | None:
+        return None if page.cursor is None else replace(self, cursor=page.cursor)
+
+
 class Cancelled(Message, frozen=True):
     """The jobs that had not finished already."""
 
     job_ids: tuple[str, ...]
+    # As in `Changed`.
+    waiting_tasks: dict[str, int] = {}
 
 
 class CancelJobs(Request[Cancelled], frozen=True):

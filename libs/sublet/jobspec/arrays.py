@@ -6,13 +6,12 @@ import threading
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from itertools import accumulate, chain, groupby, pairwise
 from typing import Generic, TypeVar
 
 from sublet.units import format_size
 
-# A whole argument of the command that the task's line, or else its index, replaces.
-PLACEHOLDER = "{}"
 MAX_TASKS = 1_000_000
 MAX_LINES_BYTES = 16 * 2**20
 _MAX_LINE_BYTES = 2**14
@@ -41,12 +40,15 @@ class Indices:
             raise ValueError(
                 f"an array has {MAX_TASKS:,} tasks at most, and this has {len(self):,}; split it"
             )
-        rising = sorted(self._ranges, key=lambda span: span[0])
-        overlap = any(first[-1] >= second[0] for first, second in pairwise(rising))
+        # Each range with its first position, from the lowest up.
+        self._rising = sorted(zip(self._ranges, self._starts, strict=False), key=_lowest)
+        overlap = self._overlap = any(
+            first[-1] >= second[0] for (first, _), (second, _) in pairwise(self._rising)
+        )
         if overlap and len(set(self)) < len(self):
             raise ValueError("the array names an index twice; name each once")
         # About how much memory this takes.
-        self.size_bytes = 1000 + 200 * len(self._ranges)
+        self.size_bytes = 1000 + 300 * len(self._ranges)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -59,14 +61,31 @@ class Indices:
         return self._ranges[which][position - self._starts[which]]
 
     def position(self, index: int) -> int | None:
-        for start, span in zip(self._starts, self._ranges, strict=False):
+        for span, start in self._near(index, index):
             if index in span:
                 return start + span.index(index)
         return None
 
+    def within(self, lowest: int, highest: int) -> list[int]:
+        spans = (span for span, _ in self._near(lowest, highest))
+        return sorted(
+            chain.from_iterable(
+                it[bisect.bisect_left(it, lowest) : bisect.bisect_right(it, highest)] for it in spans
+            )
+        )
+
+    def _near(self, lowest: int, highest: int) -> list[tuple[range, int]]:
+        """The ranges that may have an index within these bounds."""
+        first = 0 if self._overlap else max(bisect.bisect_right(self._rising, lowest, key=_lowest) - 1, 0)
+        return self._rising[first : bisect.bisect_right(self._rising, highest, key=_lowest)]
+
     @property
     def bounds(self) -> tuple[int, int]:
         return min(span[0] for span in self._ranges), max(span[-1] for span in self._ranges)
+
+
+def _lowest(entry: tuple[range, int]) -> int:
+    return entry[0][0]
 
 
 class Lines:
@@ -103,7 +122,12 @@ class Lines:
 
     def __getitem__(self, position: int) -> str:
         which = bisect.bisect_right(self._starts, position) - 1
-        return zlib.decompress(self._blocks[which]).split(b"\n")[position - self._starts[which]].decode()
+        return _unpacked(self._blocks[which])[position - self._starts[which]].decode()
+
+
+@lru_cache(maxsize=8)  # a range of tasks reads one block many times over
+def _unpacked(block: bytes) -> list[bytes]:
+    return zlib.decompress(block).split(b"\n")
 
 
 def _check_text(block: bytes) -> None:
@@ -147,16 +171,19 @@ indices = _Cache(Indices)
 lines = _Cache(Lines)
 
 
-def parse(array: str | None, line_count: int | None) -> tuple[str, int | None]:
-    """Split `--array` into the indices and how many tasks may run at once. With lines, indices number them from 1."""
+def parse(array: str | None, count: int | None, what: str = "lines") -> tuple[str, int | None]:
+    """Split `--array` into the indices and how many tasks may run at once.
+
+    `count` is the number of lines, or of a grid's combinations, which the indices then number from 1.
+    """
     text, limited, limit = (array or "").partition("%")
     if limited and not re.fullmatch(r"0*[1-9][0-9]{0,8}", limit.strip()):
         raise ValueError(f"{limit[:40]!r} after % is not a number of tasks; {_HOW}")
-    text = text.strip() or (f"1-{line_count}" if line_count else "")
+    text = text.strip() or (f"1-{count}" if count else "")
     lowest, highest = indices(text).bounds
-    if line_count is not None and not 1 <= lowest <= highest <= line_count:
+    if count is not None and not 1 <= lowest <= highest <= count:
         raise ValueError(
-            f"the array goes from {lowest} to {highest}, and the lines are numbered 1 to {line_count}"
+            f"the array goes from {lowest} to {highest}, and the {what} are numbered 1 to {count}"
         )
     return text, int(limit) if limited else None
 

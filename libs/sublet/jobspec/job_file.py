@@ -69,6 +69,8 @@ def read(path: str | os.PathLike[str]) -> tuple[list[str], JobOptions]:
     options["each_line"] = (
         read_lines(path.parent / os.path.expanduser(lines)) if isinstance(lines, str) else lines
     )
+    grid = f'a table, like {{lr = [0.1, 0.01], "model.name" = ["a", "b"]}}{_QUOTES}'
+    options["grid"] = take("grid", dict[str, _Word | list[_Word]], grid)
     if cwd := take("cwd", str, "a folder's name"):
         options["cwd"] = path.absolute().parent / os.path.expanduser(cwd)
     if (array := take("array", str | int, 'text, like "1-500%20"')) is not None:

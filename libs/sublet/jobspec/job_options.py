@@ -15,7 +15,7 @@ from sublet.contracts.job_spec import Pin
 from sublet.contracts.jobs import CARRIED_VARIABLES, Retry, Submission
 from sublet.errors import JobRejected, SubletError
 from sublet.formats.suggest import did_you_mean
-from sublet.jobspec import arrays, layout
+from sublet.jobspec import arrays, grids, layout
 from sublet.units import parse_duration, parse_size
 
 _T = TypeVar("_T")
@@ -56,11 +56,18 @@ class JobOptions(WorkerOptions, total=False):
     array: str | None
     # The lines themselves, where the flag takes a file's name.
     each_line: Iterable[str] | None
+    # Each name's values, like {"lr": [0.1, 0.01]}.
+    grid: Mapping[str, Iterable[object]] | None
     max_fails: int | None
     after: Iterable[str | int]
     priority: int
     key: str | None
     keep: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def time_limit(given: Any) -> float:
+    """The seconds in the option `time`. Raises `ValueError`."""
+    return _WITH_UNITS["time"][1](given)
 
 
 def listed(items: Iterable[_T], name: str, error: type[SubletError] = SubletError) -> tuple[_T, ...]:
@@ -94,7 +101,10 @@ def build(command: Command, options: JobOptions) -> Submission:
         raise JobRejected('give layout as a dict, like {"ranks": 4, "gpus_per_rank": 1}')
     try:
         packed = fields["packed_lines"] = None if lines is None else arrays.pack(map(str, lines))
-        if packed or options.get("array") is not None:
+        if options.get("grid") is not None:
+            grid = fields["grid"] = grids.from_option(options["grid"])
+            arrays.parse(str(options.get("array") or ""), grids.size(grid), "grid's tasks")
+        elif packed or options.get("array") is not None:
             arrays.parse(str(options.get("array") or ""), len(arrays.lines(packed)) if packed else None)
         if description is not None:
             layout.parse(description)

@@ -7,12 +7,11 @@ from typing import Annotated, Any, cast
 
 from cyclopts import Parameter
 
-from sublet import console
 from sublet.contracts.job_spec import Pin
 from sublet.errors import SubletError
 from sublet.jobspec import job_file, layout
-from sublet.jobspec.arrays import PLACEHOLDER
 from sublet.jobspec.job_options import JobOptions
+from sublet_cli.commands import sweep_flags
 
 _Count = Annotated[str | None, Parameter(metavar="N")]
 
@@ -53,6 +52,8 @@ class JobFlags:
     "A task for each index, like 1-500, or 1-500%20 for 20 at once. An argument that is {} becomes the index."
     each_line: Annotated[Path | None, Parameter(metavar="FILE")] = None
     "A task for each line. An argument that is {} becomes the line."
+    grid: Annotated[list[str] | None, Parameter(metavar="NAME=A,B")] = None
+    "A task for each combination of values, in which {NAME} becomes the value. Repeat it for each name."
     max_fails: int | None = None
     "Cancel the rest of the array when more tasks than this have failed."
     after: Annotated[list[str] | None, Parameter(metavar="JOB")] = None
@@ -84,6 +85,8 @@ class JobFlags:
         given["env"] = {**(from_file.get("env") or {}), **dict(map(_variable, self.env or ()))}
         if self.each_line:
             given["each_line"] = job_file.read_lines(self.each_line)
+        if self.grid:
+            given["grid"] = {**(from_file.get("grid") or {}), **sweep_flags.grid(self.grid)}
         if self.after:
             given["after"] = [word.strip() for words in self.after for word in words.split(",")]
         if given.pop("no_requeue", False):
@@ -97,16 +100,8 @@ class JobFlags:
         if file and not (command or written):
             raise SubletError(f'{file} has no command; add one, like command = ["python", "train.py"]')
         words = list(command) or written
-        if options.keys() & {"array", "each_line"} and any(map(_hides_a_placeholder, words)):
-            console.note(
-                "{} is replaced only where it is a whole argument; within one, "
-                "use a shell, like: sh -c 'python train.py --seed=$SUBLET_TASK_ID'"
-            )
+        sweep_flags.warn_of_placeholders(words, options)
         return words, cast(JobOptions, options)
-
-
-def _hides_a_placeholder(word: str) -> bool:
-    return PLACEHOLDER in word and word != PLACEHOLDER and "SUBLET_TASK_" not in word
 
 
 def _variable(entry: str) -> tuple[str, str]:

@@ -12,14 +12,16 @@ import msgspec
 from cyclopts import Parameter
 
 from sublet import console
+from sublet.client import job_selection
 from sublet.client.aio import AsyncClient
-from sublet.contracts.jobs import Job, JobState, LogChunk
-from sublet.contracts.scheduler_api import Cancelled
+from sublet.contracts.jobs import Job, LogChunk
+from sublet.contracts.scheduler_api import Cancelled, ChangeJobs
 from sublet.errors import SubletError, Unreachable
 from sublet.jobspec import job_file
 from sublet.jobspec import layout as layouts
 from sublet_cli import hangup, output
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
+from sublet_cli.commands.filter_flags import FilterFlags
 from sublet_cli.commands.job_flags import JobFlags
 from sublet_cli.fast import jobs as fast_jobs
 from sublet_cli.render.progress import bar
@@ -30,16 +32,19 @@ _CANCEL_WAIT_SECONDS = 15
 
 JobId = Annotated[str, Parameter(help="A job's id, a task's like `7_12`, or `last`.")]
 JobIds = Annotated[
-    str, Parameter(help="Ids like `7` or `1,3,5-8`, or `last`, or `all` of yours that are unfinished.")
+    str,
+    Parameter(
+        help="Ids like `7` or `1,3,5-8`, tasks like `9_1-50`, `last`, or `all` of yours that are unfinished."
+    ),
 ]
 
 
 def parse_ids(words: tuple[str, ...]) -> list[str]:
     ids = []
-    for word in (part.strip() for given in words for part in given.split(",")):
+    for word in (part for given in words for part in _split_ids(given)):
         found = re.fullmatch(r"([0-9]{1,18})(?:-([0-9]{1,18}))?", word)
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
-        if word in ("last", "all") or re.fullmatch(r"[0-9]{1,18}_[0-9]{1,9}", word):
+        if word in ("last", "all") or job_selection.TASK_RANGE.fullmatch(word):
             ids.append(word)
         elif 0 < len(span) <= _MAX_RANGE:
             ids += map(str, span)
@@ -47,11 +52,24 @@ def parse_ids(words: tuple[str, ...]) -> list[str]:
                 raise SubletError(f"that is over {_MAX_IDS:,} jobs; name fewer at a time, or say all")
         else:
             raise SubletError(
-                f"{word!r} is not a job's id or a range of them; write it like 7, 1,3,5-8, last or all"
+                f"{word!r} is not a job's id or a range of them; write it like 7, 1,3,5-8, 9_1-50, last or all"
             )
     if not ids:
         raise SubletError("say which jobs: like 7, 1,3,5-8, last or all")
     return list(dict.fromkeys(ids))
+
+
+def _split_ids(given: str) -> list[str]:
+    """Split a word at its commas. As in Slurm, `9_[1-3,7]` is tasks of array 9."""
+    if bracketed := re.fullmatch(r"(\w+)_\[(.*)\]", given.strip()):
+        return [f"{bracketed[1]}_{part.strip()}" for part in bracketed[2].split(",")]
+    if unclear := re.search(r"(\w{1,18})_[0-9-]{1,19}\s*,\s*([0-9-]{1,37})\s*(?:,|$)", given):
+        array, number = unclear.groups()
+        raise SubletError(
+            f"in {given[:60]!r}, {number} could be a task or a job; "
+            f"write {array}_{number} for the task, or put a space in place of the comma for the job"
+        )
+    return [part.strip() for part in given.split(",")]
 
 
 def _write(chunk: LogChunk, as_json: bool, to_stderr: bool = False) -> None:
@@ -189,10 +207,10 @@ async def _follow(client: AsyncClient, job_id: str, as_json: bool) -> Job:
 
 
 async def jobs(
-    *,
-    state: Annotated[
-        list[JobState] | None, Parameter(help="Only jobs in this state. May be repeated.")
-    ] = None,
+    *ids: Annotated[
+        str, Parameter(help="Only these: ids like `7` or `1,3,5-8`, tasks like `9_1-50`, or `last`.")
+    ],
+    filters: FilterFlags | None = None,
     limit: Annotated[
         int | None, Parameter(help="The newest so many; 0 is all. Default: 50, or all as JSON.")
     ] = None,
@@ -204,7 +222,9 @@ async def jobs(
     """List jobs, each with the reason for its state. An array is one row."""
     if limit is not None and limit < 0:
         raise SubletError("--limit cannot be negative; 0 lists every job")
-    await fast_jobs.show(json, state or (), limit, array)
+    given = (filters or FilterFlags()).given
+    states, named = given.pop("states") or (), parse_ids(ids) if ids else None
+    await fast_jobs.show(json, limit, states=states, array=array, ids=named, **given)
 
 
 async def job(id: JobId, /, *, json: JsonFlag = False) -> None:
@@ -225,13 +245,20 @@ async def logs(
     *,
     follow: Annotated[bool, Parameter(alias="-f", help="Keep printing until the job has finished.")] = False,
     attempt: Annotated[int | None, Parameter(help="Only this attempt, counted from 1.")] = None,
+    tail: Annotated[
+        int | None,
+        Parameter(alias="-n", metavar="N", help="Start with the last N lines; for an array, of each task."),
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Print a job's output. Each attempt's ends with a line that says why it ended.
 
     With --json, each piece of output is one object on a line of its own.
     """
-    async with AsyncClient() as client, aclosing(client.logs(id, attempt=attempt, follow=follow)) as chunks:
+    async with (
+        AsyncClient() as client,
+        aclosing(client.logs(id, attempt=attempt, follow=follow, tail=tail)) as chunks,
+    ):
         async for chunk in chunks:
             _write(chunk, console.wants_json(json))
 
@@ -243,10 +270,11 @@ async def wait(
 ) -> int:
     """Wait for jobs, and exit with the code of the first that did not succeed."""
     wanted = parse_ids(ids)
-    single = len(wanted) == 1 and wanted != ["all"]
+    single = len(wanted) == 1 and wanted != ["all"] and "-" not in wanted[0]
     line = console.StatusLine()
     finished: list[Job] = []
     async with AsyncClient() as client:
+        wanted = await job_selection.expand(client.ask, wanted)
         found = [await client.job(job_id) for job_id in wanted if job_id != "all"]
         if "all" in wanted:
             found += await client.jobs(states=("queued", "running"), only_mine=True)
@@ -296,13 +324,26 @@ def _bar(done: int, total: int) -> str:
 
 async def cancel(
     *ids: JobIds,
+    filters: FilterFlags | None = None,
     reason: Annotated[str, Parameter(show_default=False, help="Recorded with each job.")] = "",
     json: JsonFlag = False,
 ) -> None:
-    """Cancel jobs. One that runs gets SIGTERM, then SIGKILL after the node's grace."""
+    """Cancel jobs. One that runs gets SIGTERM, then SIGKILL after the node's grace.
+
+    Filters narrow the ids down. With no ids they pick among your own jobs, unless you give --user.
+    """
+    wanted = job_selection.build_filter(filters.given) if filters else None
+    named = parse_ids(ids) if ids or not wanted else []
     async with AsyncClient() as client:
-        cancelled = await client.cancel(*parse_ids(ids), reason=reason)
-        output.show(Cancelled(tuple(cancelled)), json)
+        if wanted:
+            changed = await job_selection.change(
+                client.ask, ChangeJobs("cancel", reason=reason), named, wanted
+            )
+            result = Cancelled(changed.job_ids, changed.waiting_tasks)
+        else:
+            result = Cancelled(tuple(await client.cancel(*named, reason=reason)))
+        cancelled = result.job_ids
+        output.show(result, json)
         sys.stdout.flush()
         with suppress(Unreachable):
             unfinished = await client.jobs(states=("queued", "running")) if cancelled else []

@@ -18,9 +18,9 @@ from sublet.contracts.layouts import Plan
 from sublet.contracts.leases import Drain
 from sublet.contracts.owner_api import Claim
 from sublet.contracts.placement import Replay
-from sublet.contracts.scheduler_api import Cancelled, Discarded, Drains, Explanation, Status
+from sublet.contracts.scheduler_api import Cancelled, Changed, Discarded, Drains, Explanation, Status
 from sublet.units import format_size, plural
-from sublet_cli.render import report
+from sublet_cli.render import changes, report
 from sublet_cli.render.fleet import gpu_row, health_row, hold_lines, pulse_finding, pulse_row, services_table
 from sublet_cli.render.jobs import explanation_parts, job_details, job_row, plan_table
 from sublet_cli.render.tables import comma_separated, date_and_time, put, state, table, time_since
@@ -55,9 +55,8 @@ def _parts(data: Any, view: str) -> list[Table | str]:
             return explanation_parts(data)
         case Status():
             return [services_table(data)]
-        case Cancelled(job_ids=ids):
-            shown = ", ".join(ids[:20]) + (", ..." if len(ids) > 20 else "")
-            return [f"cancelled {plural(len(ids), 'job')}: {shown}" if ids else "nothing was left to cancel"]
+        case Cancelled() | Changed():
+            return [changes.line(data, view or "cancel")]
         case Fetched(files=0):
             return [f"{data.folder} has the job's {plural(data.unchanged, 'file')} already"]
         case Fetched():

@@ -24,6 +24,10 @@ def _ran_for(attempt: Attempt) -> str | None:
     return format_duration((attempt.ended_at or time.time()) - attempt.started_at)
 
 
+def _grid_values(job: Job) -> str:
+    return " ".join(f"{name}={value}" for name, value in job.grid_values.items())
+
+
 def job_name(job: Job) -> str:
     if job.name or not job.command:
         return job.name or "-"
@@ -48,6 +52,9 @@ def _snapshot(job: Job) -> str | None:
 def job_row(job: Job) -> list[object]:
     name = Text(escape_controls(job_name(job)))
     name.truncate(_COMMAND_COLUMNS, overflow="ellipsis")
+    if job.grid_values:  # they are what tells one task from another, so they are shown in its place
+        name = Text(escape_controls(_grid_values(job)))
+        name.truncate(4 * _COMMAND_COLUMNS, overflow="ellipsis")
     last = job.attempts[-1] if job.attempts else None
     never_tried = None if job.array else 0  # an array's tasks have tries, and it has none of its own
     return [
@@ -78,8 +85,12 @@ def job_details(job: Job) -> list[Table | str]:
         "variables": ", ".join(job.env) or None,
         "needs": ", ".join(str(need) for need in needs if need) if job.command else None,
         "tasks": job.array and f"{job.array.indices[:200]}; see: sublet jobs --array {job.id}",
+        "grid": job.array
+        and (" ".join(f"{name}={','.join(it)[:200]}" for name, it in job.array.grid.items()) or None),
+        "values": _grid_values(job) or None,
         "at once": job.array and job.array.limit,
         "after": ", ".join(job.after) or None,
+        "held tasks": job.array and (arrays.as_text(job.array.held_tasks)[:200] or None),
         "priority": job.priority or None,
         "key": job.key,
         "keeps": ", ".join(job.keep) or None,

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from msgspec.structs import replace
@@ -14,8 +14,8 @@ from sublet.contracts.jobs import Job
 from sublet.contracts.rpc import PAGE_BYTES, Failure, fill_page
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
-from sublet_scheduler.api import attempts
-from sublet_scheduler.jobs import arrays, snapshots
+from sublet_scheduler.api import attempts, job_changes, job_search
+from sublet_scheduler.jobs import arrays, holds, snapshots
 from sublet_scheduler.jobs.requirements import Needs
 from sublet_scheduler.nodes import drains
 from sublet_scheduler.nodes.view import QUIET_SECONDS
@@ -29,6 +29,7 @@ _EXPLAINED_GPUS = 32
 _SUMMARY_SECONDS = 3.0
 # Saying why a job waits checks every node. After this many checks, a request gives only a short reason for the rest.
 _MOST_NODE_CHECKS = 5000
+_OTHER_USER = Failure("forbidden", "only an admin may name another user's jobs; leave out the user")
 
 
 def without_secrets(job: Job) -> Job:
@@ -48,11 +49,28 @@ class Queries:
     def find(self, job_id: str) -> Job:
         table = self._state.table
         job = next(table.newest_first(self._user), None) if job_id == "last" else table.find(job_id)
-        if job and (self._admin or job.user == self._user):
+        if job and self._may_see(job.user):
             return job
         if job_id == "last":
             raise JobNotFound("you have submitted no jobs; try: sublet run -- nvidia-smi")
         raise JobNotFound(f"there is no job {job_id[:40]!r}; see: sublet jobs")
+
+    def _named(self, job_ids: Iterable[str]) -> Iterator[Job]:
+        """Each of these jobs, once. A task that history has dropped is left out, since a range may well have some."""
+        seen = set()
+        for job_id in dict.fromkeys(job_ids):
+            try:
+                job = self.find(job_id)
+            except JobNotFound:
+                if (array := self._state.table.was_a_task(job_id)) and self._may_see(array.user):
+                    continue
+                raise
+            if job.id not in seen:
+                seen.add(job.id)
+                yield job
+
+    def _may_see(self, user: str) -> bool:
+        return self._admin or user == self._user
 
     def job(self, request: api.GetJob) -> api.Jobs:
         return api.Jobs((self._shown(self.find(request.job_id)),))
@@ -67,31 +85,58 @@ class Queries:
         page, cut = fill_page(map(self._shown, islice(wanted, min(request.limit or PAGE_BYTES, PAGE_BYTES))))
         return api.Jobs(page, more=cut or next(wanted, None) is not None)
 
+    def find_jobs(self, request: api.FindJobs) -> api.Found | Failure:
+        table, wanted, after = self._state.table, request.filter, request.cursor
+        if not self._may_see(wanted.user or self._user):
+            return _OTHER_USER
+        user = None if self._admin and not request.only_mine else self._user
+        records: Iterable[tuple[api.Place, Job | None]]
+        if request.job_ids is not None:
+            start = after[0] + 1 if after else 0
+            found = enumerate(map(table.find, request.job_ids[start:]), start)
+            records = (((at, 0), it if it and user in (None, it.user) else None) for at, it in found)
+        elif request.array_id is not None:
+            tasks = table.tasks_of(self.find(request.array_id), wanted.states, after[1] if after else None)
+            records = ((it.order, it) for it in tasks)
+        else:
+            records = (
+                (it.order, it) for it in job_search.candidates(table, wanted, user or wanted.user, after)
+            )
+        return job_search.page(records, request, self._shown)
+
+    def change(self, request: api.ChangeJobs) -> api.Changed | Failure:
+        wanted = request.filter
+        user = (wanted and wanted.user) or self._user
+        if not self._may_see(user):
+            return _OTHER_USER
+        if wanted and wanted.node and (failure := self.unknown_node(wanted.node)):
+            return failure
+        changes = job_changes.Changes(self._state, request, self._user, self._admin, self._now)
+        if wanted and not request.job_ids:
+            return changes.to_all_of(user)
+        return changes.to_named(self._named(request.job_ids))
+
     def uses(self, request: api.ListUses) -> api.Uses:
         return attempts.page(self._state.table, request, None if self._admin else self._user)
 
     def cancel(self, request: api.CancelJobs) -> api.Cancelled | Failure:
         found: dict[str, Job] = {}
         early: Counter[str] = Counter()
-        for job in map(self.find, dict.fromkeys(request.job_ids)):
+        for job in self._named(request.job_ids):
             found[job.id] = job
             if job.array_id and not job.finished and job.id not in self._state.jobs:
                 array = self._state.jobs[job.array_id].array
                 early[job.array_id] += 1
                 if array and len(array.early) + early[job.array_id] > arrays.MOST_EARLY:
-                    return Failure(
-                        "bad_request",
-                        f"{arrays.MOST_EARLY:,} tasks at most can be cancelled before their turn; "
-                        f"cancel all of job {job.array_id}, and submit the rest with --array",
-                    )
+                    return job_changes.too_many_early(job.array_id)
         unfinished = tuple(job_id for job_id, job in found.items() if not job.finished)
-        reason = f"cancelled by {self._user}" + (f": {request.reason}" if request.reason else "")
+        reason = job_changes.cancel_reason(self._user, request.reason)
         for job_id in unfinished:
             self._state.cancel(job_id, reason, self._now)
         return api.Cancelled(unfinished)
 
     def discard(self, request: api.DiscardFiles) -> api.Discarded | Failure:
-        named, table = list(map(self.find, request.job_ids)), self._state.table
+        named, table = list(self._named(request.job_ids)), self._state.table
         if unfinished := next((it for it in named if not (it.finished or it.array)), None):
             return Failure("bad_request", f"job {unfinished.id} has not finished; cancel it first")
         every = (it for job in named for it in (table.tasks_of(job) if job.array else [job]))
@@ -110,7 +155,7 @@ class Queries:
 
     def explain(self, request: api.ExplainJob) -> api.Explanation:
         job = self._shown(self.find(request.job_id))
-        if job.finished or job.open_attempt:
+        if job.finished or job.open_attempt or job.held:
             return api.Explanation(job.id, job.state, job.reason)
         nearest = self._verdicts(job)[:_EXPLAINED_GPUS]
         ahead = self._state.table.waiting.ahead_of(job)
@@ -154,12 +199,22 @@ class Queries:
 
     def _shown(self, job: Job) -> Job:
         job = self._state.table.current(job)
-        if job.array and not job.finished:
-            stalled = not job.array.running and (job.waiting_for or arrays.wants_a_gpu(job.array))
-            job = replace(job, reason=job.array.tally + (f"; {self._why_waiting(job)}" if stalled else ""))
-        elif not (job.finished or job.open_attempt):
-            job = replace(job, reason=self._why_waiting(job))
-        return without_secrets(job)
+        return without_secrets(job if job.finished else replace(job, reason=self._reason(job)))
+
+    def _reason(self, job: Job) -> str:
+        """The reason for an unfinished job's state."""
+        held = job.held and holds.text(job, job.held)
+        if array := job.array:
+            stalled = not array.running and (job.waiting_for or arrays.wants_a_gpu(job, array))
+            singly = array.held_tasks and not held and f"{plural(len(array.held_tasks), 'task')} held"
+            return "; ".join(
+                it for it in (array.tally, singly, stalled and self._why_waiting(job), held) if it
+            )
+        if job.open_attempt:
+            return (
+                f"{job.reason}; if it stops, it is {held}" if held and not job.cancel_reason else job.reason
+            )
+        return held or self._why_waiting(job)
 
     def _verdicts(self, job: Job) -> list[GpuStanding]:
         needs, now = Needs.of(job), self._now.clock
@@ -210,6 +265,8 @@ class Queries:
 ROUTES = [
     api.GetJob.route(Queries.job, commit=True),
     api.ListJobs.route(Queries.jobs, commit=True),
+    api.FindJobs.route(Queries.find_jobs, commit=True),
+    api.ChangeJobs.route(Queries.change, commit=True),
     api.CancelJobs.route(Queries.cancel, commit=True),
     api.DiscardFiles.route(Queries.discard, commit=True),
     api.ExplainJob.route(Queries.explain, commit=True),

@@ -72,7 +72,7 @@ class Routes:
     async def _queries(self, envelope: Envelope, request: Request[Any]) -> Queries:
         """A job exists once the broker has acknowledged it, so first wait for any that the request may concern."""
         unknown_job = hasattr(request, "job_id") and not self._state.table.find(request.job_id)
-        if unknown_job or isinstance(request, api.ListJobs | api.CancelJobs):
+        if unknown_job or isinstance(request, api.ListJobs | api.FindJobs | api.CancelJobs | api.ChangeJobs):
             acknowledged = await self._streams.last_sequence(SUBMISSIONS)
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 while self._state.last_submission < acknowledged:

@@ -61,11 +61,12 @@ def retry(job: Job, old: Job, tasks: Iterable[Job], asked: Retry) -> Job:
             )
         if len(indices) > MAX_SUBMISSION_BYTES:
             return reject(job, "too many scattered tasks failed to be listed; leave out --failed")
-        array = arrays.fresh(indices, array.limit, array.max_fails, array.has_lines)
+        array = arrays.fresh(indices, array.limit, array.max_fails, array.has_lines, array.grid)
     fields = spec_values(old, JobSpec) | {"key": None, "after": ()}
     if asked.ttl_seconds is not None:
         fields["ttl_seconds"] = asked.ttl_seconds or None
     fields["memory_bytes"] = asked.memory_bytes or old.memory_bytes
+    fields["grid_values"] = old.grid_values
     files = snapshots.inherited(old, asked.fresh)
     return replace(job, array=array, lines=old.lines, layout=old.layout, files=files, **fields)
 

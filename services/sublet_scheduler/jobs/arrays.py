@@ -4,49 +4,57 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from sublet.contracts.base import encode
-from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, Array, Job, JobState, Submission
-from sublet.jobspec import arrays
-from sublet.units import format_size
-from sublet_scheduler.jobs import snapshots
+from sublet.contracts.jobs import Array, Held, Job, JobState, Submission
+from sublet.jobspec import arrays, grids, placeholders
+from sublet_scheduler.jobs import snapshots, task_texts
 
-# The most tasks that may be cancelled before their turn, since the array's record lists each of them.
+# The most tasks that may be cancelled or held before their turn, since the array's record lists each of them.
 MOST_EARLY = 1000
 
 
 def admit(asked: Submission) -> tuple[Array | None, bytes | None]:
     """A submission's array and its packed lines. Raises `ValueError`."""
     packed = asked.packed_lines if asked.each_line is None else arrays.pack(asked.each_line)
-    if packed is None and asked.array is None:
-        if asked.max_fails is not None:
-            raise ValueError("max_fails is for an array; give array or each_line too")
+    if asked.grid is not None:
+        if packed is not None:
+            raise ValueError("an array has a grid or lines, not both; give the lines as values of the grid")
+        grids.check(asked.grid)
+        text, limit = arrays.parse(asked.array, grids.size(asked.grid), "grid's tasks")
+    elif packed is not None or asked.array is not None:
+        text, limit = arrays.parse(asked.array, None if packed is None else len(arrays.lines(packed)))
+    elif asked.max_fails is not None:
+        raise ValueError("max_fails is for an array; give array, each_line or grid too")
+    else:
         return None, None
-    text, limit = arrays.parse(asked.array, None if packed is None else len(arrays.lines(packed)))
-    if packed and (copies := asked.command.count(arrays.PLACEHOLDER)) > 1:
-        longest = max(map(len, map(encode, arrays.lines(packed))))
-        if copies * longest > MAX_SUBMISSION_BYTES:
-            raise ValueError(
-                f"{copies} copies of the longest line are over {format_size(MAX_SUBMISSION_BYTES)}; "
-                "use fewer {}, or read SUBLET_TASK_LINE"
-            )
-    return fresh(text, limit, asked.max_fails, bool(packed)), packed
+    task_texts.check(asked, arrays.lines(packed) if packed else None, arrays.indices(text).bounds[1])
+    return fresh(text, limit, asked.max_fails, bool(packed), asked.grid or {}), packed
 
 
-def fresh(indices: str, limit: int | None, max_fails: int | None, has_lines: bool) -> Array:
+def fresh(
+    indices: str, limit: int | None, max_fails: int | None, has_lines: bool, grid: dict[str, tuple[str, ...]]
+) -> Array:
     size = len(arrays.indices(indices))
     return Array(
-        indices=indices, size=size, queued=size, limit=limit, max_fails=max_fails, has_lines=has_lines
+        indices=indices,
+        size=size,
+        queued=size,
+        limit=limit,
+        max_fails=max_fails,
+        has_lines=has_lines,
+        grid=grid,
     )
 
 
-def wants_a_gpu(array: Array) -> bool:
-    return bool(array.unrecorded) and not array.stopped and array.active < (array.limit or array.size)
+def wants_a_gpu(job: Job, array: Array) -> bool:
+    ready = len(array.released_tasks) if job.held else array.unrecorded - len(array.held_tasks)
+    return ready > 0 and not array.stopped and array.active < (array.limit or array.size)
 
 
 def task(job: Job, index: int) -> Job:
     """The record of an array's task, as it is before the task is first placed."""
     line = arrays.lines(job.lines)[index - 1] if job.lines else None
-    word = str(index) if line is None else line
+    values = grids.values_of(job.array.grid, index) if job.array else {}
+    texts = task_texts.of(job).filled(str(index) if line is None else line, values)
     env = {"SUBLET_ARRAY_ID": job.id, "SUBLET_TASK_ID": str(index)}
     if line is not None:
         env["SUBLET_TASK_LINE"] = line
@@ -57,9 +65,10 @@ def task(job: Job, index: int) -> Job:
         state="cancelled" if stopped else "queued",
         reason=stopped or "",
         exit_code=None,
-        command=tuple(word if it == arrays.PLACEHOLDER else it for it in job.command),
-        env=job.env | env,
-        keep=tuple(it.replace(arrays.PLACEHOLDER, word) for it in job.keep),
+        command=tuple(texts.command),
+        env={**texts.env, **env},
+        keep=tuple(texts.keep),
+        grid_values=values,
         files=None,
         array=None,
         lines=None,
@@ -67,14 +76,29 @@ def task(job: Job, index: int) -> Job:
         repeats=(),
         after=(),
         cancel_reason=None,
+        held=_hold_on(job, job.array, index) if job.array else None,
     )
+
+
+def _hold_on(job: Job, array: Array, index: int) -> Held | None:
+    """The hold on a task that has no record. An admin's comes before the user's own."""
+    of_array = None if index in array.released_tasks else job.held
+    of_task = array.tasks_held if index in array.held_tasks else None
+    return of_array if of_array and of_array.by != job.user else of_task or of_array
 
 
 def folder_in_common(job: Job) -> str | None:
     """Why an array cannot run where its kept folders are the user's own, if several tasks would keep one at once."""
-    common = next((it for it in job.keep if arrays.PLACEHOLDER not in it), None)
-    if common and job.array and min(job.array.limit or job.array.size, job.array.size) > 1:
-        return f"its tasks would all keep {common} at once; give each a folder of its own, like --keep {common}/{{}}"
+    if job.array is None or min(job.array.limit or job.array.size, job.array.size) == 1:
+        return None
+    varied = [name for name, values in job.array.grid.items() if len(values) > 1]
+    for path in job.keep:
+        named = placeholders.names_in([path])
+        missing = [f"{{{it}}}" for it in varied if it not in named]
+        if placeholders.PLAIN not in path and (missing or not varied):
+            which = "several of its tasks would" if named else "its tasks would all"
+            own = "-".join(missing) or placeholders.PLAIN
+            return f"{which} keep {path} at once; give each a folder of its own, like --keep {path}/{own}"
     return None
 
 
@@ -86,13 +110,21 @@ def with_problem_of(job: Job, task: Job) -> Job:
     return snapshots.changed(job, unsaved=task.unsaved and prefix + task.unsaved)
 
 
+def has_index(array: Array, index: int) -> bool:
+    return arrays.indices(array.indices).position(index) is not None
+
+
 def is_unrecorded(array: Array, index: int) -> bool:
     position = arrays.indices(array.indices).position(index)
-    return position is not None and position >= array.reached and index not in array.early
+    if position is None:
+        return False
+    return index not in array.early if position >= array.reached else index in array.passed_over
 
 
 def next_index(array: Array) -> int:
-    return arrays.indices(array.indices)[array.reached]
+    held = set(array.held_tasks)
+    first = next((it for it in array.released_tasks or array.passed_over if it not in held), None)
+    return arrays.indices(array.indices)[array.reached] if first is None else first
 
 
 def counted(job: Job, array: Array, before: Job | None, after: Job, at: float) -> Job:
@@ -111,28 +143,58 @@ def counted(job: Job, array: Array, before: Job | None, after: Job, at: float) -
     return _finished_if_done(job, array, at)
 
 
-def stop(job: Job, array: Array, reason: str, at: float) -> Job:
-    """Start no more of an array's tasks. Those that have a record are left for the caller to cancel."""
-    if not array.stopped:
-        rest = array.unrecorded
+def stop(job: Job, array: Array, reason: str, at: float, let_finish: bool = False) -> Job:
+    """Start no more of an array's tasks. Unless `let_finish`, the caller is to cancel those that have a record."""
+    if not cancels_tasks(array):
+        rest = 0 if array.stopped else array.unrecorded
         array = replace(array, stopped=reason, queued=array.queued - rest, cancelled=array.cancelled + rest)
+        array = replace(
+            array, lets_tasks_finish=let_finish, held_tasks=(), tasks_held=None, released_tasks=()
+        )
     return _finished_if_done(replace(job, array=array), array, at)
+
+
+def cancels_tasks(array: Array | None) -> str | None:
+    """Why an array's unfinished tasks are to be cancelled."""
+    return array.stopped if array and not array.lets_tasks_finish else None
 
 
 def unsuccessful(array: Array, tasks: Iterable[Job]) -> str | None:
     """The indices to try again, or None if history has dropped some of them."""
     every = arrays.indices(array.indices)
-    found = {it.order[1] for it in tasks if it.state != "succeeded"}
-    found.update(every[position] for position in range(array.reached, array.size))
+    found = {every[position] for position in range(array.reached, array.size)}.difference(array.early)
+    found.update(array.passed_over, (it.order[1] for it in tasks if it.state != "succeeded"))
     return arrays.as_text(found) if len(found) == array.size - array.succeeded else None
 
 
-def _recorded(array: Array, index: int) -> Array:
-    every, early, reached = arrays.indices(array.indices), {index, *array.early}, array.reached
-    while reached < array.size and every[reached] in early:
-        early.remove(every[reached])
+def advanced(array: Array) -> Array:
+    """The array, with its turn moved past the tasks that have a record already or are held."""
+    every, early, held = arrays.indices(array.indices), set(array.early), set(array.held_tasks)
+    reached, passed_over = array.reached, [*array.passed_over]
+    while reached < array.size and ((index := every[reached]) in early or index in held):
+        if index in early:
+            early.remove(index)
+        else:
+            passed_over.append(index)
         reached += 1
-    return replace(array, reached=reached, early=tuple(sorted(early)), active=array.active + 1)
+    return replace(array, reached=reached, early=tuple(sorted(early)), passed_over=tuple(passed_over))
+
+
+def _recorded(array: Array, index: int) -> Array:
+    def without(indices: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(it for it in indices if it != index) if index in indices else indices
+
+    held_tasks = without(array.held_tasks)
+    array = replace(
+        array,
+        early=array.early if index in array.passed_over else (*array.early, index),
+        passed_over=without(array.passed_over),
+        held_tasks=held_tasks,
+        tasks_held=array.tasks_held if held_tasks else None,
+        released_tasks=without(array.released_tasks),
+        active=array.active + 1,
+    )
+    return advanced(array)
 
 
 def _counted_as(state: JobState) -> str:

@@ -8,7 +8,8 @@ from sublet.contracts.jobs import Job
 UNKNOWN_SECONDS = 3600.0
 _KINDS_KEPT = 10_000
 _WEIGHT_OF_LATEST = 0.25
-_NUMBERS = re.compile(r"[0-9.]+")
+# A placeholder stands for a number.
+_NUMBERS = re.compile(r"[0-9.]+|\{[\w.-]*\}")
 
 
 def rounded_up(seconds: float) -> float:
@@ -18,7 +19,7 @@ def rounded_up(seconds: float) -> float:
 
 def kind_of(job: Job) -> str:
     """A job's kind: its user, its rough time limit, and its name or else its command, with numbers left out."""
-    what = job.name or " ".join(job.command[:3])[:200].replace("{}", "")
+    what = job.name or " ".join(job.command[:3])[:200]
     return f"{job.user} {rounded_up(job.ttl_seconds or 0)} {_NUMBERS.sub('', what)}"
 
 

@@ -13,7 +13,8 @@ _BURST_SECONDS = 2
 
 def size(job: Job) -> int:
     """The bytes that the journal takes for the parts of a job that can be large."""
-    return len(encode([*spec_values(job, RunSpec).values()])) + len(job.lines or b"")
+    grid = job.array.grid if job.array else job.grid_values
+    return len(encode([*spec_values(job, RunSpec).values(), grid])) + len(job.lines or b"")
 
 
 class Quotas:

@@ -19,6 +19,7 @@ from sublet_scheduler.jobs.quotas import Quotas
 
 _REJECTED_KEPT = 1000
 _REPEATS_KEPT = 100
+_INDEX = r"0|[1-9][0-9]{0,8}"
 
 
 class Change(NamedTuple):
@@ -29,7 +30,13 @@ class Change(NamedTuple):
 def _is_waiting(job: Job) -> bool:
     if job.finished or job.open_attempt or job.waiting_for:
         return False
-    return arrays.wants_a_gpu(job.array) if job.array else True
+    return arrays.wants_a_gpu(job, job.array) if job.array else not job.held
+
+
+def _keeps_its_entry(before: Job | None, job: Job) -> bool:
+    """Whether a job was in the queue, and belongs there just as it did."""
+    same = before and (before.priority, before.ttl_seconds) == (job.priority, job.ttl_seconds)
+    return bool(before and same and _is_waiting(before) and _is_waiting(job))
 
 
 class JobTable:
@@ -90,8 +97,16 @@ class JobTable:
             return job
         array_id, _, index = job_id.partition("_")
         job = self.jobs.get(array_id)
-        if job and job.array and re.fullmatch(r"0|[1-9][0-9]{0,8}", index):
+        if job and job.array and re.fullmatch(_INDEX, index):
             return self.task(job, int(index)) if arrays.is_unrecorded(job.array, int(index)) else None
+        return None
+
+    def was_a_task(self, job_id: str) -> Job | None:
+        """The array that has this task. Unlike `find`, it also answers for a task that history has dropped."""
+        array_id, _, index = job_id.partition("_")
+        job = self.jobs.get(array_id)
+        if job and job.array and re.fullmatch(_INDEX, index):
+            return job if arrays.has_index(job.array, int(index)) else None
         return None
 
     def task(self, job: Job, index: int) -> Job:
@@ -110,7 +125,8 @@ class JobTable:
         self, user: str | None = None, states: Collection[JobState] = (), before: int | None = None
     ) -> Iterator[Job]:
         """A user's jobs, or everybody's if `user` is None. Tasks are left out."""
-        return (self.jobs[str(number)] for number in self._listed[user].descending(states, before))
+        numbers = self._listed.get(user, IdIndex()).descending(states, before)
+        return (self.jobs[str(number)] for number in numbers)
 
     def tasks_of(
         self, job: Job, states: Collection[JobState] = (), before: int | None = None
@@ -201,15 +217,15 @@ class JobTable:
             self._index_new(job)
         elif before.state != job.state:
             self._move(job, before, job)
-        joins = _is_waiting(job) and not (before and _is_waiting(before))
+        joins = _is_waiting(job) and not _keeps_its_entry(before, job)
         self._index_change(before, job, QueueEntry.of(job) if joins else None, now)
         if (parent := self.jobs.get(job.array_id or "")) and job.unsaved != (before and before.unsaved):
             self._store(arrays.with_problem_of(parent, job), now)
         parent = self.jobs.get(job.array_id or "")
         if parent and parent.array and (before is None or before.state != job.state):
             self._store(arrays.counted(parent, parent.array, before, job, now.wall), now)
-        reason = job.array.stopped if job.array else None
-        if reason and before and before.array and not before.array.stopped:
+        reason = arrays.cancels_tasks(job.array)
+        if reason and before and not arrays.cancels_tasks(before.array):
             for task in reversed([*self.tasks_of(job, ("queued", "running"))]):
                 self._later(task.id, lambda it: _cancelled(it, reason, now.wall), now)
         if job.finished:
@@ -264,7 +280,7 @@ class JobTable:
             for old in before.repeats if before else ():
                 del self._repeats[old]
             self._repeats.update(dict.fromkeys(job.repeats, job.id))
-        if before and _is_waiting(before) and not _is_waiting(job):
+        if before and _is_waiting(before) and not _keeps_its_entry(before, job):
             self.waiting.remove(job.id)
         if entry:
             backoff = lifecycle.backoff_seconds(job)
@@ -298,7 +314,7 @@ def _identity(job: Job) -> object:
     """What a repeat must share with the first job of its key. It may come from another shell, or with other caps."""
     env = {name: value for name, value in job.env.items() if name not in CARRIED_VARIABLES}
     run = spec_values(job, RunSpec) | {"env": env, "pin": None, "cpus": None, "memory_bytes": None}
-    return run, job.layout, job.lines, job.array and job.array.indices
+    return run, job.layout, job.lines, job.array and (job.array.indices, [*job.array.grid.items()])
 
 
 def _cancelled(job: Job, reason: str, at: float) -> Job:
