@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from sublet.contracts.leases import Grant, LeaseEnded, LeaseReturned, LeaseStarted
 from sublet.host.event_loop import in_thread, now
 from sublet.telemetry.tracing import Tracer
-from sublet_executor.core import lease
+from sublet_executor.core import lease, stderr_tail
 from sublet_executor.core.lease import Cause, Effect
 from sublet_executor.core.node import NodeState
 from sublet_executor.guests import ranks
@@ -25,6 +25,7 @@ from sublet_executor.guests.keeper_handle import KeeperHandle
 from sublet_executor.guests.keeper_pool import KeeperPool
 from sublet_executor.guests.launch_plan import Folders, LaunchPlanner
 from sublet_executor.guests.output import Output
+from sublet_executor.guests.usage_meter import UsageMeter
 from sublet_executor.peers.owners import Owners, check_spare_descriptors
 from sublet_executor.peers.scheduler import SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
@@ -80,6 +81,7 @@ class LeaseRunner:
         on_done: Callable[[], object],
     ) -> None:
         self.keeper: KeeperHandle | None = None
+        self.meter: UsageMeter | None = None
         self._id, self._grant, self._kind = begun.id, begun.grant, begun.kind
         self._trace = trace
         self._parts = parts
@@ -125,6 +127,8 @@ class LeaseRunner:
                 )
                 if self._workspace:
                     self._workspace.guest_runs(self.keeper.pid)
+                if self._kind == "job":
+                    self.meter = UsageMeter(parts.node, running, self.keeper, self._caps)
             case lease.Terminate() if self.keeper:
                 self.keeper.terminate()
             case LeaseReturned() if self.keeper:
@@ -170,6 +174,8 @@ class LeaseRunner:
             if self.folders.temporary and self.keeper:  # as every sandbox has
                 with suppress(OSError):
                     self._mounts = os.open(f"/proc/{self.keeper.guest_pid}/ns/mnt", os.O_RDONLY)
+        elif isinstance(event, lease.Gone) and self.meter:
+            self.meter.guest_gone()
         elif isinstance(event, lease.Stop) and event.cause.reason == "refused":
             self._parts.scheduler.start_failed(event.cause.detail)
         self._apply(self._parts.node.step(self._id, event, now()))
@@ -240,6 +246,15 @@ class LeaseRunner:
             if self._returned:
                 self._on_done()
 
+    def add_usage(self, outcome: LeaseEnded, done: OnFinished) -> None:
+        if self.meter:
+            self.meter.guest_gone()  # a guest that is stuck in the kernel has an outcome too
+        done(
+            replace(outcome, usage=self.meter.usage(outcome))
+            if self.meter and outcome.started_at
+            else outcome
+        )
+
     def save_workspace(self, outcome: LeaseEnded, done: OnFinished) -> None:
         if self._workspace:
             meanwhile = self._workspace.close(outcome, self._ended_cleanly, done)
@@ -250,7 +265,8 @@ class LeaseRunner:
 
     def store_output(self, outcome: LeaseEnded, done: OnFinished) -> None:
         self._output.finish(lambda: self._soon(lambda: done(counted)))
-        counted = replace(outcome, output_chunks=self._output.chunk_count)
+        lines = stderr_tail.of(outcome, self._output.last_errors)
+        counted = replace(outcome, output_chunks=self._output.chunk_count, stderr_tail=lines)
         self._keep(counted)
 
     def _keep(self, outcome: LeaseEnded) -> None:
@@ -269,4 +285,4 @@ PREPARATION: dict[str, Callable[[LeaseRunner, OnReady], None]] = {
 # The next attempt must find the last save, and whoever sees the outcome must be able to read the whole log.
 # Output comes last, since the steps before it may add notes to it.
 FinishingStep = Callable[[LeaseRunner, LeaseEnded, OnFinished], None]
-FINISHING: list[FinishingStep] = [LeaseRunner.save_workspace, LeaseRunner.store_output]
+FINISHING: list[FinishingStep] = [LeaseRunner.add_usage, LeaseRunner.save_workspace, LeaseRunner.store_output]

@@ -137,6 +137,9 @@ class Executor:
                 self._guard.tick()
             self.owners.tick()
             self._hold_claims.tick()
+            for runner in self._effects.runners.values():
+                if runner.meter:
+                    runner.meter.tick()
             self._lock_gpus()
 
     async def keep_files(self) -> None:
@@ -197,6 +200,7 @@ class Executor:
             if self.scratch
             else (),
             unsaved=self.scratch.problems if self.scratch else {},
+            usage={it: runner.meter.usage() for it, runner in self._effects.runners.items() if runner.meter},
             cpus_per_gpu=each.cpus or None,
             memory_per_gpu_bytes=each.memory_bytes or None,
         )

@@ -31,6 +31,8 @@ from sublet_scheduler.api.storage_requests import StorageRequests
 from sublet_scheduler.jobs import snapshots
 from sublet_scheduler.journal import JOURNAL_HAS_GAPS, Journal, Replayed
 from sublet_scheduler.nodes.view import QUIET_SECONDS
+from sublet_scheduler.notify.allowed import Allowed
+from sublet_scheduler.notify.notifier import Notifier, Sends
 from sublet_scheduler.placement import fair_share
 from sublet_scheduler.state import Decisions, SchedulerRules, State
 
@@ -53,7 +55,7 @@ class Term:
     """One unbroken time as the leader."""
 
     def __init__(
-        self, context: Context, bus: Bus, journal: Journal, state: State, commits: CommitBarrier
+        self, context: Context, bus: Bus, journal: Journal, state: State, commits: CommitBarrier, sends: Sends
     ) -> None:
         self._bus = bus
         self._streams = Streams(bus)
@@ -68,6 +70,7 @@ class Term:
         self._subscriptions: list[Callable[[], Awaitable[None]]] = []
         self._subscribed_at = 0.0
         self._job_events = JobEvents()
+        self._notifier = Notifier(context.config, state, commits.committed, sends)
         self._stopping = context.stopping
 
     async def run(self) -> None:
@@ -85,6 +88,7 @@ class Term:
             self._storage_requests.serve(self._bus),
             self._maintain_nodes(),
             self._follow_penalties(),
+            self._notifier.serve(),
         )
 
     async def _follow_penalties(self) -> None:
@@ -185,6 +189,7 @@ class Term:
                 self._telemetry.note_breaker(self._state.overruled)
             with self._commits.committing():
                 decisions = await self._commit(moment)
+            self._notifier.note(decisions.changes)
             for change in decisions.changes:
                 self._telemetry.note(change, moment.wall)
                 if change.after.finished and change.before and change.before.checkpoint:
@@ -239,6 +244,7 @@ def _rules(config: Config, personal: bool) -> SchedulerRules:
         policy=settings.policy,
         keep_files_seconds=config.storage.keep,
         own_folders=personal and not config.guests.sandbox,
+        notify_refusal=Allowed(config.notify, config.mail).why_refuse,
     )
 
 
@@ -250,6 +256,7 @@ class Scheduler:
         self._failed_starts = 0
         # All that it knew when its last term ended, in case the broker comes back with less.
         self._remembered: Replayed | None = None
+        self._sends: Sends = {}
 
     async def session(self, bus: Bus) -> None:
         streams = Streams(bus)
@@ -306,7 +313,7 @@ class Scheduler:
                 self._say_ready()
                 log.info("leading", extra={"epoch": state.epoch, "jobs": len(state.jobs)})
                 telemetry.LEADER.set(1)
-                await Term(self._context, bus, journal, state, commits).run()
+                await Term(self._context, bus, journal, state, commits, self._sends).run()
             finally:
                 self._remembered = journal.contents(state.jobs, state.node_records, state.last_submission)
                 telemetry.stepped_down()

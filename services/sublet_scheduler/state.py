@@ -45,6 +45,8 @@ class SchedulerRules(NamedTuple):
     keep_files_seconds: float = 7 * 86400
     # Under `sublet up`, jobs write to the user's own folders.
     own_folders: bool = False
+    # Why a job may not notify whom it asks to.
+    notify_refusal: Callable[[Job], str | None] = lambda _: None
 
 
 class Decisions(NamedTuple):
@@ -135,6 +137,8 @@ class State:
         self.table.submit(blank, body, self._why_refuse, now)
 
     def _why_refuse(self, job: Job) -> str | None:
+        if refusal := self._rules.notify_refusal(job):
+            return refusal
         return (arrays.folder_in_common(job) if self._rules.own_folders else None) or self.impossibility(job)
 
     @_changes_state
@@ -205,7 +209,7 @@ class State:
 
     @_changes_state
     def put(self, job: Job, now: Now) -> None:
-        """Store a change to a job's files, its hold, its priority or its time limit."""
+        """Store a change to a job's files, notices, hold, priority or time limit."""
         self.table.put(job, now)
 
     @_changes_state

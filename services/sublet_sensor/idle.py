@@ -14,7 +14,7 @@ from sublet.contracts.leases import Drain
 from sublet.contracts.sensor_link import STALE_READING_SECONDS, Guest, Holds, Offered, Reading, stall_excuses
 from sublet.units import format_duration
 from sublet_sensor.attribution import Attribution, Finding
-from sublet_sensor.drivers.interface import Identity, Sample
+from sublet_sensor.drivers.interface import Identity, Process, Sample
 
 if TYPE_CHECKING:
     from sublet.config.schema import Harvest
@@ -228,7 +228,7 @@ class IdleClock:
         """What to tell the executor. A GPU that never answers is reported too, so that nothing waits for it."""
         if not self._has_reading and now - self._read_at < _FIRST_READING_SECONDS:
             return None
-        _, owners = self._attribution.split((self._sample and self._sample.processes) or (), now)
+        guests, owners = self._attribution.split((self._sample and self._sample.processes) or (), now)
         return Reading(
             gpu=self.gpu(now),
             gpu_count=gpu_count,
@@ -241,6 +241,7 @@ class IdleClock:
             checked=checked,
             stalled_at=self.stalled_at,
             excluded=self.excluded is not None,
+            guests_memory_bytes=_memory_of(guests) if guests else 0,
         )
 
     def load(self, now: float) -> GpuLoad:
@@ -248,12 +249,11 @@ class IdleClock:
         if sample is None or self._finding.unknown or self.silent(now):
             return GpuLoad(uuid=uuid)
         guests, owners = self._attribution.split(sample.processes or (), now)
-        sizes = [p.memory_bytes for p in guests]
         return GpuLoad(
             uuid=uuid,
             utilization_pct=sample.utilization_pct,
             owners=tuple(OwnerProcess(p.pid, p.memory_bytes) for p in owners),
-            guests_memory_bytes=None if None in sizes else sum(filter(None, sizes)),
+            guests_memory_bytes=_memory_of(guests),
         )
 
     def _note_use(self, sample: Sample, now: float) -> None:
@@ -326,6 +326,11 @@ class IdleClock:
         if self.unusable:
             return "unknown", self.unusable
         return None
+
+
+def _memory_of(processes: list[Process]) -> int | None:
+    sizes = [it.memory_bytes for it in processes]
+    return None if None in sizes else sum(filter(None, sizes))
 
 
 def _free_state(guest: Guest | None, wait: float) -> tuple[GpuState, str]:

@@ -36,7 +36,7 @@ def test_an_owner_who_announces_nothing_evicts_that_gpus_guest_and_no_other(shar
     assert (ended.status, ended.reason, ended.owner_signal) == ("preempted", "owner_resumed", "process")
     cluster.until_gpu(ended.gpus[0], "busy", f"PID {owner.pid}")
     assert (alive(gone), alive(stays), alive(owner.pid)) == (False, True, True)
-    assert cluster.client.job(spared.id).attempts == spared.attempts
+    assert cluster.client.job(spared.id).open_parts == spared.open_parts
     owner.kill()
     cluster.until_job(evicted.id, lambda job: job.state == "running")
 

@@ -181,13 +181,13 @@ def test_a_frozen_leader_is_replaced_and_cannot_act_when_it_thaws(fleet):
     made = fleet().up()
     made.start_scheduler("s2")
     job_id = made.client().submit(["sleep", "99"], cwd="/")
-    attempts = until(lambda: (job := made.client().job(job_id)).state == "running" and job.attempts)
+    leases = until(lambda: (job := made.client().job(job_id)).state == "running" and job.open_parts)
     made.signal("s1", signal.SIGSTOP)
     waiting = made.client().submit(["true"], cwd="/")
     assert (until(lambda: made.client().wait(waiting)).state, made.leader()) == ("succeeded", "s2")
     made.signal("s1", signal.SIGCONT)
     until(lambda: "wrong last sequence" in (made.folder / "s1.log").read_text())
-    assert (made.client().job(job_id).attempts, len(made.client().job(waiting).attempts)) == (attempts, 1)
+    assert (made.client().job(job_id).open_parts, len(made.client().job(waiting).attempts)) == (leases, 1)
     made.stop("s2")
     assert made.leader() == "s1"
 

@@ -50,6 +50,7 @@ EXAMPLES = {
     "after": Example("--after 1", "after", ["1"], ("1",)),
     "priority": Example("--priority -4", "priority", -4, -4),
     "key": Example("--key k", "key", "k", "k"),
+    "notify": Example("--notify mail", "notify", ["mail"], ("mail",)),
 }
 COMMAND = ("train", "--fast")
 OPTIONS = {it.option: it.given for it in EXAMPLES.values()}
@@ -131,7 +132,7 @@ def test_a_retry_and_a_task_of_an_array_keep_every_field(tmp_path):
         scheduler, encode(structs.replace(from_python(tmp_path), array="7", key=None))
     )
     env = STORED["env"] | {"SUBLET_ARRAY_ID": "4", "SUBLET_TASK_ID": "7"}
-    assert spec_values(task, JobSpec) == kept | {"env": env}
+    assert spec_values(task, JobSpec) == kept | {"env": env, "notify": ()}
 
 
 def with_executor(options):

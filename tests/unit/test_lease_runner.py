@@ -19,6 +19,7 @@ from sublet_executor.core.lease import Cause
 from sublet_executor.core.node import NodeState
 from sublet_executor.guests.launch_plan import Folders
 from sublet_executor.guests.output import Output
+from sublet_executor.guests.resource_limits import LeaseLimits
 from sublet_executor.peers.scheduler import Handlers, SchedulerLink
 from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
 from tests.support.samples import DEV, grant, lease_rules, reading
@@ -34,6 +35,7 @@ async def settle():
 
 class FakeKeeper:
     cgroup = pid = None
+    peak_bytes = 0
 
     def __init__(self, rig):
         self.rig, self.occupied, self.id = rig, False, rig.latest
@@ -113,7 +115,8 @@ class Rig:
         self.keepers = SimpleNamespace(
             take=self.take, give_back=lambda it: self.log.append(("give back", it.id))
         )
-        self.planner = SimpleNamespace(enforcement=lambda *_: None, plan=lambda *given: given, view=print)
+        caps = SimpleNamespace(limits=LeaseLimits(0, 0, 0))
+        self.planner = SimpleNamespace(enforcement=lambda *_: caps, plan=lambda *given: given, view=print)
         self.scratch = SimpleNamespace(saving_last_files=0)
         self.owners = SimpleNamespace(
             look_for_claims=lambda: self.look_for_claims(), answer=lambda: self.log.append("answer owners")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, Struct, field
 from msgspec.structs import fields, replace
 
+from sublet.contracts.destinations import MAIL_ADDRESS, MAIL_DOMAIN, webhook
 from sublet.contracts.health import MAX_RUNS
 from sublet.contracts.job_spec import Pin
 from sublet.contracts.placement import PolicyName
@@ -18,7 +19,6 @@ from sublet.host.tcp_listener import OFF, split_address
 from sublet.units import parse_duration, parse_size
 
 _MAX_TOKEN_BYTES = 8192
-MAIL_ADDRESS = r"[A-Za-z0-9_][A-Za-z0-9_.+'-]{0,127}@[A-Za-z0-9][A-Za-z0-9.-]{0,252}"
 
 
 class Parse(Struct, frozen=True):
@@ -73,6 +73,12 @@ def _cgroup(text: str) -> str:
             f"{text!r} includes the mount point; write it as /proc/PID/cgroup does, like /user.slice"
         )
     return text.rstrip("/")
+
+
+def _webhook(text: str) -> str:
+    if not webhook(text) or "*" in text:
+        raise ValueError("write it like https://hooks.example.org/services, with no password, * or .. in it")
+    return text
 
 
 def _short_host_name() -> str:
@@ -261,6 +267,13 @@ class Mail(Section, frozen=True):
     webhook_token_file: str | None = None
 
 
+class Notify(Section, frozen=True):
+    """Where jobs may send word that they have ended, besides their users' own addresses."""
+
+    addresses: tuple[Annotated[str, _like(rf"{MAIL_ADDRESS}|\*@{MAIL_DOMAIN}", "*@example.org")], ...] = ()
+    webhooks: tuple[Annotated[str, Check(_webhook)], ...] = ()
+
+
 class Nats(Section, frozen=True):
     url: str | None = None
     credentials: str | None = None
@@ -323,6 +336,7 @@ class Config(Section, frozen=True):
     fair_share: FairShare = field(default_factory=FairShare)
     policy: Policies = Policies()
     mail: Mail = field(default_factory=Mail)
+    notify: Notify = Notify()
     nats: Nats = Nats()
     ports: Ports = Ports()
 

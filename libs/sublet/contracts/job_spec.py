@@ -86,6 +86,8 @@ class JobSpec(RunSpec, frozen=True, kw_only=True):
     priority: Annotated[int, Meta(ge=-(10**9), le=10**9)] = 0
     # A user who submits with the same key again gets the first job, and no new one.
     key: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+    # Whom to tell when it ends: "mail", an address, or a webhook's URL.
+    notify: Annotated[tuple[Annotated[str, Meta(max_length=1000)], ...], Meta(max_length=4)] = ()
 
 
 def spec_values(source: RunSpec, spec: type[RunSpec]) -> dict[str, Any]:

@@ -6,8 +6,10 @@ from msgspec import Meta, Struct
 
 from sublet.contracts.base import Versioned
 from sublet.contracts.checkpoints import Checkpoint
+from sublet.contracts.job_notices import JobNotice
 from sublet.contracts.job_spec import JobSpec, Label
 from sublet.contracts.layouts import Layout
+from sublet.contracts.lease_usage import Usage
 from sublet.contracts.leases import EndReason, LeaseEnded, LeaseStatus, OwnerSignal
 from sublet.contracts.open_enum import Open
 from sublet.contracts.snapshots import JobFiles, Snapshot
@@ -149,6 +151,10 @@ class Attempt(_Located, frozen=True, kw_only=True):
     parts: tuple[Part, ...] = ()
     gpu_ranks: int = 0
     gpus_per_rank: int = 0
+    # What it used, or has used so far. Null if one of its nodes has not said.
+    usage: Usage | None = None
+    # The last lines that it wrote to standard error. Only a job's latest failure has them.
+    stderr_tail: str | None = None
 
     @property
     def leases(self) -> tuple[Part, ...]:
@@ -171,7 +177,7 @@ class Attempt(_Located, frozen=True, kw_only=True):
 
 
 class Job(JobSpec, frozen=True, kw_only=True):
-    """A job, as stored in the journal. Users get it with the values in `env` hidden."""
+    """A job, as stored in the journal. Users get it with the values in `env`, and the paths of webhooks, hidden."""
 
     v: int = 1
     id: str
@@ -202,6 +208,17 @@ class Job(JobSpec, frozen=True, kw_only=True):
     files: JobFiles | None = None
     # Saved by a node that runs version 0.1. The job's first snapshot replaces it.
     checkpoint: Checkpoint | None = None
+    # One for each of `notify`, once any has been tried.
+    notices: tuple[JobNotice, ...] = ()
+
+    @property
+    def owed_notices(self) -> list[int]:
+        """The indices in `notify` of the messages that are due."""
+        if not (self.notify and self.finished) or self.state == "rejected":
+            return []
+        return [
+            it for it in range(len(self.notify)) if not self.notices or self.notices[it].state == "pending"
+        ]
 
     @property
     def snapshot(self) -> Snapshot | None:

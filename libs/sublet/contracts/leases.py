@@ -8,6 +8,7 @@ from sublet.contracts.base import Id, Message, Text, UnixTime
 from sublet.contracts.checkpoints import Checkpoint
 from sublet.contracts.job_spec import RunSpec
 from sublet.contracts.layouts import Ranks, Rendezvous
+from sublet.contracts.lease_usage import StderrTail, Usage
 from sublet.contracts.open_enum import Open
 from sublet.contracts.snapshots import Period, Resume
 from sublet.contracts.stored import NewerRecord, decode_stored
@@ -194,6 +195,8 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
     saving: Annotated[tuple[Id, ...], Meta(max_length=1000)] = ()
     # Why a lease's files are not being saved, by its id.
     unsaved: Annotated[dict[Id, Text], Meta(max_length=1000)] = {}
+    # What each guest has used so far, by its lease's id.
+    usage: Annotated[dict[Id, Usage], Meta(max_length=1000)] = {}
 
     @property
     def limits(self) -> NodeLimits:
@@ -229,6 +232,9 @@ class LeaseEnded(Message, frozen=True, kw_only=True):
     unsaved: Text | None = None
     # When it could write to kept folders of the user's own.
     wrote: Period | None = None
+    usage: Usage | None = None
+    # For a failure, the last lines that it wrote to standard error.
+    stderr_tail: StderrTail | None = None
 
 
 class LeaseReturned(Message, frozen=True):

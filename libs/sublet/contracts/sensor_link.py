@@ -42,6 +42,8 @@ class Reading(Message, frozen=True, kw_only=True):
     stalled_at: float | None = None
     # `node.gpus` leaves this GPU out.
     excluded: bool = False
+    # What the processes of `guests` hold, if the driver says.
+    guests_memory_bytes: int | None = None
 
 
 class StartPulse(Message, frozen=True, kw_only=True):

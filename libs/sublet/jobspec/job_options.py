@@ -62,6 +62,7 @@ class JobOptions(WorkerOptions, total=False):
     after: Iterable[str | int]
     priority: int
     key: str | None
+    notify: str | Sequence[str]
     keep: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
@@ -119,6 +120,8 @@ def build(command: Command, options: JobOptions) -> Submission:
         fields["env"] = carried | dict(options.get("env") or {})
         after = [after] if isinstance(after, str | int) else listed(after, "after", JobRejected)
         fields["after"] = [str(job_id) for job_id in after]
+        notify = fields.get("notify") or ()
+        fields["notify"] = [notify] if isinstance(notify, str) else notify
         msgspec.json.encode(fields)
         return msgspec.convert(fields, Submission)
     except UnicodeEncodeError:

@@ -62,6 +62,8 @@ class JobFlags:
     "Among your own jobs, the higher goes first. Default: 0."
     key: str | None = None
     "Submitting again with the same key gives the first job, and no new one."
+    notify: Annotated[list[str] | None, Parameter(metavar="mail|ADDRESS|URL")] = None
+    "When the job or array ends, send mail to you or to an address, or call a webhook. May be repeated."
     ranks: _Count = None
     "Run the command this many times, on as many nodes as it takes."
     cores_per_rank: _Count = None

@@ -13,7 +13,9 @@ from sublet.contracts.layouts import Layout, Plan
 from sublet.contracts.scheduler_api import Explanation
 from sublet.jobspec import arrays
 from sublet.units import format_duration, format_size, plural
+from sublet_cli.render.notices import notice_parts, notice_warning
 from sublet_cli.render.tables import comma_separated, date_and_time, state, table
+from sublet_cli.render.usage import usage_parts
 
 _COMMAND_COLUMNS = 32
 
@@ -63,7 +65,7 @@ def job_row(job: Job) -> list[object]:
         last.number if last else never_tried,
         _ran_for(last) if last else None,
         name,
-        reason_with_warning(job),
+        reason_with_warning(job) + notice_warning(job),
     ]
 
 
@@ -114,7 +116,7 @@ def job_details(job: Job) -> list[Table | str]:
     if job.attempts and (last := job.attempts[-1].parts):
         rows = ([it.node, comma_separated(it.gpus), it.cores, arrays.as_text(it.ranks)] for it in last)
         parts += ["", table(["NODE", "GPUS", "CORES", "RANKS"], rows)]
-    return parts
+    return parts + notice_parts(job) + usage_parts(job)
 
 
 def _layout(layout: Layout) -> str:

@@ -83,6 +83,14 @@ class NodeState:
     def is_busy(self) -> bool:
         return bool(self.leases or self.claims.by_id)
 
+    @property
+    def owner_waits(self) -> bool:
+        """Whether a hand-back is under way. Any thread may ask."""
+        return any(it.wanted and not it.stuck for it in list(self.leases.values()))
+
+    def readings_of(self, uuids: Iterable[str]) -> list[Reading]:
+        return [self._readings[uuid] for uuid in uuids if uuid in self._readings]
+
     def indices(self, uuids: Iterable[str]) -> tuple[int, ...]:
         return tuple(sorted(self._readings[uuid].gpu.index for uuid in uuids if uuid in self._readings))
 

@@ -55,6 +55,8 @@ class KeeperHandle:
     ) -> None:
         self.guest_pid: int | None = None
         self.idle_since = 0.0
+        # Once its guest has gone: the most resident memory that one process had, or 0 if that is unknown.
+        self.peak_bytes = 0
         self.cgroup = cgroup
         self._on_event: OnEvent | None = None
         self._on_contained: Callable[[], None] = lambda: None
@@ -117,7 +119,7 @@ class KeeperHandle:
         self._gate = LineSocket(ours, self._on_gate_line, self._on_gate_closed)
         self._on_contained, self._on_event, self._limits = on_contained, on_event, caps.limits
         self._executing, self._killed_at, self.guest_pid = False, None, None
-        self._in_grace, self._survivors = False, set()
+        self._in_grace, self._survivors, self.peak_bytes = False, set(), 0
         self._yields = self._to_pause = self._paused = False
 
     def execute(self, plan: protocol.LaunchPlan) -> None:
@@ -297,4 +299,5 @@ class KeeperHandle:
         elif word == protocol.STALLED:
             self._stop("preempted", "executor_stalled", "the node's executor stopped answering")
         else:
+            self.peak_bytes = int(code or 0)
             self.gone()

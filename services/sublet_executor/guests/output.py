@@ -13,6 +13,7 @@ from itertools import islice
 
 from sublet.contracts.jobs import LogChunk, OutputStream
 from sublet.units import format_size
+from sublet_executor.core import stderr_tail
 
 _READ_BYTES = 2**16
 _PAUSE_SECONDS = 0.005
@@ -26,6 +27,8 @@ _MAX_GATHER_SECONDS = 2.0
 class Output:
     def __init__(self, attempt: int, cap_bytes: int, on_data: Callable[[], None]) -> None:
         self.finished = False
+        # The end of standard error, whatever the cap has dropped.
+        self.last_errors = b""
         self._on_all_stored: Callable[[], None] = lambda: None
         self._attempt = attempt
         self._on_data = on_data
@@ -128,6 +131,8 @@ class Output:
         del self._pipes[pipe]
 
     def _add(self, stream: OutputStream, data: bytes) -> None:
+        if stream == "stderr":
+            self.last_errors = (self.last_errors + data)[-stderr_tail.KEPT_BYTES :]
         if self._room > 0:
             kept, data = data[: self._room], data[self._room :]
             self._room -= len(kept)

@@ -9,6 +9,7 @@ import _signal
 import contextlib
 import gc
 import os
+import resource  # noqa: F401  (or `os.wait4` would load it in the middle of a hand-back)
 import select
 import signal
 import socket
@@ -85,6 +86,7 @@ class Keeper:
         self._marker = marker
         self._main_pid: int | None = None
         self._caps = (0, 0)
+        self._peak_kib = 0
         self._grace: grace.Grace | None = None
         self._signals_due: list[signal.Signals] = []
         self._sweep_seconds: float | None = None
@@ -157,7 +159,7 @@ class Keeper:
         if self._filter_due:
             self._filter_allocations()
         self._marker.show()
-        self._sweep_seconds, self._signals_due = None, []
+        self._sweep_seconds, self._signals_due, self._peak_kib = None, [], 0
         self._main_pid = os.fork()
         if self._main_pid == 0:
             try:
@@ -190,7 +192,8 @@ class Keeper:
             self._unsent.append(protocol.STALLED)
             self._kill_all(after_seconds=0)
         try:
-            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+                self._peak_kib = max(self._peak_kib, reaped[2].ru_maxrss)
                 if reaped[0] == self._main_pid:
                     self._unsent.append(b"%s %d" % (protocol.EXITED, os.waitstatus_to_exitcode(reaped[1])))
                     # A wrapper may die of SIGTERM while the program under it is still saving its work.
@@ -199,7 +202,7 @@ class Keeper:
         except ChildProcessError:
             self._main_pid = self._grace = None
             self._marker.hide()
-            self._unsent.append(protocol.GONE)
+            self._unsent.append(b"%s %d" % (protocol.GONE, self._peak_kib * 1024))
         else:
             if self._sweep_seconds and time.monotonic() < self._sweep_at:
                 # The PID of a child that has not been reaped cannot have been reused.

@@ -19,6 +19,7 @@ PAUSE, CONTINUE = b"P", b"C"
 # What is left of the guest is killed and holds no GPU, so claims need not wait for it.
 HARMLESS = b"H"
 # The first words of the keeper's lines. EXITED is followed by the code, and OVER by the cap.
+# GONE is followed by the most resident bytes that any one process of the guest had.
 EXITED, STALLED, OVER, GONE = b"exited", b"stalled", b"over", b"gone"
 
 # A keeper's socket for sending the listener of its `allocation_filter`.

@@ -15,7 +15,8 @@ from sublet.contracts.base import DECODE_ERRORS
 from sublet.contracts.policies import Policy
 from sublet.errors import SubletError, Unreachable
 from sublet.host.event_loop import in_thread, now
-from sublet_policy import http_client, telemetry
+from sublet.notify import http_client
+from sublet_policy import telemetry
 from sublet_policy.engine.evaluator import Evaluator, Row
 
 log = logging.getLogger(__name__)

@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime
 from email.message import EmailMessage
-from email.utils import formatdate, parseaddr
 from html import escape
 
 from sublet.contracts.policies import Announcement, Event, Policy, Tier, Violation
+from sublet.notify.mail import new_message, printable
 from sublet.units import format_duration, format_size
 from sublet_policy.engine import describe
 
@@ -18,10 +18,6 @@ _REACH = {"login": "on every host that the policy covers", "guest": "for jobs th
 _HEADINGS = ("Program", "Processes", "Cores", "Memory")
 _CHART_ID = "chart@sublet"
 _HTML_START = '<!doctype html><html><body style="font-family:sans-serif">'
-
-
-def _printable(text: str) -> str:
-    return "".join(it if it.isprintable() else ascii(it)[1:-1] for it in text)
 
 
 def _local_time(moment: float) -> str:
@@ -43,7 +39,7 @@ def announce(violation: Violation, event: Event, policy: Policy | None) -> Annou
         png = chart.draw(violation.programs)
     advice = (policy and policy.advice) or _ADVICE[violation.kind]
     key = f"{violation.id}.{violation.start_s:.3f}.{event}"
-    return Announcement(key, event, _printable(text), advice, violation, png)
+    return Announcement(key, event, printable(text), advice, violation, png)
 
 
 def _facts(notice: Announcement) -> list[tuple[str, str]]:
@@ -65,14 +61,14 @@ def _facts(notice: Announcement) -> list[tuple[str, str]]:
         facts.append(("Ended", f"{_local_time(it.end_s)}, {it.state}" + (f" ({it.note})" if it.note else "")))
     elif it.limits != Tier():
         facts.append(("Until", f"{_local_time(it.end_s)} ({format_duration(it.duration_s)})"))
-    return [(name, _printable(value)) for name, value in facts]
+    return [(name, printable(value)) for name, value in facts]
 
 
 def _program_rows(notice: Announcement) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [_HEADINGS]
     for it in notice.violation.programs:
         memory = format_size(round(it.memory_bytes))
-        rows.append((_printable(it.path or it.name), str(it.processes), f"{it.cpu_cores:.2f}", memory))
+        rows.append((printable(it.path or it.name), str(it.processes), f"{it.cpu_cores:.2f}", memory))
     return rows if notice.chart_png else []
 
 
@@ -109,14 +105,7 @@ def _html(notice: Announcement) -> str:
 
 
 def mail(notice: Announcement, sender: str, to: list[str]) -> EmailMessage:
-    message = EmailMessage()
-    # `email` and mail clients would decode a name that looks like a MIME encoded word.
-    message["Subject"] = f"[Sublet] {notice.text}".replace("=?", "= ?")
-    message["From"], message["To"] = sender, ", ".join(to)
-    message["Date"] = formatdate(localtime=True)
-    message["Message-ID"] = f"<sublet.{notice.id}@{parseaddr(sender)[1].rpartition('@')[2]}>"
-    message["Auto-Submitted"] = "auto-generated"
-    message.set_content(_text(notice), cte="quoted-printable")
+    message = new_message(notice.id, notice.text, _text(notice), sender, to)
     page = EmailMessage()
     page.set_content(_html(notice), subtype="html", cte="quoted-printable")
     if notice.chart_png:

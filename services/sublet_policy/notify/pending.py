@@ -9,17 +9,15 @@ from msgspec.structs import replace
 from sublet.contracts.policies import Channel, Event, Notice, Violation
 from sublet.errors import SubletError
 from sublet.host.event_loop import in_thread, now
+from sublet.notify import retries
 from sublet_policy import telemetry
 from sublet_policy.engine.evaluator import Evaluator
 from sublet_policy.notify import message
-from sublet_policy.notify.senders import Senders, Undeliverable
+from sublet_policy.notify.senders import Senders
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-_FIRST_RETRY_SECONDS = 1
-_LAST_RETRY_SECONDS = 900
-_GIVE_UP_SECONDS = 3 * 86400
 
 _Key = tuple[int, float, Event, Channel]  # it begins with the violation's id and start
 
@@ -78,11 +76,10 @@ class PendingNotices:
         outcome = replace(notice, state="sent", tries=notice.tries + 1, error=None)
         if error := self._sends[key].exception():
             age = now().wall - (violation.start_s if notice.event == "started" else violation.end_s)
-            give_up = isinstance(error, Undeliverable) or age > _GIVE_UP_SECONDS
+            give_up = retries.is_final(error, age)
             outcome = replace(outcome, state="failed" if give_up else "pending", error=str(error)[:300])
             if not give_up:
-                delay = min(_FIRST_RETRY_SECONDS * 2 ** min(notice.tries, 20), _LAST_RETRY_SECONDS)
-                self._due_at[key] = now().clock + delay
+                self._due_at[key] = now().clock + retries.wait_seconds(outcome.tries)
             log.warning(
                 "gave up on a notice" if give_up else "will send a notice again",
                 extra={"violation": violation.id, "channel": notice.channel, "error": str(error)},

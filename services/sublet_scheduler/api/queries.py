@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from sublet.contracts import scheduler_api as api
 from sublet.contracts.base import Now
+from sublet.contracts.destinations import masked
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job
 from sublet.contracts.rpc import PAGE_BYTES, Failure, fill_page
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
 from sublet_scheduler.api import attempts, job_changes, job_search
-from sublet_scheduler.jobs import arrays, holds, snapshots
+from sublet_scheduler.jobs import arrays, attempt_usage, holds, snapshots
 from sublet_scheduler.jobs.requirements import Needs
 from sublet_scheduler.nodes import drains
 from sublet_scheduler.nodes.view import QUIET_SECONDS
@@ -33,6 +34,8 @@ _OTHER_USER = Failure("forbidden", "only an admin may name another user's jobs; 
 
 
 def without_secrets(job: Job) -> Job:
+    if job.notify:
+        job = replace(job, notify=tuple(map(masked, job.notify)))
     return replace(job, env=dict.fromkeys(job.env, "***"), lines=None) if job.env or job.lines else job
 
 
@@ -199,6 +202,8 @@ class Queries:
 
     def _shown(self, job: Job) -> Job:
         job = self._state.table.current(job)
+        if job.open_attempt and not job.finished:
+            job = attempt_usage.so_far(job, self._state.nodes)
         return without_secrets(job if job.finished else replace(job, reason=self._reason(job)))
 
     def _reason(self, job: Job) -> str:

@@ -74,6 +74,8 @@ def task(job: Job, index: int) -> Job:
         lines=None,
         key=None,
         repeats=(),
+        notify=(),
+        notices=(),
         after=(),
         cancel_reason=None,
         held=_hold_on(job, job.array, index) if job.array else None,

@@ -19,7 +19,8 @@ class History:
 
     def add(self, job: Job) -> list[str]:
         """Add a job, and return the ids of those that no longer fit."""
-        self._kept.append((job.id, size(job), job.ended_at or 0))
+        lines = sum(len(it.stderr_tail or "") for it in job.attempts)
+        self._kept.append((job.id, size(job) + lines, job.ended_at or 0))
         self._bytes += self._kept[-1][1]
         dropped = []
         while len(self._kept) > self._most or self._bytes > HISTORY_BYTES:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import Attempt, Job, JobState
 from sublet.contracts.leases import EndReason, LeaseEnded, Outcome
-from sublet_scheduler.jobs import snapshots
+from sublet_scheduler.jobs import attempt_usage, snapshots
 
 # An attempt that is evicted this soon achieved little. From the third in a row, the job waits.
 QUICK_EVICTION_SECONDS = 10.0
@@ -114,9 +114,12 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
         ended_at=at,
         owner_signal=outcome.owner_signal,
         output_chunks=outcome.output_chunks,
+        usage=outcome.usage,
+        stderr_tail=outcome.stderr_tail,
     )
+    earlier = attempt_usage.earlier_attempts(job, outcome)
     never_ran = outcome.reason == "refused" or (outcome.reason == "cancelled" and attempt.started_at is None)
-    job = replace(job, attempts=job.attempts[:-1] + (() if never_ran else (attempt,)))
+    job = replace(job, attempts=job.attempts[:-1] if never_ran else (*earlier, attempt))
     if job.cancel_reason:
         return finish(job, "cancelled", job.cancel_reason, at)
     acts_like = _acts_like(job, outcome)

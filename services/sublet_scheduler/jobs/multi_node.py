@@ -10,7 +10,7 @@ from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.jobs import Attempt, Job, Part
 from sublet.contracts.layouts import Layout, Ranks
 from sublet.contracts.leases import LeaseEnded
-from sublet_scheduler.jobs import lifecycle
+from sublet_scheduler.jobs import attempt_usage, lifecycle
 
 
 def ranks_of(layout: Layout, attempt: Attempt, part: Part) -> Ranks:
@@ -43,11 +43,13 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
     parts = tuple(
         replace(it, outcome=outcome) if it.lease_id == outcome.lease_id else it for it in attempt.parts
     )
-    job = replace(job, attempts=(*job.attempts[:-1], replace(attempt, parts=parts)))
     outcomes = [(it, it.outcome) for it in parts if it.outcome]
+    part, cause = min(outcomes, key=lambda it: (_precedence(job, *it), it[1].ended_at))
+    parts = attempt_usage.with_lines_of_only(parts, part if len(outcomes) < len(parts) else None)
+    job = replace(job, attempts=(*job.attempts[:-1], replace(attempt, parts=parts)))
     if len(outcomes) < len(parts):
         return job
-    part, cause = min(outcomes, key=lambda it: (_precedence(job, *it), it[1].ended_at))
+    cause = replace(cause, usage=attempt_usage.of_parts(parts))
     starts = [at for at in (attempt.started_at, *(it.started_at for _, it in outcomes)) if at]
     if cause.reason == "refused" and starts:
         cause = replace(cause, status="preempted", reason="gang_broken")

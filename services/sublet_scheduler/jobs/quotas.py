@@ -14,7 +14,7 @@ _BURST_SECONDS = 2
 def size(job: Job) -> int:
     """The bytes that the journal takes for the parts of a job that can be large."""
     grid = job.array.grid if job.array else job.grid_values
-    return len(encode([*spec_values(job, RunSpec).values(), grid])) + len(job.lines or b"")
+    return len(encode([*spec_values(job, RunSpec).values(), grid, *job.notify])) + len(job.lines or b"")
 
 
 class Quotas:

@@ -53,7 +53,7 @@ class JobTable:
         self.files = FileIndex()
         self._on_change = on_change
         self._keep_files_seconds = keep_files_seconds
-        # Jobs that history has no room for, which stay until their files are removed.
+        # Jobs that history has no room for, which stay until their files are removed and their messages sent.
         self._overdue: set[str] = set()
         # The ids of each user's jobs, and under None of everybody's. Tasks are listed apart, under their array.
         self._listed: defaultdict[str | None, IdIndex] = defaultdict(IdIndex)
@@ -297,7 +297,7 @@ class JobTable:
         self._overdue.discard(job_id)
         if (job := self.jobs.get(job_id)) is None:
             return
-        if self.files.needs_record(job):
+        if self.files.needs_record(job) or job.owed_notices:
             self._overdue.add(job_id)
             return
         del self.jobs[job_id]

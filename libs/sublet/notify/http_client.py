@@ -1,10 +1,14 @@
 """HTTP calls to Prometheus and to webhooks, which may be slow, down or wrong."""
 
 import http.client
+import socket
 import ssl
+import threading
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from sublet.errors import SubletError, Unreachable
 from sublet.formats import documents
@@ -35,21 +39,50 @@ def tls_context(ca_file: str | None) -> ssl.SSLContext:
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     """Refuses redirects, which would drop the body and send the token to another server."""
 
-    def redirect_request(self, *_: object, **__: object) -> None:
+    def http_error_302(self, *_: object, **__: object) -> None:
         return None
 
+    http_error_301 = http_error_303 = http_error_307 = http_error_308 = http_error_302
 
-def post(url: str, body: bytes, mime_type: str, token: str | None, tls: ssl.SSLContext) -> tuple[int, bytes]:
+
+class _Impatient(urllib.request.HTTPHandler, urllib.request.HTTPSHandler):
+    """Hangs up on a server that sends its headers a little at a time, and so never trips the socket's timeout."""
+
+    def do_open(self, http_class: Any, req: urllib.request.Request, **options: Any) -> Any:
+        connection = http_class(req.host, timeout=req.timeout, **options)
+
+        def hang_up() -> None:
+            with suppress(OSError):
+                if sock := connection.sock:
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
+
+        timer = threading.Timer(3 * TIMEOUT_SECONDS, hang_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            return super().do_open(lambda *_, **__: connection, req)
+        finally:
+            timer.cancel()
+
+
+def post(
+    url: str,
+    body: bytes,
+    mime_type: str,
+    token: str | None,
+    tls: ssl.SSLContext,
+    most_reply_bytes: int = _MAX_REPLY_BYTES,
+) -> tuple[int, bytes]:
     """POST, and return the reply's status and body. Errors leave out the URL, which can be a secret."""
     headers = {"Content-Type": mime_type} | ({"Authorization": f"Bearer {token}"} if token else {})
-    opener = urllib.request.build_opener(_NoRedirects, urllib.request.HTTPSHandler(context=tls))
+    opener = urllib.request.build_opener(_NoRedirects, _Impatient(context=tls))
     try:
         try:
             reply = opener.open(urllib.request.Request(url, body, headers), timeout=TIMEOUT_SECONDS)
         except urllib.error.HTTPError as error:
             reply = error
         with reply:
-            return reply.status, reply.read(_MAX_REPLY_BYTES)
+            return reply.status, reply.read(most_reply_bytes)
     except OSError as error:
         raise Unreachable(str(getattr(error, "reason", error))) from None
     except (http.client.HTTPException, ValueError) as error:

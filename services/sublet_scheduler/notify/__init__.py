@@ -1,0 +1,1 @@
+"""Telling users that their jobs have ended, by mail or by webhook."""
