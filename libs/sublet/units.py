@@ -5,12 +5,14 @@ import re
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = _NUMBER + r"\s*(ns|us|µs|ms|s|m|h|d)\s*"
+_WITH_DAYS = r"(\d+)-(\d+)(?::([0-5]?\d)(?::([0-5]?\d))?)?"
+_WITHOUT_DAYS = r"()(\d+):([0-5]\d):([0-5]\d)"
 MAX_SECONDS = 10 * 365 * 86400
 _MAX_BYTES = 2**60
 
 
 def parse_duration(value: str | float) -> float:
-    """Seconds in `90s`, `1m30s`, `2d`, `1:30:00`, `2-12:00:00`, or a bare number of seconds."""
+    """Seconds in `90s`, `1m30s`, `2d`, `1:30:00`, Slurm's `1-12`, `1-12:30` and `1-12:30:00`, or a bare number."""
     text = str(value).strip().lower()
     if isinstance(value, float) and value >= 0:
         seconds = value
@@ -18,8 +20,13 @@ def parse_duration(value: str | float) -> float:
         seconds = float(text)
     elif re.fullmatch(f"(?:{_DURATION_PART})+", text):
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
-    elif clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+    elif clock := re.fullmatch(_WITH_DAYS, text) or re.fullmatch(_WITHOUT_DAYS, text):
         seconds = sum(float(n or 0) * _SECONDS[unit] for n, unit in zip(clock.groups(), "dhms", strict=True))
+    elif pair := re.fullmatch(r"(\d+):([0-5]\d)", text):
+        large, small = pair.groups()
+        raise ValueError(
+            f"{text} could mean two things; write {large}m{small}s, as Slurm reads it, or {large}h{small}m"
+        )
     else:
         raise ValueError(f"{value!r} is not a duration; write it like 90s, 5m, 1h30m, 7d or 1:30:00")
     if seconds > MAX_SECONDS:
@@ -38,6 +45,30 @@ def parse_size(value: str | int) -> int:
     if size > _MAX_BYTES:
         raise ValueError(f"{value!r} is too large; write it like 512MiB or 16GiB")
     return int(size)
+
+
+def parse_written_duration(value: str | float) -> float:
+    """Like `parse_duration`, but text must have a unit, since people mean different ones by a bare number."""
+    if number := _bare_number(value):
+        raise ValueError(
+            f"{number} has no unit; write {number}m for minutes, as Slurm reads it, or {number}s for seconds"
+        )
+    return parse_duration(value)
+
+
+def parse_written_size(value: str | int) -> int:
+    """Like `parse_size`, for memory. Text must have a unit, and so must a number that is too small to be bytes."""
+    if number := _bare_number(str(value) if isinstance(value, int | float) and value < 2**20 else value):
+        raise ValueError(
+            f"{number} has no unit; write {number}GiB, or {number}MiB as Slurm reads it, or {number}B for bytes"
+        )
+    return parse_size(value)
+
+
+def _bare_number(value: object) -> str | None:
+    """The text, if it is only a number. Zero needs no unit."""
+    text = value.strip() if isinstance(value, str) else ""
+    return text if re.fullmatch(_NUMBER, text) and float(text) else None
 
 
 def format_duration(seconds: float) -> str:

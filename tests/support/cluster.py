@@ -218,7 +218,9 @@ class Cluster:
         )
 
     def assert_no_traceback(self):
-        assert_no_traceback(self.folder.glob("**/*.log"))
+        # Unlike a glob, a walk passes over a lease's folder that is being removed.
+        files = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
+        assert_no_traceback(it for it in files if it.suffix == ".log")
 
     # Running commands.
 

@@ -15,10 +15,10 @@ from msgspec import structs
 import sublet_executor
 from sublet.contracts.base import encode
 from sublet.contracts.job_spec import JobSpec, RunSpec, spec_values
-from sublet.contracts.jobs import CARRIED_VARIABLES, Submission
+from sublet.contracts.jobs import Submission
 from sublet.contracts.leases import Grant, decode_command
 from sublet.futures import executor, protocol
-from sublet.jobspec import job_file, job_options, layout
+from sublet.jobspec import caller, job_file, job_options, layout
 from sublet_cli import app
 from sublet_cli.commands.job_flags import JobFlags
 from tests.support.samples import GIB, TRACE, at, gpu
@@ -33,8 +33,10 @@ class Example(NamedTuple):
     stored: object
 
 
+INPUT = Path(__file__).parents[1] / "stored/v1/health.json"
 EXAMPLES = {
     "cwd": Example("--cwd /srv", "cwd", "/srv", "/srv"),
+    "stdin": Example(f"--stdin {INPUT}", "stdin", str(INPUT), INPUT.read_bytes()),
     "env": Example("--env LR=0.1", "env", {"LR": "0.1"}, {"LR": "0.1"}),
     "pin": Example("--pin index", "pin", "index", "index"),
     "cpus": Example("--cpus 1.5", "cpus", 1.5, 1.5),
@@ -58,12 +60,13 @@ OPTIONS = {it.option: it.given for it in EXAMPLES.values()}
 STORED = {"command": COMMAND, "owner": None} | {name: it.stored for name, it in EXAMPLES.items()}
 # These become a job's `array` and `layout`, which test_sweeps.py and test_layouts.py follow.
 PARSED = {"array", "each_line", "grid", "max_fails", "layout"}
+# This becomes part of `env`, which test_job_variables.py follows.
+MERGED = {"env_file"}
 
 
 @pytest.fixture(autouse=True)
 def _plain_shell(monkeypatch):
-    for name in CARRIED_VARIABLES:
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(caller, "variables", lambda _, given, __: dict(given))
 
 
 def test_every_field_has_an_example_that_is_not_its_default():
@@ -73,10 +76,10 @@ def test_every_field_has_an_example_that_is_not_its_default():
 
 
 def test_no_flag_option_or_submitted_field_is_outside_the_spec():
-    assert job_options.JobOptions.__annotations__.keys() == OPTIONS.keys() | PARSED
+    assert job_options.JobOptions.__annotations__.keys() == OPTIONS.keys() | PARSED | MERGED
     assert set(Submission.__struct_fields__) == STORED.keys() | PARSED | {"packed_lines", "v"}
     flags = {it.flags.split()[0].removeprefix("--").replace("-", "_") for it in EXAMPLES.values()}
-    assert JobFlags.__annotations__.keys() - layout.KEYS <= flags | PARSED | {"file"}
+    assert JobFlags.__annotations__.keys() - layout.KEYS <= flags | PARSED | MERGED | {"file"}
 
 
 def from_flags(_):
@@ -92,7 +95,7 @@ def from_a_job_file(folder):
 
 
 def from_python(_):
-    return job_options.build(COMMAND, OPTIONS)
+    return job_options.build(COMMAND, OPTIONS | {"stdin": INPUT})
 
 
 def scheduler_with_job_1_done():
@@ -149,7 +152,9 @@ def with_parsl(options):
 def test_a_workers_job_takes_every_field_that_reaches_the_node(submit_a_task, monkeypatch):
     dispatcher = MagicMock(first_credentials=None, subject="tasks.1", key=b"key")
     monkeypatch.setattr(executor, "Dispatcher", lambda *_: dispatcher)
-    examples = {name: EXAMPLES[name] for name in RunSpec.__struct_fields__ if name not in ("command", "keep")}
+    examples = {
+        name: EXAMPLES[name] for name in RunSpec.__struct_fields__ if name not in ("command", "keep", "stdin")
+    }
     submit_a_task({it.option: it.given for it in examples.values()})
     kind = dispatcher.submit.call_args.args[0]
     _, launch = stored_and_launched(scheduler_with_job_1_done(), kind.submission)

@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from sublet.client.connection import ClusterConnection
 from sublet.contracts.cli_output import Fetched
 from sublet.contracts.jobs import Job
@@ -14,6 +16,7 @@ from sublet.files import blobs, download, folder_tree
 from sublet.files.download import Download
 from sublet.files.relative_paths import ancestors, is_under
 from sublet.files.transfer import Transfer
+from sublet.host import umask
 from sublet.units import plural
 
 # Takes the bytes that have come, and the bytes in all.
@@ -116,8 +119,10 @@ async def _wanted_of(transfer: Transfer, job: Job, path: str | None, older: bool
     if path:
         root = {os.path.normpath(path)}
         entries = {k: it for k, it in entries.items() if is_under(k, root) or root == {"."}}
-    prefix = f"{job.id}/" if in_array else ""
-    return _Wanted(job, transfer.reading, {prefix + k: it for k, it in entries.items()})
+    prefix, mask = f"{job.id}/" if in_array else "", umask.current()
+    return _Wanted(
+        job, transfer.reading, {prefix + k: replace(it, mode=it.mode & ~mask) for k, it in entries.items()}
+    )
 
 
 def _contents(entry: Entry) -> object:

@@ -25,6 +25,13 @@ GUEST_VARIABLES = (
     "TRACEPARENT",
 )
 
+# A job's input is part of its record, which is stored again at each change of its state.
+MAX_STDIN_BYTES = 64 * 1024
+STDIN_TOO_LARGE = (
+    f"standard input is over {MAX_STDIN_BYTES // 1024} KiB, which is the most that goes with a job; "
+    "have the job read a file, as in: -- sh -c 'wc -l < FILE', or add </dev/null if it needs no input"
+)
+
 
 def check_kept_folders(folders: tuple[str, ...]) -> None:
     """Raise `ValueError` unless each is a plain path beneath the working folder, and none holds another."""
@@ -44,6 +51,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
 
     command: tuple[str, ...]
     cwd: str | None = None
+    # What each attempt reads on standard input.
+    stdin: bytes | None = None
     env: dict[str, str] = {}
     pin: Pin | None = None
     # Caps on the host's cores and memory. Null takes the node's default.
@@ -58,6 +67,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
             raise ValueError("`command`, `cwd` and `env` cannot hold a NUL character")
         if self.command and not self.command[0]:
             raise ValueError("the first word of `command` is empty; it must name a program")
+        if len(self.stdin or b"") > MAX_STDIN_BYTES:
+            raise ValueError(STDIN_TOO_LARGE)
         if self.cwd is not None and not self.cwd.startswith("/"):
             raise ValueError("`cwd` must be an absolute path")
         for name in self.env:

@@ -15,7 +15,7 @@ import msgspec
 from sublet.errors import SubletError
 from sublet.formats import documents
 from sublet.formats.suggest import did_you_mean
-from sublet.jobspec import arrays, layout
+from sublet.jobspec import arrays, layout, radical_pilot, variables
 from sublet.jobspec.job_options import JobOptions
 
 _KEYS = ("command", "executable", "arguments", *JobOptions.__annotations__, *sorted(layout.KEYS))
@@ -38,6 +38,11 @@ def read(path: str | os.PathLike[str]) -> tuple[list[str], JobOptions]:
     """Read a job file's command, which may be empty, and its options. Paths are relative to the file."""
     path = Path(path)
     data = {key.replace("-", "_"): value for key, value in documents.read(path, "job file", _EXAMPLE).items()}
+    if radical_pilot.is_description(data):
+        try:
+            data = radical_pilot.as_job_file(data)
+        except ValueError as error:
+            raise SubletError(f"{path}: {error}") from None
 
     def take(key: str, kind: Any, advice: str) -> Any:
         try:
@@ -54,8 +59,17 @@ def read(path: str | os.PathLike[str]) -> tuple[list[str], JobOptions]:
     program = take("executable", str, "text")
     command = [program] if program else take("command", list[_Word], words) or []
     command += take("arguments", list[_Word], words) or []
-    env = take("env", dict[str, _Word], f'a table, like {{LR = "0.1"}}{_QUOTES}') or {}
-    options: dict[str, Any] = {"env": {name: str(value) for name, value in env.items()}}
+    table_or_list = f'a table, like {{LR = "0.1"}}, or a list, like ["LR=0.1", "WANDB_*"]{_QUOTES}'
+    env = take("env", dict[str, _Word] | list[str], table_or_list) or {}
+    env = variables.from_words(env) if isinstance(env, list) else {name: str(it) for name, it in env.items()}
+    options: dict[str, Any] = {"env": env}
+    if files := take("env_file", str | list[str], "a file's name, or a list of them"):
+        names = [files] if isinstance(files, str) else files
+        options["env_file"] = [path.parent / os.path.expanduser(name) for name in names]
+    if stdin := take("stdin", str, "a file's name"):
+        options["stdin"] = path.parent / os.path.expanduser(stdin)
+    # As text, a bare number is refused. Python takes a number for seconds or bytes.
+    options |= {key: str(data.pop(key)) for key in ("time", "mem", "gpu_memory") if data.get(key) is not None}
     description = take("layout", dict, "a table, like {ranks = 4}") or {}
     gpus_is_an_expression = isinstance(gpus := data.get("gpus"), str) and ("$" in gpus or ":" in gpus)
     if description or data.keys() & (layout.KEYS - {"gpus"}) or gpus_is_an_expression:

@@ -6,17 +6,20 @@ Flags, job files, `Executor` and Parsl all end in `build`. An option that is not
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import Enum
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 import msgspec
 
-from sublet.contracts.job_spec import Pin
-from sublet.contracts.jobs import CARRIED_VARIABLES, Retry, Submission
+from sublet.contracts.job_spec import MAX_STDIN_BYTES, Pin
+from sublet.contracts.jobs import Retry, Submission
 from sublet.errors import JobRejected, SubletError
+from sublet.formats import documents
 from sublet.formats.suggest import did_you_mean
-from sublet.jobspec import arrays, grids, layout
-from sublet.units import parse_duration, parse_size
+from sublet.jobspec import arrays, caller, grids, layout, variables
+from sublet.units import parse_written_duration, parse_written_size
 
 _T = TypeVar("_T")
 
@@ -24,12 +27,15 @@ _T = TypeVar("_T")
 _MOST_ITEMS = 2**17
 # The options that have units: the field that each one sets, and its parser.
 _WITH_UNITS = {
-    "gpu_memory": ("gpu_memory_bytes", parse_size),
-    "mem": ("memory_bytes", parse_size),
-    "time": ("ttl_seconds", parse_duration),
+    "gpu_memory": ("gpu_memory_bytes", parse_written_size),
+    "mem": ("memory_bytes", parse_written_size),
+    "time": ("ttl_seconds", parse_written_duration),
 }
 
 Command = Sequence[str | os.PathLike[str]]
+# As `stdin`: there was input, but it could not be taken whole, so a job that reads it gets an error.
+Unsent = Enum("Unsent", "UNSENT")
+UNSENT = Unsent.UNSENT
 
 
 class WorkerOptions(TypedDict, total=False):
@@ -40,7 +46,9 @@ class WorkerOptions(TypedDict, total=False):
     gpu_memory: int | str | None
     gpu_model: str | None
     cwd: str | os.PathLike[str] | None
-    env: Mapping[str, str] | None
+    # None passes on the caller's own variable, or all that match a pattern like "WANDB_*".
+    env: Mapping[str, str | None] | None
+    env_file: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
     pin: Pin | None
     cpus: float | None
     mem: int | str | None
@@ -51,6 +59,8 @@ class JobOptions(WorkerOptions, total=False):
     """The options of `Client.submit`, named as the flags of `sublet submit`. `time` is seconds, or text like "2h"."""
 
     time: float | str | None
+    # The input itself, or the path of a file that holds it.
+    stdin: bytes | str | os.PathLike[str] | Unsent | None
     retries: int
     requeue: bool
     array: str | None
@@ -86,7 +96,7 @@ def check_names(options: Mapping[str, object], known: Collection[str]) -> None:
 
 
 def build(command: Command, options: JobOptions) -> Submission:
-    """The submission for a command, with the caller's folder and `CARRIED_VARIABLES`. Raises `JobRejected`."""
+    """The submission for a command, with the caller's folder and shell. Raises `JobRejected`."""
     check_names(options, JobOptions.__annotations__)
     if isinstance(command, str):
         raise JobRejected('give the command as a list of words, like ["python", "train.py"]')
@@ -110,14 +120,15 @@ def build(command: Command, options: JobOptions) -> Submission:
         if description is not None:
             layout.parse(description)
             fields["layout"] = dict(description)
-        for option, (field, parse) in _WITH_UNITS.items():
+        for option, (field, _) in _WITH_UNITS.items():
             if (value := fields.pop(option, None)) is not None:
-                fields[field] = parse(value)
+                fields[field] = _with_unit(option, value)
         fields["command"] = [os.fspath(word) for word in listed(command, "command", JobRejected)]
         fields["cwd"] = os.path.abspath(os.path.expanduser(options.get("cwd") or "."))
         fields["keep"] = _kept_folders(fields.get("keep", ()), fields["cwd"])
-        carried = {name: os.environ[name] for name in CARRIED_VARIABLES if name in os.environ}
-        fields["env"] = carried | dict(options.get("env") or {})
+        fields["stdin"], unsent = _input(options.get("stdin")), options.get("stdin") is UNSENT
+        given = _given_variables(fields.pop("env_file", None), options.get("env"))
+        fields["env"] = caller.variables(fields["command"][0], given, unsent)
         after = [after] if isinstance(after, str | int) else listed(after, "after", JobRejected)
         fields["after"] = [str(job_id) for job_id in after]
         notify = fields.get("notify") or ()
@@ -140,12 +151,37 @@ def build_retry(
     """Raises `JobRejected`."""
     try:
         limits = {
-            "ttl_seconds": None if time is None else parse_duration(time),
-            "memory_bytes": None if mem is None else parse_size(mem),
+            "ttl_seconds": None if time is None else _with_unit("time", time),
+            "memory_bytes": None if mem is None else _with_unit("mem", mem),
         }
         return msgspec.convert({"retry": job_id, "failed": failed, "fresh": fresh, **limits}, Retry)
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise JobRejected(_in_plain_words(str(error))) from None
+
+
+def _with_unit(option: str, value: Any) -> float:
+    try:
+        return _WITH_UNITS[option][1](value)
+    except ValueError as error:
+        raise ValueError(f"--{option.replace('_', '-')}: {error}") from None
+
+
+def _input(given: Any) -> bytes | None:
+    if isinstance(given, os.PathLike):
+        given = documents.read_bytes(Path(given).expanduser(), "input file", MAX_STDIN_BYTES)
+    if given is None or given is UNSENT:
+        return None
+    if not isinstance(given, str | bytes):
+        raise JobRejected('give stdin as bytes, text or a path, like Path("prompts.txt")')
+    return (given.encode() if isinstance(given, str) else given) or None
+
+
+def _given_variables(files: Any, env: Mapping[str, str | None] | None) -> dict[str, str]:
+    paths = [files] if isinstance(files, str | os.PathLike) else listed(files or (), "env_file", JobRejected)
+    given = variables.read_files(paths) | variables.resolve(dict(env or {}))
+    if wrong := [name for name, value in given.items() if not isinstance(value, str)]:
+        raise JobRejected(f"env: the value of {wrong[0]} is not text; put it in quotes")
+    return given
 
 
 def _kept_folders(given: Any, cwd: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from sublet.errors import SubletError
-from sublet.units import parse_duration
+from sublet.units import parse_duration, parse_written_duration
 
 JsonFlag = Annotated[
     bool, Parameter(name="--json", help="Print JSON, errors included. SUBLET_JSON=1 does the same.")
@@ -20,10 +20,13 @@ Simulate = Annotated[
     int | None, Parameter(metavar="N", help="Use this many simulated GPUs, and no real ones.")
 ]
 
+# A bare number is seconds for these, as it is for `timeout` and `watch`.
+_IN_SECONDS = ("--timeout", "--interval")
+
 
 def duration(flag: str, text: str) -> float:
     try:
-        return parse_duration(text)
+        return parse_duration(text) if flag in _IN_SECONDS else parse_written_duration(text)
     except ValueError as error:
         raise SubletError(f"{flag}: {error}") from None
 

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from sublet.client.aio import AsyncClient
 from sublet_cli import output
-from sublet_cli.commands.arguments import ConfigFile, JsonFlag, Simulate
+from sublet_cli.commands.arguments import ConfigFile, JsonFlag, Simulate, duration
 
 
 async def up(
@@ -39,6 +39,8 @@ async def up(
     """
     from sublet_supervisor import up as supervisor_up
 
+    if idle_window is not None:
+        duration("--idle-window", idle_window)
     settings = supervisor_up.load_config(
         config, state, simulate=simulate, observe=observe, idle_window=idle_window
     )

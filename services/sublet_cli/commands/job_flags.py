@@ -1,6 +1,5 @@
 """The flags that describe a job, and how they combine with a job file."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -9,8 +8,9 @@ from cyclopts import Parameter
 
 from sublet.contracts.job_spec import Pin
 from sublet.errors import SubletError
-from sublet.jobspec import job_file, layout
+from sublet.jobspec import job_file, layout, variables
 from sublet.jobspec.job_options import JobOptions
+from sublet_cli import piped_input
 from sublet_cli.commands import sweep_flags
 
 _Count = Annotated[str | None, Parameter(metavar="N")]
@@ -33,7 +33,7 @@ class JobFlags:
     mem: Annotated[str | None, Parameter(metavar="SIZE")] = None
     "A cap on the host's memory, like 32GiB. Default: what the node gives with each GPU."
     time: Annotated[str | None, Parameter(metavar="DURATION")] = None
-    "Stop an attempt after this long, like 90s, 2h or 1:30:00."
+    "Stop an attempt after this long, like 90s, 2h, 1:30:00, or 1-12 for a day and 12 hours."
     name: str | None = None
     "A name to know the job by."
     cwd: Path | None = None
@@ -41,7 +41,11 @@ class JobFlags:
     keep: Annotated[list[str] | None, Parameter(metavar="FOLDER")] = None
     "Save this folder as the job runs, restore it after an eviction, and keep it for sublet get. May be repeated."
     env: Annotated[list[str] | None, Parameter(metavar="NAME[=VALUE]")] = None
-    "Set a variable, or pass on yours by its name alone. May be repeated."
+    "Set a variable, or pass on yours by its name alone, or by a pattern like 'WANDB_*'. May be repeated."
+    env_file: Annotated[list[Path] | None, Parameter(metavar="FILE")] = None
+    "Set the variables in this file of NAME=VALUE lines. May be repeated."
+    stdin: Annotated[str | None, Parameter(metavar="FILE", allow_leading_hyphen=True)] = None
+    "The job's standard input, up to 64 KiB. With -, wait for the end of yours. Default: what is piped in."
     retries: int | None = None
     "Run it again this many times if it fails. Evictions never count."
     no_requeue: bool = False
@@ -84,7 +88,11 @@ class JobFlags:
         if not file and len(command) == 1 and command[0].lower().endswith((".toml", ".json")):
             file, command = Path(command[0]), ()
         written, from_file = job_file.read(file) if file else ([], JobOptions())
-        given["env"] = {**(from_file.get("env") or {}), **dict(map(_variable, self.env or ()))}
+        given["env"] = (
+            variables.resolve(from_file.get("env") or {})
+            | variables.read_files(given.pop("env_file", ()))
+            | variables.resolve(variables.from_words(self.env or ()))
+        )
         if self.each_line:
             given["each_line"] = job_file.read_lines(self.each_line)
         if self.grid:
@@ -102,12 +110,10 @@ class JobFlags:
         if file and not (command or written):
             raise SubletError(f'{file} has no command; add one, like command = ["python", "train.py"]')
         words = list(command) or written
+        if self.stdin:
+            options["stdin"] = piped_input.take_all() if self.stdin == "-" else Path(self.stdin)
+        elif words and "stdin" not in options:
+            named = filter(None, (file, self.each_line, *(self.env_file or ())))
+            options["stdin"] = None if any(map(piped_input.is_stdin, named)) else piped_input.take()
         sweep_flags.warn_of_placeholders(words, options)
         return words, cast(JobOptions, options)
-
-
-def _variable(entry: str) -> tuple[str, str]:
-    name, given, value = entry.partition("=")
-    if not given and name not in os.environ:
-        raise SubletError(f"--env {name}: there is no such variable here; write --env {name}=VALUE")
-    return name, value if given else os.environ[name]

@@ -19,7 +19,8 @@ from sublet.contracts.scheduler_api import Cancelled, ChangeJobs
 from sublet.errors import SubletError, Unreachable
 from sublet.jobspec import job_file
 from sublet.jobspec import layout as layouts
-from sublet_cli import hangup, output
+from sublet.jobspec.job_options import UNSENT
+from sublet_cli import hangup, output, piped_input
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 from sublet_cli.commands.filter_flags import FilterFlags
 from sublet_cli.commands.job_flags import JobFlags
@@ -174,6 +175,8 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
         sys.stdout.flush()
     elif finished.state != "succeeded" and not log_says_why:
         console.note(f"job {job_id} {finished.state}: {finished.reason}")
+    if finished.state == "failed" and options.get("stdin") is UNSENT:
+        piped_input.explain_if_late()
     if finished.keep and not as_json and (finished.snapshot or (finished.array and finished.array.succeeded)):
         console.note(f"to fetch its files: sublet get {job_id}")
     return finished.exit_status

@@ -9,7 +9,7 @@ import sublet
 from sublet import console, simulated
 from sublet.errors import SubletError
 from sublet.host import processes
-from sublet.units import parse_size
+from sublet.units import parse_written_size
 from sublet_cli import output
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
 from sublet_cli.fast import claim as plain_claim
@@ -76,7 +76,7 @@ def occupy(
         The percentage to show.
     """
     try:
-        size = parse_size(memory)
+        size = parse_written_size(memory)
     except ValueError as error:
         raise SubletError(f"--memory: {error}") from None
     if not 0 <= utilization <= 100:

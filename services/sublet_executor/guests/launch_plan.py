@@ -11,11 +11,12 @@ from sublet import simulated
 from sublet.config.schema import Config
 from sublet.contracts.layouts import Rendezvous
 from sublet.contracts.leases import Grant
+from sublet.contracts.shell import is_a_launchers
 from sublet.host import paths
 from sublet_executor.core import devices
 from sublet_executor.core.lease import Lease
 from sublet_executor.core.node import NodeState
-from sublet_executor.guests import leftovers, ranks
+from sublet_executor.guests import from_shell, leftovers, ranks
 from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.guest_cgroups import GuestCgroups
 from sublet_executor.guests.resource_limits import Enforcement, LeaseLimits, ResourceLimits
@@ -36,7 +37,7 @@ _MINIMAL = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "LD_LIBRARY_PATH", "SUBLET_
 # Under `sublet up`, these would name folders that a sandbox hides.
 _FOLDER_VARIABLES = ("TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
-TEMPORARY_FOLDERS = ("home", *sandbox_contents.PRIVATE.values())
+TEMPORARY_FOLDERS = ("home", from_shell.LACKING_FOLDER, *sandbox_contents.PRIVATE.values())
 
 
 class Folders(NamedTuple):
@@ -61,10 +62,9 @@ class LaunchPlanner:
         settings = tuple(f"SUBLET_{name.upper()}" for name in config.__struct_fields__)
         self._own = {k: v for k, v in os.environ.items() if not k.startswith(_CREDENTIALS + settings)}
         base = self._own if personal else {name: os.environ[name] for name in _MINIMAL if name in os.environ}
+        base = {name: value for name, value in base.items() if not is_a_launchers(name)}
         if accounts.gives_homes:
             base = {name: value for name, value in base.items() if name not in _FOLDER_VARIABLES}
-        # The driver may be there, so a job's own folders of libraries go before these and do not replace them.
-        self._libraries = None if personal else base.get("LD_LIBRARY_PATH")
         # Python holds back what it prints into a pipe, and output is meant to be live.
         self._base = {"PATH": _DEFAULT_PATH, "PYTHONUNBUFFERED": "1", **base}
         if config.node.simulate:
@@ -116,11 +116,12 @@ class LaunchPlanner:
             if runtime.is_sandbox and folders.checkpoint
             else folders.checkpoint
         )
+        job_env = from_shell.job_variables(launch, self._base.get("LD_LIBRARY_PATH"), allowlist is not None)
         env = {
-            **self._base,
+            **from_shell.inherited(self._base, launch),
             **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
             **({"HOME": f"{folders.temporary}/home"} if has_home else {}),
-            **(self._own if pulse else launch.env),
+            **(self._own if pulse else job_env),
             "CUDA_VISIBLE_DEVICES": ",".join(visible),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "SUBLET_JOB_ID": launch.job_id,
@@ -129,8 +130,6 @@ class LaunchPlanner:
             **({"SUBLET_CHECKPOINT_DIR": checkpoint} if checkpoint else {}),
             **self._mark,
         }
-        if self._libraries and (libraries := launch.env.get("LD_LIBRARY_PATH")):
-            env["LD_LIBRARY_PATH"] = f"{libraries}:{self._libraries}"
         return {
             "command": list(launch.command),
             "cwd": launch.cwd or self._default_cwd,
@@ -138,7 +137,10 @@ class LaunchPlanner:
             "own_home": None if "HOME" in launch.env else own_home,
             "mark": self._mark,
             "allowlist": None if allowlist is None else list(allowlist),
-            "job_variables": list(launch.env),
+            "job_variables": list(job_env),
+            "shell": from_shell.plan(
+                launch, folders.temporary, None if pulse else self.view(lease.grant, folders)
+            ),
             "node_path": self._base["PATH"],
             "account": (account.uid, account.gid, account.groups) if account else None,
             # A pulse that waited for the CPU would look like a GPU that stalls.

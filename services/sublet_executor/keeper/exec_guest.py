@@ -13,7 +13,7 @@ import signal
 from fnmatch import fnmatchcase
 
 from sublet.host import processes
-from sublet_executor.keeper import run_ranks
+from sublet_executor.keeper import like_shell, run_ranks
 from sublet_executor.keeper.protocol import CannotRun
 from sublet_executor.keeper.runtimes.registry import RUNTIMES
 
@@ -94,10 +94,12 @@ def execute(plan: LaunchPlan) -> None:
     except OSError as error:
         raise node_failed("confine the guest", error) from None
     runtime.enter(plan)
+    like_shell.set_up(plan["shell"], command[0], env)
 
     def run(program: str, words: list[str], more: dict[str, str], cores: list[int]) -> None:
         if cores:
             os.sched_setaffinity(0, cores)
+        like_shell.open_stdin(plan["shell"])
         runtime.execute(plan, program, words, env | more)
 
     try:

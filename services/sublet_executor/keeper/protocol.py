@@ -11,7 +11,7 @@ import marshal
 import os
 
 # A keeper exits unless the executor that starts it has this version. The code on disk may be newer than the executor.
-VERSION = "3"
+VERSION = "4"
 
 # Orders. FORK is made by `encode_fork`, and carries three descriptors: the gate, and the guest's output and errors.
 FORK, TERMINATE, KILL, ALIVE = b"F", b"T", b"K", b"."
@@ -31,6 +31,8 @@ SILENCE_SECONDS = 5.0
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Literal, TypedDict
+
+    from sublet_executor.keeper.like_shell import ShellPlan
 
     class Rank(TypedDict):
         env: dict[str, str]
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
         allowlist: list[str] | None
         job_variables: list[str]
         node_path: str
+        shell: ShellPlan
         # UID, GID and further groups. None is the node's own account.
         account: tuple[int, int, tuple[int, ...]] | None
         low_priority: bool

@@ -13,7 +13,9 @@ import uvloop
 from sublet import __version__
 from sublet.bus.connection import Bus, Refused
 from sublet.contracts.base import encode
+from sublet.contracts.shell import shell_of
 from sublet.errors import Unreachable
+from sublet.host import umask
 from sublet.host.line_socket import LineSocket
 from sublet.telemetry import logs
 from sublet_executor.keeper.exec_guest import lower_priority
@@ -37,7 +39,7 @@ class Saver:
         if setup.version != __version__:
             sys.exit("Sublet was upgraded on this node while it ran; restart the node")
         logs.start("saver", setup.log_level, setup.log_format)
-        session = None
+        session, own_umask = None, umask.current()
         async with asyncio.TaskGroup() as sessions:
             while True:
                 order = protocol.decode_order(await self._lines.get())
@@ -45,6 +47,8 @@ class Saver:
                     _, (inotify,), _, _ = socket.recv_fds(self._watches, 1, 1)
                     if order.account:  # the session's threads take the account's UID and GID
                         os.setgroups(order.account[2])
+                    mask = shell_of(order.launch.env).umask  # for the kept folders that it makes
+                    os.umask(own_umask if mask is None else mask & 0o077)
                     session = Session(setup, order, inotify, self._connect, self._report)
                     sessions.create_task(session.run())
                 elif session:

@@ -13,6 +13,7 @@ from sublet.contracts.destinations import masked
 from sublet.contracts.gpus import Gpu
 from sublet.contracts.jobs import Job
 from sublet.contracts.rpc import PAGE_BYTES, Failure, fill_page
+from sublet.contracts.shell import SHELL_VARIABLE
 from sublet.errors import JobNotFound
 from sublet.units import format_duration, plural
 from sublet_scheduler.api import attempts, job_changes, job_search
@@ -36,7 +37,10 @@ _OTHER_USER = Failure("forbidden", "only an admin may name another user's jobs; 
 def without_secrets(job: Job) -> Job:
     if job.notify:
         job = replace(job, notify=tuple(map(masked, job.notify)))
-    return replace(job, env=dict.fromkeys(job.env, "***"), lines=None) if job.env or job.lines else job
+    if not (job.env or job.lines or job.stdin):
+        return job
+    names = [name for name in job.env if name != SHELL_VARIABLE]
+    return replace(job, env=dict.fromkeys(names, "***"), lines=None, stdin=None)
 
 
 class Queries:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sublet.contracts.base import Now
 from sublet.contracts.job_spec import RunSpec, spec_values
 from sublet.contracts.jobs import CARRIED_VARIABLES, Job, JobState, Retry
+from sublet.contracts.shell import without_shell
 from sublet_scheduler.jobs import admission, arrays, lifecycle, snapshots
 from sublet_scheduler.jobs.file_index import FileIndex
 from sublet_scheduler.jobs.history import History
@@ -312,8 +313,14 @@ class JobTable:
 
 def _identity(job: Job) -> object:
     """What a repeat must share with the first job of its key. It may come from another shell, or with other caps."""
-    env = {name: value for name, value in job.env.items() if name not in CARRIED_VARIABLES}
-    run = spec_values(job, RunSpec) | {"env": env, "pin": None, "cpus": None, "memory_bytes": None}
+    env = {name: value for name, value in without_shell(job.env).items() if name not in CARRIED_VARIABLES}
+    run = spec_values(job, RunSpec) | {
+        "env": env,
+        "stdin": None,
+        "pin": None,
+        "cpus": None,
+        "memory_bytes": None,
+    }
     return run, job.layout, job.lines, job.array and (job.array.indices, [*job.array.grid.items()])
 
 
