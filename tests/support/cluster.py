@@ -134,7 +134,7 @@ def cgroups_of(node_folder):
 
 def remove_cgroups_of(folder):
     """Remove the cgroups of every node under this folder. A killed executor leaves that to its successor."""
-    for node in folder.glob("**/node"):
+    for node in (Path(top, "node") for top, names, _ in os.walk(folder) if "node" in names):
         for cgroup in cgroups_of(node):
             lease_cgroups.remove(cgroup)
 
@@ -218,7 +218,9 @@ class Cluster:
         )
 
     def assert_no_traceback(self):
-        assert_no_traceback(self.folder.glob("**/*.log"))
+        # Unlike a glob, a walk passes over a lease's folder that is being removed.
+        files = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
+        assert_no_traceback(it for it in files if it.suffix == ".log")
 
     # Running commands.
 
