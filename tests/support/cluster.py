@@ -134,7 +134,7 @@ def cgroups_of(node_folder):
 
 def remove_cgroups_of(folder):
     """Remove the cgroups of every node under this folder. A killed executor leaves that to its successor."""
-    for node in folder.glob("**/node"):
+    for node in (Path(top, "node") for top, names, _ in os.walk(folder) if "node" in names):
         for cgroup in cgroups_of(node):
             lease_cgroups.remove(cgroup)
 
