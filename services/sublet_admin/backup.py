@@ -72,7 +72,7 @@ async def save(bus: Bus, path: Path, with_files: bool = True) -> BackupEnd:
         file.add_lines([replace(start, has_files=with_files)])
         copier = FileCopier(bus, file)
         # Unfinished jobs go first, since their snapshots are soon replaced.
-        with_snapshots = [it for it in jobs.values() if it.snapshot and with_files]
+        with_snapshots = [it for it in jobs.values() if snapshots.manifests_of(it) and with_files]
         for job in sorted(with_snapshots, key=lambda it: it.finished):
             jobs[job.id] = await copier.copy(job)
         await asyncio.to_thread(
@@ -168,7 +168,7 @@ async def restore(bus: Bus, path: Path, with_files: bool = True) -> BackupEnd:
     journal = await _take_the_journal(bus)
     if not with_files:
         jobs = restored_jobs.without_files(jobs, time.time())
-    elif any(it.snapshot for it in jobs):
+    elif any(map(snapshots.manifests_of, jobs)):
         store_id = await _restore_files(bus, journal, path, backup.blobs)
         jobs = [restored_jobs.in_store(it, store_id, max(time.time() - made_at, 0)) for it in jobs]
     try:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 
 from sublet.auth import logins
@@ -13,7 +13,7 @@ from sublet.contracts.backup import BackupLine, DamagedFiles, SavedBlob
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import Job
 from sublet.contracts.rpc import Failure, unwrap
-from sublet.contracts.snapshots import JobFiles, Snapshot
+from sublet.contracts.snapshots import JobFiles
 from sublet.errors import SubletError, Unreachable
 from sublet.files import blobs, manifests
 from sublet.files.transfer import Transfer, for_each, transfer_on
@@ -61,10 +61,16 @@ class FileCopier:
 
     async def copy(self, job: Job) -> Job:
         """Copy a job's snapshots. If it has replaced them meanwhile, the job that is returned has the newer ones."""
+        if (sent := snapshots.sent_manifest_of(job)) and (job.user, sent) not in self._copied_manifests:
+            why = await self._copy_manifests(job.user, [sent], (sent,))
+            if why and (await self._files_now(job.id)).holds_sent:
+                self.damaged.append(DamagedFiles(job.id, f"the folder that it sent: {why}"))
         for tries_left in reversed(range(_TRIES)):
             kept = job.files.snapshots if job.files else ()
             pinned = tuple(name for it in kept for name in it.manifests if name)[:_MOST_PINNED]
-            problems = {it: why for it in kept if (why := await self._copy_snapshot(job.user, it, pinned))}
+            problems = {
+                it: why for it in kept if (why := await self._copy_manifests(job.user, it.manifests, pinned))
+            }
             if not problems:
                 break
             now = await self._files_now(job.id)
@@ -81,8 +87,10 @@ class FileCopier:
                 job = snapshots.changed(job, kept_until=now.kept_until or time.time())
         return job
 
-    async def _copy_snapshot(self, user: str, snapshot: Snapshot, pinned: tuple[str, ...]) -> str | None:
-        """Copy all of it that can be read. Returns what is wrong with the rest."""
+    async def _copy_manifests(
+        self, user: str, names: Iterable[str | None], pinned: tuple[str, ...]
+    ) -> str | None:
+        """Copy all of them that can be read. Returns what is wrong with the rest."""
         problems: list[str] = []
 
         async def copy_blob(blob: str) -> None:
@@ -93,7 +101,7 @@ class FileCopier:
             else:
                 await self._write(SavedBlob(user, blob), data)
 
-        for name in filter(None, snapshot.manifests):
+        for name in filter(None, names):
             try:
                 data = await self._read(user, name, pinned)
                 named = manifests.blobs_of(manifests.decode(data))

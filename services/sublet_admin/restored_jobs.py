@@ -42,7 +42,7 @@ def with_attempts_ended(jobs: Sequence[Job], made_at: float, now: Now) -> list[J
 
 def in_store(job: Job, store_id: str, age_seconds: float) -> Job:
     """The job with its files in the new store. The time spent in the backup does not count towards their expiry."""
-    if not (job.files and job.files.snapshots):
+    if not (job.files and (job.files.snapshots or job.files.holds_sent)):
         return job
     return snapshots.changed(
         job,
@@ -53,7 +53,7 @@ def in_store(job: Job, store_id: str, age_seconds: float) -> Job:
 
 def without_files(jobs: Iterable[Job], at: float) -> list[Job]:
     """Each job that had a snapshot says that it is gone, and so does its array."""
-    by_id = {it.id: it for it in jobs}
+    by_id = {it.id: snapshots.changed(it, holds_sent=False) if it.sync else it for it in jobs}
     # An array shows its first task's problem. That of an unfinished task clears when the task saves again.
     for old in sorted((it for it in by_id.values() if it.snapshot), key=lambda it: it.finished):
         job = by_id[old.id] = snapshots.changed(

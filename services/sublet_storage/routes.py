@@ -24,8 +24,9 @@ from sublet.files import blobs, manifests
 from sublet.files.storage_link import NoRoom
 from sublet.host.event_loop import first_of
 from sublet_storage import shares
+from sublet_storage.holds import Holds
 from sublet_storage.stores.fleet_stores import FleetStores
-from sublet_storage.uploads import Uploads
+from sublet_storage.uploads import NODES_AT_ONCE, USERS_AT_ONCE, Uploads
 from sublet_storage.user_blobs import UserBlobs
 
 _SCHEDULER_SECONDS = 10
@@ -58,6 +59,11 @@ def _with_failures(
     return answer
 
 
+def _send_key(envelope: Envelope, send_id: str) -> str:
+    """What stands for a lease's id while a user sends a folder. No lease's id, and no other user's key, is like it."""
+    return f"{envelope.caller}\n{send_id}"
+
+
 class Routes:
     def __init__(self, bus: Bus, config: Config, stores: FleetStores, epoch: int, personal: bool) -> None:
         self.users: dict[str, UserBlobs] = {}
@@ -68,7 +74,8 @@ class Routes:
         self._personal = personal
         self._listed = False
         self._listing = asyncio.Lock()
-        self._uploads = Uploads()
+        # Users' links may be slow, and must not hold up jobs' saves.
+        self._uploads, self._users_uploads = Uploads(NODES_AT_ONCE), Uploads(USERS_AT_ONCE)
         self._reads = asyncio.Semaphore(_READS_AT_ONCE)
         self._lease_users: dict[tuple[str, str], str] = {}
         # The room in bytes and the number of users, with when they were found.
@@ -87,6 +94,9 @@ class Routes:
         ]
         for_users = [
             uptime,
+            storage.OfferBlob.route(self._offer_for_user),
+            storage.WritePiece.route(self._write_for_user),
+            storage.HoldManifest.route(self._hold),
             storage.ReadPiece.route(self._read_for_user),
             storage.CheckBlob.route(self._check_for_user),
             storage.GetProcess.route(self._process),
@@ -123,22 +133,8 @@ class Routes:
 
     async def _offer(self, envelope: Envelope, request: storage.OfferBlob) -> storage.BlobPlace:
         user, blob = await self._user_of(envelope, request.lease_id), request.blob
-        if blobs.size_of(blob) > BLOB_BYTES:
-            raise SubletError("a blob is too large; upgrade the storage service")
-        await self.list_store()
-        held = self._blobs_of(user)
-        held.offer(request.lease_id, request.save, blob)
-        if await held.is_whole(blob):
+        if await self._has_or_makes_room(user, request.lease_id, request):
             return storage.BlobPlace(stored=True)
-        if blob not in held:
-            needed = max(request.remaining_bytes, shares.charge(blob))
-            if await self._why_no_room(user, needed) and (held.sweep_due or held.has_offers):
-                await held.sweep()
-            if problem := await self._why_no_room(user, needed):
-                held.end_offers(request.lease_id)
-                held.sweep_due = True
-                raise NoRoom(problem)
-            held.reserve(blob)
         place = await self._stores.current.place(user, blob, "PUT") if request.direct else storage.BlobPlace()
         if not (place.url or place.folder):
             await self._uploads.begin((request.lease_id, blob))
@@ -146,13 +142,7 @@ class Routes:
 
     async def _write(self, envelope: Envelope, request: storage.WritePiece) -> storage.Done:
         user = await self._user_of(envelope, request.lease_id)
-        if pieces := self._uploads.add((request.lease_id, request.blob), request.index, envelope.attachment):
-            try:
-                await self._stores.current.write(user, request.blob, pieces)
-            finally:
-                self._uploads.end()
-            self._blobs_of(user).note_whole(request.blob)
-        return storage.Done()
+        return await self._take_piece(self._uploads, user, request.lease_id, request, envelope.attachment)
 
     async def _record(self, envelope: Envelope, request: storage.RecordSave) -> storage.Saved:
         user, save = await self._user_of(envelope, request.lease_id), request.save
@@ -218,6 +208,30 @@ class Routes:
 
     # Users.
 
+    async def _offer_for_user(self, envelope: Envelope, request: storage.OfferBlob) -> storage.BlobPlace:
+        held, key = self._blobs_of(envelope.caller), _send_key(envelope, request.lease_id)
+        held.note_sending(key)
+        if await self._has_or_makes_room(envelope.caller, key, request):
+            return storage.BlobPlace(stored=True)
+        async with held.waiting_to_send:
+            await self._users_uploads.begin((key, request.blob))
+        return storage.BlobPlace()
+
+    async def _write_for_user(self, envelope: Envelope, request: storage.WritePiece) -> storage.Done:
+        key = _send_key(envelope, request.lease_id)
+        return await self._take_piece(self._users_uploads, envelope.caller, key, request, envelope.attachment)
+
+    async def _hold(self, envelope: Envelope, request: storage.HoldManifest) -> storage.Saved:
+        await self.list_store()
+        held = self._blobs_of(envelope.caller)
+        async with held.lock:
+            if missing := await held.missing_from(request.manifest, look_again=True):
+                return storage.Saved(tuple(missing[:_MOST_MISSING]))
+            await self._stores.current.flush(envelope.caller)
+            await held.holds.add(request.manifest, request.for_a_job)
+            held.end_offers(_send_key(envelope, request.send_id))
+        return storage.Saved()
+
     async def _read_for_user(
         self, envelope: Envelope, request: storage.ReadPiece
     ) -> tuple[storage.Done, bytes]:
@@ -253,6 +267,37 @@ class Routes:
     async def _uptime(self, envelope: Envelope, request: storage.GetUptime) -> storage.Uptime:
         return storage.Uptime(time.monotonic() - self._began)
 
+    async def _has_or_makes_room(self, user: str, key: str, request: storage.OfferBlob) -> bool:
+        """Whether the store has an offered blob already. If not, room is set aside for it. Raises `NoRoom`."""
+        if blobs.size_of(blob := request.blob) > BLOB_BYTES:
+            raise SubletError("a blob is too large; upgrade the storage service")
+        await self.list_store()
+        held = self._blobs_of(user)
+        held.offer(key, request.save, blob)
+        if await held.is_whole(blob):
+            return True
+        if blob not in held:
+            needed = max(request.remaining_bytes, shares.charge(blob))
+            if await self._why_no_room(user, needed) and (held.sweep_due or held.has_offers):
+                await held.sweep()
+            if problem := await self._why_no_room(user, needed):
+                held.end_offers(key)
+                held.sweep_due = True
+                raise NoRoom(problem)
+            held.reserve(blob)
+        return False
+
+    async def _take_piece(
+        self, uploads: Uploads, user: str, key: str, request: storage.WritePiece, piece: bytes
+    ) -> storage.Done:
+        if pieces := uploads.add((key, request.blob), request.index, piece):
+            try:
+                await self._stores.current.write(user, request.blob, pieces)
+            finally:
+                uploads.end()
+            self._blobs_of(user).note_whole(request.blob)
+        return storage.Done()
+
     async def _read(self, user: str, request: storage.ReadPiece) -> tuple[storage.Done, bytes]:
         await self.list_store()
         self._blobs_of(user).note_read(request.manifests)
@@ -272,7 +317,7 @@ class Routes:
 
     def _blobs_of(self, user: str) -> UserBlobs:
         if user not in self.users:
-            self.users[user] = UserBlobs(user, self._stores, self._list_wanted)
+            self.users[user] = UserBlobs(user, self._stores, self._list_wanted, Holds(self._bus, user))
         return self.users[user]
 
     async def _list_wanted(self, user: str, leases: tuple[str, ...]) -> list[storage.WantedManifests]:

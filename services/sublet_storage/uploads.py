@@ -8,7 +8,7 @@ from sublet.errors import Unreachable
 from sublet.files import blobs
 
 # With more, the broker could have so much waiting for this service that it would cut the connection.
-_AT_ONCE = 5
+NODES_AT_ONCE, USERS_AT_ONCE = 5, 2
 _WAIT_SECONDS = 15
 _SILENCE_SECONDS = 10
 
@@ -19,10 +19,10 @@ class _Upload(NamedTuple):
 
 
 class Uploads:
-    """A key is a lease's id and a blob's name."""
+    """A key is a lease's id, or what stands for one, and a blob's name."""
 
-    def __init__(self) -> None:
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+    def __init__(self, at_once: int) -> None:
+        self._turns = asyncio.Semaphore(at_once)
         self._uploads: dict[tuple[str, str], _Upload] = {}
 
     async def begin(self, key: tuple[str, str]) -> None:

@@ -10,18 +10,25 @@ from sublet.errors import Unreachable
 from sublet.files import blobs, manifests
 from sublet.files.transfer import for_each
 from sublet_storage import shares
+from sublet_storage.holds import Holds
 from sublet_storage.stores.fleet_stores import FleetStores
 
 _READ_PIN_SECONDS = 60
 # A job's results are recorded only if each of their blobs has been seen in the store this recently.
 _SEEN_SECONDS = 120
+# The blobs of a folder that a user stopped sending stay this long, so that another try need not repeat them.
+_SEND_SECONDS = 600
+_MOST_SENDS = 256
 
 # Takes the user, and the leases that have blobs on the way.
 ListWanted = Callable[[str, tuple[str, ...]], Awaitable[list[storage.WantedManifests]]]
 
 
 class UserBlobs:
-    def __init__(self, user: str, stores: FleetStores, list_wanted: ListWanted) -> None:
+    def __init__(self, user: str, stores: FleetStores, list_wanted: ListWanted, holds: Holds) -> None:
+        self.holds = holds
+        # Held while one of the user's own uploads waits for its turn, so that users take turns.
+        self.waiting_to_send = asyncio.Lock()
         self.used_bytes = 0
         # Set when something may have become unwanted.
         self.sweep_due = False
@@ -38,6 +45,8 @@ class UserBlobs:
         self._sweeping = asyncio.Lock()
         # The blobs of each lease's save that is under way, with that save's number.
         self._offered: dict[str, tuple[int, set[str]]] = {}
+        # Those of its keys that are a user's and no lease's, each with when it last offered a blob.
+        self._sent_at: dict[str, float] = {}
         # The manifests that are being read, each with when that last happened.
         self._read_at: dict[str, float] = {}
         # The blobs that each manifest names.
@@ -48,7 +57,7 @@ class UserBlobs:
 
     @property
     def has_offers(self) -> bool:
-        return bool(self._offered or self._read_at)
+        return bool(self._offered or self._read_at or self.holds)
 
     def add_listed(self, current: Iterable[str], in_broker: Iterable[str]) -> None:
         for blob in current:
@@ -66,8 +75,14 @@ class UserBlobs:
             self.sweep_due = True
         self._offered.setdefault(lease_id, (save, set()))[1].add(blob)
 
+    def note_sending(self, key: str) -> None:
+        if key not in self._sent_at and len(self._sent_at) >= _MOST_SENDS:
+            self.end_offers(min(self._sent_at, key=self._sent_at.__getitem__))
+        self._sent_at[key] = time.monotonic()
+
     def end_offers(self, lease_id: str) -> None:
         self._offered.pop(lease_id, None)
+        self._sent_at.pop(lease_id, None)
 
     def reserve(self, blob: str) -> None:
         if blob not in self._blobs:
@@ -139,14 +154,18 @@ class UserBlobs:
         self.used_bytes -= shares.charge(blob)
 
     async def _wanted(self) -> set[str]:
-        leases = tuple(self._offered)
+        leases, began = tuple(self._offered.keys() - self._sent_at.keys()), time.monotonic()
+        # This comes first, since a hold ends only once the job that it was for is on the scheduler's list.
+        held = await self.holds.in_force()
         pages = await self._list_wanted(self._user, leases)
         for lease_id in set(leases).difference(pages[-1].leases):
             self.end_offers(lease_id)
+        for key in [key for key, at in self._sent_at.items() if began - at > _SEND_SECONDS]:
+            self.end_offers(key)
         self._read_at = {
             k: at for k, at in self._read_at.items() if time.monotonic() - at < _READ_PIN_SECONDS
         }
-        names = {it for page in pages for it in page.manifests} | self._read_at.keys()
+        names = {it for page in pages for it in page.manifests} | self._read_at.keys() | held
         wanted = set(names)
         for name in names:
             with suppress(blobs.Damaged):  # nothing can be read through it any more

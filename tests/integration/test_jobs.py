@@ -77,7 +77,7 @@ def test_a_guest_gets_its_variables_and_none_of_sublets_credentials(up):
             ["--cwd", "/nowhere", "--", "true"],
             126,
             "cannot enter the working folder /nowhere: No such file or directory; "
-            "give --cwd a folder that the job's account can enter on the node",
+            "give --cwd a folder that the job's account can enter on the node, or send your folder with: --sync .",
         ),
     ],
 )

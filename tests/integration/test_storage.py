@@ -244,9 +244,11 @@ async def test_nobody_reads_or_probes_another_users_files(fleet, tmp_path):
     assert await answer("n2", read(blob, lease_id=lease_id)) == "its attempt is over"
     while await answer("n1", read(blob, lease_id=job.attempts[0].lease_id)) != "its attempt is over":
         await asyncio.sleep(0.1)
-    assert "does not know this" in await answer(
-        "bob", storage.OfferBlob(lease_id=lease_id, blob=blob, **offer)
+    assert (
+        await answer("bob", storage.OfferBlob(lease_id=lease_id, blob=blob, **offer)) == storage.BlobPlace()
     )
+    assert await answer("bob", storage.HoldManifest(blob)) == storage.Saved(missing=(blob,))
+    assert "does not know this" in await answer("bob", storage.LocateBlob(lease_id, blob))
     site.end_jobs()
 
 

@@ -44,7 +44,10 @@ def run_all(cluster, root, program):
         (cluster.folder / name).write_text(text + "\n")
         (cluster.folder / name).chmod(0o755)
     (cluster.folder / "examples").symlink_to(root / "examples")
-    env = cluster.env | {"PATH": f"{Path(program).parent}:{os.defpath}"}
+    env = cluster.env | {
+        "PATH": f"{Path(program).parent}:{os.defpath}",
+        "XDG_CACHE_HOME": str(cluster.state / "cache"),
+    }
     pages, ran = manual.read_pages(root), set()
 
     def run(page, *command):

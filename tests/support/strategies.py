@@ -35,6 +35,8 @@ def _values(info):
             return st.lists(items, min_size=info.min_length or 0, max_size=info.max_length)
         case inspect.DictType():
             return st.dictionaries(_values(info.key_type), _values(info.value_type))
+        case inspect.StructType():
+            return json_of(info.cls, {})
         case inspect.IntType():
             return _with_extremes(st.integers, info, (0, 1, 2, 3, 2**31, 2**63, -(2**63), 10**400))
         case inspect.FloatType():

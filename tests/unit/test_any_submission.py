@@ -41,6 +41,9 @@ LIKELY = {
     "packed_lines": LINES.map(lambda it: base64.b64encode(zlib.compress("\n".join(it).encode())).decode()),
     "after": st.lists(st.sampled_from(["1", "2", "3", "1_1"]), max_size=3),
     "key": st.just("k"),
+    "sync": st.just({"folder": "", "manifest": f"{'a' * 64}-1"}),
+    "node": st.sampled_from([["n1"], ["n[2-3]"]]),
+    "exclude": st.sampled_from([["n1"], ["n[1-3]"]]),
     "layout": st.dictionaries(st.sampled_from(sorted(layout.KEYS)), COUNTS, max_size=3),
 }
 FIELDS, SUBMISSIONS = fields_of(Submission, LIKELY), json_of(Submission, LIKELY)

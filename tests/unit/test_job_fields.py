@@ -17,6 +17,7 @@ from sublet.contracts.base import encode
 from sublet.contracts.job_spec import JobSpec, RunSpec, spec_values
 from sublet.contracts.jobs import Submission
 from sublet.contracts.leases import Grant, decode_command
+from sublet.contracts.snapshots import SentFolder
 from sublet.futures import executor, protocol
 from sublet.jobspec import caller, job_file, job_options, layout
 from sublet_cli import app
@@ -34,6 +35,7 @@ class Example(NamedTuple):
 
 
 INPUT = Path(__file__).parents[1] / "stored/v1/health.json"
+MANIFEST = f"{'a' * 64}-100"
 EXAMPLES = {
     "cwd": Example("--cwd /srv", "cwd", "/srv", "/srv"),
     "stdin": Example(f"--stdin {INPUT}", "stdin", str(INPUT), INPUT.read_bytes()),
@@ -47,6 +49,9 @@ EXAMPLES = {
     "gpu_model": Example("--gpu-model h100", "gpu_model", "h100", "h100"),
     "ttl_seconds": Example("--time 2m", "time", "2m", 120),
     "keep": Example("--keep out", "keep", ["out"], ("out",)),
+    "sync": Example("--sync /srv", "sync", "/srv", SentFolder(folder="/srv", manifest=MANIFEST)),
+    "node": Example("--node n1", "node", ["n1"], ("n1",)),
+    "exclude": Example("--exclude n2", "exclude", ["n2"], ("n2",)),
     "retries": Example("--retries 3", "retries", 3, 3),
     "requeue": Example("--no-requeue", "requeue", False, False),
     "after": Example("--after 1", "after", ["1"], ("1",)),
@@ -99,7 +104,7 @@ def from_python(_):
 
 
 def scheduler_with_job_1_done():
-    scheduler = StoringScheduler(n1=[gpu(0), gpu(1)])
+    scheduler = StoringScheduler(n1=[gpu(0), gpu(1)], n2=[])
     scheduler.submit()
     scheduler.take()
     scheduler.end()
@@ -109,6 +114,9 @@ def scheduler_with_job_1_done():
 def stored_and_launched(scheduler, body):
     """Submit, start again from the journal's bytes, and decode the grant as a node does."""
     state = scheduler.state
+    body = body.replace(
+        b'"manifest":null', f'"manifest":"{MANIFEST}"'.encode()
+    )  # as the client would send it
     state.submit(state.last_submission + 1, "alice", body, TRACE, 0, at(scheduler.clock))
     scheduler.take()
     scheduler.restart()

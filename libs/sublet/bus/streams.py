@@ -33,6 +33,7 @@ ROSTER_SUBJECT = "roster"
 POLICY_RECORDS = "policy.record"
 BLOB_PREFIX = "blob"
 STORE_SUBJECT = "store"
+HELD_PREFIX = "held"
 LOG_SUBJECTS = "log.*.*.*.*"
 FLEET_SUBJECTS = f"$KV.{subjects.FLEET_BUCKET}.>"
 
@@ -122,7 +123,7 @@ def _configs(log_bytes: int = -1, checkpoint_bytes: int = -1) -> dict[str | None
         # The storage service limits its size.
         api.StreamConfig(
             name=FILES,
-            subjects=[f"{BLOB_PREFIX}.>", STORE_SUBJECT],
+            subjects=[f"{BLOB_PREFIX}.>", STORE_SUBJECT, f"{HELD_PREFIX}.*"],
             max_msgs_per_subject=1,
             discard=api.DiscardPolicy.NEW,
             allow_direct=True,

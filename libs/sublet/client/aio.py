@@ -29,6 +29,7 @@ from sublet.contracts.jobs import MAX_SWEEP_BYTES, Job, JobState, LogChunk, Retr
 from sublet.contracts.owner_api import BreakClaim, Claim, ListClaims
 from sublet.contracts.policies import Policies, Standing, Violation
 from sublet.contracts.rpc import Reply, Request, all_pages, encode_request
+from sublet.contracts.snapshots import SentFolder
 from sublet.errors import JobNotFound, JobRejected, SubletError, Unreachable
 from sublet.formats import documents
 from sublet.jobspec import arrays, job_options
@@ -64,6 +65,8 @@ class AsyncClient:
     ) -> None:
         self._connection = ClusterConnection(url, state, credentials)
         self._state = state
+        # What has been said of each folder that was sent, so that a loop of submissions says it once.
+        self._reports: set[str] = set()
 
     async def __aenter__(self) -> Self:
         return self
@@ -85,6 +88,12 @@ class AsyncClient:
         """
         return await self.enqueue(job_options.build(command, options), check=check)
 
+    async def send(self, folder: PathLike) -> SentFolder:
+        """Send a folder as it is now. Every job that is given the result as its `sync` runs that state of it."""
+        from sublet.client import sending
+
+        return await sending.send(self._connection, folder, self._reports)
+
     async def enqueue(self, asked: Submission | Retry, *, check: bool = True) -> str:
         """Like `submit`, for a submission that is already built. The caller's folder and variables are not added."""
         if isinstance(asked, Submission):
@@ -92,6 +101,10 @@ class AsyncClient:
             if "last" in asked.after:
                 last = (await self.job("last")).id
                 asked = replace(asked, after=tuple(last if it == "last" else it for it in asked.after))
+            if asked.sync:
+                from sublet.client import sending
+
+                asked = await sending.with_folder_sent(self._connection, asked, asked.sync, self._reports)
         body = encode_request(asked)
         if isinstance(asked, Submission) and asked.packed_lines and len(body) > MAX_SWEEP_BYTES:
             raise JobRejected("the lines are too long for one array, even compressed; split the file")
@@ -146,6 +159,14 @@ class AsyncClient:
         return await results.fetch(
             self._connection, job, sources, path, os.fspath(to), overwrite, older, on_progress
         )
+
+    async def bring_back(self, job_id: JobId) -> Fetched:
+        """Put the results of a finished job with `sync` into the folder that was sent, as `sublet run` does."""
+        from sublet.client import bringing_back
+
+        job = await self.job(job_id)
+        tasks = await self.jobs(array=job.id) if job.array else [job]
+        return await bringing_back.bring_back(self._connection, job, tasks)
 
     async def discard(self, *job_ids: JobId) -> api.Discarded:
         """Remove the stored files of finished jobs, to free their room. No folder of the user's own is touched."""

@@ -102,6 +102,8 @@ class Client:
 
     ask = _blocking(AsyncClient.ask)
     submit = _blocking(AsyncClient.submit)
+    send = _blocking(AsyncClient.send)
+    bring_back = _blocking(AsyncClient.bring_back)
     retry = _blocking(AsyncClient.retry)
     get = _blocking(AsyncClient.get)
     discard = _blocking(AsyncClient.discard)

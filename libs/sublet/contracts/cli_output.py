@@ -69,3 +69,7 @@ class Fetched(Struct, frozen=True):
     unchanged: int
     # For an array: its tasks that have saved nothing, or whose files have been removed.
     tasks_with_no_files: int = 0
+    # When results are brought back to a sent folder: the paths that were not written, each with why.
+    left: dict[str, str] = {}
+    # Where it moved the local files that it replaced.
+    set_aside: str | None = None

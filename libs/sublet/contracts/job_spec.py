@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from sublet.contracts.snapshots import SentFolder
+
 Pin = Literal["uuid", "index"]
 Label = Annotated[str, Meta(max_length=200)]
 
@@ -60,6 +62,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     memory_bytes: Annotated[int, Meta(ge=2**24, le=2**60)] | None = None
     # Folders to save, restore and keep, relative to `cwd`.
     keep: Annotated[tuple[Annotated[str, Meta(max_length=1000)], ...], Meta(max_length=16)] = ()
+    # Each attempt runs in a copy of this folder. `cwd` then names a folder inside the original.
+    sync: SentFolder | None = None
 
     def validate(self) -> None:
         """Raise `ValueError` for a mistake that the fields' types do not catch."""
@@ -77,6 +81,8 @@ class RunSpec(Struct, frozen=True, kw_only=True):
             if name in GUEST_VARIABLES:
                 raise ValueError(f"{name} is set by Sublet for each attempt; leave it out of `env`")
         check_kept_folders(self.keep)
+        if self.sync and self.sync.within(self.cwd) is None:
+            raise ValueError("the working folder is outside the folder that --sync sends; leave out --cwd")
 
 
 class JobSpec(RunSpec, frozen=True, kw_only=True):
@@ -88,6 +94,9 @@ class JobSpec(RunSpec, frozen=True, kw_only=True):
     gpus: Annotated[int, Meta(ge=1, le=1024)] = 1
     gpu_memory_bytes: Annotated[int, Meta(ge=0, le=2**60)] | None = None
     gpu_model: Label | None = None
+    # The only nodes to run on, and nodes to avoid. Admission expands lists and ranges, like "a,gpu[1-4]".
+    node: Annotated[tuple[str, ...], Meta(max_length=1000)] = ()
+    exclude: Annotated[tuple[str, ...], Meta(max_length=1000)] = ()
     # The time limit of each attempt. Null or 0 is none.
     ttl_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     retries: Annotated[int, Meta(ge=0, le=1000)] = 0

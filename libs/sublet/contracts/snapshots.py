@@ -20,6 +20,12 @@ BLOB_BYTES = 8 * PIECE_BYTES
 MAX_FILES = 100_000
 # The name of SUBLET_CHECKPOINT_DIR among a manifest's folders. The others are named as in the job's `keep`.
 CHECKPOINT_FOLDER = ""
+# The name there of what a job made or changed in its copy of a sent folder, outside its kept folders.
+CHANGES_FOLDER = ".sublet-changes"
+# The one folder in the manifest of a sent folder.
+SENT_FOLDER = ""
+
+_Path = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*\Z")]
 
 
 class Entry(Struct, frozen=True, array_like=True, gc=False):
@@ -40,6 +46,24 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
 class Manifest(Versioned, frozen=True, forbid_unknown_fields=True):
     # By kept folder, and then by path within it.
     folders: dict[str, dict[str, Entry]]
+
+
+class SentFolder(Struct, frozen=True, kw_only=True):
+    """A folder of the user's as it was when it was sent. Each attempt runs in a copy of it."""
+
+    # Its real path on the machine that sent it.
+    folder: _Path
+    # Null until the client has sent it.
+    manifest: Blob | None = None
+    file_count: Annotated[int, Meta(ge=0, le=MAX_FILES)] = 0
+    size_bytes: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    # Paths within it that go first on PYTHONPATH, so that Python does not import from the original.
+    imports: Annotated[tuple[_Path, ...], Meta(max_length=64)] = ()
+
+    def within(self, path: str | None) -> str | None:
+        """The path inside the copy for one on the sender's machine, if it has one. Null stands for the top."""
+        inner = f"{path or self.folder}/".removeprefix(f"{self.folder}/")
+        return None if inner.startswith("/") or ".." in inner.split("/") else inner.rstrip("/")
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
@@ -97,6 +121,8 @@ class JobFiles(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # For an array: those whose tasks' files its own tasks take over, newest first, each with whether they leave out
     # the snapshots.
     retry_of: tuple[tuple[str, bool], ...] = ()
+    # The store keeps the folder that was sent with it. An array holds that of its tasks.
+    holds_sent: bool = False
 
 
 class Generation(Struct, frozen=True):

@@ -36,6 +36,7 @@ class Saved(Message, frozen=True):
 
 
 # From nodes. Each names a lease, which must be the node's own and open, and reaches only the files of its user.
+# A user who sends a folder uses the first two as well, with a random id in place of a lease's.
 
 
 class OfferBlob(Request[BlobPlace], frozen=True, kw_only=True):
@@ -106,6 +107,15 @@ class CheckBlob(Request[Done], frozen=True, kw_only=True):
 
 
 # From users and the hub.
+
+
+class HoldManifest(Request[Saved], frozen=True):
+    """Keep a sent folder until a job names it. This ends the offers that were made under `send_id`."""
+
+    manifest: Blob
+    send_id: Id = ""
+    # A job that names it is about to be submitted. Otherwise it is kept for longer.
+    for_a_job: bool = True
 
 
 class Process(Message, frozen=True):
@@ -191,6 +201,12 @@ class DiskSpace(Versioned, frozen=True):
 
     size_bytes: int
     free_bytes: int
+
+
+class HeldManifests(Versioned, frozen=True):
+    """One user's sent folders that no job may name yet, each with the Unix time at which its hold ends."""
+
+    until: dict[Blob, float]
 
 
 class StoreRecord(Versioned, frozen=True):

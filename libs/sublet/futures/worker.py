@@ -37,8 +37,16 @@ class ProcessState:
         self._folder = os.getcwd()
 
     def set_path(self, client_path: list[str]) -> None:
+        client_path = list(map(self._in_copy, client_path))
         joined = client_path + self._path if self._same_python else self._path + client_path
         sys.path[:] = dict.fromkeys(joined)
+
+    def _in_copy(self, entry: str) -> str:
+        """With `sync`, modules come from the copy. What was not sent, like a virtualenv, stays where it is."""
+        source, copy = os.environ.get("SUBLET_SYNC_SOURCE"), os.environ.get("SUBLET_SYNC_DIR")
+        if not (source and copy and f"{(real := os.path.realpath(entry))}/".startswith(f"{source}/")):
+            return entry
+        return moved if os.path.exists(moved := copy + real.removeprefix(source)) else entry
 
     def restore(self) -> bool:
         """Undo a task's changes. False if that is impossible, as when CUDA may have read the task's devices."""

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from sublet.client.aio import AsyncClient
+from sublet.client.sent_once import SentOnce
 from sublet.contracts.jobs import Job, Submission
 from sublet.errors import JobRejected, SubletError, Unreachable, WorkerFailed
 from sublet.futures.pool import Event, Pool
@@ -43,6 +44,7 @@ class WorkerJobs:
         self._events = events
         self._entries: dict[int, tuple[_WorkerJob, asyncio.Task[None]]] = {}
         self.worker_of: dict[str, int] = {}
+        self._sent = SentOnce(client.send)
 
     @property
     def submitting(self) -> bool:
@@ -88,6 +90,7 @@ class WorkerJobs:
                         self._events.put_nowait(partial(self._pool.job_changed, worker, job))
 
         try:
+            submission = await _retrying(partial(self._sent.given_to, submission))
             # If a retry queues a second job, its id is unknown here, so its worker is told to exit.
             job_id = entry.job_id = await _retrying(lambda: self._client.enqueue(submission, check=False))
             self.worker_of[job_id] = worker

@@ -87,6 +87,8 @@ def read(path: str | os.PathLike[str]) -> tuple[list[str], JobOptions]:
     options["grid"] = take("grid", dict[str, _Word | list[_Word]], grid)
     if cwd := take("cwd", str, "a folder's name"):
         options["cwd"] = path.absolute().parent / os.path.expanduser(cwd)
+    if sync := take("sync", str, 'a folder\'s name, like "."'):
+        options["sync"] = path.absolute().parent / os.path.expanduser(sync)
     if (array := take("array", str | int, 'text, like "1-500%20"')) is not None:
         options["array"] = str(array)
     given = {key: value for key, value in (options | data).items() if value is not None}

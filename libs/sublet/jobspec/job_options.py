@@ -15,10 +15,11 @@ import msgspec
 
 from sublet.contracts.job_spec import MAX_STDIN_BYTES, Pin
 from sublet.contracts.jobs import Retry, Submission
+from sublet.contracts.snapshots import SentFolder
 from sublet.errors import JobRejected, SubletError
 from sublet.formats import documents
 from sublet.formats.suggest import did_you_mean
-from sublet.jobspec import arrays, caller, grids, layout, variables
+from sublet.jobspec import arrays, caller, grids, layout, sync_option, variables
 from sublet.units import parse_written_duration, parse_written_size
 
 _T = TypeVar("_T")
@@ -45,7 +46,11 @@ class WorkerOptions(TypedDict, total=False):
     gpus: int
     gpu_memory: int | str | None
     gpu_model: str | None
+    node: str | Iterable[str]
+    exclude: str | Iterable[str]
     cwd: str | os.PathLike[str] | None
+    # A folder to send, or what `Client.send` returned.
+    sync: str | os.PathLike[str] | SentFolder | None
     # None passes on the caller's own variable, or all that match a pattern like "WANDB_*".
     env: Mapping[str, str | None] | None
     env_file: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
@@ -125,6 +130,11 @@ def build(command: Command, options: JobOptions) -> Submission:
                 fields[field] = _with_unit(option, value)
         fields["command"] = [os.fspath(word) for word in listed(command, "command", JobRejected)]
         fields["cwd"] = os.path.abspath(os.path.expanduser(options.get("cwd") or "."))
+        if (sync := options.get("sync")) is not None:
+            fields["sync"], fields["cwd"] = sync_option.resolve(sync, options.get("cwd"))
+        for name in fields.keys() & {"node", "exclude"}:
+            given = fields[name] or ()
+            fields[name] = [given] if isinstance(given, str) else listed(given, name, JobRejected)
         fields["keep"] = _kept_folders(fields.get("keep", ()), fields["cwd"])
         fields["stdin"], unsent = _input(options.get("stdin")), options.get("stdin") is UNSENT
         given = _given_variables(fields.pop("env_file", None), options.get("env"))

@@ -78,6 +78,8 @@ async def discard(
             wanted = [it for it in wanted if it != "all"]
             needed = {job_id for it in mine for job_id in it.resumes_from}
             wanted += [
-                it.id for it in mine if it.finished and (it.array or it.snapshot) and it.id not in needed
+                it.id
+                for it in mine
+                if it.finished and (it.array or it.snapshot or it.sync) and it.id not in needed
             ]
         output.show(await client.discard(*wanted), json)

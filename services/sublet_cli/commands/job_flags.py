@@ -28,6 +28,10 @@ class JobFlags:
     "Free memory that each GPU must have, like 16GiB. An empty card has all that it is sold with."
     gpu_model: str | None = None
     "Part of the model's name, like H100."
+    node: Annotated[list[str] | None, Parameter(metavar="NAMES")] = None
+    "Run only on these nodes, like gpu1,gpu2 or gpu[1-4]. May be repeated."
+    exclude: Annotated[list[str] | None, Parameter(metavar="NAMES")] = None
+    "Never run on these nodes. May be repeated."
     cpus: float | None = None
     "A cap on the host's cores. Default: what the node gives with each GPU."
     mem: Annotated[str | None, Parameter(metavar="SIZE")] = None
@@ -38,6 +42,8 @@ class JobFlags:
     "A name to know the job by."
     cwd: Path | None = None
     "The working folder, if not this one."
+    sync: Annotated[Path | None, Parameter(metavar="DIR")] = None
+    "Send this folder as it is now, and run each attempt in a copy of it. It heeds .gitignore and .subletignore."
     keep: Annotated[list[str] | None, Parameter(metavar="FOLDER")] = None
     "Save this folder as the job runs, restore it after an eviction, and keep it for sublet get. May be repeated."
     env: Annotated[list[str] | None, Parameter(metavar="NAME[=VALUE]")] = None

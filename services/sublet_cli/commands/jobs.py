@@ -22,6 +22,7 @@ from sublet.jobspec import layout as layouts
 from sublet.jobspec.job_options import UNSENT
 from sublet_cli import hangup, output, piped_input
 from sublet_cli.commands.arguments import CommandWords, JsonFlag, duration
+from sublet_cli.commands.bring_back import bring_back
 from sublet_cli.commands.filter_flags import FilterFlags
 from sublet_cli.commands.job_flags import JobFlags
 from sublet_cli.fast import jobs as fast_jobs
@@ -169,6 +170,7 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
             except Unreachable as error:
                 console.note(f"job {job_id} may still run ({error}); later, run: sublet cancel {job_id}")
             return 130
+        is_back = await bring_back(client, finished) if finished.sync else None
     log_says_why = finished.attempts and finished.reason == finished.attempts[-1].detail
     if as_json:
         output.show(finished, json)
@@ -177,6 +179,8 @@ async def run(*command: CommandWords, flags: JobFlags | None = None, json: JsonF
         console.note(f"job {job_id} {finished.state}: {finished.reason}")
     if finished.state == "failed" and options.get("stdin") is UNSENT:
         piped_input.explain_if_late()
+    if is_back is not None:
+        return finished.exit_status or (0 if is_back else 125)
     if finished.keep and not as_json and (finished.snapshot or (finished.array and finished.array.succeeded)):
         console.note(f"to fetch its files: sublet get {job_id}")
     return finished.exit_status

@@ -84,6 +84,10 @@ def job_details(job: Job) -> list[Table | str]:
         "owner label": job.owner,
         "command": shlex.join(job.command) or None,
         "folder": job.cwd,
+        "sent": job.sync
+        and f"{job.sync.folder}: {plural(job.sync.file_count, 'file')}, {format_size(job.sync.size_bytes)}",
+        "only on": ", ".join(job.node) or None,
+        "not on": ", ".join(job.exclude) or None,
         "variables": ", ".join(job.env) or None,
         "needs": ", ".join(str(need) for need in needs if need) if job.command else None,
         "tasks": job.array and f"{job.array.indices[:200]}; see: sublet jobs --array {job.id}",
@@ -98,8 +102,9 @@ def job_details(job: Job) -> list[Table | str]:
         "keeps": ", ".join(job.keep) or None,
         "snapshot": _snapshot(job),
         "NOT SAVED": job.unsaved,
-        "files stay until" if job.snapshot else "files removed": job.files
-        and date_and_time(job.files.kept_until),
+        "files stay until"
+        if job.snapshot or (job.files and job.files.holds_sent)
+        else "files removed": job.files and date_and_time(job.files.kept_until),
         "checkpoint": job.checkpoint
         and f"{format_size(job.checkpoint.size_bytes)}, from attempt {job.checkpoint.attempt}",
         "time limit": format_duration(job.ttl_seconds) if job.ttl_seconds else None,

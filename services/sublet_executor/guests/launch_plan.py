@@ -16,7 +16,7 @@ from sublet.host import paths
 from sublet_executor.core import devices
 from sublet_executor.core.lease import Lease
 from sublet_executor.core.node import NodeState
-from sublet_executor.guests import from_shell, leftovers, ranks
+from sublet_executor.guests import from_shell, in_copy, leftovers, ranks
 from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.guest_cgroups import GuestCgroups
 from sublet_executor.guests.resource_limits import Enforcement, LeaseLimits, ResourceLimits
@@ -48,6 +48,8 @@ class Folders(NamedTuple):
     others: tuple[str, ...] = ()
     # Each kept folder that the guest cannot write on the host, with the folder in `temporary` to put there.
     stand_ins: tuple[tuple[str, str], ...] = ()
+    # The job's copy of its sent folder: where the guest finds it, and where it is on the host.
+    copy: tuple[str, str] | None = None
 
 
 class LaunchPlanner:
@@ -130,9 +132,13 @@ class LaunchPlanner:
             **({"SUBLET_CHECKPOINT_DIR": checkpoint} if checkpoint else {}),
             **self._mark,
         }
+        cwd = launch.cwd
+        if launch.sync and folders.copy:
+            cwd = in_copy.working_folder(launch.sync, cwd, folders.copy[1])
+            env |= in_copy.variables(launch.sync, folders.copy[0], env, may_import=allowlist is None)
         return {
             "command": list(launch.command),
-            "cwd": launch.cwd or self._default_cwd,
+            "cwd": cwd or self._default_cwd,
             "env": env,
             "own_home": None if "HOME" in launch.env else own_home,
             "mark": self._mark,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from heapq import nlargest
 
-from sublet.contracts.snapshots import CHECKPOINT_FOLDER, Entry
+from sublet.contracts.snapshots import CHANGES_FOLDER, CHECKPOINT_FOLDER, Entry
 from sublet.errors import SubletError
 from sublet.files import folder_tree
 from sublet_executor.core.settling import Choice, Found, Rename, Settling
@@ -15,6 +15,7 @@ from sublet_executor.saver.guest_activity import GuestActivity
 from sublet_executor.saver.protocol import Ending, Place
 
 _MOST_HELD = 16
+_LABELS = {CHECKPOINT_FOLDER: "SUBLET_CHECKPOINT_DIR", CHANGES_FOLDER: "its copy of the sent folder"}
 
 
 class KeptFolder:
@@ -27,7 +28,7 @@ class KeptFolder:
         guest: GuestActivity,
     ) -> None:
         self.place = place
-        self.label = "SUBLET_CHECKPOINT_DIR" if place.name == CHECKPOINT_FOLDER else place.name
+        self.label = _LABELS.get(place.name, place.name)
         self.settling = Settling({}, first_node)
         # This node's part of the last snapshot. It leaves out the files of other nodes that were restored here.
         self.entries: dict[str, Entry] = {}

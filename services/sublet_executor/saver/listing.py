@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import IO, NamedTuple
 
 from sublet.contracts.snapshots import MAX_FILES
@@ -38,8 +38,17 @@ def mtime_of(found: os.stat_result) -> int:
     return min(max(found.st_mtime_ns, -(2**62)), 2**62)
 
 
-def scan(top: int, seen_as: str, hidden: Collection[Identity], before: Mapping[str, Found]) -> Listing:
-    """List a folder, but not what is mounted in it or `hidden`. An absolute link into it is made relative."""
+def scan(
+    top: int,
+    seen_as: str,
+    hidden: Collection[Identity],
+    before: Mapping[str, Found],
+    skips: Callable[[str, Collection[str]], bool] = lambda path, names: False,
+) -> Listing:
+    """List a folder, but not what is mounted in it or `hidden`. An absolute link into it is made relative.
+
+    `skips` is given each inner folder and the names in it, and says whether to leave those out.
+    """
     listing, waiting, device = Listing({}, []), [""], os.fstat(top).st_dev
 
     def add(folder: int, name: str, path: str) -> None:
@@ -67,7 +76,8 @@ def scan(top: int, seen_as: str, hidden: Collection[Identity], before: Mapping[s
                 continue
             raise
         with folder_tree.closing(folder):
-            for name in os.listdir(folder):
+            names = os.listdir(folder)
+            for name in () if above and skips(above, names) else names:
                 try:
                     add(folder, name, path := f"{above}/{name}" if above else name)
                 except PermissionError:

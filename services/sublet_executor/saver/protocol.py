@@ -61,6 +61,8 @@ class Open(Message, frozen=True, kw_only=True):
     checkpoint: Place | None
     # For each folder in the launch's `keep`: the lease's own, which stands in if the guest cannot write to the user's.
     stand_ins: tuple[str, ...]
+    # Where the job's copy of its sent folder goes. Its kept folders then lie inside that.
+    copy: Place | None = None
     # Where a node that runs version 0.1 would have left the job's checkpoint on a shared filesystem.
     old_archives: str | None
     # Set if the guest may have begun. Nothing is restored then, and `places` are those that were found before.
@@ -79,6 +81,8 @@ class Stopping(Message, frozen=True):
 class Close(Message, frozen=True):
     # None if the guest never ran.
     ending: Ending | None
+    # The job is not expected to run again, so its changes to its copy of the sent folder are results.
+    is_last: bool = False
 
 
 class Located(Message, frozen=True):

@@ -4,22 +4,22 @@ import asyncio
 import fcntl
 import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from functools import partial
 
 from sublet.bus.connection import Bus
 from sublet.contracts import storage
 from sublet.contracts.job_spec import check_kept_folders
 from sublet.contracts.leases import Launch
-from sublet.contracts.snapshots import CHECKPOINT_FOLDER, Generation
+from sublet.contracts.snapshots import CHANGES_FOLDER, CHECKPOINT_FOLDER, SENT_FOLDER, Entry, Generation
 from sublet.errors import SubletError
 from sublet.files import blobs, folder_tree, manifests
 from sublet.files.download import InThread
 from sublet.files.manifests import Folders
 from sublet.files.transfer import Transfer
 from sublet.units import format_size, plural
-from sublet_executor.saver import old_checkpoints, places
+from sublet_executor.saver import old_checkpoints, places, sent_copy
 from sublet_executor.saver.kept_folder import KeptFolder
 from sublet_executor.saver.protocol import Open, Place, Recorded, Setup
 from sublet_executor.saver.restore import Restore
@@ -48,6 +48,14 @@ async def _one_saver_at_a_time(scratch: str) -> AsyncIterator[None]:
         yield
 
 
+@contextmanager
+def _blaming_the_sent_folder() -> Iterator[None]:
+    try:
+        yield
+    except blobs.Damaged as error:
+        raise SubletError(f"the folder that it sent cannot be fetched: {error}; submit it anew") from None
+
+
 class Resuming:
     def __init__(
         self,
@@ -65,18 +73,21 @@ class Resuming:
         self._as_guest = as_guest
         self._note = note
         self._on_progress = on_progress
+        self._sent: dict[str, Entry] | None = None
 
     async def find_places(self) -> tuple[Place, ...]:
         order, launch = self._order, self._launch
         if order.recorded:
             return order.places
-        if launch.keep and not launch.cwd:
+        if launch.keep and not (launch.cwd or order.copy):
             raise SubletError("`keep` names folders in the working folder, so the job needs `cwd` too")
         try:
             check_kept_folders(launch.keep)  # an array's line may have become a part of one
         except ValueError as error:
             raise SubletError(str(error)) from None
         found = [order.checkpoint] if order.checkpoint else []
+        if order.copy:
+            return *found, *await self._as_guest(partial(sent_copy.kept_places, order.copy, launch))
         for name, stand_in in zip(launch.keep, order.stand_ins, strict=True):
             place = await self._as_guest(partial(places.find, name, launch.cwd or "", stand_in, order.view))
             found.append(place)
@@ -92,6 +103,19 @@ class Resuming:
                 raise FolderTaken(str(error)) from None
         return tuple(found)
 
+    async def sent_entries(self) -> dict[str, Entry]:
+        """What was sent with the job. Raises `Damaged`."""
+        if self._sent is None:
+            sent = self._launch.sync
+            found = await self._transfer.get_manifests([sent.manifest if sent else None])
+            self._sent, self._transfer.reading = found[0].get(SENT_FOLDER, {}), ()
+        return self._sent
+
+    async def fill_copy(self, copy: KeptFolder) -> None:
+        """Put in the sent folder, all but what lies in kept folders. Those may have a snapshot to start from."""
+        with _blaming_the_sent_folder():
+            await self._restore([copy], sent_copy.divided(await self.sent_entries(), self._launch))
+
     async def restore(self, folders: Sequence[KeptFolder], connect: Callable[[], Awaitable[Bus]]) -> Recorded:
         """Restore the folders, and begin to watch them."""
         resume = self._launch.resume
@@ -105,7 +129,7 @@ class Resuming:
             files = [it for it in manifests.entries_of(everyones) if it.kind != "folder"]
             size = format_size(sum(it.size for it in files))
             why = ", since an attempt failed at once on a newer one" if resume and resume.is_older else ""
-            if self._position == 0:
+            if self._position == 0 and (files or not self._order.copy):
                 self._note(
                     f"it resumes from snapshot {generation.number} ({plural(len(files), 'file')}, {size}){why}"
                 )
@@ -114,11 +138,12 @@ class Resuming:
             return Recorded(generation.number, generation.manifests[self._position] if is_alike else None)
         if resume and resume.generations:
             self._note("it starts without a snapshot")
-        await self._restore(folders, {})
+        sent = sent_copy.divided(await self.sent_entries(), self._launch) if self._order.copy else {}
+        with _blaming_the_sent_folder():
+            await self._restore(folders, sent)
         checkpoint = next((it for it in folders if it.place.name == CHECKPOINT_FOLDER), None)
-        await self._begin(
-            folders, {}, {}, await self._restore_old(checkpoint, connect) if checkpoint else None
-        )
+        committed = await self._restore_old(checkpoint, connect) if checkpoint else None
+        await self._begin(folders, {} if self._position else sent, sent, committed)
         return Recorded()
 
     async def take_over(self, folders: Sequence[KeptFolder], recorded: Recorded) -> None:
@@ -139,6 +164,8 @@ class Resuming:
     async def _parts_of(self, generation: Generation) -> tuple[Folders, Folders]:
         """This node's files, and those of all nodes. With fewer nodes than before, each answers for several parts."""
         parts = await self._transfer.get_manifests(generation.manifests)
+        for part in parts:
+            part.pop(CHANGES_FOLDER, None)
         own = manifests.joined(parts[self._position :: self._nodes])
         return own, manifests.joined([own, *parts])
 

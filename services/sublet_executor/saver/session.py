@@ -14,7 +14,7 @@ from typing import Any
 from sublet.bus.connection import Bus
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.leases import EndReason
-from sublet.contracts.snapshots import CHECKPOINT_FOLDER
+from sublet.contracts.snapshots import CHANGES_FOLDER, CHECKPOINT_FOLDER, Entry
 from sublet.errors import SubletError, Unreachable
 from sublet.files import manifests
 from sublet.files.storage_link import NoRoom
@@ -22,7 +22,7 @@ from sublet.files.transfer import Transfer
 from sublet.host import accounts
 from sublet.host.event_loop import first_of, pause
 from sublet.units import format_size, plural
-from sublet_executor.saver import protocol, restore
+from sublet_executor.saver import protocol, restore, sent_copy
 from sublet_executor.saver.guest_activity import GuestActivity
 from sublet_executor.saver.kept_folder import KeptFolder
 from sublet_executor.saver.protocol import Ending
@@ -71,6 +71,10 @@ class Session:
         self._transfer = Transfer(connect, self._on_outage, lease_id=order.lease_id)
         self._renames, self._guest = Renames(inotify), GuestActivity()
         self._folders: list[KeptFolder] = []
+        # The copy of the sent folder, and whether the last save is to hold the job's changes to it.
+        self._copy: KeptFolder | None = None
+        self._with_changes = False
+        self._resuming = Resuming(setup, order, self._transfer, self._as_guest, self._note, self._on_progress)
         self._recording: Recording | None = None
         self._is_one_of_several = position_of(order.launch)[1] > 1
         self._closing, self._wake = asyncio.Event(), asyncio.Event()
@@ -85,7 +89,7 @@ class Session:
     def obey(self, order: protocol.Running | protocol.Stopping | protocol.Close) -> None:
         self._guest.keeper_pid = order.keeper_pid if isinstance(order, protocol.Running) else None
         if isinstance(order, protocol.Close):
-            self._ending = order.ending
+            self._ending, self._with_changes = order.ending, order.is_last and self._order.copy is not None
             self._closing.set()
             self._wake.set()
 
@@ -97,19 +101,23 @@ class Session:
         await self._closing.wait()
         await asyncio.to_thread(self._threads.shutdown)
         os.close(self._renames.inotify)
-        for it in self._folders:
+        for it in filter(None, (*self._folders, self._copy)):
             it.close()
         self._report(protocol.Closed(self._failure if self._ending else None))
 
     async def _prepare(self) -> None:
-        order = self._order
-        resuming = Resuming(self._setup, order, self._transfer, self._as_guest, self._note, self._on_progress)
+        order, resuming = self._order, self._resuming
         first_node = position_of(order.launch)[0] == 0
         try:
             self._report(protocol.Located(places := await resuming.find_places()))
             for place in places:
                 kept = partial(KeptFolder, place, order.view, first_node, self._renames, self._guest)
                 self._folders.append(await self._as_guest(kept))
+            if order.copy:
+                copy = partial(KeptFolder, order.copy, order.view, first_node, self._renames, self._guest)
+                self._copy = opened = await self._as_guest(copy)
+                if not order.recorded:
+                    await resuming.fill_copy(opened)
             if recorded := order.recorded:
                 await resuming.take_over(self._folders, recorded)
             else:
@@ -117,7 +125,9 @@ class Session:
         except (SubletError, OSError) as error:
             self._failure = _text_of(error)
             if isinstance(error, OSError):
-                self._failure = f"the node cannot prepare its kept folders: {self._failure}"
+                self._failure = (
+                    f"the node cannot prepare its {'copy' if order.copy else 'kept folders'}: {self._failure}"
+                )
             if order.recorded:
                 self._show(self._failure)
             else:
@@ -197,7 +207,7 @@ class Session:
         began, tries = time.monotonic(), 0
         while True:
             try:
-                await self._save(recording, ending, asyncio.Event())
+                await self._save_with_changes(recording, ending)
                 break
             except Changed as error:
                 if (tries := tries + 1) >= _LAST_TRIES:
@@ -212,13 +222,13 @@ class Session:
                 self._report(protocol.Busy(moving=False))
                 await asyncio.sleep(min(max(waited / 10, _RETRY_SECONDS), _SLOWEST_RETRY_SECONDS))
         self._show(None)
-        for it in self._folders:
+        for it in filter(None, (*self._folders, self._copy)):
             if left_out := it.settling.left_out():
                 self._note(
                     f"the snapshot leaves out the last changes to {plural(len(left_out), 'file')} in {it.label} "
                     f"({restore.some_of(left_out)}), which may not have been whole when the attempt ended"
                 )
-            is_named = it.place.name != CHECKPOINT_FOLDER
+            is_named = it.place.name not in (CHECKPOINT_FOLDER, CHANGES_FOLDER)
             if (
                 ending == "finished"
                 and is_named
@@ -234,11 +244,30 @@ class Session:
                 self._note(f"{problem}, so the snapshot leaves that out")
         return None
 
-    async def _save(self, recording: Recording, ending: Ending | None, looked: asyncio.Event) -> bool:
-        """Save what is whole, and return whether there was anything to record."""
+    async def _save_with_changes(self, recording: Recording, ending: Ending) -> None:
+        """If the changes to the copy cannot be saved, the kept folders are saved without them meanwhile."""
+        try:
+            sent = await self._resuming.sent_entries() if self._with_changes else None
+            await self._save(recording, ending, asyncio.Event(), sent)
+        except (SubletError, OSError):
+            if self._with_changes:
+                with suppress(Changed, SubletError, OSError):
+                    await self._save(
+                        recording, "stopped" if ending == "finished" else ending, asyncio.Event()
+                    )
+            raise
+
+    async def _save(
+        self,
+        recording: Recording,
+        ending: Ending | None,
+        looked: asyncio.Event,
+        sent: dict[str, Entry] | None = None,
+    ) -> bool:
+        """Save what is whole, with how the copy differs from `sent`. Returns whether there was anything to record."""
         with ExitStack() as stack:
             async with self._looking:
-                upload: Upload = await self._as_guest(partial(self._choose, ending, stack))
+                upload: Upload = await self._as_guest(partial(self._choose, ending, sent, stack))
                 settled = all(it.settling.is_settled_after(choice) for it, choice in upload.choices.items())
             looked.set()
             has_changes = any(it.take or it.drop for it in upload.choices.values())
@@ -276,10 +305,13 @@ class Session:
         finally:
             self._look_seconds = time.thread_time() - began
 
-    def _choose(self, ending: Ending | None, stack: ExitStack) -> Upload:
+    def _choose(self, ending: Ending | None, sent: dict[str, Entry] | None, stack: ExitStack) -> Upload:
         self._look(ending)
         began = time.thread_time()
         choices = {it: it.choose(ending) for it in self._folders}
+        if self._copy and sent is not None:
+            kept = sent_copy.kept_paths(self._order.launch).values()
+            choices[self._copy] = sent_copy.changes_in(self._copy, sent, kept)
         self._look_seconds += time.thread_time() - began
         return Upload(choices, stack)
 

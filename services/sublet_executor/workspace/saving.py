@@ -52,6 +52,10 @@ class Saving:
         return self._order.places
 
     @property
+    def copy(self) -> protocol.Place | None:
+        return self._order.copy
+
+    @property
     def is_closing(self) -> bool:
         return isinstance(self._last_order, protocol.Close)
 

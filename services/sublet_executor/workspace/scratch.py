@@ -31,7 +31,7 @@ class Scratch:
         self.savings: dict[str, Saving] = {}
         # Closing an inotify instance takes many milliseconds, so those that saw nothing are used again.
         self.spare_inotifies: list[INotify] = []
-        # Each checkpoint folder's path that is in use, with when it is free again if its lease has ended.
+        # Each path that a job has in every attempt and is in use, with when it is free again if its lease has ended.
         self.paths_in_use: dict[str, asyncio.Future[None] | None] = {}
         named = config.checkpoints.scratch
         above = named or os.path.join(paths.persistent_dir(config.node.directory), "work")

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from sublet.contracts.base import MAX_TEXT_CHARACTERS
 from sublet.contracts.leases import Grant, LeaseEnded
-from sublet.contracts.snapshots import CHECKPOINT_FOLDER
+from sublet.contracts.snapshots import CHANGES_FOLDER, CHECKPOINT_FOLDER
 from sublet.files.folder_tree import closing
 from sublet.host.accounts import acting_as
 from sublet_executor.core.lease import Cause
@@ -34,6 +34,10 @@ OnReady = Callable[[Cause | None], None]
 
 # A file's times come from a clock that can be a tick behind.
 _TICK_SECONDS = 0.01
+# A job's copy of its sent folder: its name in the lease's temporary folder, and its path in a sandbox.
+_COPY_NAME, _COPY_PATH = "code", "/run/code"
+# After these, a job runs again only if it has retries.
+_LAST_REASONS = ("exited", "cancelled", "time_limit", "lease_cap")
 
 
 class Hooks(NamedTuple):
@@ -67,12 +71,16 @@ class Workspace:
         self._hooks = hooks
         self._is_job = is_job
         self._is_first = launch.first_lease_id == grant.lease_id
-        self._with_temporary = with_home or bool(launch.keep or (launch.ranks and launch.ranks.mpi))
+        self._with_temporary = with_home or bool(
+            launch.keep or launch.sync or (launch.ranks and launch.ranks.mpi)
+        )
         self._on_several_nodes = bool(launch.ranks and any(launch.ranks.node_of))
         self._shared = (scratch.shared or launch.shared_checkpoints) if is_job else None
         self._key = launch.checkpoint_key if re.fullmatch(r"[\w-]+", launch.checkpoint_key) else self._id
         # The checkpoint folder, unless it is on the shared filesystem.
         self._path: str | None = None
+        # The temporary folder, if it holds a copy of a sent folder, and so has the same path in every attempt.
+        self._lasting_path: str | None = None
         self._inotify: INotify | None = None
         self._watch: int | None = None
         self._keeper_pid: int | None = None
@@ -126,7 +134,7 @@ class Workspace:
         ending: protocol.Ending = (
             "finished" if _succeeded(outcome) else "stopped" if ended_cleanly else "killed"
         )
-        saving.send(protocol.Close(ending if ran else None))
+        saving.send(protocol.Close(ending if ran else None, outcome.reason in _LAST_REASONS))
         saving.closed.add_done_callback(on_closed)
         return with_period(
             _unsaved(outcome, "the node stopped before they were sent", again=True) if ran else outcome
@@ -137,8 +145,8 @@ class Workspace:
         if self._inotify:
             loop.remove_reader(self._inotify.fileno())
         self._scratch.savings.pop(self._id, None)
-        if self._path:
-            self._scratch.paths_in_use[self._path] = loop.create_future()
+        for path in self._taken_paths:
+            self._scratch.paths_in_use[path] = loop.create_future()
         self._ended.set_result(None)
 
     async def _run(self) -> None:
@@ -146,7 +154,9 @@ class Workspace:
         shared = self._shared if self._on_several_nodes else None
         try:
             if self._is_job and not shared:
-                await self._take_path()
+                self._path = await self._take_path("")
+            if self._launch.sync:
+                self._lasting_path = await self._take_path(".tmp")
             await loop.run_in_executor(scratch.threads, self._make, shared)
         except OSError as error:
             problem = (
@@ -163,25 +173,36 @@ class Workspace:
                 self._hooks.on_ready(await self._restore())
         await self._ended
         vacated = await loop.run_in_executor(scratch.threads, self._vacate)
-        if self._path and (freed := scratch.paths_in_use.pop(self._path)):
-            freed.set_result(None)
-        if vacated or self.folders.temporary:
-            await loop.run_in_executor(scratch.threads, self._remove, vacated)
+        temporary = self.folders.temporary
+        if self._lasting_path:
+            temporary = await loop.run_in_executor(scratch.threads, lease_folders.vacate, self._lasting_path)
+        for path in self._taken_paths:
+            if freed := scratch.paths_in_use.pop(path):
+                freed.set_result(None)
+        if vacated or temporary:
+            await loop.run_in_executor(scratch.threads, self._remove, vacated, temporary)
 
-    async def _take_path(self) -> None:
-        """Without a sandbox, the checkpoint folder's own path is what the job sees, so every attempt has the same."""
-        in_use, path = self._scratch.paths_in_use, f"{self._scratch.path}/{self._key}"
+    @property
+    def _taken_paths(self) -> list[str]:
+        return [it for it in (self._path, self._lasting_path) if it]
+
+    async def _take_path(self, suffix: str) -> str | None:
+        """Without a sandbox, a folder's own path is what the job sees, so every attempt has the same."""
+        in_use, path = self._scratch.paths_in_use, f"{self._scratch.path}/{self._key}{suffix}"
         while freed := in_use.get(path):
             await asyncio.shield(freed)
-        if not self._ended.done():
-            self._path = f"{self._scratch.path}/{self._id}" if path in in_use else path
-            in_use[self._path] = None
+        if self._ended.done():
+            return None
+        path = f"{self._scratch.path}/{self._id}{suffix}" if path in in_use else path
+        in_use[path] = None
+        return path
 
     async def _restore(self) -> Cause | None:
         launch = self._launch
         if not self._inotify:
             return None
-        if launch.keep or launch.resume or launch.checkpoint or (self._shared and launch.attempt > 1):
+        resumes = launch.resume or launch.checkpoint or (self._shared and launch.attempt > 1)
+        if launch.keep or launch.sync or resumes:
             if (
                 launch.keep
             ):  # so that every file from now on is dated after `_writes_since`, and none from before
@@ -193,12 +214,16 @@ class Workspace:
                 if failure.reason != "host_short":
                     return failure
                 # The disk may have room once the other guests have gone. With none, waiting would only block the GPU.
-                if len(self._scratch.paths_in_use) > 1:
+                if len(self._scratch.paths_in_use) > max(len(self._taken_paths), 1):
                     return Cause("failed", "refused", failure.detail)
                 detail = f"{failure.detail}; when there is room, run: sublet retry"
                 return Cause("failed", "could_not_start", detail, failure.exit_code)
-            stand_ins = tuple((it.seen_as, it.folder) for it in saving.places if it.name and not it.own)
-            self.folders = self.folders._replace(stand_ins=stand_ins)
+            copy = saving.copy
+            mounted = [copy] if copy else [it for it in saving.places if it.name and not it.own]
+            stand_ins = tuple((it.seen_as, it.folder) for it in mounted if it.seen_as != it.folder)
+            self.folders = self.folders._replace(
+                stand_ins=stand_ins, copy=(copy.seen_as, copy.folder) if copy else None
+            )
         elif self._on_several_nodes:  # the other nodes' snapshots wait for a word from this one
             self._start_saving(restoring=False)
         else:
@@ -215,6 +240,9 @@ class Workspace:
             checkpoint = protocol.Place(
                 CHECKPOINT_FOLDER, folder, folder if view is None else CHECKPOINT_PATH
             )
+        copy, top = None, f"{self.folders.temporary}/{_COPY_NAME}"
+        if launch.sync:
+            copy = protocol.Place(CHANGES_FOLDER, top, top if view is None else _COPY_PATH)
         order = protocol.Open(
             lease_id=self._id,
             launch=launch,
@@ -222,6 +250,7 @@ class Workspace:
             view=view,
             checkpoint=checkpoint,
             stand_ins=tuple(f"{self.folders.temporary}/{name}" for name in self._stand_in_names),
+            copy=copy,
             old_archives=self._shared and f"{os.path.normpath(self._shared)}/{self._key}",
             recorded=None if restoring else protocol.Recorded(),
             places=(checkpoint,) if checkpoint else (),
@@ -234,6 +263,8 @@ class Workspace:
 
     @property
     def _stand_in_names(self) -> list[str]:
+        if self._launch.sync:
+            return [_COPY_NAME]
         return [f"kept-{number}" for number in range(len(self._launch.keep))]
 
     # These run in threads.
@@ -243,7 +274,7 @@ class Workspace:
         lease_folders.make_root(scratch)
         temporary = None
         if self._with_temporary:
-            temporary = f"{scratch}/{self._id}.tmp"
+            temporary = self._lasting_path or f"{scratch}/{self._id}.tmp"
             self.folders = Folders(None, temporary, (scratch,))  # so that it is removed if the rest fails
             lease_folders.make_root(temporary)
             for name in (*TEMPORARY_FOLDERS, *self._stand_in_names):
@@ -283,9 +314,9 @@ class Workspace:
             return lease_folders.vacate(self._path)
         return None
 
-    def _remove(self, checkpoint: str | None) -> None:
-        if self.folders.temporary:
-            lease_folders.remove(self.folders.temporary)
+    def _remove(self, checkpoint: str | None, temporary: str | None) -> None:
+        if temporary:
+            lease_folders.remove(temporary)
         if checkpoint and self._path:
             lease_folders.remove(checkpoint)
         elif checkpoint:

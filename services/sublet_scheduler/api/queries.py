@@ -146,8 +146,10 @@ class Queries:
         named, table = list(self._named(request.job_ids)), self._state.table
         if unfinished := next((it for it in named if not (it.finished or it.array)), None):
             return Failure("bad_request", f"job {unfinished.id} has not finished; cancel it first")
-        every = (it for job in named for it in (table.tasks_of(job) if job.array else [job]))
-        found = {it.id: (it, it.snapshot.size_bytes) for it in every if it.finished and it.snapshot}
+        every = (it for job in named for it in (job, *table.tasks_of(job)))
+        found = {
+            it.id: (it, snapshots.size_of(it)) for it in every if it.finished and snapshots.manifests_of(it)
+        }
         arrays = {it.array_id: it.user for it, _ in found.values() if it.array_id}
         for retry in (
             table.jobs[it] for user in set(arrays.values()) for it in table.files.unfinished_retries(user)

@@ -91,4 +91,4 @@ class StorageRequests:
         leases = tuple(
             it for it in request.leases if any(it in node.open_leases for node in state.nodes.values())
         )
-        return storage.WantedManifests(tuple(found), leases, cursor)
+        return storage.WantedManifests(tuple(dict.fromkeys(found)), leases, cursor)

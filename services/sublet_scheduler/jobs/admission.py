@@ -11,7 +11,7 @@ from sublet.contracts.jobs import MAX_SUBMISSION_BYTES, MAX_SWEEP_BYTES, Job, Re
 from sublet.contracts.layouts import Layout
 from sublet.formats.suggest import did_you_mean
 from sublet.formats.text import decode_text
-from sublet.jobspec import layout
+from sublet.jobspec import layout, node_names
 from sublet.units import format_size
 from sublet_scheduler.jobs import arrays, snapshots
 from sublet_scheduler.jobs.lifecycle import reject
@@ -32,7 +32,10 @@ def admit(job: Job, body: bytes) -> Job | Retry:
             _check_size(len(encode(replace(asked, each_line=None, packed_lines=None))), MAX_SUBMISSION_BYTES)
         array, lines = arrays.admit(asked)
         fields = spec_values(asked, JobSpec) | {"ttl_seconds": asked.ttl_seconds or None}
-        return replace(job, array=array, lines=lines, layout=_layout(asked), **fields)
+        fields |= {"node": node_names.expand(asked.node), "exclude": node_names.expand(asked.exclude)}
+        if asked.sync and not asked.sync.manifest:
+            raise ValueError("`sync` names no manifest; send the folder with sublet submit or Client.send")
+        return _holding_sent(replace(job, array=array, lines=lines, layout=_layout(asked), **fields))
     except msgspec.ValidationError as error:
         try:
             return msgspec.json.decode(body, type=Retry)
@@ -51,6 +54,8 @@ def retry(job: Job, old: Job, tasks: Iterable[Job], asked: Retry) -> Job:
         return reject(job, f"job {old.id} has not finished; wait for it, or cancel it")
     if not old.command:
         return reject(job, f"job {old.id} was malformed; submit it anew")
+    if old.sync and not (old.array_id or snapshots.sent_manifest_of(old)):
+        return reject(job, f"the store no longer has the folder that job {old.id} sent; submit it anew")
     if only_failed and old.state == "succeeded":
         return reject(job, f"nothing of job {old.id} failed; leave out --failed to run it again")
     if array := old.array:
@@ -68,7 +73,11 @@ def retry(job: Job, old: Job, tasks: Iterable[Job], asked: Retry) -> Job:
     fields["memory_bytes"] = asked.memory_bytes or old.memory_bytes
     fields["grid_values"] = old.grid_values
     files = snapshots.inherited(old, asked.fresh)
-    return replace(job, array=array, lines=old.lines, layout=old.layout, files=files, **fields)
+    return _holding_sent(replace(job, array=array, lines=old.lines, layout=old.layout, files=files, **fields))
+
+
+def _holding_sent(job: Job) -> Job:
+    return snapshots.changed(job, holds_sent=True) if job.sync else job
 
 
 def _check_size(size: int, limit: int) -> None:

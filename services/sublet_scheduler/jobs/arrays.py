@@ -91,7 +91,7 @@ def _hold_on(job: Job, array: Array, index: int) -> Held | None:
 
 def folder_in_common(job: Job) -> str | None:
     """Why an array cannot run where its kept folders are the user's own, if several tasks would keep one at once."""
-    if job.array is None or min(job.array.limit or job.array.size, job.array.size) == 1:
+    if job.array is None or job.sync or min(job.array.limit or job.array.size, job.array.size) == 1:
         return None
     varied = [name for name, values in job.array.grid.items() if len(values) > 1]
     for path in job.keep:

@@ -10,8 +10,12 @@ from sublet.contracts.jobs import Job
 _POSTPONED_SECONDS = 600
 
 
-def _has_files(job: Job | None) -> bool:
+def _has_saved(job: Job | None) -> bool:
     return bool(job and job.files and (job.files.snapshots or job.files.saves))
+
+
+def _has_files(job: Job | None) -> bool:
+    return _has_saved(job) or bool(job and job.files and job.files.holds_sent)
 
 
 class FileIndex:
@@ -33,8 +37,8 @@ class FileIndex:
             self.by_user[job.user][job.id] = job.order
         elif had:
             del self.by_user[job.user][job.id]
-        if job.array_id and had != has:
-            self._tasks_with_files[job.array_id] += has - had
+        if job.array_id and (change := _has_saved(job) - _has_saved(before)):
+            self._tasks_with_files[job.array_id] += change
             if not self._tasks_with_files[job.array_id]:
                 del self._tasks_with_files[job.array_id]
         if new and has and new.kept_until and not (old and old.kept_until):
@@ -45,12 +49,16 @@ class FileIndex:
             self._places.pop(place, None)
         self._places.update(dict.fromkeys(new.places if new else (), job.id))
 
+    def forget(self, job: Job) -> None:
+        """History has dropped the job, so nothing can retry it, and the folder that was sent with it may go."""
+        self.by_user[job.user].pop(job.id, None)
+
     def unfinished_retries(self, user: str) -> Collection[str]:
         return self._retries.get(user, ())
 
     def needs_record(self, job: Job) -> bool:
-        """Whether the job, or one of its tasks, has files, which would be lost with its record."""
-        return _has_files(job) or job.id in self._tasks_with_files
+        """Whether the job, or one of its tasks, has saved files, which would be lost with its record."""
+        return _has_saved(job) or job.id in self._tasks_with_files
 
     def keeper_of(self, place: str, other_than: str) -> str | None:
         """The id of another job that keeps this folder, one inside it, or one around it."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sublet.contracts.base import encode
 from sublet.contracts.jobs import Attempt, Job, JobState
 from sublet.contracts.leases import EndReason, LeaseEnded, Outcome
-from sublet_scheduler.jobs import attempt_usage, snapshots
+from sublet_scheduler.jobs import attempt_usage, missing_folder, snapshots
 
 # An attempt that is evicted this soon achieved little. From the third in a row, the job waits.
 QUICK_EVICTION_SECONDS = 10.0
@@ -122,6 +122,8 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
     job = replace(job, attempts=job.attempts[:-1] if never_ran else (*earlier, attempt))
     if job.cancel_reason:
         return finish(job, "cancelled", job.cancel_reason, at)
+    if missing_folder.is_cause_of(outcome):  # placement fails it if no other node is left
+        return replace(missing_folder.with_advice(job), state="queued", reason="")
     acts_like = _acts_like(job, outcome)
     if acts_like == "exited" and outcome.exit_code != 0:
         job, gets_older = snapshots.after_failure(job)

@@ -1,11 +1,12 @@
 """Whether a GPU could ever run a job, whatever it is doing now.
 
 `RULES` is the one list of such rules. Admission refuses a job that no GPU passes them for, placement skips
-the GPUs that fail one, and `sublet why` names the rule.
+the GPUs that fail one, and `sublet why` names the rule. `Needs.rules_out` does the same for nodes' names.
 """
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -17,8 +18,10 @@ from sublet.contracts.jobs import Job
 from sublet.contracts.journal import Hardware
 from sublet.contracts.layouts import Count, Layout
 from sublet.contracts.leases import NodeLimits
+from sublet.formats.suggest import did_you_mean
 from sublet.jobspec import layout as layouts
 from sublet.units import format_duration, format_size, plural
+from sublet_scheduler.jobs import missing_folder
 from sublet_scheduler.jobs.grants import features_of
 
 _GIB = 2**30
@@ -41,6 +44,10 @@ class Needs(NamedTuple):
     # Whether its ranks are sure to be on several nodes.
     network: bool = False
     features: tuple[str, ...] = ()
+    # The nodes of --node, where none means any; those of --exclude; and those found to lack its working folder.
+    only: frozenset[str] = frozenset()
+    excluded: frozenset[str] = frozenset()
+    without_folder: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, job: Job) -> "Needs":
@@ -56,6 +63,9 @@ class Needs(NamedTuple):
             job.layout,
             job.layout is not None and _spans_nodes(job.layout),
             features_of(job),
+            _shared(job.node),
+            _shared(job.exclude),
+            _shared(missing_folder.nodes_without(job)),
         )
 
     def least(self, other: "Needs") -> "Needs":
@@ -71,6 +81,19 @@ class Needs(NamedTuple):
             self.layout and other.layout and _least_layout(self.layout, other.layout),
             self.network and other.network,
             tuple(it for it in self.features if it in other.features),
+            self.only and other.only and self.only | other.only,
+            self.excluded & other.excluded,
+            self.without_folder & other.without_folder,
+        )
+
+    def rules_out(self, node: str) -> str | None:
+        """Why a node's name rules it out. The words follow the name of one of its GPUs."""
+        if node in self.excluded:
+            return "is on a node that --exclude names"
+        if self.only and node not in self.only:
+            return "is on a node that --node does not name"
+        return (
+            "is on a node that lacks its working folder (see --sync)" if node in self.without_folder else None
         )
 
     @property
@@ -84,13 +107,20 @@ class Needs(NamedTuple):
     def unknown_to(self, node: NodeLimits) -> str:
         """The job's features that a node lacks, as text."""
         known = self.features if node.features is None else node.features
-        return ", ".join(it for it in self.features if it not in known)
+        unknown = [it for it in self.features if it not in known]
+        return ", ".join(it for it in unknown if it.rpartition(".")[0] not in unknown)
 
     def suits_model(self, model: str) -> bool:
         """Whether the model asked for is part of this name, in any case. A number must be whole: an A10 is no A100."""
         wanted = self.model.lower()
         ending = r"(?!\d)" if wanted[-1:].isdigit() else ""
         return bool(re.search(re.escape(wanted) + ending, model.lower()))
+
+
+@lru_cache(maxsize=256)
+def _shared(names: tuple[str, ...]) -> frozenset[str]:
+    """One set for all the jobs that name these nodes."""
+    return frozenset(names)
 
 
 def _spans_nodes(layout: Layout) -> bool:
@@ -245,6 +275,28 @@ def impossibility(needs: Needs, fleet: Mapping[NodeKind, int], cap: int | None) 
     if any(not _no_room_for(needs.layout, it, cap) for it in (joined, *([size] for size in sizes.values()))):
         return None
     return "its ranks fit on no one node, and too few nodes' sandboxes give them a network (guests.network)"
+
+
+def impossibility_by_name(needs: Needs, nodes: Mapping[str, NodeKind], cap: int | None) -> str | None:
+    """Like `impossibility`, for a job that rules out some nodes. These are the nodes' kinds, by name."""
+    if problem := impossibility(needs, Counter(nodes.values()), cap):
+        return problem
+    left = Counter(kind for name, kind in nodes.items() if not needs.rules_out(name))
+    by = " and ".join(
+        flag for flag, names in (("--node", needs.only), ("--exclude", needs.excluded)) if names
+    )
+    if not left:
+        return f"no node is left for it{by and f' by {by}'}; see: sublet gpus" if nodes else None
+    problem = impossibility(needs, left, cap)
+    return problem and f"on the nodes that are left for it{by and f' by {by}'}, {problem}"
+
+
+def unknown_node(job: Job, known: Collection[str]) -> str | None:
+    """A misspelt name in --exclude would have the job run just where it should not."""
+    for flag, names in (("--node", job.node), ("--exclude", job.exclude)):
+        if known and (name := next((it for it in names if it not in known), None)):
+            return f"there is no node {name!r} ({flag}); {did_you_mean(name, known, 'see: sublet gpus')}"
+    return None
 
 
 def _refusal(needs: Needs, gpus: Collection[tuple[Hardware, NodeLimits]]) -> str | None:

@@ -31,7 +31,18 @@ def key_of(job: Job) -> str:
 def manifests_of(job: Job) -> list[str]:
     files = job.files or _NONE
     stored = [manifest for it in files.snapshots for manifest in it.manifests]
-    return [it for it in (*stored, *(save and save.manifest for save in files.saves)) if it]
+    return [it for it in (sent_manifest_of(job), *stored, *(it and it.manifest for it in files.saves)) if it]
+
+
+def sent_manifest_of(job: Job) -> str | None:
+    """The manifest of the folder that was sent with the job, while the store keeps it for this job."""
+    return job.sync.manifest if job.sync and job.files and job.files.holds_sent else None
+
+
+def size_of(job: Job) -> int:
+    """The bytes in the job's newest snapshot, and in the folder that the store keeps for it."""
+    sent = job.sync.size_bytes if job.sync and sent_manifest_of(job) else 0
+    return sent + (job.snapshot.size_bytes if job.snapshot else 0)
 
 
 def resume_of(job: Job) -> Resume | None:
@@ -186,11 +197,13 @@ def when_finished(job: Job, keep_seconds: float) -> Job:
         kept = tuple(it for it in kept[int(files.use_older) :][:1] if it.file_count)
     elif job.state == "rejected":
         kept = ()
-    until = files.kept_until or ((job.ended_at or 0) + keep_seconds if kept else None)
+        job = changed(job, holds_sent=False)
+    has_any = kept or sent_manifest_of(job)
+    until = files.kept_until or ((job.ended_at or 0) + keep_seconds if has_any else None)
     return changed(
         job, snapshots=kept, kept_until=until, places=(), use_older=False, saves=(), waiting_since=None
     )
 
 
 def discarded(job: Job, at: float) -> Job:
-    return changed(job, snapshots=(), kept_until=at)
+    return changed(job, snapshots=(), holds_sent=False, kept_until=at)

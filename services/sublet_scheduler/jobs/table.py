@@ -302,6 +302,7 @@ class JobTable:
             self._overdue.add(job_id)
             return
         del self.jobs[job_id]
+        self.files.forget(job)
         self._move(job, job, None)
         for index in self._tasks.pop(job_id, IdIndex()).descending():
             del self.jobs[f"{job_id}_{index}"]

@@ -27,7 +27,7 @@ class ObstacleKind(IntEnum):
     UNKNOWN = 6
     OBSERVING = 7
     MEMORY = 8
-    # The GPU fails one of `requirements.RULES`.
+    # The GPU fails one of `requirements.RULES`, or the job rules out its node.
     NEVER = 9
 
 
@@ -59,6 +59,8 @@ ANY_JOB = Needs(1, 0, "", 0)
 
 def obstacle(needs: Needs, node: NodeView, gpu: Gpu, now: float) -> Obstacle | None:
     status, hardware, limits = node.status, node.hardware_of[gpu.index], node.limits or requirements.NO_LIMITS
+    if text := needs.rules_out(node.name):
+        return Obstacle(ObstacleKind.NEVER, text)
     if rule := requirements.broken_rule(needs, hardware, limits):
         return Obstacle(ObstacleKind.NEVER, rule.obstacle(needs, hardware, limits))
     if (silence := node.silence(now)) or status is None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sublet.contracts.base import Now
 from sublet.contracts.jobs import Attempt, Job, Part
-from sublet_scheduler.jobs import arrays, grants, lifecycle, requirements
+from sublet_scheduler.jobs import arrays, grants, lifecycle, missing_folder, requirements
 from sublet_scheduler.jobs.job_queue import QueueEntry
 from sublet_scheduler.jobs.requirements import Needs
 from sublet_scheduler.jobs.table import JobTable
@@ -57,6 +57,7 @@ class Placer:
 
     def place_waiting_jobs(self, now: Now) -> bool:
         """Run one round. Returns whether it stopped at its limit, so that another should follow at once."""
+        self._give_up_on_missing_folders(now)
         self._reservations.begin_round(self._table.waiting.has)
         if self._table.waiting:
             self.gpu_tracker.refresh(now.clock)
@@ -72,17 +73,34 @@ class Placer:
 
     def impossibility(self, job: Job) -> str | None:
         """Why no node that the fleet has could ever run this job."""
+        is_new = job.id not in self._table.jobs and not job.array_id
+        if is_new and (misspelt := requirements.unknown_node(job, self._nodes)):
+            return misspelt
         needs = Needs.of(job)
         if needs not in self._impossible:
-            if self._kinds is None:
-                self._kinds = Counter(node.kind for node in self._nodes.values() if node.hardware)
             cap = self._matcher.shares.fleet_cap(job.user)
-            self._impossible[needs] = requirements.impossibility(needs, self._kinds, cap)
+            if needs.only or needs.excluded or needs.without_folder:
+                kinds = {name: node.kind for name, node in self._nodes.items() if node.hardware}
+                self._impossible[needs] = requirements.impossibility_by_name(needs, kinds, cap)
+            else:
+                if self._kinds is None:
+                    self._kinds = Counter(node.kind for node in self._nodes.values() if node.hardware)
+                self._impossible[needs] = requirements.impossibility(needs, self._kinds, cap)
         return self._impossible[needs]
 
     def fleet_changed(self) -> None:
         self._kinds = None
         self._impossible.clear()
+
+    def _give_up_on_missing_folders(self, now: Now) -> None:
+        """Fail each job that has just come back from a node without its folder, if it has no other node to try."""
+        for job_id in [it.after.id for it in self._table.changes if missing_folder.was_sent_back(it.after)]:
+            job = self._table.jobs.get(job_id)
+            if not (job and missing_folder.was_sent_back(job)):
+                continue
+            if missing_folder.has_tried_enough(job) or self.impossibility(job):
+                last = job.attempts[-1]
+                self._table.put(lifecycle.finish(job, "failed", last.detail, now.wall, last.exit_code), now)
 
     def _place(self, now: Now, entry: QueueEntry, offers: Iterator[GpuOffer]) -> bool:
         """Place one job. Nothing changes until its attempt has been worked out, so an error fails this job alone."""

@@ -142,6 +142,10 @@ class BubblewrapRuntime(Runtime):
         options: _Options = plan["runtime_options"]
         cwd = os.getcwd()
         wanted = {path: (_identity(path), os.path.realpath(path)) for path in (cwd, *programs)}
+        for inside, source in plan["stand_ins"]:
+            if sandbox_mounts.is_within(cwd, source):  # the job's copy of its sent folder
+                cwd = plan["env"]["PWD"] = inside + cwd.removeprefix(source)
+                wanted[cwd] = wanted[os.getcwd()]
         # bubblewrap can make the way to a mount only in folders of its own.
         on_the_host = [it for it in plan["stand_ins"] if sandbox_mounts.is_shown(options["rules"], it[0])]
         rules = options["rules"] + [it for it in plan["stand_ins"] if it not in on_the_host]
