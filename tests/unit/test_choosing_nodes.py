@@ -6,6 +6,8 @@ from msgspec.structs import replace
 from sublet.contracts import scheduler_api
 from sublet.contracts.leases import LeaseReturned
 from sublet.jobspec import node_names
+from sublet_executor.keeper import like_shell
+from sublet_executor.keeper.protocol import CannotRun
 from tests.support.samples import gpu, outcome
 from tests.support.scheduler import StoringScheduler
 
@@ -18,12 +20,12 @@ def fleet(count=3, busy=()):
     return StoringScheduler(**{it: [gpu(0, uuid=it, **BUSY if it in busy else {})] for it in names})
 
 
-def lacks_folder(scheduler, job_id="1", on=None):
+def lacks_folder(scheduler, job_id="1", on=None, detail=MISSING):
     """End the job's attempt as a node does that lacks its folder. The nodes other than `on` are then stopped."""
     for part in scheduler.state.jobs[job_id].attempts[-1].leases:
         ended = outcome(part.lease_id, "released", "cancelled", None, scheduler.clock, ran=None)
         if on in (None, part.node):
-            ended = replace(ended, status="failed", reason="could_not_start", exit_code=126, detail=MISSING)
+            ended = replace(ended, status="failed", reason="could_not_start", exit_code=126, detail=detail)
         scheduler.hear(ended, LeaseReturned(part.lease_id), node=part.node)
     scheduler.wait(1)
     scheduler.beat()
@@ -92,7 +94,7 @@ def test_a_job_tries_each_node_once_for_its_folder_and_then_names_sync():
     scheduler.restart()
     why = scheduler.ask().explain(scheduler_api.ExplainJob("1"))
     assert [it.obstacle for it in why.gpus[1:]] == [
-        "is on a node that lacks its working folder (see --sync)"
+        "is on a node that lacks its working folder or its environment (see --sync and --setup)"
     ] * 2
     scheduler.nodes["n3"] = [gpu(0, uuid="n3")]
     scheduler.beat()
@@ -100,6 +102,26 @@ def test_a_job_tries_each_node_once_for_its_folder_and_then_names_sync():
     job = scheduler.state.jobs["1"]
     assert (job.state, job.exit_status) == ("failed", 126)
     assert job.reason == f"{MISSING}, or send your folder with: --sync ."
+
+
+@pytest.mark.parametrize("view", [None, []])
+def test_a_job_tries_each_node_for_its_python_environment(tmp_path, view):
+    python = tmp_path / "bin/python"
+    if view is not None:
+        python.parent.mkdir()
+        python.touch(0o755)
+    with pytest.raises(CannotRun) as failure:
+        like_shell.require_programs(
+            {"programs": {"python": str(python)}, "view": view, "lacking_folder": None}, "python", {}
+        )
+    scheduler = fleet(2)
+    scheduler.submit()
+    tried = scheduler.placed() + lacks_folder(scheduler, detail=failure.value.text)
+    assert (tried, lacks_folder(scheduler, detail=failure.value.text)) == ([("1", "n1"), ("1", "n2")], [])
+    assert (scheduler.state.jobs["1"].state, scheduler.state.jobs["1"].reason) == (
+        "failed",
+        failure.value.text,
+    )
 
 
 def test_a_task_gives_up_after_ten_nodes_and_its_array_counts_it():

@@ -36,7 +36,7 @@ def set_up(shell: ShellPlan, program: str, env: dict[str, str]) -> None:
         os.umask(shell["umask"] & 0o077)
     _raise_limit(resource.RLIMIT_STACK, shell["stack_bytes"])
     _raise_limit(resource.RLIMIT_NOFILE, shell["open_files"])
-    _require_programs(shell, program, env)
+    require_programs(shell, program, env)
 
 
 def _raise_limit(kind: int, wanted: int) -> None:
@@ -51,7 +51,7 @@ def _raise_limit(kind: int, wanted: int) -> None:
             resource.setrlimit(kind, (raised, hard))
 
 
-def _require_programs(shell: ShellPlan, program: str, env: dict[str, str]) -> None:
+def require_programs(shell: ShellPlan, program: str, env: dict[str, str]) -> None:
     """Keep the node's own programs from running in place of those of an environment that it lacks.
 
     A job whose command is one of them does not start. Any other may never call them, so it starts, and finds

@@ -1,4 +1,4 @@
-"""Jobs whose working folder a node lacks, or hides from guests. Such a job goes on to other nodes."""
+"""Jobs whose working folder or Python environment a node lacks, or hides from guests. Such a job goes on to other nodes."""
 
 import re
 
@@ -8,7 +8,10 @@ from sublet.contracts.jobs import Attempt, Job
 from sublet.contracts.leases import LeaseEnded
 
 # Nodes of every version give one reason for all that keeps a command from starting, and tell this case by its words.
-_WORDS = re.compile(r"(on \S+, )?(cannot enter|the node's sandbox hides) the working folder ")
+_WORDS = re.compile(
+    r"(on \S+, )?((cannot enter|the node's sandbox hides) the working folder "
+    r"|(?P<environment>cannot run \S+: the node( lacks|'s sandbox hides) .*your (Python )?environment))"
+)
 _ADVICE = ", or send your folder with: --sync ."
 # A folder that so many nodes lack is most likely on the user's own machine.
 _MOST_NODES = 10
@@ -20,7 +23,7 @@ def is_cause_of(ended: LeaseEnded | Attempt) -> bool:
 
 def with_advice(job: Job) -> Job:
     last = job.attempts[-1]
-    if job.sync:
+    if job.sync or ((words := _WORDS.match(last.detail)) and words["environment"]):
         return job
     return replace(job, attempts=(*job.attempts[:-1], replace(last, detail=last.detail + _ADVICE)))
 

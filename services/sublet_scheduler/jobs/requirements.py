@@ -92,9 +92,9 @@ class Needs(NamedTuple):
             return "is on a node that --exclude names"
         if self.only and node not in self.only:
             return "is on a node that --node does not name"
-        return (
-            "is on a node that lacks its working folder (see --sync)" if node in self.without_folder else None
-        )
+        if node in self.without_folder:
+            return "is on a node that lacks its working folder or its environment (see --sync and --setup)"
+        return None
 
     @property
     def least_gpus(self) -> int:
