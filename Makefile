@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install quick test test-systemd lint bench soak chaos sweep trainers schemas clean
+.PHONY: demo install quick test test-systemd lint bench soak chaos sweep trainers tools schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -13,7 +13,7 @@ install: .venv/installed
 	@echo 'Installed. To put sublet on your PATH: . $(BIN)/activate'
 
 # The tests start thousands of Pythons, and each would compile what it imports.
-quick test chaos sweep trainers: export PYTHONDONTWRITEBYTECODE :=
+quick test chaos sweep trainers tools: export PYTHONDONTWRITEBYTECODE :=
 
 quick: lint
 	$(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal -m 'not cluster' $(ARGS)
@@ -51,6 +51,9 @@ sweep: .venv/installed-dev
 # With CI set, a case that lacks root, bwrap or an S3 server fails and says how to get it, instead of skipping.
 trainers: .venv/installed-dev .venv/torch .venv/trainers
 	CI=true $(BIN)/pytest tests/integration/trainers.py --numprocesses 2 $(ARGS)
+
+tools: .venv/installed-dev .venv/torch
+	CI=true $(BIN)/pytest tests/integration/tools.py --numprocesses 2 $(ARGS)
 
 .venv/torch: | $(BIN)/pip
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ 'torch==2.13.0'

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,13 @@ def test_a_built_wheel_runs_a_job_away_from_the_source_tree(tmp_path, up):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(packages)
+    (installed,) = metadata.distributions(path=[str(packages)])
+    assert {it.name: it.load().name() for it in installed.entry_points.select(group="submitit")} == {
+        "executor": "sublet",
+        "job_environment": "sublet",
+    }
+    # With an __init__.py there, it would hide every other plugin of Hydra's.
+    assert [it.name for it in (packages / "hydra_plugins").iterdir()] == ["sublet_launcher.py"]
     # A path file brings the dependencies, and not the editable install that sits among them.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     python = str(tmp_path / "venv/bin/python")
