@@ -1,10 +1,12 @@
 """`--notify`: what is allowed, what is shown, and sending to real servers from a scheduler with no broker."""
 
 import asyncio
+import gc
 import json
 import socket
 import threading
 import time
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -298,6 +300,22 @@ async def test_a_webhook_that_hangs_holds_up_nobody_else_and_a_new_term_does_not
     for job_id in held:
         await scheduler.until(job_id, "sent")
     assert callers == ["alice", "bob", "alice", "alice"]
+
+
+async def test_a_send_that_fails_after_its_term_logs_no_traceback(site, listeners, caplog):
+    let_go = threading.Event()
+    server = listeners.web(lambda _: (let_go.wait(60) and 503, ""))
+    scheduler = site({"notify_webhooks": server.url})
+    scheduler.finish(server.url)
+    await eventually(lambda: scheduler.sends)
+    scheduler.stop()
+    await asyncio.wait([scheduler.task])
+    scheduler.task = None
+    let_go.set()
+    await asyncio.wait(scheduler.sends.values())
+    send = weakref.ref(scheduler.sends.popitem()[1])
+    await eventually(lambda: gc.collect() >= 0 and send() is None)
+    assert [it.getMessage() for it in caplog.records if it.exc_info] == []
 
 
 async def test_history_keeps_a_job_until_its_message_is_sent(site, listeners):

@@ -19,6 +19,10 @@ from sublet.units import parse_duration
 TASK_RANGE = re.compile(r"([0-9]{1,18}|last)_([0-9]{1,9})(?:-([0-9]{1,9}))?")
 _MOST_IDS = 2 * arrays.MAX_TASKS
 _FIND_BATCH = 500
+# How a scheduler refuses a request, or a field of one, that it does not know.
+_NOT_KNOWN = re.compile(
+    r"the request is not valid: (Invalid value .* `\$\.type`$|Object contains unknown field)"
+)
 
 Moment = str | datetime | timedelta
 
@@ -118,10 +122,22 @@ def _tasks_within(job: Job, word: str, lowest: int, highest: int) -> list[str]:
     return [f"{job.id}_{index}" for index in indices]
 
 
+async def _all_pages(ask: Ask, request: Request[Reply]) -> list[Reply]:
+    try:
+        return await all_pages(ask, request)
+    except SubletError as error:
+        if _NOT_KNOWN.match(str(error)):
+            raise SubletError(
+                "the scheduler runs an older Sublet, which cannot pick or change jobs in this way; "
+                "ask the admin to upgrade the scheduler"
+            ) from None
+        raise
+
+
 async def find(ask: Ask, request: api.FindJobs, ids: str | int | Iterable[str | int] | None) -> list[Job]:
     """The jobs that pass, oldest first. With ids, only those that they name."""
     if ids is None:
-        return [job for page in await all_pages(ask, request) for job in page.jobs][::-1]
+        return [job for page in await _all_pages(ask, request) for job in page.jobs][::-1]
     job_ids = await expand(ask, [ids] if isinstance(ids, str | int) else ids)
     if "last" in job_ids:
         job_ids = [*job_ids, (await ask(api.GetJob("last"))).jobs[0].id]
@@ -132,7 +148,7 @@ async def find(ask: Ask, request: api.FindJobs, ids: str | int | Iterable[str | 
         if left == 0:
             break
         some = replace(request, job_ids=tuple(newest_first[start : start + _FIND_BATCH]), limit=left)
-        found |= {job.id: job for page in await all_pages(ask, some) for job in page.jobs}
+        found |= {job.id: job for page in await _all_pages(ask, some) for job in page.jobs}
     return [*found.values()][::-1]
 
 
@@ -170,7 +186,7 @@ async def change(
     batches = (named[start : start + api.MOST_NAMED] for start in range(0, len(named), api.MOST_NAMED))
     # The named ones go first, so that an unknown id is refused before anything has changed.
     requests[:0] = [replace(request, job_ids=tuple(it), filter=wanted) for it in batches]
-    pages = [page for each in requests for page in await all_pages(ask, each)]
+    pages = [page for each in requests for page in await _all_pages(ask, each)]
     changed = api.Changed(
         tuple(sorted({job_id for page in pages for job_id in page.job_ids}, key=_order)),
         {array_id: count for page in pages for array_id, count in page.waiting_tasks.items()},

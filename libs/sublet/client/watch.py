@@ -25,8 +25,16 @@ _LIVE_BACKLOG = 256
 _MISSING = b"[sublet] some output is missing: it was dropped to make room, or its node restarted\n"
 
 
+def _without_usage_so_far(job: Job) -> Job:
+    attempt = job.open_attempt
+    return replace(job, attempts=(*job.attempts[:-1], replace(attempt, usage=None))) if attempt else job
+
+
 class Watch:
-    """Yields the job whenever it changes and, if asked, its output, until it has finished."""
+    """Yields the job whenever it changes and, if asked, its output, until it has finished.
+
+    A running attempt's usage differs at each of its node's heartbeats, so that alone counts as no change.
+    """
 
     def __init__(
         self,
@@ -57,6 +65,9 @@ class Watch:
     def _done(self) -> bool:
         past_the_attempt = self._only_attempt is not None and self._attempt > self._only_attempt
         return past_the_attempt or bool(self._job and self._job.finished)
+
+    def _has_changed(self, job: Job) -> bool:
+        return self._job is None or _without_usage_so_far(job) != _without_usage_so_far(self._job)
 
     async def so_far(self) -> AsyncGenerator[Job | LogChunk, None]:
         async for item in self._updates(await self._fetch()):
@@ -114,10 +125,10 @@ class Watch:
                     job = msgspec.json.decode(message.data, type=Job)
                 except DECODE_ERRORS:
                     return  # the next request says what is wrong
-                if job.array and job.array.running and not job.finished:
+                if job.array and job.array.running and not (job.finished or job.held or job.array.held_tasks):
                     job = replace(job, reason=job.array.tally)
-                elif not job.finished and job != self._job:
-                    return  # it may be older than the last answer, and it lacks the reason for waiting
+                elif not job.finished and self._has_changed(job):
+                    return  # it may be older than the last answer, and its reason lacks any wait or hold
                 if job.finished or (job.array and job.array.running):
                     async for item in self._updates(job):
                         yield item
@@ -144,7 +155,7 @@ class Watch:
     async def _updates(self, job: Job) -> AsyncIterator[Job | LogChunk]:
         self._job_id = job.id
         running = job.open_attempt is not None
-        if running and job != self._job:
+        if running and self._has_changed(job):
             self._job = job
             yield job
         if self._tail is not None and not job.array:
@@ -158,7 +169,7 @@ class Watch:
         if job.array and self._output:
             async for chunk in self._read_tasks(job, job.array):
                 yield chunk
-        if job != self._job:
+        if self._has_changed(job):
             self._job = job
             yield job
 

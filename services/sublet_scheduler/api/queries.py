@@ -55,6 +55,8 @@ class Queries:
 
     def find(self, job_id: str) -> Job:
         table = self._state.table
+        if job_id.startswith("last_"):
+            job_id = self.find("last").id + job_id.removeprefix("last")
         job = next(table.newest_first(self._user), None) if job_id == "last" else table.find(job_id)
         if job and self._may_see(job.user):
             return job

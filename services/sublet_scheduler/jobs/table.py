@@ -177,17 +177,21 @@ class JobTable:
     def _admit(self, blank: Job, body: bytes, impossibility: Callable[[Job], str | None], now: Now) -> Job:
         """The record to store: a new job, or the first job of its key."""
         job = admission.admit(blank, body)
+        was_admitted = False
         if isinstance(job, Retry):
             if (old := self._job_of(blank.user, job.retry)) is None:
                 return lifecycle.reject(blank, f"you have no job {job.retry!r}; see: sublet jobs")
-            job = admission.retry(blank, old, self.tasks_of(old), job)
+            old = replace(old, notify=self.jobs[old.array_id].notify) if old.array_id else old
+            job, was_admitted = admission.retry(blank, old, self.tasks_of(old), job), old.state != "rejected"
         first = self.jobs.get(self._keys.get((job.user, job.key or ""), ""))
         if first and _identity(first) == _identity(job):
             return replace(first, repeats=(*first.repeats[1 - _REPEATS_KEPT :], job.id))
         if first:
             differs = "whose command, folder, variables, layout or tasks differ"
             return lifecycle.reject(job, f"its key is that of job {first.id}, {differs}; give another")
-        if not job.finished and (reason := self._quotas.excess(job) or impossibility(job)):
+        # A retry cannot drop a destination, so one that is no longer allowed must not keep it from resuming.
+        checked = replace(job, notify=()) if was_admitted else job
+        if not job.finished and (reason := self._quotas.excess(job) or impossibility(checked)):
             return lifecycle.reject(job, reason)
         return job if job.finished or not job.after else self._with_dependencies(job, now)
 

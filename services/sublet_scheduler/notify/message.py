@@ -9,6 +9,20 @@ from sublet.units import format_duration, format_size
 
 # Chat services read mentions, links and markup in a line of text. None of those can be made in this way.
 _PLAIN = re.compile(r"(?:[^\W_]|[ =,+-]|\.(?=\d)|(?<=[^\W_])_(?=[^\W_])){1,80}")
+# The detail of any other end may quote the job's command, its variables or the names of its files.
+_ENDS_WITH_SAFE_DETAIL = ("exited", "over_limit")
+_FAILURES = {
+    "could_not_start": "its command could not start",
+    "not_allowed": "its node does not allow it",
+    "not_kept": "its results were not saved",
+}
+
+
+def _reason(job: Job) -> str:
+    end = job.attempts[-1].reason if job.attempts and job.state == "failed" else None
+    if end is None or end in _ENDS_WITH_SAFE_DETAIL:
+        return job.reason
+    return f"{_FAILURES.get(end, f'its last attempt was ended ({end})')}; see: sublet job {job.id}"
 
 
 def headline(job: Job, for_chat: bool = False) -> str:
@@ -32,7 +46,7 @@ def about(job: Job, index: int) -> JobEnded:
         name=job.name,
         user=job.user,
         state=job.state,
-        reason=job.reason,
+        reason=_reason(job),
         exit_code=job.exit_code,
         submitted_at=job.submitted_at,
         ended_at=job.ended_at or job.submitted_at,

@@ -112,6 +112,8 @@ class Notifier:
         try:
             if key not in self._sends:
                 self._sends[key] = in_thread(partial(_send, self._config, job, index))
+                # If it fails after this term, nothing may look at the error, and asyncio would log its text.
+                self._sends[key].add_done_callback(lambda it: it.exception())
         except RuntimeError as no_thread:
             error = SubletError(f"the scheduler could not start to send it ({no_thread})")
         else:
