@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo install quick test test-systemd lint bench soak chaos sweep trainers tools schemas clean
+.PHONY: demo install quick test test-systemd lint bench soak chaos sweep trainers tools cpython-tests schemas clean
 
 demo: .venv/installed
 	@$(BIN)/sublet demo
@@ -54,6 +54,15 @@ trainers: .venv/installed-dev .venv/torch .venv/trainers
 
 tools: .venv/installed-dev .venv/torch
 	CI=true $(BIN)/pytest tests/integration/tools.py --numprocesses 2 $(ARGS)
+
+cpython-tests: .venv/installed-dev .venv/cpython
+	CI=true CPYTHON_EVERY_TEST=1 $(BIN)/pytest tests/integration/test_cpython_futures.py -s $(ARGS)
+
+# Installing Debian's package of CPython's tests could upgrade the system's Python, so it is only unpacked.
+.venv/cpython: | $(BIN)/pip
+	@rm -rf $@.new && mkdir -p $@.new/tests && cd $@.new && apt-get download -qq libpython3.11-testsuite libpython3.11-stdlib
+	@for package in $@.new/*.deb; do dpkg --extract $$package $@.new; done
+	@mv $@.new/usr/lib/python3.11/test $@.new/tests && mv $@.new/tests $@ && rm -r $@.new
 
 .venv/torch: | $(BIN)/pip
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ 'torch==2.13.0'

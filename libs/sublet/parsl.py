@@ -23,8 +23,8 @@ except ModuleNotFoundError as error:
 
 from sublet.errors import JobRejected, SubletError
 from sublet.futures.executor import Executor, Submitter, TaskOptions
-from sublet.futures.pickling import TaskResult
 from sublet.host import processes
+from sublet_worker.calls import TaskResult
 
 _RANK_KEYS = ("num_nodes", "num_ranks", "ranks_per_node")
 _KEYS = ("gpus", "cores", "memory", "priority", "running_time_min", *_RANK_KEYS)
@@ -61,8 +61,8 @@ class SubletExecutor(ParslExecutor):
     def start(self) -> None:
         super().start()
         # As in HighThroughputExecutor, an app with no priority runs after all that have one.
-        settings: dict[str, Any] = {"name": f"parsl {self.label}", "priority": -math.inf} | self._settings
-        self._executor = Executor(**settings)
+        settings: dict[str, Any] = {"name": f"parsl {self.label}", "priority": -math.inf, "echo": False}
+        self._executor = Executor(**settings | self._settings)
 
     def submit(
         self, func: Callable[..., Any], resource_specification: dict[str, Any], *args: Any, **kwargs: Any

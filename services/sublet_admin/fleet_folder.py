@@ -32,7 +32,7 @@ _NODE_CONFIG = f"""auth_token_file = "{TOKEN_FILE}"
 # Each guest is in a sandbox, which shows the system's folders and those listed here.
 # guests.readable = ["/datasets"]
 # guests.writable = ["/scratch/{{{{user}}}}"]
-# sublet.Executor and jobs across nodes need the host's network.
+# Jobs across nodes need the host's network.
 # guests.network = true
 
 [harvest]

@@ -29,6 +29,7 @@ from sublet_executor.guests.usage_meter import UsageMeter
 from sublet_executor.peers.owners import Owners, check_spare_descriptors
 from sublet_executor.peers.scheduler import SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
+from sublet_executor.relay.relays import Relays
 from sublet_executor.telemetry import LeaseTrace
 from sublet_executor.workspace.scratch import Scratch
 from sublet_executor.workspace.workspace import Hooks, OnReady, Workspace
@@ -62,6 +63,7 @@ class ExecutorParts(Protocol):
     owners: Owners
     sensor: SensorLink
     scheduler: SchedulerLink
+    relays: Relays
     sources: Mapping[lease.Kind, LeaseSource]
 
 
@@ -122,9 +124,10 @@ class LeaseRunner:
                 parts = self._parts
                 parts.sensor.tell()  # or the sensor would take the guest for an owner
                 running, traceparent = parts.node.leases[self._id], self._trace.traceparent
-                self.keeper.execute(
-                    parts.planner.plan(running, first_node, self._caps, traceparent, self.folders)
-                )
+                plan = parts.planner.plan(running, first_node, self._caps, traceparent, self.folders)
+                if self._grant.launch.relay:
+                    parts.relays.serve(self._id, self.folders.temporary, plan)
+                self.keeper.execute(plan)
                 if self._workspace:
                     self._workspace.guest_runs(self.keeper.pid)
                 if self._kind == "job":
@@ -208,6 +211,9 @@ class LeaseRunner:
                 parts.scheduler.status_soon()
         self._on_event(lease.Prepared(step, rendezvous))
 
+    def start_relay(self, done: OnReady) -> None:
+        done(self._parts.relays.start(self._grant) if self._grant.launch.relay else None)
+
     def contain_guest(self, done: OnReady) -> None:
         check_spare_descriptors()
         with ExitStack() as guests_ends:
@@ -255,6 +261,11 @@ class LeaseRunner:
             else outcome
         )
 
+    def end_relay(self, outcome: LeaseEnded, done: OnFinished) -> None:
+        if self._grant.launch.relay:
+            self._parts.relays.end(self._id)
+        done(outcome)
+
     def save_workspace(self, outcome: LeaseEnded, done: OnFinished) -> None:
         if self._workspace:
             meanwhile = self._workspace.close(outcome, self._ended_cleanly, done)
@@ -279,10 +290,16 @@ class LeaseRunner:
 # why the guest cannot start. It may also raise `OSError` as it starts.
 PREPARATION: dict[str, Callable[[LeaseRunner, OnReady], None]] = {
     "keeper": LeaseRunner.contain_guest,
+    "relay": LeaseRunner.start_relay,
     "workspace": LeaseRunner.open_workspace,
 }
 # The steps run one after another. Each calls `done` once, at any time, with the outcome, which it may have changed.
 # The next attempt must find the last save, and whoever sees the outcome must be able to read the whole log.
 # Output comes last, since the steps before it may add notes to it.
 FinishingStep = Callable[[LeaseRunner, LeaseEnded, OnFinished], None]
-FINISHING: list[FinishingStep] = [LeaseRunner.add_usage, LeaseRunner.save_workspace, LeaseRunner.store_output]
+FINISHING: list[FinishingStep] = [
+    LeaseRunner.add_usage,
+    LeaseRunner.end_relay,
+    LeaseRunner.save_workspace,
+    LeaseRunner.store_output,
+]

@@ -38,6 +38,7 @@ from sublet_executor.peers.owners import Owners
 from sublet_executor.peers.scheduler import Handlers, SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
 from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
+from sublet_executor.relay.relays import Relays
 from sublet_executor.workspace.scratch import Scratch
 
 _BUSY_TICK_SECONDS = 0.1
@@ -83,6 +84,7 @@ class Executor:
         self.planner = LaunchPlanner(config, context.personal, node, self.accounts, self._caps)
         helpers: set[int] = set()
         self.scratch = Scratch(config, context.credentials, helpers) if rules.lending else None
+        self.relays = Relays(context.credentials, helpers)
         self._guard = guard = self.scratch and HostGuard(config, self.scratch.path, self, self._effects)
         if guard:
             self._effects.before_execute = guard.admit

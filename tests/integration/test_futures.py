@@ -20,7 +20,8 @@ from sublet.bus.connection import Bus, NoResponders, Refused
 from sublet.contracts import scheduler_api
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Credentials
-from sublet.futures.protocol import TICKET_VARIABLE, Ticket
+from sublet.contracts.relay import TICKET_VARIABLE, Ticket
+from sublet.futures.dispatcher import Dispatcher
 from tests.support import guests, tasks
 from tests.support.cluster import alive, until
 from tests.support.fleet import AS_THIS_USER
@@ -41,7 +42,7 @@ def test_closures_run_on_a_warm_worker_that_keeps_nothing_of_the_last_task(execu
         return tasks.place()
 
     def look():
-        return os.environ.get("MEDDLED"), os.environ.get("SUBLET_TASK_TICKET"), os.getcwd(), tasks.place()
+        return os.environ.get("MEDDLED"), os.environ.get(TICKET_VARIABLE), os.getcwd(), tasks.place()
 
     first = executor.submit(meddle, by="me").result()
     assert executor.submit(look).result() == (None, None, str(lending.folder), first)
@@ -82,7 +83,7 @@ def test_an_exit_while_one_result_is_delivered_holds_up_no_other(executor, tmp_p
 
     executor.submit(tasks.held, tmp_path).add_done_callback(sys.exit)
     (tmp_path / "go").touch()
-    assert executor.submit(Exits).exception().code == 3
+    assert executor.submit(Exits).exception().__cause__.code == 3
     executor.shutdown()
 
 
@@ -91,9 +92,14 @@ def test_a_worker_that_dies_fails_its_task_with_its_stderr_and_the_next_task_run
         print("last words", file=sys.stderr)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    for task, expected in [(crash, "last words"), (sys.exit, r"sys\.exit\(None\)")]:
-        with pytest.raises(sublet.WorkerFailed, match=f"(?s)ended during this task.*{expected}"):
-            executor.submit(task).result()
+    with pytest.raises(sublet.WorkerFailed, match=r"(?s)ended during this task.*last words"):
+        executor.submit(crash).result()
+    exited = executor.submit(sys.exit, 3).exception()
+    assert (isinstance(exited, SystemExit), isinstance(exited, sublet.WorkerFailed), exited.code) == (
+        True,
+        True,
+        3,
+    )
     assert executor.submit(abs, -1).result() == 1
 
 
@@ -229,22 +235,27 @@ def test_a_program_waits_for_its_tasks_and_a_killed_one_leaves_no_worker(lending
     assert "the program that started this worker has gone" in lending.output(job.id)
 
 
-async def test_a_worker_s_credential_reaches_its_user_s_tasks_and_nothing_else(fleet):
+async def test_a_worker_s_credential_reaches_its_user_s_tasks_and_nothing_else(fleet, monkeypatch):
     made = fleet().up(**AS_THIS_USER)
 
-    def ticket():
-        variables = dict(it.split("=", 1) for it in Path("/proc/self/environ").read_text().split("\0")[:-1])
-        return variables[TICKET_VARIABLE]
+    tickets, submission_for = [], Dispatcher._submission
+
+    def note_ticket(dispatcher, kind):
+        tickets.append((submission := submission_for(dispatcher, kind)).env[TICKET_VARIABLE])
+        return submission
+
+    monkeypatch.setattr(Dispatcher, "_submission", note_ticket)
 
     with (
         sublet.Executor(credentials=made.file_of("alice"), cwd="/") as alices,
         sublet.Executor(credentials=made.file_of("bob"), cwd="/") as bobs,
     ):
-        given, others = (it.submit(ticket).result() for it in (alices, bobs))
-        assert credentials.read(made.file_of("alice"), Credentials).password not in given
-        own, other = (msgspec.json.decode(it, type=Ticket) for it in (given, others))
-        bus, heard = await Bus.connect(own.credentials, "test", seconds=10), []
-        assert own.credentials.ca
+        seen = [it.submit(Path("/proc/self/environ").read_text).result() for it in (alices, bobs)]
+        alice = credentials.read(made.file_of("alice"), Credentials)
+        own, other = (msgspec.json.decode(it, type=Ticket) for it in tickets)
+        assert (alice.password in tickets[0], own.password in seen[0]) == (False, False)
+        login = replace(alice, user="tasks-alice", password=own.password)
+        bus, heard = await Bus.connect(login, "test", seconds=10), []
         job_id = made.client("alice").job("last").id
         for subject, body in {
             "job.submit": b'{"command": ["true"]}',
@@ -267,6 +278,6 @@ async def test_a_worker_s_credential_reaches_its_user_s_tasks_and_nothing_else(f
     assert {it.subject for it in heard if not it.subject.startswith("_INBOX.")} == {own.subject, "done"}
     assert not any(b"private" in it.data for it in heard)
     with pytest.raises(Refused):
-        await Bus.connect(replace(own.credentials, user="user-alice"), "test", seconds=10)
+        await Bus.connect(replace(login, user="user-alice"), "test", seconds=10)
     with pytest.raises(sublet.SubletError, match="need a user's credentials"):
         sublet.Executor(credentials=made.file_of("n1"))

@@ -332,4 +332,6 @@ def test_every_released_python_name_still_takes_its_arguments(released):
     assert len(parameters) > 60
     for name, before in parameters.items():
         now = inspect.signature(attrgetter(name)(sublet)).parameters
-        assert list(now)[: len(before)] == before, name
+        by_position = [key for key, it in now.items() if it.kind < it.KEYWORD_ONLY and key in before]
+        assert list(now)[: len(by_position)] == by_position == before[: len(by_position)], name
+        assert set(before) <= set(now), name

@@ -18,7 +18,7 @@ from sublet.contracts.job_spec import JobSpec, RunSpec, spec_values
 from sublet.contracts.jobs import Submission
 from sublet.contracts.leases import Grant, decode_command
 from sublet.contracts.snapshots import SentFolder
-from sublet.futures import executor, protocol
+from sublet.futures import executor, worker_program
 from sublet.jobspec import caller, job_file, job_options, layout
 from sublet_cli import app
 from sublet_cli.commands.job_flags import JobFlags
@@ -158,7 +158,7 @@ def with_parsl(options):
 
 @pytest.mark.parametrize("submit_a_task", [with_executor, with_parsl])
 def test_a_workers_job_takes_every_field_that_reaches_the_node(submit_a_task, monkeypatch):
-    dispatcher = MagicMock(first_credentials=None, subject="tasks.1", key=b"key")
+    dispatcher = MagicMock()
     monkeypatch.setattr(executor, "Dispatcher", lambda *_: dispatcher)
     examples = {
         name: EXAMPLES[name] for name in RunSpec.__struct_fields__ if name not in ("command", "keep", "stdin")
@@ -166,7 +166,7 @@ def test_a_workers_job_takes_every_field_that_reaches_the_node(submit_a_task, mo
     submit_a_task({it.option: it.given for it in examples.values()})
     kind = dispatcher.submit.call_args.args[0]
     _, launch = stored_and_launched(scheduler_with_job_1_done(), kind.submission)
-    del launch.env[protocol.TICKET_VARIABLE]
+    del launch.env[worker_program.BOOT_VARIABLE]
     assert all(getattr(launch, name) == it.stored for name, it in examples.items())
 
 

@@ -1,31 +1,47 @@
 """The pool's rules. Every request and every job event is delivered twice."""
 
 import os
+import pickle
+import re
 import subprocess
 import sys
+from types import ModuleType
 
 import pytest
 from msgspec.structs import replace
 
-from sublet.contracts.base import encode
-from sublet.contracts.credentials import Credentials
 from sublet.contracts.jobs import Attempt, Job
-from sublet.futures import pickling, pool, protocol
+from sublet.contracts.relay import Relayed
+from sublet.futures import pickling, pool, worker_program
 from sublet.futures.encryption import Cipher, new_key, nonce_of
-from sublet.futures.pool import Address, Fail, Finish, Pool, Running, Send, StartWorker, StopWorker, TimeOut
-from sublet.futures.protocol import (
+from sublet.futures.pool import (
+    Address,
+    Cancel,
+    Fail,
+    Finish,
+    Pool,
+    Running,
+    Send,
+    StartWorker,
+    StopWorker,
+    TimeOut,
+)
+from sublet.futures.tasks import Kind, Task
+from sublet_worker.calls import CallRunner, own_data
+from sublet_worker.protocol import (
     ABANDONED,
     PIECE_BYTES,
     Ack,
     Exit,
     Fetch,
+    Hello,
     Keep,
     Next,
     Piece,
+    Ping,
     Request,
     Work,
 )
-from sublet.futures.tasks import Kind, Task
 from tests.support.samples import TRACE
 
 SMALL, LARGE, GANG = Kind(b"small"), Kind(b"large"), Kind(b"gang", gang=True)
@@ -253,44 +269,72 @@ def test_a_gang_s_task_ends_with_its_job_so_a_rank_that_lost_an_evicted_peer_is_
         assert bench.changed(1, ending) == expected
 
 
+def test_a_slow_set_up_or_initializer_has_no_deadline():
+    for kind, body in [(SMALL._replace(prepares=True), Ping()), (SMALL, Hello())]:
+        bench = Bench(1, kind)
+        bench.changed(1, job("running", state="running"))
+        bench.request(1, body)
+        assert bench.pool.tick(10 * pool.LOADING_SECONDS) == []
+
+
+def test_workers_that_fail_slowly_and_in_turn_do_not_keep_tasks_waiting_for_ever():
+    bench, failed = Bench(9), []
+    for worker in range(1, pool.MAX_FAILED_STARTS + 1):
+        bench.pool.tick(bench.now)
+        bench.changed(worker + 1, job("running", state="running"))
+        assert failed == []
+        failed += [it for it in bench.changed(worker, job("failed", state="failed")) if isinstance(it, Fail)]
+        bench.now += pool.BACKOFF_SECONDS
+    assert [it.tasks for it in failed] == [tuple(range(9))]
+
+
+def test_the_first_task_outlasts_cancel_futures_only_if_its_worker_gets_a_gpu():
+    waiting, placed = Bench(1), Bench(1)
+    placed.changed(1, job("running", state="running"))
+    for bench in (waiting, placed):
+        bench.pool.cancel_unless_a_gpu_is_free(0, 0)
+    assert (waiting.pool.tick(0), placed.pool.tick(1)) == ([], [])
+    assert waiting.pool.tick(1) == [Cancel(0), StopWorker(1)]
+    placed.request(1)
+    assert placed.changed(1, job("preempted")) + placed.pool.tick(60) == [Running(0, False)]
+
+
 def test_a_message_decrypts_only_with_its_key_and_a_reply_only_for_its_request():
-    ours, request = Cipher(new_key()), Request("1", 1, 0, result(0))
-    encrypted = ours.encrypt(request)
-    reply = ours.encrypt(Ack(), nonce_of(encrypted))
+    ours, request = Cipher(new_key()), Relayed("1", 1, b"next")
+    encrypted = ours.encrypt_request(request)
+    reply = ours.encrypt_reply(b"ack", nonce_of(encrypted))
     assert (ours.decrypt_request(encrypted), ours.decrypt_reply(reply, nonce_of(encrypted))) == (
         request,
-        Ack(),
+        b"ack",
     )
-    assert ours.decrypt_reply(reply, nonce_of(ours.encrypt(request))) is None
-    assert [
-        ours.decrypt_request(it) for it in (Cipher(new_key()).encrypt(request), reply, encrypted[:-1], b"")
-    ] == [None] * 4
+    assert ours.decrypt_reply(reply, nonce_of(ours.encrypt_request(request))) is None
+    others = Cipher(new_key()).encrypt_request(request)
+    assert [ours.decrypt_request(it) for it in (others, reply, encrypted[:-1], b"")] == [None] * 4
 
 
-@pytest.mark.parametrize("version", [1, protocol.VERSION + 1])
-def test_a_worker_of_another_version_than_its_client_says_to_upgrade(version):
-    ticket = protocol.Ticket(
-        version=version,
-        python=sys.implementation.cache_tag,
-        credentials=Credentials(urls=("nats://127.0.0.1:1",)),
-        subject="tasks.0",
-        key=new_key(),
-        same_python=True,
-        gang=False,
-    )
-    env = os.environ | {protocol.TICKET_VARIABLE: encode(ticket).decode()}
-    ran = subprocess.run(
-        [sys.executable, "-m", "sublet.futures.worker"], env=env, capture_output=True, text=True
-    )
+@pytest.mark.parametrize(
+    ("python", "advice"),
+    [("cpython-27", "use the same minor version"), (sys.implementation.cache_tag, "too old.*upgrade them")],
+)
+def test_a_worker_with_another_python_or_no_relay_says_so(python, advice):
+    boot = worker_program.boot(False).replace(sys.implementation.cache_tag, python)
+    env = os.environ | {worker_program.BOOT_VARIABLE: boot}
+    ran = subprocess.run(worker_program.command(None, {}), env=env, capture_output=True, text=True)
     assert ran.returncode == 1
-    assert ran.stderr.endswith(
-        "has another version of Sublet than the client; upgrade the older of the two\n"
-    )
+    assert re.fullmatch(f"sublet: .*{advice}.*\n", ran.stderr)
 
 
-def test_the_names_that_pickles_refer_to_change_only_with_the_protocol_s_version():
-    named = (pickling.call_with_pickled, pickling._code_with_filename, pickling._Raised)
-    assert (protocol.VERSION, [f"{it.__module__}.{it.__qualname__}" for it in named]) == (
-        2,
-        [f"sublet.futures.pickling.{it}" for it in ("call_with_pickled", "_code_with_filename", "_Raised")],
-    )
+def test_a_worker_imports_from_its_copy_of_the_folder_and_from_its_own_environment(monkeypatch, tmp_path):
+    (tmp_path / "src").mkdir()
+    installed = ["/usr/lib/python311.zip", "/usr/lib/python3.11", "/p/.venv/lib/python3.11/site-packages"]
+    monkeypatch.setattr(sys, "path", ["/p/src", "/p/not-sent", "/project", *installed])
+    monkeypatch.setitem(sys.modules, "__main__", ModuleType("__main__"))
+    job = {"sync": "/p", "setup": "uv sync"}
+    call = pickling.pack((eval, ("__import__('sys').path",), {}), worker_program.imports(None, job))
+    monkeypatch.setenv("SUBLET_SYNC_SOURCE", "/p")
+    monkeypatch.setenv("SUBLET_SYNC_DIR", str(tmp_path))
+    sys.path[:] = ["code", "/own"]
+    result, _ = CallRunner(own_data).run(call.data)
+    monkeypatch.undo()
+    assert pickle.loads(result) == ["code", f"{tmp_path}/src", "/p/not-sent", "/project", "/own"]
+    assert worker_program.command(None, job)[0] == "python3"

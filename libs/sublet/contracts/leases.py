@@ -56,6 +56,8 @@ class Launch(RunSpec, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     checkpoint_key: str = ""
     # The lease on the attempt's first node. With one node, it is this lease.
     first_lease_id: str = ""
+    # The guest is a worker of a `sublet.Executor`, which it reaches through a relay.
+    relay: bool = False
 
 
 class Drain(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Encryption of the messages between one `Executor` and its workers.
+"""Encryption of the messages between one `Executor` and the relays of its workers.
 
 A node that runs a worker learns the login of the user's task account, which outlives the `Executor`.
 Each `Executor` has a new key, so that node cannot read a later one's tasks, or send it something to unpickle.
@@ -10,12 +10,11 @@ import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from sublet.futures.protocol import Reply, Request
+from sublet.contracts.relay import Relayed
 
 _NONCE_BYTES = 12
 
-_decode_request = msgspec.msgpack.Decoder(Request).decode
-_decode_reply = msgspec.msgpack.Decoder(Reply).decode
+_decode_request = msgspec.msgpack.Decoder(Relayed).decode
 
 
 def new_key() -> bytes:
@@ -31,17 +30,22 @@ class Cipher:
     def __init__(self, key: bytes) -> None:
         self._cipher = AESGCM(key)
 
-    def encrypt(self, message: Request | Reply, request_nonce: bytes = b"") -> bytes:
-        nonce = os.urandom(_NONCE_BYTES)
-        return nonce + self._cipher.encrypt(nonce, msgspec.msgpack.encode(message), request_nonce)
+    def encrypt_request(self, request: Relayed) -> bytes:
+        return self._encrypt(msgspec.msgpack.encode(request), b"")
 
-    def decrypt_request(self, encrypted: bytes) -> Request | None:
+    def encrypt_reply(self, reply: bytes, request_nonce: bytes) -> bytes:
+        return self._encrypt(reply, request_nonce)
+
+    def decrypt_request(self, encrypted: bytes) -> Relayed | None:
         data = self._decrypt(encrypted, b"")
         return _decode_request(data) if data else None
 
-    def decrypt_reply(self, encrypted: bytes, request_nonce: bytes) -> Reply | None:
-        data = self._decrypt(encrypted, request_nonce)
-        return _decode_reply(data) if data else None
+    def decrypt_reply(self, encrypted: bytes, request_nonce: bytes) -> bytes | None:
+        return self._decrypt(encrypted, request_nonce)
+
+    def _encrypt(self, data: bytes, request_nonce: bytes) -> bytes:
+        nonce = os.urandom(_NONCE_BYTES)
+        return nonce + self._cipher.encrypt(nonce, data, request_nonce)
 
     def _decrypt(self, encrypted: bytes, request_nonce: bytes) -> bytes | None:
         try:

@@ -2,23 +2,29 @@
 
 import atexit
 import math
+import multiprocessing
 import os
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from multiprocessing.context import BaseContext
 from typing import Any, ParamSpec, TypeVar, Unpack, cast
 
 from sublet.client.connection import PathLike
 from sublet.contracts.base import encode
 from sublet.contracts.credentials import Credentials
-from sublet.futures import pickling, protocol
+from sublet.futures import parts, pickling, worker_program
 from sublet.futures.dispatcher import Dispatcher
 from sublet.futures.mapping import WithMap
 from sublet.futures.pool import Pool
 from sublet.futures.tasks import Kind
 from sublet.jobspec import job_options
 from sublet.units import parse_duration
+from sublet_worker.calls import Imports
+from sublet_worker.protocol import Start
+from sublet_worker.script import initialize
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -49,33 +55,44 @@ class Submitter(WithMap):
 
     def options(self, **options: Unpack[TaskOptions]) -> "Submitter":
         """A submitter for tasks with other needs: `executor.options(gpus=2, timeout="1h").submit(train)`."""
+        return Submitter(self._executor, self._with(options))
+
+    def _with(self, options: TaskOptions) -> TaskOptions:
         env = {**(self._options.get("env") or {}), **(options.get("env") or {})}
-        return Submitter(self._executor, self._options | options | {"env": env})
+        return self._options | options | {"env": env}
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Submit a task. The function and its arguments are pickled at once, and if that fails the future fails."""
         dispatcher = self._executor._dispatcher
         dispatcher.check_open()
         try:
-            call = pickling.pack(fn, args, kwargs)
+            imports = worker_program.imports(self._executor._python, self._options)
+            call = pickling.pack((fn, args, kwargs), imports, dispatcher.parts)
         except Exception as error:
             failed: Future[_T] = Future()
             failed.set_exception(error)
             return failed
+        self._executor._before_first_task(imports, call.names)
         return dispatcher.submit(self._kind, call, self._priority, self._timeout)
 
 
 class Executor(WithMap):
     """Runs Python calls on lent GPUs. A task that is evicted runs again, and its future knows nothing of it.
 
-    It finds the cluster as `Client` does. `python` is the workers' interpreter, by default this one.
-    A worker with nothing to do gives its GPUs back after `idle_timeout`.
+    The arguments up to `max_tasks_per_child` are those of `ProcessPoolExecutor`. It finds the cluster as `Client`
+    does. `python` is the workers' interpreter: by default this one, or with `setup` or `image` their `python3`.
+    A worker with nothing to do gives its GPUs back after `idle_timeout`. With `echo`, what tasks print is printed here.
     """
 
     def __init__(
         self,
         max_workers: int | None = None,
+        mp_context: BaseContext | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
         *,
+        max_tasks_per_child: int | None = None,
+        echo: bool = True,
         idle_timeout: float | str = 30,
         python: PathLike | None = None,
         url: str | None = None,
@@ -84,28 +101,36 @@ class Executor(WithMap):
         **options: Unpack[TaskOptions],
     ) -> None:
         if max_workers is not None and max_workers < 1:
-            raise ValueError("max_workers must be 1 or more, or None for no limit")
-        self._python = os.fspath(python or sys.executable)
-        self._dispatcher = Dispatcher(
-            url, state, credentials, Pool(max_workers, parse_duration(idle_timeout))
-        )
+            raise ValueError("max_workers must be greater than 0, or None for no limit")
+        if mp_context is not None and not hasattr(mp_context, "get_start_method"):
+            raise TypeError('mp_context must be a context, like multiprocessing.get_context("spawn")')
+        self._start_method = mp_context.get_start_method(allow_none=True) if mp_context else None
+        _check_max_tasks(max_tasks_per_child, self._start_method)
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        self._max_tasks = max_tasks_per_child
+        self._initializer = None if initializer is None else (initializer, tuple(initargs))
+        self._first_task, self._has_had_a_task = threading.Lock(), False
+        self._python = os.fspath(python) if python else None
+        workers = Pool(max_workers, parse_duration(idle_timeout))
+        self._dispatcher = Dispatcher(url, state, credentials, workers, echo)
         _open.add(self._dispatcher)
         weakref.finalize(self, self._dispatcher.close).atexit = False
         folder = os.path.abspath(os.path.expanduser(options.get("cwd") or "."))
-        self._default = Submitter(self, options | {"cwd": folder})
+        # With no cycle, an executor that is dropped gives its GPUs back as soon as its tasks are done.
+        self._default = Submitter(weakref.proxy(self), options | {"cwd": folder})
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         return self._default.submit(fn, *args, **kwargs)
 
     def options(self, **options: Unpack[TaskOptions]) -> Submitter:
-        return self._default.options(**options)
+        return Submitter(self, self._default._with(options))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more tasks. With `wait`, the workers' jobs have ended by the time that this returns."""
         self._dispatcher.close()
-        for future in self._dispatcher.unfinished() if cancel_futures else ():
-            if not future.running():
-                future.cancel()
+        if cancel_futures:
+            self._dispatcher.cancel_waiting()
         if wait:
             _finish(self._dispatcher, give_up=False)
 
@@ -118,20 +143,51 @@ class Executor(WithMap):
 
     def _kind(self, options: TaskOptions) -> Kind:
         gang = options.get("layout") is not None
-        ticket = protocol.Ticket(
-            python=sys.implementation.cache_tag,
-            credentials=self._dispatcher.first_credentials,
-            subject=self._dispatcher.subject,
-            key=self._dispatcher.key,
-            same_python=self._python == sys.executable,
-            gang=gang,
-        )
         job: dict[str, Any] = {"name": "python worker"}
         job |= {key: it for key, it in options.items() if key in job_options.WorkerOptions.__annotations__}
-        job["env"] = {**(job.get("env") or {}), protocol.TICKET_VARIABLE: encode(ticket).decode()}
-        # -P keeps a file in the working folder from shadowing a module that the worker needs.
-        command = [self._python, "-P", "-m", "sublet.futures.worker"]
-        return Kind(encode(job_options.build(command, cast(job_options.JobOptions, job))), gang)
+        job["env"] = {**(job.get("env") or {}), worker_program.BOOT_VARIABLE: worker_program.boot(gang)}
+        command = worker_program.command(self._python, job)
+        submission = job_options.build(command, cast(job_options.JobOptions, job))
+        return Kind(encode(submission), gang, worker_program.has_own_environment(job))
+
+    def _before_first_task(self, imports: Imports, names: list[str]) -> None:
+        """Take what workers start with at the moment that a process pool would: when the first task is submitted.
+
+        The initializer brings that task's globals too, so that one which shares an object with another is whole.
+        """
+        with self._first_task:
+            if self._has_had_a_task:
+                return
+            part, held, store = None, list[parts.Held](), self._dispatcher.parts
+            if self._initializer:
+                try:
+                    call, held, _ = pickling.pack(
+                        (initialize, self._initializer, {}), imports, store, also=names
+                    )
+                except Exception as error:
+                    error.add_note(
+                        "Workers are on other machines, so initializer and initargs must be picklable."
+                    )
+                    raise
+                part = store.add(parts.digest(call), call, held)
+            authkey = bytes(multiprocessing.current_process().authkey)
+            method = self._start_method or multiprocessing.get_start_method(allow_none=True)
+            start = Start(list(sys.argv), authkey, method, self._max_tasks, part)
+            self._dispatcher.start_workers_with(start, held)
+            self._has_had_a_task = True
+
+
+def _check_max_tasks(count: object, start_method: str | None) -> None:
+    if count is None:
+        return
+    if not isinstance(count, int):
+        raise TypeError("max_tasks_per_child must be an integer")
+    if count < 1:
+        raise ValueError("max_tasks_per_child must be 1 or more, or None for no limit")
+    if start_method == "fork":
+        raise ValueError(
+            "max_tasks_per_child cannot be used with the fork start method; leave out mp_context"
+        )
 
 
 def _finish(dispatcher: Dispatcher, give_up: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from sublet.errors import SubletError
 from sublet.futures import pickling
+from sublet_worker.calls import call_with_pickled
 
 _T = TypeVar("_T")
 
@@ -36,6 +37,8 @@ class WithMap(Executor):
         With `buffersize`, the input may be endless: only so many tasks are ahead of the results taken.
         Without it, input that seems endless raises `SubletError`.
         """
+        if chunksize < 1:
+            raise ValueError("chunksize must be 1 or more")
         if buffersize is not None and buffersize < 1:
             raise ValueError("buffersize must be 1 or more, or None to submit every task at once")
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -66,7 +69,7 @@ def _submit_if_it_ends(
         for count, row in enumerate(rows, 1):
             packed: bytes | Exception
             try:
-                size += len(packed := pickling.dumps(row))
+                size += len(packed := pickling.pack(row).data)
             except Exception as error:
                 packed = error.with_traceback(None)
             if count > MAX_ITEMS or size > MAX_BYTES:
@@ -87,7 +90,7 @@ def _submit_if_it_ends(
 
 def _submit_packed(executor: Executor, fn: Callable[..., _T], packed: bytes | Exception) -> Future[_T]:
     if isinstance(packed, bytes):
-        return executor.submit(pickling.call_with_pickled, fn, packed)
+        return executor.submit(call_with_pickled, fn, packed)
     failed: Future[_T] = Future()
     failed.set_exception(packed)
     return failed

@@ -1,92 +1,47 @@
-"""Pickling of calls and their results. Nothing else in Sublet unpickles."""
+"""Pickles calls, and unpickles their results. `sublet_worker.calls` is the other end."""
 
 import io
-import os
 import pickle
-import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from types import CodeType
-from typing import Any, NamedTuple, TypeVar
-
-import cloudpickle
+from typing import Any, NamedTuple
 
 from sublet.errors import SubletError
-
-_T = TypeVar("_T")
-
-
-class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that a task raised: its traceback on the worker, as text."""
-
-
-class TaskResult(NamedTuple):
-    """A function may return this in place of its value, to say how its task ended."""
-
-    value: object
-    failed: bool = False
-    # The worker must not be used again.
-    spent: bool = False
+from sublet.futures.errors import RemoteTraceback, TaskExited, WorkerFailed
+from sublet.futures.parts import Held, Parts
+from sublet.futures.script_globals import ScriptGlobals
+from sublet_worker.calls import OFFSET_BYTES, Context, Imports, Raised
+from sublet_worker.protocol import Part
+from sublet_worker.script import Group
 
 
-class _Raised(NamedTuple):
-    # Pickled separately, so that the text survives an exception that cannot be rebuilt.
-    error: bytes
-    text: str
+class Packed(NamedTuple):
+    data: bytes
+    # What the data leaves out. It must be kept for as long as a worker may need it.
+    held: list[Held]
+    # The script's globals that it brings.
+    names: list[str]
 
 
-def _code_with_filename(
-    filename: str, make: Callable[..., CodeType], arguments: tuple[object, ...]
-) -> CodeType:
-    return make(*arguments).replace(co_filename=filename)
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the name of a function's file, which cloudpickle drops and tracebacks and `inspect.getsource` need."""
-
-    def reducer_override(self, value: object) -> object:
-        if type(value) is CodeType:
-            return _code_with_filename, (value.co_filename, *self.dispatch_table[CodeType](value))
-        return super().reducer_override(value)
-
-
-def dumps(value: object) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
-
-
-def call_with_pickled(function: Callable[..., _T], args: bytes) -> _T:
-    """On a worker: call a function whose arguments were pickled before the task was submitted."""
-    return function(*pickle.loads(args))
-
-
-def pack(function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
-    """Pickle the import path and then the call. The path is first, since unpickling the call imports modules."""
-    file = io.BytesIO()
-    path = [entry if entry.startswith("/") else os.path.abspath(entry) for entry in map(str, sys.path)]
-    pickle.dump(path, file)
-    _Pickler(file).dump((function, args, kwargs))
-    return file.getvalue()
-
-
-def run(call: bytes, set_path: Callable[[list[str]], None]) -> tuple[bytes, TaskResult]:
-    """On a worker: run a call, and return its pickled result and how it ended. `SystemExit` is not caught."""
-    file = io.BytesIO(call)
-    try:
-        set_path(pickle.load(file))
-        function, args, kwargs = pickle.load(file)
-        value = function(*args, **kwargs)
-        outcome = value if isinstance(value, TaskResult) else TaskResult(value)
-        return dumps(outcome.value), outcome._replace(value=None)
-    except SystemExit:
-        raise
-    except BaseException as error:
-        text, pickled = traceback.format_exc().rstrip(), b""
-        with suppress(Exception):
-            pickled = dumps(error)
-        return pickle.dumps(_Raised(pickled, text)), TaskResult(None, failed=True)
+def pack(
+    value: object, imports: Imports | None = None, parts: Parts | None = None, also: Sequence[str] = ()
+) -> Packed:
+    """Pickle a value with the globals that it needs, and those in `also`. Without `parts`, nothing is left out."""
+    script, file = ScriptGlobals(), io.BytesIO()
+    held: list[Held] = []
+    script.dump(value, file)
+    if also:
+        script.add_all(also)
+    if not (imports or script.names):
+        return Packed(file.getvalue() + bytes(OFFSET_BYTES), held, [])
+    groups = [
+        Group(versions, parts.add(digest, data, held) if parts else Part(digest, len(data), data))
+        for versions, digest, data in script.groups()
+    ]
+    offset = file.tell()
+    pickle.dump(Context(imports, groups), file)
+    file.write(offset.to_bytes(OFFSET_BYTES))
+    return Packed(file.getvalue(), held, script.names)
 
 
 def set_result(future: Future[Any], result: bytes | bytearray) -> None:
@@ -94,19 +49,27 @@ def set_result(future: Future[Any], result: bytes | bytearray) -> None:
     try:
         value = pickle.loads(result)
     except BaseException as error:  # importing a script can end in `SystemExit`
-        error.add_note("The task finished, but its result could not be unpickled here.")
-        return future.set_exception(error)
-    if isinstance(value, _Raised):
+        failure = WorkerFailed(f"the task finished, but its result could not be unpickled here: {error!r}")
+        failure.__cause__ = error
+        return future.set_exception(failure)
+    if isinstance(value, Raised):
         return future.set_exception(_unpickle_error(value))
     return future.set_result(value)
 
 
-def _unpickle_error(raised: _Raised) -> BaseException:
+def _unpickle_error(raised: Raised) -> BaseException:
     error: BaseException
-    try:
-        error = pickle.loads(raised.error)
-    except BaseException:
-        last_line = raised.text.splitlines()[-1]
-        error = SubletError(f"the task raised an exception that cannot be pickled: {last_line}")
+    last_line = raised.text.splitlines()[-1]
+    if not raised.started:
+        error = WorkerFailed(f"the worker could not unpickle the task: {last_line}")
+        if last_line.startswith("ModuleNotFoundError"):
+            error.add_note("Modules are not sent with tasks. See the executor's sync=, setup= and python=.")
+    else:
+        try:
+            error = pickle.loads(raised.error)
+        except BaseException:
+            error = SubletError(f"the task raised an exception that cannot be pickled: {last_line}")
+    if type(error) is SystemExit:
+        error = TaskExited(*error.args)
     error.__cause__ = RemoteTraceback(f"\n{raised.text}")
     return error

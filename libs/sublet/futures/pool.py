@@ -14,15 +14,17 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from sublet.contracts.jobs import Job
-from sublet.futures import protocol
-from sublet.futures.protocol import Ack, Exit, Fetch, Keep, Next, Piece, Reply, Request
 from sublet.futures.tasks import Assignment, Backlog, Kind, Task
+from sublet_worker import protocol
+from sublet_worker.protocol import Ack, Exit, Fetch, Hello, Keep, Next, Piece, Reply, Request, Start
 
 # A worker that has been queued this long is waiting for GPUs, and not just for the scheduler.
 GPU_WAIT_SECONDS = 0.5
 LOADING_SECONDS = 300.0
 # After a worker fails to start, no more of its kind are started for this long.
 BACKOFF_SECONDS = 5.0
+# After this many have failed to start, one after another, tasks no longer wait for others that are loading.
+MAX_FAILED_STARTS = 3
 FIRST_WORKERS = 2
 MAX_QUEUED = 4
 # After this many quick evictions the scheduler delays a job. Short tasks lose little, so the job is replaced.
@@ -62,6 +64,10 @@ class Finish(Struct, frozen=True):
     result: bytes | bytearray
 
 
+class Cancel(Struct, frozen=True):
+    task: int
+
+
 class TimeOut(Struct, frozen=True):
     task: int
     seconds: float
@@ -75,7 +81,7 @@ class Fail(Struct, frozen=True):
     reason: str
 
 
-Effect = Send | StartWorker | StopWorker | Running | Finish | TimeOut | Fail
+Effect = Send | StartWorker | StopWorker | Running | Finish | Cancel | TimeOut | Fail
 # A call of one of `Pool`'s methods, which lacks only the time.
 Event = Callable[[float], list[Effect]]
 _Phase = Literal["queued", "loading", "idle", "busy"]
@@ -88,6 +94,8 @@ class _Worker(Struct, eq=False):
     phase: _Phase = "queued"
     # The job's current attempt. A request from an earlier one is answered with `Exit`.
     attempt: int = 1
+    # Its process has started, and may be running an initializer.
+    said_hello: bool = False
     tasks_done: int = 0
     batch_size: int = 1
     assigned: Assignment | None = None
@@ -104,6 +112,7 @@ class _KindQueue:
         # The worker that became idle last is used first, so that spare workers stay idle and time out.
         self.idle: dict[int, _Worker] = {}
         self.backoff_until = -math.inf
+        self.failed_starts = 0
 
     def in_phase(self, *phases: _Phase) -> list[_Worker]:
         return [worker for worker in self.workers.values() if worker.phase in phases]
@@ -116,11 +125,18 @@ class Pool:
         self._queues: defaultdict[Kind, _KindQueue] = defaultdict(_KindQueue)
         self._workers: dict[int, _Worker] = {}
         self._last_id = 0
+        self._start: Start | None = None
+        # The task that is cancelled if no worker can take it soon.
+        self._optional: int | None = None
         self._effects: list[Effect] = []
 
     @property
     def empty(self) -> bool:
         return not self._queues
+
+    def start_workers_with(self, start: Start, now: float) -> list[Effect]:
+        self._start = start
+        return []
 
     def submit(self, task: Task, now: float) -> list[Effect]:
         queue = self._queues[task.kind]
@@ -138,6 +154,11 @@ class Pool:
                 self._requeue(queue, (it for it in worker.assigned.tasks.values() if it.id != task_id), now)
                 self._stop(worker)
         return self._take_effects()
+
+    def cancel_unless_a_gpu_is_free(self, task_id: int, now: float) -> list[Effect]:
+        if any(task_id in queue.backlog for queue in self._queues.values()):
+            self._optional = task_id
+        return []
 
     def close(self) -> list[Effect]:
         for worker in list(self._workers.values()):
@@ -164,6 +185,8 @@ class Pool:
         self._note_attempt(worker, request.attempt, now)
         reply: Reply | None = Ack()
         match request.body, worker.assigned:
+            case Hello(), _:
+                worker.said_hello, reply = True, self._start
             case Next() as asked, _:
                 reply = self._on_next(worker, request.rank, asked, address, now)
             case Keep(earlier, task), _:
@@ -200,6 +223,8 @@ class Pool:
     def tick(self, now: float) -> list[Effect]:
         for worker in list(self._workers.values()):
             self._check_deadline(worker, now)
+        for queue in self._queues.values():
+            self._drop_optional(queue, now)
         lacking = {kind for kind, queue in self._queues.items() if self._lacks_workers(queue, now)}
         for kind, queue in self._queues.items():
             # Idle workers stop at once if another kind needs their GPUs, or their place under `max_workers`.
@@ -226,7 +251,7 @@ class Pool:
         """Take a result and give out more work. Returns None if the reply is sent once there is work."""
         if asked.last:
             self._keep_only(worker, asked.earlier, asked.last.task, now)
-        worker.batch_size = asked.batch_size
+        worker.batch_size, self._queues[worker.kind].failed_starts = asked.batch_size, 0
         if assigned := worker.assigned:
             if not assigned.store_last_piece(rank, asked):
                 return assigned.work()
@@ -259,6 +284,8 @@ class Pool:
             assigned = worker.assigned = Assignment(*queue.backlog.take(min(worker.batch_size, share)))
             self._set_phase(worker, "busy", now)
             self._effects += [Running(task, True) for task in assigned.tasks]
+            if self._optional in assigned.tasks:
+                self._optional = None
             self._reply_to_ranks(worker, assigned.work())
 
     def _reply_to_ranks(self, worker: _Worker, reply: Reply) -> None:
@@ -275,6 +302,7 @@ class Pool:
         """Start the worker afresh and requeue its tasks, if its job has reached a later attempt."""
         if attempt > worker.attempt:
             worker.attempt, worker.tasks_done, worker.waiting_ranks = attempt, 0, {}
+            worker.said_hello = False
             self._set_phase(worker, "queued", now)
             if assigned := worker.assigned:
                 worker.assigned = None
@@ -303,20 +331,28 @@ class Pool:
             failed = tuple(worker.assigned.tasks)
         elif worker.phase != "idle":
             # It may only have met a bad node, so the backlog fails only if no other worker has started.
-            queue.backoff_until = now + BACKOFF_SECONDS
-            if not set(queue.in_phase("loading", "idle", "busy")) - {worker}:
+            queue.backoff_until, queue.failed_starts = now + BACKOFF_SECONDS, queue.failed_starts + 1
+            loading = queue.in_phase("loading") if queue.failed_starts < MAX_FAILED_STARTS else []
+            if not {*loading, *queue.in_phase("idle", "busy")} - {worker}:
                 failed = queue.backlog.clear()
         if failed:
             self._effects.append(Fail(failed, worker.id, reason))
         self._stop(worker)
 
     def _check_deadline(self, worker: _Worker, now: float) -> None:
-        age = now - worker.since
+        age, at_work = now - worker.since, worker.said_hello or worker.kind.prepares
         if worker.assigned and (limit := worker.assigned.task.timeout_seconds) and age >= limit:
             self._effects.append(TimeOut(worker.assigned.task.id, limit))
             self._stop(worker)
-        elif worker.phase == "loading" and age >= LOADING_SECONDS:
+        elif worker.phase == "loading" and age >= LOADING_SECONDS and not at_work:
             self._fail(worker, f"could not start: it asked for no task in {LOADING_SECONDS:g} s", now)
+
+    def _drop_optional(self, queue: _KindQueue, now: float) -> None:
+        if self._optional is None or self._optional not in queue.backlog:
+            return
+        if len(self._waiting_for_gpus(queue, now)) == len(queue.workers):
+            queue.backlog.discard(self._optional)
+            self._effects.append(Cancel(self._optional))
 
     def _lacks_workers(self, queue: _KindQueue, now: float) -> bool:
         full = len(self._workers) >= self._max_workers

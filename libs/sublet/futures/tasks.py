@@ -3,7 +3,7 @@
 import heapq
 from typing import NamedTuple
 
-from sublet.futures.protocol import PIECE_BYTES, Next, Piece, Work
+from sublet_worker.protocol import PIECE_BYTES, Next, Piece, Work
 
 
 class Kind(NamedTuple):
@@ -12,6 +12,8 @@ class Kind(NamedTuple):
     # The encoded submission that starts such a worker.
     submission: bytes
     gang: bool = False
+    # Its job first runs a set-up or builds an image, which may take any time.
+    prepares: bool = False
 
 
 class Task(NamedTuple):
@@ -22,6 +24,8 @@ class Task(NamedTuple):
     timeout_seconds: float | None = None
     # Its worker died, perhaps because of it, so it is no longer batched with other tasks.
     suspect: bool = False
+    # This keeps in memory what the call leaves out, for the worker to fetch.
+    held: object = None
 
     @property
     def runs_alone(self) -> bool:
@@ -37,6 +41,9 @@ class Backlog:
 
     def __len__(self) -> int:
         return len(self._tasks)
+
+    def __contains__(self, task_id: int) -> bool:
+        return task_id in self._tasks
 
     def add(self, task: Task) -> None:
         self._tasks[task.id] = task

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from sublet.client.aio import AsyncClient
 from sublet.client.sent_once import SentOnce
-from sublet.contracts.jobs import Job, Submission
-from sublet.errors import JobRejected, SubletError, Unreachable, WorkerFailed
+from sublet.contracts.jobs import Job, LogChunk, Submission
+from sublet.errors import JobRejected, SubletError, Unreachable
+from sublet.futures.errors import WorkerFailed
 from sublet.futures.pool import Event, Pool
 
 _T = TypeVar("_T")
@@ -22,6 +23,7 @@ _EXIT_SECONDS = 3.0
 _CANCEL_SECONDS = 20.0
 _CANCEL_REASON = "its executor is done with it"
 _STDERR_CHARACTERS = 8000
+_NOT_FOUND = 127
 
 MakeError = Callable[[], BaseException]
 
@@ -36,8 +38,14 @@ class _WorkerJob:
 
 class WorkerJobs:
     def __init__(
-        self, client: AsyncClient, group: asyncio.TaskGroup, pool: Pool, events: asyncio.Queue[Event]
+        self,
+        client: AsyncClient,
+        group: asyncio.TaskGroup,
+        pool: Pool,
+        events: asyncio.Queue[Event],
+        echo: Callable[[LogChunk], Awaitable[None]] | None,
     ) -> None:
+        self._echo = echo
         self._client = client
         self._group = group
         self._pool = pool
@@ -67,6 +75,8 @@ class WorkerJobs:
             job = entry.job
             error_type = JobRejected if job and job.state == "rejected" else WorkerFailed
             text = f"the worker (job {entry.job_id}) {reason}" if entry.job_id else f"a worker {reason}"
+            if job and job.exit_code == _NOT_FOUND and job.attempts[-1].reason == "could_not_start":
+                text += "\nTo use another Python, give the executor setup=, image= or python=."
             if job and job.attempts and (stderr := await self._stderr(job)):
                 text += f"\nIts stderr on {job.attempts[-1].node} (see: sublet logs {job.id}):\n{stderr}"
             report(lambda: error_type(text))
@@ -83,11 +93,13 @@ class WorkerJobs:
 
     async def _submit_and_watch(self, worker: int, entry: _WorkerJob, submission: Submission) -> None:
         async def watch(job_id: str) -> None:
-            async with aclosing(self._client.watch(job_id, output=False)) as updates:
+            async with aclosing(self._client.watch(job_id, output=self._echo is not None)) as updates:
                 async for job in updates:
                     if isinstance(job, Job):
                         entry.job = job
                         self._events.put_nowait(partial(self._pool.job_changed, worker, job))
+                    elif self._echo and job.stream != "sublet":
+                        await self._echo(job)
 
         try:
             submission = await _retrying(partial(self._sent.given_to, submission))

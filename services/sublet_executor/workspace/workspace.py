@@ -75,6 +75,7 @@ class Workspace:
             launch.keep or launch.sync or (launch.ranks and launch.ranks.mpi)
         )
         self._on_several_nodes = bool(launch.ranks and any(launch.ranks.node_of))
+        self._with_temporary |= launch.relay  # its socket is there
         self._shared = (scratch.shared or launch.shared_checkpoints) if is_job else None
         self._key = launch.checkpoint_key if re.fullmatch(r"[\w-]+", launch.checkpoint_key) else self._id
         # The checkpoint folder, unless it is on the shared filesystem.

@@ -4,6 +4,7 @@ from sublet.contracts import features
 from sublet.contracts.job_spec import RunSpec, spec_values
 from sublet.contracts.jobs import Attempt, Job, Part
 from sublet.contracts.leases import ExecutorStatus, Grant, Launch
+from sublet.contracts.relay import TICKET_VARIABLE
 from sublet_scheduler.jobs import multi_node, snapshots
 
 # These stand in for an attempt while the job has not been placed.
@@ -49,4 +50,5 @@ def _launch(job: Job, attempt: Attempt, part: Part, shared_checkpoints: str | No
         shared_checkpoints=shared_checkpoints,
         checkpoint_key=snapshots.key_of(job),
         first_lease_id=attempt.lease_id,
+        relay=TICKET_VARIABLE in job.env,
     )

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
-from sublet.futures.protocol import PIECE_BYTES, Keep, Piece, Work
+from sublet_worker.protocol import PIECE_BYTES, Keep, Piece, Work
 
 # No task waits longer than this behind another on the same worker, and no result is held back for longer.
 BATCH_SECONDS = 0.02

@@ -1,0 +1,3 @@
+from sublet_executor.relay.main import main
+
+main()
