@@ -33,7 +33,7 @@ lint: .venv/installed-dev
 
 # Each runs even if an earlier one misses a target.
 bench: .venv/installed-dev .venv/hyperqueue
-	@missed=0; for name in $(or $(ONLY),peers handback cuda_hold busy_host listings files sync failover tasks scale growth verdicts); do \
+	@missed=0; for name in $(or $(ONLY),peers handback cuda_hold busy_host listings files sync environments failover tasks scale growth verdicts); do \
 		PYTHONPATH=$(CURDIR)/.venv/hyperqueue $(BIN)/python -m tests.benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed
 
 soak: .venv/installed-dev

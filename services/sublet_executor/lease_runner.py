@@ -31,6 +31,7 @@ from sublet_executor.peers.scheduler import SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
 from sublet_executor.relay.relays import Relays
 from sublet_executor.telemetry import LeaseTrace
+from sublet_executor.workspace.caches import Caches
 from sublet_executor.workspace.scratch import Scratch
 from sublet_executor.workspace.workspace import Hooks, OnReady, Workspace
 
@@ -59,6 +60,7 @@ class ExecutorParts(Protocol):
     keepers: KeeperPool
     planner: LaunchPlanner
     scratch: Scratch | None
+    caches: Caches | None
     tracer: Tracer
     owners: Owners
     sensor: SensorLink
@@ -92,6 +94,9 @@ class LeaseRunner:
         self._source = parts.sources[begun.kind]
         self._output = self._source.open_output(begun.grant)
         self._workspace: Workspace | None = None
+        # The user's cache, and the thread that opens it.
+        self._cache: str | None = None
+        self._opening_cache: asyncio.Future[str] | None = None
         self._has_outcome = self._delivered = self._returned = False
         # The command exited with code 0, and nothing of the guest has had to be killed.
         self._ended_cleanly = False
@@ -111,7 +116,12 @@ class LeaseRunner:
 
     @property
     def folders(self) -> Folders:
-        return self._workspace.folders if self._workspace else Folders()
+        return self._with_cache(self._workspace.folders if self._workspace else Folders())
+
+    def _with_cache(self, folders: Folders) -> Folders:
+        if not (caches := self._parts.caches):
+            return folders
+        return folders._replace(cache=self._cache, others=(*folders.others, caches.path))
 
     def act(self, effect: Effect) -> None:
         """Do the part of an effect that cannot wait. `EffectQueue` has done any `Kill` already."""
@@ -139,6 +149,8 @@ class LeaseRunner:
                 self.keeper = None
                 if self._mounts is not None:
                     in_thread(partial(os.close, self._mounts))
+        if isinstance(effect, LeaseReturned) and self._opening_cache and (caches := self._parts.caches):
+            self._opening_cache.add_done_callback(lambda _: caches.close(self._id))
 
     def report(self, effect: Effect, at: float) -> None:
         """Do the part of an effect that waits until owners have their GPUs. `at` is when it was decided."""
@@ -176,7 +188,8 @@ class LeaseRunner:
             self._parts.scheduler.guest_started()
             if self.folders.temporary and self.keeper:  # as every sandbox has
                 with suppress(OSError):
-                    self._mounts = os.open(f"/proc/{self.keeper.guest_pid}/ns/mnt", os.O_RDONLY)
+                    path = f"/proc/{self.keeper.guest_pid}/ns/mnt"
+                    self._mounts = self._mounts or os.open(path, os.O_RDONLY)
         elif isinstance(event, lease.Gone) and self.meter:
             self.meter.guest_gone()
         elif isinstance(event, lease.Stop) and event.cause.reason == "refused":
@@ -230,16 +243,35 @@ class LeaseRunner:
         if scratch and is_job and scratch.saving_last_files >= _MOST_SAVING:
             done(Cause("failed", "refused", "the node is still saving the files of earlier jobs"))
         elif scratch and (is_job or (self._kind == "direct" and accounts.gives_homes)):
-            account, view = (
-                accounts.account_of(self._grant.launch.user),
-                partial(self._parts.planner.view, self._grant),
-            )
-            hooks = Hooks(self._output.note, done, view, self._parts.scheduler.status_soon)
+            account = accounts.account_of(self._grant.launch.user)
+            hooks = Hooks(self._output.note, done, self._view, self._parts.scheduler.status_soon)
             self._workspace = Workspace(
                 scratch, self._grant, account, hooks, with_home=accounts.gives_homes, is_job=is_job
             )
         else:
             done(None)
+
+    def _view(self, folders: Folders) -> list[tuple[str, str]] | None:
+        return self._parts.planner.view(self._grant, self._with_cache(folders))
+
+    def open_cache(self, done: OnReady) -> None:
+        caches, accounts, launch = self._parts.caches, self._parts.accounts, self._grant.launch
+        is_needed = bool(launch.setup or launch.image)
+        if not caches or self._kind == "pulse" or not (is_needed or accounts.gives_homes):
+            return done(None)
+
+        def on_opened(opened: asyncio.Future[str]) -> None:
+            try:
+                self._cache = opened.result()
+            except OSError as error:
+                if is_needed:
+                    problem = f"the node cannot make a cache in {caches.path}: {error.strerror}"
+                    return done(Cause("failed", "refused", problem))
+            return done(None)
+
+        account = accounts.account_of(launch.user)
+        self._opening_cache = in_thread(partial(caches.open, self._id, launch.user, account))
+        return self._opening_cache.add_done_callback(on_opened)
 
     # Before the outcome is sent.
 
@@ -292,6 +324,7 @@ PREPARATION: dict[str, Callable[[LeaseRunner, OnReady], None]] = {
     "keeper": LeaseRunner.contain_guest,
     "relay": LeaseRunner.start_relay,
     "workspace": LeaseRunner.open_workspace,
+    "cache": LeaseRunner.open_cache,
 }
 # The steps run one after another. Each calls `done` once, at any time, with the outcome, which it may have changed.
 # The next attempt must find the last save, and whoever sees the outcome must be able to read the whole log.

@@ -39,6 +39,7 @@ from sublet_executor.peers.scheduler import Handlers, SchedulerLink
 from sublet_executor.peers.sensor import SensorLink
 from sublet_executor.peers.unrecorded_outcomes import UnrecordedOutcomes
 from sublet_executor.relay.relays import Relays
+from sublet_executor.workspace.caches import Caches
 from sublet_executor.workspace.scratch import Scratch
 
 _BUSY_TICK_SECONDS = 0.1
@@ -85,6 +86,7 @@ class Executor:
         helpers: set[int] = set()
         self.scratch = Scratch(config, context.credentials, helpers) if rules.lending else None
         self.relays = Relays(context.credentials, helpers)
+        self.caches = Caches(config, self.scratch.path) if self.scratch else None
         self._guard = guard = self.scratch and HostGuard(config, self.scratch.path, self, self._effects)
         if guard:
             self._effects.before_execute = guard.admit

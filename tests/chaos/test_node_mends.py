@@ -194,7 +194,8 @@ def test_a_guest_that_hangs_on_a_filesystem_holds_up_no_claim_and_no_gpu(up, han
     cluster.keep_down("executor")
     cluster.claim(timeout=20).acquire().release()
     cluster.let_recover()
-    assert cluster.client.run(["true"]).state == "succeeded"
+    # The old keeper still kills its guest's cgroup once a second.
+    assert cluster.client.run(["sleep", "1.2"]).state == "succeeded"
 
 
 def test_a_job_whose_folder_hangs_fails_and_names_it(up, hanging):

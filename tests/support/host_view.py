@@ -16,6 +16,11 @@ def _after(*commands):
     return ["unshare", "--mount", "sh", "-c", f'{script} && exec "$@"', "sh"]
 
 
+def with_mounts(*pairs):
+    """Each pair has a folder, and the path at which it is shown."""
+    return _after(*(("mount", "--rbind", *it) for it in pairs))
+
+
 def as_in_a_container(with_hosts_proc):
     """Part of /proc is covered, as a container engine and NVIDIA's toolkit both do."""
     whole = [("mkdir", "/run/host-proc"), ("mount", "--bind", "/proc", "/run/host-proc")]

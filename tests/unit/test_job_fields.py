@@ -52,6 +52,8 @@ EXAMPLES = {
     "sync": Example("--sync /srv", "sync", "/srv", SentFolder(folder="/srv", manifest=MANIFEST)),
     "node": Example("--node n1", "node", ["n1"], ("n1",)),
     "exclude": Example("--exclude n2", "exclude", ["n2"], ("n2",)),
+    "setup": Example("--setup make", "setup", "make", "make"),
+    "image": Example("--image docker://python:3.12", "image", "docker://python:3.12", "docker://python:3.12"),
     "retries": Example("--retries 3", "retries", 3, 3),
     "requeue": Example("--no-requeue", "requeue", False, False),
     "after": Example("--after 1", "after", ["1"], ("1",)),

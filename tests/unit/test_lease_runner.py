@@ -118,6 +118,7 @@ class Rig:
         caps = SimpleNamespace(limits=LeaseLimits(0, 0, 0))
         self.planner = SimpleNamespace(enforcement=lambda *_: caps, plan=lambda *given: given, view=print)
         self.scratch = SimpleNamespace(saving_last_files=0)
+        self.caches = None
         self.owners = SimpleNamespace(
             look_for_claims=lambda: self.look_for_claims(), answer=lambda: self.log.append("answer owners")
         )

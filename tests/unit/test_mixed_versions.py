@@ -56,7 +56,7 @@ class Mount(Struct, omit_defaults=True):
 
 
 class LaterLaunch(Launch, frozen=True, kw_only=True):
-    image: str | None = None
+    volume: str | None = None
     pin: Literal["uuid", "index", "bus"] | None = None
     mounts: tuple[Mount, ...] = ()
 
@@ -64,11 +64,11 @@ class LaterLaunch(Launch, frozen=True, kw_only=True):
 def test_new_fields_and_values_become_features_by_being_declared(monkeypatch):
     added = set(features._declared(LaterLaunch)) - set(features._declared(Launch))
     mounts = {"mounts", "mounts.mode", "mounts.mode=read"}
-    assert added == {"image", "pin=bus", *mounts, "mounts.mode=write", "mounts.cached"}
+    assert added == {"volume", "pin=bus", *mounts, "mounts.mode=write", "mounts.cached"}
     monkeypatch.setattr(features, "KNOWN", tuple(added))
     plain = LaterLaunch(job_id="1", attempt=1, user="alice", command=("true",), pin="index")
     assert features.used_by(plain) == ()
-    assert set(features.used_by(replace(plain, image="", pin="bus"))) == {"image", "pin=bus"}
+    assert set(features.used_by(replace(plain, volume="", pin="bus"))) == {"volume", "pin=bus"}
     assert set(features.used_by(replace(plain, mounts=(Mount("read"),)))) == mounts
 
 
@@ -146,7 +146,7 @@ def test_a_node_that_advertises_nothing_gets_a_grant_with_only_the_original_fiel
     [
         (lambda it: it.update(v=2), "version 2"),
         (lambda it: it.update(terms=1), "terms"),
-        (lambda it: it["launch"].update(image="ubuntu"), "image"),
+        (lambda it: it["launch"].update(volume="ubuntu"), "volume"),
         (lambda it: it["launch"].update(pin="bus"), "bus"),
         (lambda it: it["launch"]["checkpoint"].update(manifest="m"), "manifest"),
     ],

@@ -106,6 +106,10 @@ Seconds = Annotated[float, Parse(parse_duration)]
 Bytes = Annotated[int, Parse(parse_size)]
 Names = tuple[str, ...]
 GpuName = Annotated[str, Parse(str), _like(r"(cuda:)?[0-9]{1,5}|GPU-[0-9a-fA-F-]+", "2 or GPU-8f6d21c4")]
+Registry = Annotated[
+    str,
+    _like(r"(\*\.)?[A-Za-z0-9][A-Za-z0-9_.-]{0,252}(:[0-9]{1,5})?", "pypi.org, *.docker.io or mirror:8080"),
+]
 Percent = Annotated[float, Meta(ge=0, le=100)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 
@@ -145,6 +149,8 @@ class Guests(Section, frozen=True):
     network: bool = False
     readable: Names = ()
     writable: Names = ()
+    registries: tuple[Registry, ...] = ()
+    cache_per_user: Bytes | None = None
     cpus_per_gpu: Annotated[float, Meta(ge=0, le=10**6)] | None = None
     mem_per_gpu: Bytes | None = None
     cpu_priority: Literal["idle", "low"] = "idle"

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from sublet.contracts.environments import check_environment
 from sublet.contracts.snapshots import SentFolder
 
 Pin = Literal["uuid", "index"]
@@ -64,6 +65,9 @@ class RunSpec(Struct, frozen=True, kw_only=True):
     keep: Annotated[tuple[Annotated[str, Meta(max_length=1000)], ...], Meta(max_length=16)] = ()
     # Each attempt runs in a copy of this folder. `cwd` then names a folder inside the original.
     sync: SentFolder | None = None
+    # A shell command that runs first, unless the node has cached its result, and the image that both run in.
+    setup: Annotated[str, Meta(min_length=1, max_length=10_000)] | None = None
+    image: Annotated[str, Meta(min_length=1, max_length=1000)] | None = None
 
     def validate(self) -> None:
         """Raise `ValueError` for a mistake that the fields' types do not catch."""
@@ -83,6 +87,7 @@ class RunSpec(Struct, frozen=True, kw_only=True):
         check_kept_folders(self.keep)
         if self.sync and self.sync.within(self.cwd) is None:
             raise ValueError("the working folder is outside the folder that --sync sends; leave out --cwd")
+        check_environment(self.setup, self.image)
 
 
 class JobSpec(RunSpec, frozen=True, kw_only=True):

@@ -21,6 +21,7 @@ EndReason = Literal[
     "exited",  # the command ended by itself
     "cancelled",
     "could_not_start",
+    "setup_failed",  # the job's set-up did not succeed, so its command never ran
     "wrong_gpu",  # the guest used a GPU outside its lease
     "not_allowed",  # the node does not run this command, or this user's jobs
     "over_limit",  # of memory, disk or processes

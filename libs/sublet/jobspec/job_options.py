@@ -57,6 +57,8 @@ class WorkerOptions(TypedDict, total=False):
     pin: Pin | None
     cpus: float | None
     mem: int | str | None
+    setup: str | None
+    image: str | None
     layout: Mapping[str, int | float | str | bool | None] | None
 
 

@@ -52,6 +52,10 @@ class JobFlags:
     "Set the variables in this file of NAME=VALUE lines. May be repeated."
     stdin: Annotated[str | None, Parameter(metavar="FILE", allow_leading_hyphen=True)] = None
     "The job's standard input, up to 64 KiB. With -, wait for the end of yours. Default: what is piped in."
+    setup: Annotated[str | None, Parameter(metavar="COMMAND")] = None
+    "Run this first, like 'uv sync', and give the job what it installs. Each node caches it."
+    image: Annotated[str | None, Parameter(metavar="REF")] = None
+    "Run in this image: docker://NAME, an OCI archive or a SIF."
     retries: int | None = None
     "Run it again this many times if it fails. Evictions never count."
     no_requeue: bool = False

@@ -83,6 +83,8 @@ def job_details(job: Job) -> list[Table | str]:
         "user": job.user,
         "owner label": job.owner,
         "command": shlex.join(job.command) or None,
+        "set-up": job.setup,
+        "image": job.image,
         "folder": job.cwd,
         "sent": job.sync
         and f"{job.sync.folder}: {plural(job.sync.file_count, 'file')}, {format_size(job.sync.size_bytes)}",

@@ -23,10 +23,17 @@ def inherited(node_env: Mapping[str, str], launch: Launch) -> dict[str, str]:
     return {name: value for name, value in node_env.items() if name not in left_out}
 
 
-def job_variables(launch: Launch, node_libraries: str | None, has_allowlist: bool) -> dict[str, str]:
+def job_variables(launch: Launch, node_env: Mapping[str, str], has_allowlist: bool) -> dict[str, str]:
     """A job's own variables. An allowlist would refuse the search paths that its client added, so they are dropped."""
+    if launch.image:  # the submitter's software is no use there
+        return {name: it for name, it in without_shell(launch.env).items() if name not in CARRIED_VARIABLES}
     env = without_shell(launch.env) if has_allowlist else dict(launch.env)
     env.pop(SHELL_VARIABLE, None)
+    if launch.setup and "PYTHONHOME" in shell_of(launch.env).carried:
+        env.pop("PYTHONHOME", None)
+    if launch.setup and "PATH" in env:  # a set-up may need programs that only the node has
+        env["PATH"] = ":".join(dict.fromkeys(f"{env['PATH']}:{node_env['PATH']}".split(":")))
+    node_libraries = node_env.get("LD_LIBRARY_PATH")
     # The driver may be among the node's libraries, so a job's own folders go before these and do not replace them.
     if node_libraries and (own := env.get("LD_LIBRARY_PATH")) and own != node_libraries:
         env["LD_LIBRARY_PATH"] = f"{own}:{node_libraries}"
@@ -41,7 +48,7 @@ def plan(launch: Launch, temporary: str | None, view: list[tuple[str, str]] | No
         "open_files": shell.open_files,
         "stdin": launch.stdin,
         "stdin_unsent": shell.stdin_unsent,
-        "programs": _needed_programs(launch),
+        "programs": {} if launch.setup or launch.image else _needed_programs(launch),
         "lacking_folder": temporary and f"{temporary}/{LACKING_FOLDER}",
         "view": view,
     }

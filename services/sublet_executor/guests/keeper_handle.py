@@ -61,7 +61,8 @@ class KeeperHandle:
         self._on_event: OnEvent | None = None
         self._on_contained: Callable[[], None] = lambda: None
         self._gate: LineSocket | None = None
-        self._executing = False
+        # Whether the guest has its plan, and whether it has begun its set-up or its command.
+        self._executing = self._has_begun = False
         self._reaped = False
         self._limits = LeaseLimits(0, 0, 0)
         self._killed_at: float | None = None
@@ -116,10 +117,10 @@ class KeeperHandle:
             on_failure.callback(ours.close)
             socket.send_fds(self._link.sock, [order], [theirs.fileno(), *pipes])
             on_failure.pop_all()
-        self._gate = LineSocket(ours, self._on_gate_line, self._on_gate_closed)
+        self._gate = LineSocket(ours, self._on_gate_line, self._on_begun)
         self._on_contained, self._on_event, self._limits = on_contained, on_event, caps.limits
         self._executing, self._killed_at, self.guest_pid = False, None, None
-        self._in_grace, self._survivors, self.peak_bytes = False, set(), 0
+        self._in_grace, self._has_begun, self._survivors, self.peak_bytes = False, False, set(), 0
         self._yields = self._to_pause = self._paused = False
 
     def execute(self, plan: protocol.LaunchPlan) -> None:
@@ -134,7 +135,7 @@ class KeeperHandle:
 
     def _give_way(self) -> None:
         """Lower a running guest's priority, and pause or continue it. Each tick makes good what failed here."""
-        if self._yields and self._gate and self._gate.closed and self._killed_at is None:
+        if self._yields and self._gate and self._has_begun and self._killed_at is None:
             if self._priority:
                 self._priority.lower()
             if self._paused != self._to_pause and self.order(
@@ -261,22 +262,31 @@ class KeeperHandle:
         if line.isdigit():
             self.guest_pid, self._reaped = int(line), False
             self._on_contained()
+        elif line == protocol.PREPARING:
+            self._on_begun()
         else:
             failure, self._executing = protocol.CannotRun.decode(line), False
+            if self._has_begun:
+                self._blame_memory(137)
             self._stop("failed", failure.reason, failure.text, failure.exit_code)
 
-    def _on_gate_closed(self) -> None:
+    def _on_begun(self) -> None:
         if self._executing:
+            self._has_begun = True
             self._give_way()
             self._emit(lease.Executed())
 
-    def _blame_memory(self, memory_cap: str, exit_code: int) -> None:
+    @property
+    def _memory_cap(self) -> str:
+        return f"memory cap of {format_size(self._limits.memory_bytes)} (--mem)"
+
+    def _blame_memory(self, exit_code: int) -> None:
         """Name the cause of a failure, if the kernel killed any process of the guest for lack of memory."""
         with suppress(OSError):
             counts = oom_kills.read(self.cgroup)
             if counts.kills > self._oom_before.kills:
                 if self._limits.memory_bytes and counts.at_cap > self._oom_before.at_cap:
-                    self._stop("failed", "over_limit", f"it passed its {memory_cap}", exit_code)
+                    self._stop("failed", "over_limit", f"it passed its {self._memory_cap}", exit_code)
                 else:
                     self._stop("preempted", "host_short", "the host ran out of memory", exit_code)
 
@@ -284,17 +294,16 @@ class KeeperHandle:
         if self._gate:  # what came through the gate happened first
             self._gate.catch_up()
         word, _, code = line.partition(b" ")
-        memory_cap = f"memory cap of {format_size(self._limits.memory_bytes)} (--mem)"
         if word == protocol.EXITED:
             number, self._reaped = -int(code), True
             # The keeper kills what the command left behind.
             if self._killed_at is None and not self._in_grace:
                 self._killed_at = time.monotonic()
                 if number:
-                    self._blame_memory(memory_cap, 128 + number if number > 0 else -number)
+                    self._blame_memory(128 + number if number > 0 else -number)
             self._emit(lease.Exited(-number, _signal_name(number) if number > 0 else ""))
         elif word == protocol.OVER:
-            cap = memory_cap if code == b"memory" else f"cap of {self._limits.processes} processes"
+            cap = self._memory_cap if code == b"memory" else f"cap of {self._limits.processes} processes"
             self._stop("failed", "over_limit", f"it passed its {cap}", 137)
         elif word == protocol.STALLED:
             self._stop("preempted", "executor_stalled", "the node's executor stopped answering")

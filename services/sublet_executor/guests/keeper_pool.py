@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import logging
 import os
+import secrets
 import signal
 import time
 from contextlib import suppress
@@ -43,7 +44,8 @@ class KeeperPool:
         self._cgroups = cgroups
         self._idle_priority = idle
         self._serve = serve
-        self._numbers = itertools.count()
+        # An earlier executor's keeper goes on killing its cgroup while its guest hangs, so no name is used again.
+        self._numbers = itertools.count(secrets.randbelow(10**12))
         self._all: list[KeeperHandle] = []
         self._idle: list[KeeperHandle] = []
         # Dead keepers whose guests may remain, and the PIDs of keepers that are still to be reaped.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from sublet.host import paths
 from sublet_executor.core import devices
 from sublet_executor.core.lease import Lease
 from sublet_executor.core.node import NodeState
-from sublet_executor.guests import from_shell, in_copy, leftovers, ranks
+from sublet_executor.guests import from_shell, image_tools, in_copy, leftovers, ranks
 from sublet_executor.guests.accounts import GuestAccounts
 from sublet_executor.guests.guest_cgroups import GuestCgroups
 from sublet_executor.guests.resource_limits import Enforcement, LeaseLimits, ResourceLimits
@@ -24,7 +25,7 @@ from sublet_executor.keeper.runtimes import sandbox_contents
 from sublet_executor.keeper.runtimes.process import ProcessRuntime, Runtime
 
 if TYPE_CHECKING:
-    from sublet_executor.keeper.protocol import LaunchPlan
+    from sublet_executor.keeper.protocol import Environment, LaunchPlan
     from sublet_executor.keeper.runtimes.process import Guest
 
 _CREDENTIALS = (
@@ -36,6 +37,10 @@ _CREDENTIALS = (
 _MINIMAL = ("HOME", "USER", "LOGNAME", "LANG", "TZ", "LD_LIBRARY_PATH", "SUBLET_STATE")
 # Under `sublet up`, these would name folders that a sandbox hides.
 _FOLDER_VARIABLES = ("TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME")
+# An image brings its own software, so it gets only these of the node's variables.
+_FOR_IMAGES = re.compile(
+    r"HOME|USER|LOGNAME|TZ|PYTHONUNBUFFERED|SUBLET_\w+|SSL_CERT_FILE|(?i:(https?|no)_proxy)"
+)
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 TEMPORARY_FOLDERS = ("home", from_shell.LACKING_FOLDER, *sandbox_contents.PRIVATE.values())
 
@@ -50,6 +55,8 @@ class Folders(NamedTuple):
     stand_ins: tuple[tuple[str, str], ...] = ()
     # The job's copy of its sent folder: where the guest finds it, and where it is on the host.
     copy: tuple[str, str] | None = None
+    # The user's cache, which outlasts the lease.
+    cache: str | None = None
 
 
 class LaunchPlanner:
@@ -69,9 +76,12 @@ class LaunchPlanner:
             base = {name: value for name, value in base.items() if name not in _FOLDER_VARIABLES}
         # Python holds back what it prints into a pipe, and output is meant to be live.
         self._base = {"PATH": _DEFAULT_PATH, "PYTHONUNBUFFERED": "1", **base}
+        folder = os.path.realpath(config.node.directory)
         if config.node.simulate:
-            folder = os.path.realpath(config.node.directory)
             self._base[simulated.FOLDER_VARIABLE] = os.path.join(folder, paths.SIMULATED_DIR)
+        self._base_for_images = {name: it for name, it in self._base.items() if _FOR_IMAGES.fullmatch(name)}
+        self._nodes_folders = [folder, *([os.path.dirname(folder)] if personal else ())]
+        self._image_tools = image_tools.find()
         # The index of a simulated GPU would name a real one, which is not Sublet's to lend.
         self._indices_safe = not (config.node.simulate and os.path.exists("/dev/nvidiactl"))
         self._default_cwd = None if accounts.gives_homes else os.getcwd()
@@ -118,9 +128,9 @@ class LaunchPlanner:
             if runtime.is_sandbox and folders.checkpoint
             else folders.checkpoint
         )
-        job_env = from_shell.job_variables(launch, self._base.get("LD_LIBRARY_PATH"), allowlist is not None)
+        job_env = from_shell.job_variables(launch, self._base, allowlist is not None)
         env = {
-            **from_shell.inherited(self._base, launch),
+            **from_shell.inherited(self._base_for_images if launch.image else self._base, launch),
             **({"HOME": account.home, "USER": account.name, "LOGNAME": account.name} if account else {}),
             **({"HOME": f"{folders.temporary}/home"} if has_home else {}),
             **(self._own if pulse else job_env),
@@ -156,10 +166,32 @@ class LaunchPlanner:
             "cores": self._caps.cpus_of(lease.cores) if lease.cores else caps.cores,
             "ranks": own_ranks,
             "mpi": mpi,
+            "environment": self._environment(lease.grant, runtime, folders, env),
             "runtime": runtime.name,
             "runtime_options": runtime.options(
                 self._guest(lease.grant, folders, own_home, caps.limits.memory_bytes)
             ),
+        }
+
+    def _environment(
+        self, grant: Grant, runtime: Runtime, folders: Folders, env: dict[str, str]
+    ) -> Environment:
+        launch, guests = grant.launch, self._config.guests
+        listed = [it.replace("{user}", launch.user) for it in (*guests.readable, *guests.writable)]
+        has_home = folders.temporary and self._accounts.gives_homes
+        return {
+            "cache": folders.cache,
+            "lease_home": f"{folders.temporary}/home" if has_home else None,
+            "setup": launch.setup,
+            "image": launch.image,
+            "registries": None if runtime.has_network else list(guests.registries),
+            "is_own_copy": folders.copy is not None,
+            "kept": list(launch.keep),
+            "nodes_folders": [*self._nodes_folders, *folders.others],
+            "submission": f"{grant.start_id} {launch.job_id.partition('_')[0]}",
+            "apptainer": self._image_tools.apptainer,
+            "driver_files": self._image_tools.driver_files if launch.image else [],
+            "shown": [*folders.others, *listed, *filter(None, [env.get(simulated.FOLDER_VARIABLE)])],
         }
 
     def _guest(self, grant: Grant, folders: Folders, own_home: str | None, memory_bytes: int) -> Guest:
@@ -169,6 +201,7 @@ class LaunchPlanner:
             "checkpoint": folders.checkpoint,
             "temporary": folders.temporary,
             "others": folders.others,
+            "cache": folders.cache,
             "own_home": own_home,
             "memory_bytes": memory_bytes,
         }

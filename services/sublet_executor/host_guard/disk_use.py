@@ -3,13 +3,13 @@
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from sublet.host.accounts import acting_as
 from sublet_executor.host_guard.watched import WatchedGuest
 from sublet_executor.keeper.runtimes.sandbox_contents import CHECKPOINT_PATH
+from sublet_executor.workspace.walk import below
 
 _BLOCK_BYTES = 512
 _MOST_BYTES_FOR_AN_INODE = 2**14
@@ -27,18 +27,6 @@ class DiskUse(NamedTuple):
     own: list[FolderUse]
     # Its processes' working folders, and the folders of the files that they have open for writing.
     writes_in: frozenset[str]
-
-
-def _below(folder: str, device: int) -> Iterator[os.stat_result]:
-    waiting = [folder]
-    while waiting:
-        with suppress(OSError), os.scandir(waiting.pop()) as entries:  # the guest may delete anything
-            for entry in entries:
-                with suppress(OSError):
-                    if (found := entry.stat(follow_symlinks=False)).st_dev == device:
-                        yield found
-                        if stat.S_ISDIR(found.st_mode):
-                            waiting.append(entry.path)
 
 
 def _open_files(pids: list[int]) -> tuple[list[os.stat_result], set[str]]:
@@ -69,7 +57,7 @@ def measure(guest: WatchedGuest) -> DiskUse:
             disks.setdefault(device, (folder, size))
             # A disk also runs out of inodes, so even an empty file takes its share.
             least = min(size // disk.f_files, _MOST_BYTES_FOR_AN_INODE) if disk.f_files else 0
-            for files in (_below(folder, device), (it for it in deleted if it.st_dev == device)):
+            for files in (below(folder, device), (it for it in deleted if it.st_dev == device)):
                 for it in files:
                     if (device, it.st_ino) not in counted:
                         held[device] += max(it.st_blocks * _BLOCK_BYTES, least)

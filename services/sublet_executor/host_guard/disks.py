@@ -100,8 +100,11 @@ class Disks:
         floor = self._settings.min_free_disk or floors.disk_floor(size_bytes, free_bytes)
         return guest.first_floors.setdefault(device, floor)
 
-    async def keep_measuring(self, guest: WatchedGuest, gpu_count: int) -> None:
-        """Measure a guest's folders for as long as it runs, and stop it if they pass its quota."""
+    async def keep_measuring(self, guest: WatchedGuest, gpu_count: int, over_cap: Callable[[], int]) -> None:
+        """Measure a guest's folders for as long as it runs, and stop it if they pass its quota.
+
+        `over_cap` gives what its cache holds over the cap, which counts too.
+        """
         seconds = _MEASURE_SECONDS
         while True:
             await asyncio.sleep(seconds)
@@ -114,17 +117,21 @@ class Disks:
                 }
                 self.update()
                 for it in use.own:
-                    self._check_quota(guest, it, gpu_count)
+                    self._check_quota(guest, it, gpu_count, over_cap())
             seconds = min(max(_MEASURE_SECONDS, (time.monotonic() - began) / _MEASURING_SHARE), 60)
 
-    def _check_quota(self, guest: WatchedGuest, use: disk_use.FolderUse, gpu_count: int) -> None:
+    def _check_quota(
+        self, guest: WatchedGuest, use: disk_use.FolderUse, gpu_count: int, over_cap: int
+    ) -> None:
         each = self._settings.disk_per_gpu
         quota = (
             floors.disk_quota(use.disk_bytes, guest.gpus, gpu_count) if each is None else each * guest.gpus
         )
-        if 0 < quota < use.held_bytes:
+        if 0 < quota < use.held_bytes + over_cap:
             detail = (
                 f"it passed its disk quota of {format_size(quota)} (guests.disk_per_gpu), "
                 f"with {format_size(use.held_bytes)} in its own folders and in deleted files"
             )
+            if over_cap:
+                detail += f", and {format_size(over_cap)} more in its cache than guests.cache_per_user"
             self._guard.stop(guest.lease_id, Cause("failed", "over_limit", detail, 137))

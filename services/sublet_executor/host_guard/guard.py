@@ -33,6 +33,8 @@ class HostGuard:
         self.allocations = Allocations(self._floor_of, self._note_allocated)
         self._settings = config.guests
         self._parts = parts
+        assert parts.caches
+        self._caches = parts.caches
         self._effects = effects
         self._loop = asyncio.get_running_loop()
         self._disks = Disks(config, scratch, self, self._start)
@@ -51,10 +53,12 @@ class HostGuard:
             self._start(partial(cpu.keep_sharing, self))
         following = asyncio.create_task(self._disks.follow_links())
         following.add_done_callback(self._on_done)
+        tidying = asyncio.create_task(self._caches.keep_tidy(self.stop))
+        tidying.add_done_callback(self._on_done)
         try:
             await self._failure
         finally:
-            for work in (following, *self._threads, *self._measuring.values()):
+            for work in (following, tidying, *self._threads, *self._measuring.values()):
                 work.cancel()
 
     def admit(self, lease_id: str) -> None:
@@ -72,7 +76,8 @@ class HostGuard:
         guest.other_folders = frozenset(filter(None, (launch.cwd, "/tmp")))
         self.guests += (guest,)
         self._disks.update()
-        measuring = self._disks.keep_measuring(guest, self._parts.node.gpu_count)
+        over_cap = partial(self._caches.excess_of, lease_id)
+        measuring = self._disks.keep_measuring(guest, self._parts.node.gpu_count, over_cap)
         self._measuring[guest] = asyncio.create_task(measuring)
         self._measuring[guest].add_done_callback(self._on_done)
         with self._alarms_lock:

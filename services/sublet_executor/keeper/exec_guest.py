@@ -14,7 +14,9 @@ from fnmatch import fnmatchcase
 
 from sublet.host import processes
 from sublet_executor.keeper import like_shell, run_ranks
-from sublet_executor.keeper.protocol import CannotRun
+from sublet_executor.keeper.environments import prepare
+from sublet_executor.keeper.environments.registry_proxy import RegistryProxy
+from sublet_executor.keeper.protocol import PREPARING, CannotRun
 from sublet_executor.keeper.runtimes.registry import RUNTIMES
 
 TYPE_CHECKING = False
@@ -85,7 +87,22 @@ def _allowed(program: str, patterns: list[str], variables: list[str]) -> str:
     return real
 
 
-def execute(plan: LaunchPlan) -> None:
+def _prepare(plan: LaunchPlan, gate: int) -> None:
+    """Isolate the guest, and only then touch its cache, which holds whatever earlier jobs left there."""
+    wanted = plan["environment"]
+    if plan["allowlist"] is not None:
+        flag = "--image" if wanted["image"] else "--setup"
+        raise CannotRun(f"this node has an allowlist, so a job may not have {flag}", "not_allowed")
+    try:
+        proxy = RegistryProxy(wanted["registries"])
+        RUNTIMES[plan["runtime"]].isolate(plan, [])
+        os.write(gate, PREPARING + b"\n")
+        prepare.prepare(wanted, plan["env"], plan["command"], proxy)
+    except OSError as error:
+        raise node_failed("prepare the job's environment", error) from None
+
+
+def execute(plan: LaunchPlan, gate: int) -> None:
     """Confine this process and execute the plan's command. Returns only by raising `CannotRun`."""
     command, env, allowlist = plan["command"], plan["env"], plan["allowlist"]
     runtime = RUNTIMES[plan["runtime"]]
@@ -95,6 +112,13 @@ def execute(plan: LaunchPlan) -> None:
         raise node_failed("confine the guest", error) from None
     runtime.enter(plan)
     like_shell.set_up(plan["shell"], command[0], env)
+    prepare.link_cache(plan["environment"])
+    if prepares := bool(plan["environment"]["setup"] or plan["environment"]["image"]):
+        _prepare(plan, gate)
+
+    def isolate(*programs: str) -> None:
+        if not prepares:
+            runtime.isolate(plan, list(programs))
 
     def run(program: str, words: list[str], more: dict[str, str], cores: list[int]) -> None:
         if cores:
@@ -114,16 +138,16 @@ def execute(plan: LaunchPlan) -> None:
                 raise CannotRun("an MPI job needs Open MPI's mpirun on its PATH", exit_code=127) from None
             if allowlist is not None:  # mpirun can be made to run anything
                 _allowed(mpirun, allowlist, [])
-            runtime.isolate(plan, [program, mpirun])
+            isolate(program, mpirun)
             env["SUBLET_RANK_PATH"] = env["PATH"]
             env.update({**mpi["defaults"], **env, **mpi["env"], "PATH": f"{mpi['folder']}:{env['PATH']}"})
             launcher = [mpirun, *mpi["arguments"], *(f"+{word}" for word in (program, *command[1:]))]
-            run_ranks.run_mpi(mpi, launcher, lambda words, *rest: run(words[0], words, *rest))
+            run_ranks.run_mpi(mpi, launcher, lambda words, *rest: run(words[0], words, *rest), prepares)
         elif plan["ranks"]:
-            runtime.isolate(plan, [program])
+            isolate(program)
             run_ranks.run_ranks(plan["ranks"], command, lambda *rest: run(program, *rest))
         else:
-            runtime.isolate(plan, [program])
+            isolate(program)
             run(program, command, {}, [])
     except (OSError, ValueError) as error:
         exit_code, text = processes.exec_failure(command[0], error)

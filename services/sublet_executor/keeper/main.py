@@ -57,7 +57,7 @@ def _become_guest(gate: int, stdout: int, stderr: int, cgroup: str) -> None:
         while not line.endswith(b"\n") and (piece := os.read(gate, 2**14)):
             line += piece
         if line.endswith(b"\n"):  # or else the lease was stopped first
-            exec_guest.execute(protocol.decode_plan(line))
+            exec_guest.execute(protocol.decode_plan(line), gate)
     except protocol.CannotRun as error:
         os.write(gate, error.encode() + b"\n")
 

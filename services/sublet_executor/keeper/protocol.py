@@ -2,7 +2,8 @@
 
 The executor gives a keeper orders of one byte each, and the keeper answers with lines. Each guest has a second
 socket, its gate. The guest's first process writes its PID there once it is contained, and waits for a `LaunchPlan`.
-The gate then closes, which says that the command runs, or carries back a `CannotRun`.
+The gate then closes, which says that the command runs, or carries back a `CannotRun`. A guest with a set-up or an
+image first writes `PREPARING` there, since those may take any time.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ HARMLESS = b"H"
 # The first words of the keeper's lines. EXITED is followed by the code, and OVER by the cap.
 # GONE is followed by the most resident bytes that any one process of the guest had.
 EXITED, STALLED, OVER, GONE = b"exited", b"stalled", b"over", b"gone"
+PREPARING = b"preparing"
 
 # A keeper's socket for sending the listener of its `allocation_filter`.
 LISTENER_DESCRIPTOR = 3
@@ -53,6 +55,25 @@ if TYPE_CHECKING:
         defaults: dict[str, str]
         env: dict[str, str]
 
+    class Environment(TypedDict):
+        # The user's cache, and the home that is deleted with the lease.
+        cache: str | None
+        lease_home: str | None
+        setup: str | None
+        image: str | None
+        # The hosts that a set-up or a pull may reach. None if the guest has a network of its own.
+        registries: list[str] | None
+        # Whether the working folder is this attempt's own copy.
+        is_own_copy: bool
+        # Folders that others write while a set-up runs: the job's kept folders, and the node's own.
+        kept: list[str]
+        nodes_folders: list[str]
+        # For an image: what all tasks and attempts of one submission share here, and what is shown inside.
+        submission: str
+        apptainer: str | None
+        driver_files: list[str]
+        shown: list[str]
+
     class LaunchPlan(TypedDict):
         command: list[str]
         cwd: str | None
@@ -75,11 +96,12 @@ if TYPE_CHECKING:
         cores: list[int]
         ranks: list[Rank] | None
         mpi: MpiPlan | None
+        environment: Environment
         # A name in `RUNTIMES`, and what that runtime's `options` returned.
         runtime: str
         runtime_options: Any
 
-    StartFailure = Literal["could_not_start", "not_allowed", "refused"]
+    StartFailure = Literal["could_not_start", "not_allowed", "refused", "setup_failed"]
 
 
 class CannotRun(Exception):
@@ -94,8 +116,8 @@ class CannotRun(Exception):
     @classmethod
     def decode(cls, line: bytes) -> CannotRun:
         word, code, text = line.decode(errors="replace").split(" ", 2)
-        reasons: dict[str, StartFailure] = {"not_allowed": "not_allowed", "refused": "refused"}
-        return cls(text, reasons.get(word, "could_not_start"), int(code))
+        reasons: tuple[StartFailure, ...] = ("not_allowed", "refused", "setup_failed")
+        return cls(text, next((it for it in reasons if it == word), "could_not_start"), int(code))
 
 
 def encode_fork(memory_bytes: int, processes: int) -> bytes:

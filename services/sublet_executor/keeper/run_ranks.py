@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.02
 _GREETING_SECONDS = 2
 _CONNECT_SECONDS = 60
+# The first node may still be running a set-up, or building an image, that this one had cached.
+_PREPARING_SECONDS = 3600
 # If mpirun has noticed a failure, its report of it is the more useful.
 _MPIRUN_FIRST_SECONDS = 2
 _SECRET_BYTES = 32
@@ -49,7 +51,7 @@ def close_gate(keep: int = 2) -> None:
     os.closerange(keep + 1, 2**16)
 
 
-def _code(status: int) -> int:
+def exit_code(status: int) -> int:
     code = os.waitstatus_to_exitcode(status)
     return 128 - code if code < 0 else code
 
@@ -63,12 +65,12 @@ def end_like(status: int) -> NoReturn:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
         os.kill(os.getpid(), number)
-    os._exit(_code(status))
+    os._exit(exit_code(status))
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"[sublet] {text}\n".encode())
+        os.write(2, os.fsencode(f"[sublet] {text}\n"))
 
 
 def run_ranks(ranks: list[Rank], command: list[str], execute: Exec) -> None:
@@ -82,14 +84,14 @@ def run_ranks(ranks: list[Rank], command: list[str], execute: Exec) -> None:
     code = 0
     for _ in ranks:
         pid, status = os.wait()
-        code = code or _code(status)
+        code = code or exit_code(status)
         if status and signal.SIGTERM not in signal.sigpending():
-            _say(f"rank {names[pid]} ended with code {code}")
+            say(f"rank {names[pid]} ended with code {code}")
             end_like(status)
     os._exit(code)
 
 
-def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
+def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec, had_to_prepare: bool) -> None:
     """Run this node's part of an MPI job: mpirun on the first, and on the others the daemon that it asks for.
 
     Each end of a connection proves itself with its own half of the job's secret.
@@ -104,7 +106,8 @@ def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
         with open(descriptor, "wb") as file:
             file.write(text.encode())
     if mpi["node"]:
-        _run_mpi_daemon(family, address, theirs + b"%d\n" % mpi["node"], ours, execute)
+        patience = _PREPARING_SECONDS if had_to_prepare else _CONNECT_SECONDS
+        _run_mpi_daemon(family, address, theirs + b"%d\n" % mpi["node"], ours, execute, patience)
     if mpi["nodes"] == 1:
         execute(command, {}, [])
     server = socket.create_server(
@@ -116,7 +119,7 @@ def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
     left = mpi["nodes"] - 1
     while left:
         if (ended := os.waitpid(mpirun, os.WNOHANG))[0]:
-            os._exit(_code(ended[1]))
+            os._exit(exit_code(ended[1]))
         if select.select([server], [], [], _POLL_SECONDS)[0]:
             with contextlib.suppress(OSError, ValueError):
                 peer = server.accept()[0]
@@ -130,18 +133,23 @@ def run_mpi(mpi: MpiPlan, command: list[str], execute: Exec) -> None:
                     left -= 1
                     peer.sendall(ours + asked.read())
     server.close()
-    os._exit(_code(os.waitpid(mpirun, 0)[1]))
+    os._exit(exit_code(os.waitpid(mpirun, 0)[1]))
 
 
 def _run_mpi_daemon(
-    family: int, address: tuple[bytes, int], greeting: bytes, proof: bytes, execute: Exec
+    family: int,
+    address: tuple[bytes, int],
+    greeting: bytes,
+    proof: bytes,
+    execute: Exec,
+    patience_seconds: float,
 ) -> None:
     close_gate()
-    deadline, heard = time.monotonic() + _CONNECT_SECONDS, b""
+    deadline, heard = time.monotonic() + patience_seconds, b""
     while not heard.startswith(proof):
         if time.monotonic() > deadline:
             where = f"{address[0].decode()}:{address[1]}"
-            _say(f"no word from the job's first node at {where}; check node.address there")
+            say(f"no word from the job's first node at {where}; check node.address there")
             os._exit(1)
         time.sleep(_POLL_SECONDS)
         with contextlib.suppress(OSError), socket.socket(family) as sock:
@@ -152,4 +160,4 @@ def _run_mpi_daemon(
     daemon = _fork(execute, ["/bin/sh", "-c", os.fsdecode(heard[len(proof) :])], {}, [])
     if status := os.waitpid(daemon, 0)[1]:
         time.sleep(_MPIRUN_FIRST_SECONDS)
-    os._exit(_code(status))
+    os._exit(exit_code(status))

@@ -138,7 +138,7 @@ def ended(job: Job, outcome: LeaseEnded) -> Job:
             return finish(job, "expired", detail, at)
         case "not_allowed" | "not_kept":
             return finish(job, "failed", detail, at, outcome.exit_code)
-        case "exited" | "could_not_start" | "over_limit" | "wrong_gpu" | "keeper_died":
+        case "exited" | "could_not_start" | "setup_failed" | "over_limit" | "wrong_gpu" | "keeper_died":
             if job.retries_used < job.retries:
                 retries_used = job.retries_used + 1
                 return replace(job, state="queued", reason="", retries_used=retries_used, quick_evictions=0)

@@ -11,7 +11,7 @@ from sublet_executor.keeper.runtimes import stand_in_mounts
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
-    from typing import TypedDict
+    from typing import NotRequired, TypedDict
 
     from sublet.config.schema import Config
     from sublet.contracts.gpus import Gpu
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
         checkpoint: str | None
         temporary: str | None
         others: Sequence[str]
+        # The user's cache, if the lease has it.
+        cache: NotRequired[str | None]
         # The account's home, if the account is the user's own.
         own_home: str | None
         # Zero is no cap.

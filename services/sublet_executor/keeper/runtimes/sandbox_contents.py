@@ -104,7 +104,7 @@ class SandboxContents:
         rules += [("/etc/resolv.conf", "read")] if self._network else []  # it is often a link into /run
         rules += [(path, "read") for path in readable] + [(path, "write") for path in writable]
         rules += [(path, "hide") for path in (*self._secrets, *guest["others"])]
-        rules += [(guest["temporary"], "write")] if guest["temporary"] else []
+        rules += [(path, "write") for path in (guest["temporary"], guest.get("cache")) if path]
         rules += [(CHECKPOINT_PATH, guest["checkpoint"])] if guest["checkpoint"] else []
         return rules + self._devices(guest["gpus"])
 

@@ -21,6 +21,7 @@ _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_SLAVE = (
     16384,
     1 << 19,
 )
+_MS_MOVE = 8192
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _PR_SET_DUMPABLE = 4
 _MOST_NAMES = 10_000
@@ -38,11 +39,11 @@ def _mount(source: str, target: str, flags: int, kind: bytes | None = None) -> N
 
 
 def take_own_mounts() -> None:
-    """For a guest with no sandbox: leave the host's mounts, which takes a user namespace unless it is root."""
+    """Leave the mounts of the host or the sandbox, which takes a user namespace unless this is the host's root."""
     uid, gid = os.geteuid(), os.getegid()
     processes.libc().prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)  # or after setuid its files under /proc are root's
-    checked(processes.libc().unshare(_CLONE_NEWNS | (_CLONE_NEWUSER if uid else 0)))
-    if uid:
+    if uid or processes.libc().unshare(_CLONE_NEWNS):
+        checked(processes.libc().unshare(_CLONE_NEWNS | _CLONE_NEWUSER))
         for name, text in (
             ("setgroups", "deny"),
             ("uid_map", f"{uid} {uid} 1"),
@@ -70,24 +71,54 @@ def mount_all(stand_ins: list[tuple[str, str]]) -> None:
                 f"cannot make the kept folder {path}: {error.strerror}; make it first, with mkdir"
             ) from None
     for folder in copied:
-        _mount("none", folder, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | _MS_NOSUID | _MS_NODEV)
+        make_read_only(folder)
 
 
 def _copy_listing(folder: str) -> None:
-    os.chdir(folder)  # the working folder stays the real one once it is covered
-    names = os.listdir()
+    os.chdir(folder)
+    cover(folder, os.listdir())
+
+
+def cover(folder: str, names: list[str], top: str | None = None) -> None:
+    """Cover the working folder with `top`, or with an empty one in memory, and show these of its names there."""
     if folder == "/" or len(names) > _MOST_NAMES:
         raise OSError(
             0, f"{folder} is read-only" + ("" if folder == "/" else f", and has over {_MOST_NAMES:,} names")
         )
-    _mount("tmpfs", folder, _MS_NOSUID | _MS_NODEV, b"tmpfs")
-    for name in names:
-        target = f"{folder}/{name}"
-        if os.path.islink(name):
-            os.symlink(os.readlink(name), target)
-        elif os.path.isdir(name):
-            os.mkdir(target)
-            _mount(name, target, _MS_BIND | _MS_REC)
-        elif os.path.exists(name):
+    if top:
+        _mount(top, folder, _MS_BIND)
+    else:
+        _mount("tmpfs", folder, _MS_NOSUID | _MS_NODEV, b"tmpfs")
+    for name in names:  # the working folder stays the real one once it is covered
+        show(name, f"{folder}/{name}")
+
+
+def show(source: str, target: str, writable: bool = True, follow: bool = False) -> None:
+    """Mount a file or a folder at a path, which is made if need be. A link is copied, unless it is to be followed."""
+    if os.path.islink(source) and not follow:
+        os.symlink(os.readlink(source), target)
+    elif os.path.exists(source):
+        target = os.path.realpath(target) if os.path.islink(target) else target
+        if os.path.isdir(source):
+            os.makedirs(target, exist_ok=True)
+        elif not os.path.exists(target):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
             os.close(os.open(target, os.O_CREAT | os.O_WRONLY))
-            _mount(name, target, _MS_BIND)
+        _mount(source, target, _MS_BIND | _MS_REC)
+        if not writable:
+            make_read_only(target)
+
+
+def make_read_only(point: str) -> None:
+    """The kernel refuses to clear a flag that another namespace set, so those are given again."""
+    locked = os.statvfs(point).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+    _mount("none", point, _MS_REMOUNT | _MS_BIND | _MS_RDONLY | locked)
+
+
+def change_root(folder: str) -> None:
+    """Make a folder the root, with /proc in it. Descriptors that are open still lead to the old one."""
+    _mount(folder, folder, _MS_BIND)
+    os.chdir(folder)
+    show("/proc", "proc")
+    _mount(".", "/", _MS_MOVE)
+    os.chroot(".")
