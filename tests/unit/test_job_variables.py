@@ -98,15 +98,18 @@ def test_search_paths_travel_unasked_and_nothing_else_does():
     os.environ.update(
         paths, HF_TOKEN="hush", AWS_SECRET_ACCESS_KEY="hush", LD_PRELOAD="/x.so", SLURM_PROCID="0"
     )
-    assert from_shell.job_variables(launch(), None, has_allowlist=False) == paths
+    assert from_shell.job_variables(launch(), {}, has_allowlist=False) == paths
 
 
 def test_an_allowlist_gets_only_the_search_paths_that_the_user_named():
     os.environ.update(LD_LIBRARY_PATH="/m/lib", PYTHONPATH="/m/py")
     job = launch(env={"PYTHONPATH": None})
-    assert from_shell.job_variables(job, "/driver", has_allowlist=True) == {"PYTHONPATH": "/m/py"}
+    assert from_shell.job_variables(job, {"LD_LIBRARY_PATH": "/driver"}, has_allowlist=True) == {
+        "PYTHONPATH": "/m/py"
+    }
     assert (
-        from_shell.job_variables(job, "/driver", has_allowlist=False)["LD_LIBRARY_PATH"] == "/m/lib:/driver"
+        from_shell.job_variables(job, {"LD_LIBRARY_PATH": "/driver"}, has_allowlist=False)["LD_LIBRARY_PATH"]
+        == "/m/lib:/driver"
     )
 
 
