@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sublet import SubletError
+from sublet.host import paths
 from sublet_supervisor.broker import nats_binary
 from tests.support import s3, stand_in
 from tests.support.cluster import NO_HTTP, Cluster, clean_environment, remove_cgroups_of
@@ -23,6 +24,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _SHARED_CLUSTERS = pytest.StashKey[SharedClusters]()
+# Tests only read it.
+_USERS_CACHE = os.path.dirname(paths.cache_dir())
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
@@ -48,10 +51,18 @@ def pytest_collection_modifyitems(items):
 def nats_server(request):
     """The path of a nats-server that is installed or cached, or else is fetched into pytest's own cache."""
     try:
-        return nats_binary.find(may_fetch=False, say=print)
+        with mock.patch.dict(os.environ, XDG_CACHE_HOME=_USERS_CACHE):
+            return nats_binary.find(may_fetch=False, say=print)
     except SubletError:
         with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(request.config.cache.mkdir("nats"))):
             return nats_binary.find(may_fetch=True, say=print)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """No test writes to ~/.cache, and nor does a cluster that several tests share."""
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """`--sync` from end to end: on a fleet whose sandboxes hide the client's folder, and under `sublet up`."""
 
-import os
 import re
 import subprocess
 import sys
@@ -45,13 +44,11 @@ def site(running_fleet):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def project(tmp_path):
     return write(tmp_path / "project", {"train.sh": TRAIN, "lib/version": "v1 ", "uv.lock": "locked"})
 
 
 def start_run(env, project, *arguments):
-    env = env | {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([SUBLET, "run", "--sync", ".", *arguments], env=env, cwd=project, **pipes)
 
@@ -101,6 +98,15 @@ def test_each_node_of_a_job_has_the_copy_and_its_results_are_kept(site, project,
 
 
 @pytest.mark.xdist_group("sync")
+def test_programs_on_the_path_are_those_of_the_copy(site, project):
+    write(project, {"bin/outer": "#!/bin/sh\ninner", "bin/inner": "#!/bin/sh\necho $0"})
+    for name in ("outer", "inner"):
+        (project / "bin" / name).chmod(0o755)
+    job = site.client("alice").run(["outer"], sync=project, env={"PATH": f"{project}/bin:/usr/bin:/bin"})
+    assert site.output(job.id) == "/run/code/bin/inner\n", job.reason
+
+
+@pytest.mark.xdist_group("sync")
 def test_a_job_whose_folder_no_node_shows_tries_each_and_names_sync(site):
     done = site.sublet("run", "--", "true", user="alice")
     assert (done.returncode, done.stderr.splitlines()[-1].endswith("with: --sync .")) == (126, True)
@@ -137,10 +143,24 @@ def test_results_come_back_and_no_local_file_is_lost(lending, project, tmp_path)
     printed, said = run.communicate(timeout=90)
     assert (run.returncode, printed) == (0, "mine"), said
     aside = re.search(r"are now in .*/(\.sublet-set-aside/.*)", said)[1]
-    moved = {f"{aside}/untouched": "mine", f"{aside}/model.pt": "mine", f"{aside}/.gitignore": "*\n"}
+    moved = {f"{aside}/untouched": "mine", f"{aside}/model.pt": "mine", ".sublet-set-aside/.gitignore": "*\n"}
     assert read(project) == before | dict.fromkeys(("untouched", "model.pt", "out/new"), "job") | moved
     assert "after the job was submitted: edited, made-here; see: sublet get" in said
     assert "3 local files would be replaced" in lending.sublet("get", job_id, "--to", project).stderr
+
+
+def test_a_sweep_that_is_run_again_brings_back_each_tasks_file_and_spares_a_secret(lending, project):
+    write(project, {"out/1": "first", "out/2": "first", ".env": "KEY=1"})
+    script = 'printf second > "out/$SUBLET_TASK_ID"; touch .env'
+    job = lending.client.run(["sh", "-c", script], sync=project, keep="out", array="1-2")
+    assert [*lending.client.bring_back(job.id).left] == [".env"]
+    assert (read(project / "out"), read(project)[".env"]) == ({"1": "second", "2": "second"}, "KEY=1")
+
+
+def test_get_sets_aside_a_sent_file_that_it_replaces(lending, project):
+    job = lending.client.run(["sh", "-c", "printf new > uv.lock"], sync=project)
+    aside = re.search("are now in (.*)", lending.sublet("get", job.id, "--to", project).stderr)[1]
+    assert (read(project)["uv.lock"], read(project / aside)) == ("new", {"uv.lock": "locked"})
 
 
 def test_a_retry_runs_what_was_sent_at_the_same_path_from_its_snapshot(lending, project, tmp_path):
@@ -167,6 +187,8 @@ def test_a_folder_is_sent_once_for_many_jobs_and_outlasts_the_storage_service(le
     sent = client.send(write(project, {"src/mine.py": f"print('as sent')  # {project}"}))
     write(project, {"src/mine.py": "print('edited')"})
     lending.signal("storage", 9)
+    # On a busy machine, starting again can take longer than a client waits for the store.
+    until(lambda: client.send(project / "lib"), "the storage service")
     for _ in range(2):
         job = client.run(
             [sys.executable, "-c", "import mine"], sync=sent, env={"PYTHONPATH": f"{project}/src"}
@@ -186,7 +208,7 @@ with sublet.Executor(sync=".") as executor:
     print(executor.options(name="another worker").submit(mine.version).result())
 """
     write(project, {"main.py": script, "mine.py": "def version(): return 'as sent'"})
-    env = lending.env | {"XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]}
+    env = lending.env
     done = subprocess.run([sys.executable, "main.py"], cwd=project, env=env, capture_output=True, timeout=90)
     assert done.stdout == b"as sent\nas sent\n", done.stderr
 

@@ -104,6 +104,23 @@ def test_a_job_tries_each_node_once_for_its_folder_and_then_names_sync():
     assert job.reason == f"{MISSING}, or send your folder with: --sync ."
 
 
+@pytest.mark.parametrize(
+    ("lending", "silent_seconds", "state"),
+    [(False, 0, "failed"), (True, 700, "failed"), (True, 60, "queued")],
+)
+def test_a_job_does_not_wait_to_look_on_a_node_that_observes_or_is_long_down(lending, silent_seconds, state):
+    scheduler = fleet(2)
+    scheduler.limits["n2"] = {"lending": lending}
+    scheduler.beat()
+    if silent_seconds:
+        del scheduler.nodes["n2"]
+        scheduler.wait(silent_seconds)
+        scheduler.beat()
+    scheduler.submit()
+    assert scheduler.placed() + lacks_folder(scheduler) == [("1", "n1")]
+    assert scheduler.state.jobs["1"].state == state
+
+
 @pytest.mark.parametrize("view", [None, []])
 def test_a_job_tries_each_node_for_its_python_environment(tmp_path, view):
     python = tmp_path / "bin/python"

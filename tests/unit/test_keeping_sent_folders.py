@@ -83,6 +83,15 @@ def test_a_job_that_is_refused_keeps_nothing(changes, reason):
     assert wanted(scheduler) == ()
 
 
+def test_a_key_gives_the_first_job_though_the_folder_has_changed_since():
+    scheduler = StoringScheduler()
+    first = scheduler.submit(key="k", **SENT)
+    changed = SENT | {"sync": SENT["sync"] | {"manifest": f"{'b' * 64}-1"}}
+    assert scheduler.state.table.find(scheduler.submit(key="k", **changed)).id == first
+    assert scheduler.state.jobs[scheduler.submit(key="k", cwd=SENT["cwd"])].state == "rejected"
+    assert wanted(scheduler) == (MANIFEST,)
+
+
 def test_the_time_in_a_backup_does_not_count():
     scheduler = StoringScheduler()
     run(scheduler, scheduler.submit(**SENT))

@@ -15,7 +15,8 @@ from sublet.contracts.snapshots import BLOB_BYTES, SENT_FOLDER
 from sublet.files import manifests, send_cache, send_listing
 from sublet.files.send_listing import Listing
 from sublet.files.send_packing import Packing
-from sublet.jobspec import copy_paths, job_file, job_options
+from sublet.jobspec import arrays, copy_paths, job_file, job_options
+from sublet_executor.guests.in_copy import variables
 from tests.support.needs import need_program
 from tests.support.projects import write
 
@@ -29,6 +30,13 @@ def listed(top, before=None):
 def sent(top):
     listing = listed(top)
     return sorted({*listing.files, *listing.links})
+
+
+def in_copy(asked, top):
+    packing = Packing(listed(top), {})
+    list(packing.blobs())
+    assert copy_paths.may_name_the_original(asked, asked.sync)
+    return copy_paths.in_copy(asked, asked.sync, manifests.decode(packing.manifest())[SENT_FOLDER])
 
 
 def test_secrets_environments_and_caches_stay_here_and_are_named(tmp_path):
@@ -156,6 +164,16 @@ def test_only_what_changed_is_read_and_sent(tmp_path, monkeypatch):
     assert send() == everything
 
 
+def test_a_file_that_was_away_while_it_was_sent_is_sent_the_next_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "time_ns", lambda: int((time.time() + 10) * 1e9))
+    top = write(tmp_path / "p", {"lib/a": "one"})
+    listing = listed(top)
+    (top / "lib").rename(tmp_path / "away")
+    assert list(Packing(listing, {}).blobs()) == []
+    (tmp_path / "away").rename(top / "lib")
+    assert listed(top, listing.remembered).changed == {"lib/a"}
+
+
 def test_a_job_starts_where_its_submitter_stands_or_else_at_the_top(tmp_path, monkeypatch):
     top = write(tmp_path / "p", {"sub/a": "", "job.toml": 'command = ["true"]\nsync = "."'})
 
@@ -199,6 +217,39 @@ def test_absolute_paths_and_editable_installs_lead_into_the_copy(tmp_path):
     ]
     asked = job_options.build(words, {"sync": top, "cwd": top / "sub", "keep": "out"})
     asked = replace(asked, env={"PYTHONPATH": f"{top}/lib:/opt/lib:relative"})
-    command = copy_paths.command_in_copy(asked, asked.sync, {"sub/t.py", "c.yaml"})
+    command = in_copy(asked, write(top, {"c.yaml": ""})).command
     assert command == (words[0], "./t.py", "--conf=./../c.yaml", "./out/a", words[-1])
     assert copy_paths.imports_of(asked, asked.sync) == ("lib", "src", "flat")
+
+
+def test_sent_files_that_a_grid_a_line_or_a_link_names_lead_into_the_copy(tmp_path):
+    top = write(tmp_path / "p", dict.fromkeys(("a.py", "b.py", "data/a.py"), "") | {".gitignore": "data"})
+    (top / "latest.py").symlink_to("b.py")
+    (top / "big").symlink_to("data/a.py")
+    paths = [f"{top}/{it}" for it in ("a.py", "latest.py", "data/a.py", "big")] + ["a.py", "/a.py"]
+    wanted = ("./a.py", "./latest.py", *paths[2:])
+
+    def led(*command, **options):
+        return in_copy(job_options.build(command, {"sync": top, **options}), top)
+
+    assert led("sh", "{s}", grid={"s": paths}).grid == {"s": wanted}
+    assert tuple(arrays.lines(led("sh", "{}", each_line=paths).packed_lines)) == wanted
+    words = f"{top}/{{s}}.py", f"{top}/{{t}}.py"
+    assert led("sh", *words, grid={"s": "a,b", "t": "a,data/a"}).command == ("sh", "./{s}.py", words[1])
+
+
+def test_search_paths_lead_into_the_copy_first(tmp_path):
+    top = write(tmp_path / "p", {"bin/tool": ""})
+    (top / "bin/tool").chmod(0o755)
+    (link := tmp_path / "link").symlink_to(top)
+    env = {"PATH": f"{link}/bin:/usr/bin:", "LD_LIBRARY_PATH": f"{top}/build:{top}2:rel"}
+    asked = job_options.build(["tool", "tool"], {"sync": link, "env": env})
+    assert in_copy(asked, top).command == ("./bin/tool", "tool")
+    env = copy_paths.search_paths(asked, asked.sync)
+    got = variables(asked.sync, "/copy", env, may_import=True)
+    assert got["PATH"] == f"/copy/bin:{top}/bin:{link}/bin:/usr/bin:"
+    assert got["LD_LIBRARY_PATH"] == f"/copy/build:{top}/build:{top}2:rel"
+    assert variables(asked.sync, "/copy", env, may_import=False).keys() == {
+        "SUBLET_SYNC_DIR",
+        "SUBLET_SYNC_SOURCE",
+    }

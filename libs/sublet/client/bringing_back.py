@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from sublet.client import results
 from sublet.client.connection import ClusterConnection
@@ -11,14 +10,17 @@ from sublet.contracts.cli_output import Fetched
 from sublet.contracts.jobs import Job
 from sublet.contracts.snapshots import CHANGES_FOLDER, Entry
 from sublet.errors import SubletError
-from sublet.files import blobs, download, folder_tree
+from sublet.files import blobs, download, folder_tree, ignore_rules
 from sublet.files.download import Download
 from sublet.files.relative_paths import joined
+from sublet.files.set_aside import SetAside
 from sublet.files.transfer import Transfer
 
-_SET_ASIDE = ".sublet-set-aside"
+# A file's times come from a clock that can be a tick behind.
+_TICK_SECONDS = 0.01
 _CHANGED_HERE = "they were changed here after the job was submitted"
 _IN_THE_WAY = "a link, or something of another kind, is in their way here"
+_SECRET_HERE = "they would replace secrets of yours that were not sent"
 _DISPUTED = "several tasks or nodes wrote different files of one name"
 _MAY_BE_TORN = "they lie outside the kept folders, and the job did not succeed"
 
@@ -30,11 +32,12 @@ async def bring_back(connection: ClusterConnection, job: Job, tasks: Sequence[Jo
         raise SubletError(f"job {job.id} {why}; fetch its files with: sublet get {job.id}")
     transfer, folder = results.transfer_for(connection, job), job.sync.folder
     try:
-        entries, left = await _results_of(transfer, tasks)
+        sent = await results.sent_entries(transfer, job)
+        entries, left = await _results_of(transfer, tasks, sent)
         if not entries:
             return Fetched(job.id, folder, 0, 0, 0, left=left)
         with folder_tree.closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as top:
-            arrival = _Arrival(top, job, await results.sent_entries(transfer, job), left)
+            arrival = _Arrival(top, job, sent, left)
             wanted = await asyncio.to_thread(
                 lambda: {k: it for k, it in entries.items() if arrival.wants(k, it)}
             )
@@ -49,12 +52,14 @@ async def bring_back(connection: ClusterConnection, job: Job, tasks: Sequence[Jo
             f"cannot bring the results of job {job.id} back to {folder}: {getattr(error, 'strerror', error)}; "
             f"fetch them with: sublet get {job.id} --to DIR"
         ) from None
-    aside = arrival.set_aside and os.path.join(folder, arrival.set_aside)
+    aside = arrival.set_aside.path_in(folder)
     size = sum(it.size for it in files)
     return Fetched(job.id, folder, len(files), size, arrival.unchanged, left=left, set_aside=aside)
 
 
-async def _results_of(transfer: Transfer, tasks: Sequence[Job]) -> tuple[dict[str, Entry], dict[str, str]]:
+async def _results_of(
+    transfer: Transfer, tasks: Sequence[Job], sent: Mapping[str, Entry]
+) -> tuple[dict[str, Entry], dict[str, str]]:
     """The entries to write, by path within the sent folder, and the paths that are left in the store."""
     entries: dict[str, Entry] = {}
     left: dict[str, str] = {}
@@ -65,6 +70,8 @@ async def _results_of(transfer: Transfer, tasks: Sequence[Job]) -> tuple[dict[st
             for name in part.keys() & roots.keys():
                 for inner, entry in part[name].items():
                     path = joined(roots[name], inner)
+                    if path in sent and results.contents(sent[path]) == results.contents(entry):
+                        continue  # this task left it as it was, and another may have changed it
                     if name == CHANGES_FOLDER and task.state != "succeeded":
                         left |= {} if entry.kind == "folder" else {path: _MAY_BE_TORN}
                     elif results.contents(entries.setdefault(path, entry)) != results.contents(entry):
@@ -77,15 +84,13 @@ class _Arrival:
 
     def __init__(self, top: int, job: Job, sent: Mapping[str, Entry], left: dict[str, str]) -> None:
         self.unchanged = 0
-        self.set_aside: str | None = None
+        self.set_aside = SetAside(top, job.id)
         self._top, self._job, self._sent, self._left = top, job, sent, left
         self._to_replace: set[str] = set()
 
     def wants(self, path: str, entry: Entry) -> bool:
         """Whether to write this result."""
         sent, why = self._sent.get(path), None
-        if sent and results.contents(sent) == results.contents(entry):  # the job left it as it was
-            return False
         try:
             if download.is_same(self._top, path, entry):
                 self.unchanged += entry.kind != "folder"
@@ -96,8 +101,10 @@ class _Arrival:
                 why = _IN_THE_WAY
             elif sent:
                 why = None if download.is_same(self._top, path, sent) else _CHANGED_HERE
+            elif ignore_rules.SECRET in map(ignore_rules.reason_by_name, path.split("/")):
+                why = _SECRET_HERE
             else:
-                why = None if found.st_ctime < self._job.submitted_at else _CHANGED_HERE
+                why = None if found.st_ctime < self._job.submitted_at - _TICK_SECONDS else _CHANGED_HERE
             self._to_replace.add(path)
         except FileNotFoundError:
             self._to_replace.discard(path)
@@ -114,24 +121,7 @@ class _Arrival:
         for path, entry in sorted(fetched.entries.items()):
             if self.wants(path, entry):
                 if path in self._to_replace:
-                    self._move_aside(path)
+                    self.set_aside.take(path)
                 fetched.place(path)
                 files += [] if entry.kind == "folder" else [entry]
         return files
-
-    def _move_aside(self, path: str) -> None:
-        if not self.set_aside:
-            self.set_aside = f"{_SET_ASIDE}/before-job-{self._job.id}-{os.urandom(2).hex()}"
-            with suppress(FileExistsError):
-                os.mkdir(_SET_ASIDE, 0o700, dir_fd=self._top)
-            # What git ignored where it lay must not now be committed.
-            with (
-                folder_tree.parent_of(self._top, f"{self.set_aside}/.gitignore", make=True) as (inside, name),
-                open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=inside), "w") as file,
-            ):
-                file.write("*\n")
-        with (
-            folder_tree.parent_of(self._top, path) as (source, name),
-            folder_tree.parent_of(self._top, f"{self.set_aside}/{path}", make=True) as (target, _),
-        ):
-            os.rename(name, name, src_dir_fd=source, dst_dir_fd=target)

@@ -16,6 +16,7 @@ from sublet.errors import SubletError, Unreachable
 from sublet.files import blobs, download, folder_tree, manifests
 from sublet.files.download import Download
 from sublet.files.relative_paths import ancestors, is_under, joined
+from sublet.files.set_aside import SetAside
 from sublet.files.transfer import Transfer
 from sublet.host import umask
 from sublet.units import plural
@@ -103,14 +104,18 @@ async def fetch(
                 nonlocal done
                 on_progress(done := done + size_bytes, size)
 
+            aside = SetAside(top, job.id)
             for it in wanted:
-                await _write(transfer, top, it, overwrite, sent, advance)
+                await _write(transfer, top, it, overwrite, sent, aside, advance)
     except OSError as error:
         raise SubletError(
             f"cannot write to {to}: {error.strerror or error}; give another folder with --to"
         ) from None
     without = job.array.size - len(sources) if job.array else 0
-    return Fetched(job.id, os.path.abspath(to), len(files), size, total - len(files), without)
+    folder = os.path.abspath(to)
+    return Fetched(
+        job.id, folder, len(files), size, total - len(files), without, set_aside=aside.path_in(folder)
+    )
 
 
 async def _wanted_of(transfer: Transfer, job: Job, path: str | None, older: bool, in_array: bool) -> _Wanted:
@@ -187,7 +192,7 @@ def _leave_out_what_is_here(
 
 def _is_as_sent(top: int, path: str, sent: Mapping[str, Entry]) -> bool:
     with suppress(FileNotFoundError):
-        return path in sent and download.is_same(top, path, sent[path])
+        return path in sent and sent[path].kind != "folder" and download.is_same(top, path, sent[path])
     return False
 
 
@@ -207,6 +212,7 @@ async def _write(
     wanted: _Wanted,
     overwrite: bool,
     sent: Mapping[str, Entry],
+    aside: SetAside,
     advance: Callable[[int], None],
 ) -> None:
     fetching = Download(top, f".sublet-get-{os.urandom(8).hex()}", wanted.entries)
@@ -214,7 +220,9 @@ async def _write(
     try:
         await fetching.fetch(transfer, advance)
         for path in sorted(wanted.entries):
-            fetching.place(path, replace=overwrite or _is_as_sent(top, path, sent))
+            if not overwrite and _is_as_sent(top, path, sent):
+                aside.take(path)
+            fetching.place(path, replace=overwrite)
     except blobs.Damaged as error:
         raise _damaged(wanted.job, error) from None
     finally:

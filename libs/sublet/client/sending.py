@@ -40,11 +40,11 @@ async def with_folder_sent(
         sent = await send(connection, sent.folder, reports, for_a_job=True)
     elif (await transfer.ask(storage.HoldManifest(sent.manifest))).missing:
         raise JobRejected(f"the store no longer has what was sent of {sent.folder}; send it again")
-    if copy_paths.names_the_original(asked, sent):
+    if copy_paths.may_name_the_original(asked, sent):
         entries = (await transfer.get_manifests([sent.manifest]))[0].get(SENT_FOLDER, {})
-        files = {path for path, it in entries.items() if it.kind == "file"}
-        asked = replace(asked, command=copy_paths.command_in_copy(asked, sent, files))
-    return replace(asked, sync=replace(sent, imports=copy_paths.imports_of(asked, sent)))
+        asked = copy_paths.in_copy(asked, sent, entries)
+    sent = replace(sent, imports=copy_paths.imports_of(asked, sent))
+    return replace(asked, sync=sent, env=copy_paths.search_paths(asked, sent))
 
 
 async def send(

@@ -21,6 +21,19 @@ SEARCH_VARIABLES = (
     *("JAVA_HOME", "CLASSPATH", "PERL5LIB", "NODE_PATH", "R_LIBS", "R_LIBS_SITE", "R_LIBS_USER"),
     *("JULIA_PROJECT", "JULIA_LOAD_PATH", "JULIA_DEPOT_PATH"),
 )
+# The variables that list folders, in which a job with `sync` looks at its copy first. PYTHONPATH has `SentFolder.imports`.
+FOLDER_LISTS = (
+    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"),
+    *(
+        "PKG_CONFIG_PATH",
+        "CMAKE_PREFIX_PATH",
+        "CLASSPATH",
+        "PERL5LIB",
+        "NODE_PATH",
+        "R_LIBS",
+        "JULIA_LOAD_PATH",
+    ),
+)
 
 # A launcher sets these for the processes of one of its own jobs. In another job, they make a program take the wrong rank.
 _LAUNCHER_PREFIXES = (

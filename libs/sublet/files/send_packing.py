@@ -46,7 +46,7 @@ class Packing:
                         yield from self._pieces_of(path, file)
                         continue
             except FileNotFoundError:
-                self._listing.changed.add(path)
+                self._listing.remembered.stamps.pop(path, None)  # so that it is sent if it comes back
                 continue
             entry, old = small[0], self._before.get(path)
             if old and old.digest == entry.digest and old.size == entry.size:

@@ -2,6 +2,7 @@
 
 from sublet import console
 from sublet.client.aio import AsyncClient
+from sublet.contracts.cli_output import Fetched
 from sublet.contracts.jobs import Job
 from sublet.errors import SubletError
 from sublet.units import format_size, plural
@@ -19,9 +20,13 @@ async def bring_back(client: AsyncClient, job: Job) -> bool:
     if fetched.files:
         size = format_size(fetched.size_bytes)
         console.note(f"brought {plural(fetched.files, 'file')} ({size}) back to {fetched.folder}")
-    if fetched.set_aside:
-        console.note(f"the files that were here under those names are now in {fetched.set_aside}")
+    note_set_aside(fetched)
     for why in sorted(set(fetched.left.values())):
         names = some_of([path for path, it in fetched.left.items() if it == why])
         console.note(f"NOT brought back, since {why}: {names}; see: sublet get {job.id} --to DIR")
     return True
+
+
+def note_set_aside(fetched: Fetched) -> None:
+    if fetched.set_aside:
+        console.note(f"the files that were here under those names are now in {fetched.set_aside}")

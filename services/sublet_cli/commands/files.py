@@ -12,6 +12,7 @@ from sublet.client.aio import AsyncClient
 from sublet.units import format_duration, format_size, plural
 from sublet_cli import output
 from sublet_cli.commands.arguments import JsonFlag
+from sublet_cli.commands.bring_back import note_set_aside
 from sublet_cli.commands.jobs import JobId, parse_ids
 from sublet_cli.render.progress import bar
 
@@ -45,6 +46,7 @@ async def get(
         finally:
             line.clear()
     output.show(fetched, json)
+    note_set_aside(fetched)
     if fetched.tasks_with_no_files:
         console.note(
             f"it has no files for {plural(fetched.tasks_with_no_files, 'task')}; see: sublet job {job.id}"

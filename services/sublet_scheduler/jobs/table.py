@@ -322,6 +322,7 @@ def _identity(job: Job) -> object:
     run = spec_values(job, RunSpec) | {
         "env": env,
         "stdin": None,
+        "sync": job.sync and job.sync.folder,  # its files change with the first job's own results
         "pin": None,
         "cpus": None,
         "memory_bytes": None,

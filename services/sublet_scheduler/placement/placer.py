@@ -28,6 +28,13 @@ _SEARCH_AGAIN_SECONDS = 1.0
 _MOST_CACHED = 1000
 # A round is limited, so that a whole fleet coming free does not keep requests waiting.
 _PLACEMENTS_A_ROUND = 256
+# A node that has been silent for longer than this is not merely starting again.
+_DOWN_SECONDS = 600
+
+
+def _is_worth_waiting_for(node: NodeView, now: Now) -> bool:
+    """Whether a job that has not found its folder elsewhere should wait for its turn on this node."""
+    return now.clock - node.silent_since < _DOWN_SECONDS and (node.status is None or node.status.lending)
 
 
 class Placer:
@@ -76,9 +83,11 @@ class Placer:
         is_new = job.id not in self._table.jobs and not job.array_id
         if is_new and (misspelt := requirements.unknown_node(job, self._nodes)):
             return misspelt
-        needs = Needs.of(job)
+        return self._impossibility_of(Needs.of(job))
+
+    def _impossibility_of(self, needs: Needs) -> str | None:
         if needs not in self._impossible:
-            cap = self._matcher.shares.fleet_cap(job.user)
+            cap = self._matcher.shares.fleet_cap(needs.user)
             if needs.only or needs.excluded or needs.without_folder:
                 kinds = {name: node.kind for name, node in self._nodes.items() if node.hardware}
                 self._impossible[needs] = requirements.impossibility_by_name(needs, kinds, cap)
@@ -94,11 +103,16 @@ class Placer:
 
     def _give_up_on_missing_folders(self, now: Now) -> None:
         """Fail each job that has just come back from a node without its folder, if it has no other node to try."""
-        for job_id in [it.after.id for it in self._table.changes if missing_folder.was_sent_back(it.after)]:
+        sent_back = [it.after.id for it in self._table.changes if missing_folder.was_sent_back(it.after)]
+        nodes = self._nodes.values() if sent_back else ()
+        not_lending = {it.name for it in nodes if not _is_worth_waiting_for(it, now)}
+        for job_id in sent_back:
             job = self._table.jobs.get(job_id)
             if not (job and missing_folder.was_sent_back(job)):
                 continue
-            if missing_folder.has_tried_enough(job) or self.impossibility(job):
+            needs = Needs.of(job)
+            needs = needs._replace(without_folder=needs.without_folder | not_lending)
+            if missing_folder.has_tried_enough(job) or self._impossibility_of(needs):
                 last = job.attempts[-1]
                 self._table.put(lifecycle.finish(job, "failed", last.detail, now.wall, last.exit_code), now)
 
