@@ -37,7 +37,7 @@ def library(tmp_path_factory):
 
 def assert_only_injected_errors_crash(cluster):
     """Python itself can meet an injected error, and print it. Any other traceback is a bug."""
-    logs = (log.read_text() for log in cluster.folder.glob("**/*.log"))
+    logs = (log.read_text() for log in cluster.log_files())
     entries = [it for log in logs for it in re.split(r"\n(?=\{)", log) if "Traceback" in it]
     assert [it for it in entries if not re.search(r"OSError: \[Errno (5|24|28)\]", it)] == []
 

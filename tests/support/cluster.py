@@ -217,10 +217,13 @@ class Cluster:
             f"--- {file.name}\n{file.read_text()[-6000:]}" for file in files if file.name != "nats.log"
         )
 
-    def assert_no_traceback(self):
+    def log_files(self):
         # Unlike a glob, a walk passes over a lease's folder that is being removed.
         files = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
-        assert_no_traceback(it for it in files if it.suffix == ".log")
+        return [it for it in files if it.suffix == ".log"]
+
+    def assert_no_traceback(self):
+        assert_no_traceback(self.log_files())
 
     # Running commands.
 

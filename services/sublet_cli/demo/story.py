@@ -159,6 +159,7 @@ async def tell() -> None:
         for name in [name for name in os.environ if name.startswith(("SUBLET_", "CUDA_"))]:
             del os.environ[name]
         os.environ.update(SUBLET_STATE=state, SUBLET_NATS_SERVER=str(program))
+        os.environ["SUBLET_GUESTS_CPU_PRIORITY"] = "low"  # by default, guests hardly run on a busy machine
         try:
             await first_of(_play(screen, state), stopping.wait())
         except* SubletError as errors:
