@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 import sublet
-from tests.support.cluster import remove_cgroups_of, until
+from tests.support.cluster import all_beneath, remove_cgroups_of, until
 from tests.support.disk import Disk
 from tests.support.needs import need_program, need_root
 from tests.support.network import Network
@@ -95,7 +95,7 @@ class Site:
             time.sleep(seconds)
             self.disks[host].make_room()
         elif kind == "lost file":
-            lost = dice.choice(sorted(self.folder_of(host).rglob("*")))
+            lost = dice.choice(sorted(all_beneath(self.folder_of(host))))
             shutil.rmtree(lost, ignore_errors=True) if lost.is_dir() else lost.unlink(missing_ok=True)
             time.sleep(seconds)
         else:

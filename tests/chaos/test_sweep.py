@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.cluster import Cluster, alive, until
+from tests.support.cluster import Cluster, alive, all_beneath, until
 
 EVERY_CASE = bool(os.environ.get("SWEEP_EVERY_CASE"))
 RESTARTS_IN_SHORT, STREAM_CASES_IN_SHORT = 5, 3
@@ -87,7 +87,9 @@ class Sweep:
 
     def outside_the_state_folder(self):
         paths = [
-            it for it in self.outside.rglob("*") if not it.is_relative_to(self.state) and it.name != "up.log"
+            it
+            for it in all_beneath(self.outside)
+            if not it.is_relative_to(self.state) and it.name != "up.log"
         ]
         return {(it, it.lstat().st_mode, it.lstat().st_mtime_ns) for it in paths}
 
@@ -205,7 +207,7 @@ def test_sublet_recovers_or_names_the_file(sweep, when, area):
         return (top if top in ("node", "broker") else "the rest") == area and ".damaged" not in path.name
 
     def pick():
-        entries = [it for it in sweep.state.rglob("*") if in_area(it) and it.suffix != ".tmp"]
+        entries = [it for it in all_beneath(sweep.state) if in_area(it) and it.suffix != ".tmp"]
         cases = {
             (kind_of(it, sweep.state), damage): it
             for it in sorted(entries)

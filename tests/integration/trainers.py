@@ -137,7 +137,7 @@ class Run:
 
     def submit(self, client, **env):
         env |= variables() | {"PACE_FILE": str(self.work / "paced/pace")}
-        env["PYTHONPATH"] += f":{self.work}/paced"
+        env["PYTHONPATH"] = f"{self.work}/paced:{env['PYTHONPATH']}"
         self._client = client
         self.id = client.submit([sys.executable, self.trainer.script], cwd=self.work, env=env, keep=["out"])
 

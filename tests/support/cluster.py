@@ -95,6 +95,11 @@ def assert_no_traceback(logs):
             raise AssertionError(f"{log.name} has a traceback: {' < '.join(reversed(lines))}")
 
 
+def all_beneath(folder):
+    """Every path beneath a folder. Unlike `rglob`, this passes over a subfolder that is removed meanwhile."""
+    return [Path(top, name) for top, folders, files in os.walk(folder) for name in (*folders, *files)]
+
+
 def alive(pid):
     return processes.start_ticks(pid) is not None
 
@@ -134,7 +139,7 @@ def cgroups_of(node_folder):
 
 def remove_cgroups_of(folder):
     """Remove the cgroups of every node under this folder. A killed executor leaves that to its successor."""
-    for node in (Path(top, "node") for top, names, _ in os.walk(folder) if "node" in names):
+    for node in (it for it in all_beneath(folder) if it.name == "node"):
         for cgroup in cgroups_of(node):
             lease_cgroups.remove(cgroup)
 
@@ -218,9 +223,7 @@ class Cluster:
         )
 
     def log_files(self):
-        # Unlike a glob, a walk passes over a lease's folder that is being removed.
-        files = (Path(top, name) for top, _, names in os.walk(self.folder) for name in names)
-        return [it for it in files if it.suffix == ".log"]
+        return [it for it in all_beneath(self.folder) if it.suffix == ".log"]
 
     def assert_no_traceback(self):
         assert_no_traceback(self.log_files())

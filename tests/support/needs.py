@@ -27,7 +27,7 @@ def torch_variables():
         folder.exists() or importlib.util.find_spec("torch"),
         f"needs PyTorch: pip install --target {folder} torch",
     )
-    return {"PYTHONPATH": str(folder), "GLOO_SOCKET_IFNAME": "lo"}
+    return {"PYTHONPATH": f"{folder}:{Path(__file__).with_name('usual_share')}", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def trainer_variables():
