@@ -12,6 +12,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from sublet.bus.reconnect import stay_connected
+from sublet.contracts import features
 from sublet.contracts.control_api import RunningGuest, Tenancy
 from sublet.contracts.leases import ExecutorStatus, LeaseCommand, Release, SetDrains, Start, UnreadableGrant
 from sublet.daemon.main import Context, ask_for_time
@@ -83,6 +84,7 @@ class Executor:
 
         self._gpu_locks, self._gpus_known = GpuLocks(), asyncio.Event()
         self.planner = LaunchPlanner(config, context.personal, node, self.accounts, self._caps)
+        self._features = features.of_node(self.planner.has_apptainer)
         helpers: set[int] = set()
         self.scratch = Scratch(config, context.credentials, helpers) if rules.lending else None
         self.relays = Relays(context.credentials, helpers)
@@ -199,6 +201,7 @@ class Executor:
         each = self._caps.per_gpu(self.node.gpu_count)
         return replace(
             self.node.status(os.getpid(), now()),
+            features=self._features,
             network=all(it.has_network for it in self.accounts.runtimes),
             saving=tuple(it for it in self.scratch.savings if it not in self.node.leases)
             if self.scratch

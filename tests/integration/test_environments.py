@@ -4,10 +4,13 @@ import importlib.util
 import os
 import re
 import shutil
+import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from sublet.errors import JobRejected
 from sublet.host import processes
 from tests.support.cluster import NOBODY, until
 from tests.support.fleet import module_fleet, scratch_folder
@@ -184,12 +187,6 @@ def test_an_image_is_built_once_and_shows_the_jobs_folders_and_the_driver(site, 
     assert run(alice, "cat /etc/edition", **options | {"image": "oci-archive:same.tar"})[1] == "first"
     assert run(alice, "cat ~/seen", setup="cat /etc/edition > ~/seen", **options)[0] == "first"
 
-    job_id = alice.submit(["sh", "-c", "(sleep 86312 &); echo up; sleep 86312"], **options)
-    until(lambda: "up" in log_of(alice, job_id))
-    with site.claim("n1"):
-        assert sleeping(86312) == []
-        alice.cancel(job_id)
-
 
 def test_a_sif_runs_and_a_file_that_is_no_image_is_named(site, folder):
     alice, project = site.client("alice"), folder("read")
@@ -244,6 +241,88 @@ def test_under_sublet_up_a_set_up_and_an_image_leave_the_users_own_files_alone(u
     assert (project / "out").exists()
 
 
+@pytest.mark.skipif(shutil.which("apptainer") is not None, reason="this machine has Apptainer on its PATH")
+def test_an_image_is_refused_where_no_node_has_apptainer(shared):
+    with pytest.raises(JobRejected, match="--image needs Apptainer"):
+        shared(window="0").client.run(["true"], image="train.sif")
+
+
+def test_a_set_up_that_makes_no_environment_does_not_get_the_job_the_nodes_python(site):
+    options = {"setup": "true", "cwd": "/", "env": LAPTOP}
+    alice = site.client("alice")
+    job = alice.run(["python3", "-c", "pass"], **options)
+    assert (job.exit_code, "lacks your Python environment /laptop/.venv" in job.reason) == (127, True)
+    assert run(alice, "python3 -c pass || echo $?", **options)[0] == "127"
+
+
+# Task 1 hangs in its first attempt, and leaves a process that is not its child.
+TRAIN = """
+if [ $SUBLET_TASK_ID = 1 ] && [ ! -e ~/.cache/{name} ]; then
+    : > ~/.cache/{name}; (sleep 86312 &); echo hanging; sleep 86312
+fi
+echo submitted $({shown}) > out/$SUBLET_TASK_ID
+"""
+
+
+@pytest.mark.parametrize("in_image", [False, True])
+def test_a_laptops_project_runs_as_submitted_though_it_is_edited_and_evicted(
+    site, registry, tmp_path, in_image
+):
+    alice, project = site.client("alice"), tmp_path / "project"
+    project.mkdir()
+    lock(project, registry, "2.0")
+    venv = [uv_program(), "venv", "--quiet", "--no-cache", "--python", "/usr/bin/python3"]
+    subprocess.run(venv, cwd=project, check=True)
+    if in_image:
+        Image("2.0").save(project / "image.tar")
+        script, text = "train.sh", TRAIN.format(name="hung-in-image", shown="cat made")
+        words = ["--image", "image.tar", "--setup", "cat /etc/edition > made", "--", "sh", script]
+    else:
+        text = TRAIN.format(name="hung-in-uv", shown="echo $1")
+        script, text = (
+            "train.py",
+            f"import greeting, os; os.execlp('sh', 'sh', '-c', {text!r}, 'sh', greeting.__version__)",
+        )
+        words = ["--setup", "uv sync", "--", "python", script]
+    (project / script).write_text(text)
+    env = site.env | {
+        "SUBLET_CREDENTIALS": str(site.file_of("alice")),
+        "HOME": str(tmp_path),
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        "VIRTUAL_ENV": f"{project}/.venv",
+        "PATH": f"{project}/.venv/bin:/usr/src/bin:/usr/bin:/bin",
+    }
+    command = [site.program, "run", "--sync", ".", "--keep", "out", "--array", "1-2", *words]
+    with ExitStack() as stack:
+        with site.claim("n1"):
+            client = stack.enter_context(
+                subprocess.Popen(command, cwd=project, env=env, stdin=subprocess.DEVNULL)
+            )
+            stack.callback(client.kill)
+            array = until(lambda: alice.jobs(states=["queued"]))[0].id.partition("_")[0]
+            (project / script).write_text("exit(1)")
+        until(lambda: "hanging" in log_of(alice, f"{array}_1").splitlines())
+        with site.claim("n1"):
+            assert sleeping(86312) == []
+        assert client.wait(90) == 0
+    assert {it.name: it.read_text() for it in (project / "out").iterdir()} == dict.fromkeys(
+        "12", "submitted 2.0\n"
+    )
+    assert [it.status for it in alice.job(f"{array}_1").attempts][-2:] == ["preempted", "released"]
+
+
+def test_uv_run_leaves_alone_the_environment_that_jobs_share(site, registry, tmp_path):
+    lock(tmp_path, registry, "1.0")
+    with (tmp_path / "pyproject.toml").open("a") as file:
+        file.write('[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n')
+    (tmp_path / "src/study").mkdir(parents=True)
+    (tmp_path / "src/study/__init__.py").write_text("print('study')")
+    command = ["uv", "run", "python", "-c", "import study"]
+    options = {"setup": "uv sync", "sync": tmp_path, "cwd": tmp_path, "env": LAPTOP}
+    run(site.client("alice"), command, **options)
+    assert run(site.client("alice"), command, **options)[1] == "study\n"
+
+
 def test_a_sent_project_keeps_its_cached_set_up_through_edits_and_runs_from_an_image(
     site, registry, tmp_path
 ):
@@ -256,6 +335,8 @@ def test_a_sent_project_keeps_its_cached_set_up_through_edits_and_runs_from_an_i
             (project / "train.py").write_text(f"import greeting; print({edit!r}, greeting.__version__)")
             printed, log = run(alice, "python train.py; .venv/bin/python train.py", setup=setup, **options)
             assert (printed, RAN in log) == (f"{edit} 1.0\n{edit} 1.0", runs)
+    setup = f"uv venv && uv pip install --index-url {registry.index} greeting==2.0"
+    assert run(alice, PRINT_VERSION, setup=setup, **options)[0] == "2.0"
     Image("sent").save(project / "image.tar")
     for builds in (True, False):
         printed, log = run(

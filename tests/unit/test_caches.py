@@ -84,6 +84,20 @@ def test_under_the_floor_idle_caches_go_and_then_the_guests_of_the_largest(make,
     assert not busy.exists()
 
 
+def test_a_cache_that_was_half_deleted_when_the_executor_died_is_never_used_again(make, monkeypatch):
+    caches = make(cap="1")
+    cache = fill(caches, "a", one=1)
+    fill(caches, "b")
+    caches.close("b")
+    tidy(caches)
+    caches.close("a")
+    with monkeypatch.context() as patch:
+        patch.setattr(caches_module.lease_folders, "remove", lambda path: None)
+        tidy(caches)
+    tidy(restarted := make())
+    assert (os.listdir(restarted.path), fill(restarted, "c") != cache) == ([], True)
+
+
 def test_no_link_in_a_cache_is_followed(make, tmp_path):
     (outside := tmp_path / "outside/hub/model").mkdir(parents=True)
     caches = make(cap="1")

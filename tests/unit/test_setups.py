@@ -2,12 +2,16 @@
 
 import os
 import shutil
+import signal
+import socket
+import subprocess
+import sys
 
 import pytest
 
 from sublet.contracts.environments import check_environment
 from sublet.host import processes
-from sublet_executor.keeper.environments import image_digests, registry_proxy
+from sublet_executor.keeper.environments import children, image_digests, registry_proxy
 from sublet_executor.keeper.environments.registry_proxy import RegistryProxy
 from sublet_executor.keeper.environments.setups import Setup
 from sublet_executor.keeper.protocol import CannotRun
@@ -23,20 +27,21 @@ class Node:
         self.project.mkdir()
         # With no python3 on the PATH, no time goes into making a virtualenv.
         (folder / "bin").mkdir()
-        for name in ("cat", "mkdir", "touch"):
+        for name in ("cat", "chmod", "mkdir", "touch"):
             (folder / "bin" / name).symlink_to(shutil.which(name))
 
-    def start(self, setup, copy=None, **variables):
+    def start(self, setup, copy=None, within=".", **variables):
         """Returns whether the set-up ran. The job's variables are left in `env`."""
         if copy:
             shutil.rmtree(self.folder / copy, ignore_errors=True)
             shutil.copytree(self.project, self.folder / copy)
-        self._monkeypatch.chdir(self.folder / (copy or "project"))
+        self._monkeypatch.chdir(self.folder / (copy or "project") / within)
         wanted = {"cache": str(self.folder / "cache"), "lease_home": None, "kept": [], "nodes_folders": []}
         self.env = {"PATH": str(self.folder / "bin"), "HOME": str(self.folder)} | variables
+        self.env |= {"SUBLET_SYNC_DIR": str(self.folder / copy)} if copy else {}
         (ran := self.folder / "ran").unlink(missing_ok=True)
         wanted |= {"setup": f"echo > {ran}\n{setup}", "is_own_copy": bool(copy)}
-        Setup(wanted, self.env, ["true"], None).apply(RegistryProxy(None))
+        self.environment = Setup(wanted, self.env, ["true"], None).apply(RegistryProxy(None))
         return ran.exists()
 
 
@@ -63,6 +68,42 @@ def test_only_the_variables_that_it_names_or_that_installers_read_count(node):
     assert not node.start("echo $CUDA", CUDA="12", SUBLET_TASK_ID="7")
     assert node.start("echo $CUDA", CUDA="13")
     assert node.start("echo $CUDA", CUDA="13", PIP_INDEX_URL="http://mirror")
+    assert node.start("echo $CUDA", CUDA="13", CMAKE_ARGS="-DGGML_CUDA=on")
+
+
+def test_a_job_that_starts_deep_in_its_copy_gets_what_was_made_from_and_in_the_rest_of_it(node):
+    for name in ("lib", "study"):
+        (node.project / name).mkdir()
+    setup = f"{MAKE_VENV}; cd ../lib; cat *.c > built"
+    for text, runs in (("one", True), ("one", False), ("two", True)):
+        (node.project / "lib/kernel.c").write_text(text)
+        assert node.start(setup, "copy", "study") == runs
+        assert (node.folder / "copy/lib/built").read_text() == text
+        assert (os.getcwd(), node.env["VIRTUAL_ENV"]) == (f"{node.folder}/copy/study", f"{os.getcwd()}/.venv")
+
+
+def test_every_copy_has_the_modes_that_it_sets(node):
+    (node.project / "run.sh").touch()
+    for _ in range(2):
+        node.start("chmod +x *.sh", "copy")
+        assert os.access("run.sh", os.X_OK)
+
+
+def test_the_programs_of_the_python_beneath_see_what_pip_installs(node):
+    below = node.folder / "below"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", below], check=True)
+    starts = {
+        "short": f"#!{below}/bin/python",
+        "long": f"#!/bin/sh\n'''exec' \"{below}/bin/python\" \"$0\"\n' '''",
+    }
+    for name, start in starts.items():
+        (below / "bin" / name).write_text(f"{start}\nimport sys; print(sys.prefix, *sys.argv[1:])")
+        (below / "bin" / name).chmod(0o755)
+    node.start(": pip install what-is-there-already", PATH=f"{below}/bin")
+    assert node.environment.endswith("/layer")
+    for name in starts:
+        printed = subprocess.check_output([name, "a b"], env=node.env, text=True)
+        assert printed == f"{node.environment} a b\n"
 
 
 def test_each_copy_shares_the_environment_and_gets_its_own_of_whatever_else_was_made(node):
@@ -123,6 +164,51 @@ def test_an_entry_that_a_power_cut_may_have_torn_is_built_again(node, monkeypatc
     os.utime(record, (0, 0))  # so the entry was last used long after it was written
     monkeypatch.setattr(processes, "boot_id", lambda: "third boot")
     assert not node.start("true")
+
+
+def test_a_torn_entry_stays_invalid_if_its_removal_is_cut_short(node, monkeypatch):
+    def evicted(entry):
+        os.utime(entry)  # as removing one name from it does
+        raise KeyboardInterrupt
+
+    assert node.start("true")
+    (record,) = node.folder.glob("cache/setups/*/*/record-*")
+    for path in (record, record.parent):
+        os.utime(path, (0, 0))
+    monkeypatch.setattr(processes, "boot_id", lambda: "second boot")
+    with monkeypatch.context() as patch:
+        patch.setattr(children, "remove", evicted)
+        with pytest.raises(KeyboardInterrupt):
+            node.start("true")
+    assert node.start("true")
+
+
+@pytest.fixture
+def proxy():
+    """A proxy that lists only `mirror`, and its PID."""
+    before = set(processes.children(os.getpid()))
+    made = RegistryProxy(["mirror"])
+    (pid,) = set(processes.children(os.getpid())) - before
+    yield made, pid
+    made.close()
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def test_a_closed_proxy_takes_no_connection_though_its_process_has_yet_to_exit(proxy):
+    made, pid = proxy
+    os.kill(pid, signal.SIGSTOP)
+    port = int(made.open()["http_proxy"].rpartition(":")[2])
+    made.close()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+
+
+def test_the_proxy_itself_checks_the_host_that_a_listener_stands_for(proxy):
+    with socket.create_server(("127.0.0.1", 0)) as unlisted:
+        port = proxy[0]._listen(0, f"127.0.0.1:{unlisted.getsockname()[1]}")
+        with socket.create_connection(("127.0.0.1", port), 30) as client:
+            assert client.recv(1) == b""
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,11 @@
 """Features: the parts of a `Launch` that a node must understand to run it.
 
 A feature is a field, like `image` or `ranks.spread`, or one value of a `Literal`, like `pin=bus`. Features are
-derived from the types, so a new field or value needs no entry here. A node advertises `KNOWN`, and the scheduler
-gives it a job only if the job's launch uses no other feature.
+derived from the types, so a new field or value needs no entry here. A node advertises those that it has, and the
+scheduler gives it a job only if the job's launch uses no other feature.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Literal, get_args, get_origin
 
 from msgspec import Struct, structs, to_builtins
@@ -37,6 +37,15 @@ def _declared(kind: Any, path: str = "") -> Iterator[str]:
 
 
 KNOWN = tuple(sorted(set(_declared(Launch)) - _ORIGINAL))
+
+
+def of_node(has_apptainer: bool) -> tuple[str, ...]:
+    return tuple(it for it in KNOWN if has_apptainer or it != "image")
+
+
+def lacks_apptainer(advertised: Collection[str]) -> bool:
+    """Whether a node is new enough to run images, and cannot. Every version that knows `setup` knows `image`."""
+    return "setup" in advertised and "image" not in advertised
 
 
 def used_by(launch: Launch) -> tuple[str, ...]:

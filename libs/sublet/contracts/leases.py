@@ -175,7 +175,7 @@ class ExecutorStatus(Message, frozen=True, kw_only=True):
 
     start_id: Id
     pid: int
-    # The node's version of Sublet, and its `features.KNOWN`.
+    # The node's version of Sublet, and its `features.of_node`.
     version: Id | None = None
     features: Annotated[tuple[Id, ...], Meta(max_length=1000)] = ()
     node_clock: float

@@ -48,7 +48,7 @@ def plan(launch: Launch, temporary: str | None, view: list[tuple[str, str]] | No
         "open_files": shell.open_files,
         "stdin": launch.stdin,
         "stdin_unsent": shell.stdin_unsent,
-        "programs": {} if launch.setup or launch.image else _needed_programs(launch),
+        "programs": {} if launch.image else _needed_programs(launch),
         "lacking_folder": temporary and f"{temporary}/{LACKING_FOLDER}",
         "view": view,
     }

@@ -82,6 +82,7 @@ class LaunchPlanner:
         self._base_for_images = {name: it for name, it in self._base.items() if _FOR_IMAGES.fullmatch(name)}
         self._nodes_folders = [folder, *([os.path.dirname(folder)] if personal else ())]
         self._image_tools = image_tools.find()
+        self.has_apptainer = self._image_tools.apptainer is not None
         # The index of a simulated GPU would name a real one, which is not Sublet's to lend.
         self._indices_safe = not (config.node.simulate and os.path.exists("/dev/nvidiactl"))
         self._default_cwd = None if accounts.gives_homes else os.getcwd()

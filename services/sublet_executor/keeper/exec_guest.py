@@ -97,7 +97,8 @@ def _prepare(plan: LaunchPlan, gate: int) -> None:
         proxy = RegistryProxy(wanted["registries"])
         RUNTIMES[plan["runtime"]].isolate(plan, [])
         os.write(gate, PREPARING + b"\n")
-        prepare.prepare(wanted, plan["env"], plan["command"], proxy)
+        if not prepare.prepare(wanted, plan["env"], plan["command"], proxy):
+            like_shell.require_programs(plan["shell"], plan["command"][0], plan["env"])
     except OSError as error:
         raise node_failed("prepare the job's environment", error) from None
 
@@ -111,9 +112,11 @@ def execute(plan: LaunchPlan, gate: int) -> None:
     except OSError as error:
         raise node_failed("confine the guest", error) from None
     runtime.enter(plan)
-    like_shell.set_up(plan["shell"], command[0], env)
+    prepares = bool(plan["environment"]["setup"] or plan["environment"]["image"])
+    # A set-up may make an environment in place of the user's, so the programs are looked for after it.
+    like_shell.set_up({**plan["shell"], "programs": {}} if prepares else plan["shell"], command[0], env)
     prepare.link_cache(plan["environment"])
-    if prepares := bool(plan["environment"]["setup"] or plan["environment"]["image"]):
+    if prepares:
         _prepare(plan, gate)
 
     def isolate(*programs: str) -> None:

@@ -104,7 +104,8 @@ class Caches:
             with self._lock:
                 is_wanted = bool(cache.leases) or cache in self._current.values()
             if not is_wanted:
-                lease_folders.remove(cache.path)
+                # Under its own name, the next executor would give out what was left of it.
+                lease_folders.remove(lease_folders.vacate(cache.path))
                 self._all.remove(cache)
             elif (cache.has_changed or cache.leases) and time.monotonic() >= cache.measure_at:
                 self._hold_to_cap(cache)

@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
+from sublet.contracts.features import lacks_apptainer
 from sublet.contracts.jobs import Job
 from sublet.contracts.journal import Hardware
 from sublet.contracts.layouts import Count, Layout
@@ -219,6 +220,14 @@ RULES = (
         lambda *_: "is on a node whose sandbox gives ranks no network (guests.network)",
         lambda *_: (
             "its ranks need a network between nodes, and no node's sandbox gives them one (guests.network)"
+        ),
+    ),
+    Rule(
+        lambda needs, _, node: "image" not in needs.features or not lacks_apptainer(node.features or ()),
+        lambda *_: "is on a node that has no Apptainer, which --image needs",
+        lambda *_: (
+            "--image needs Apptainer, and no node that could run it has that; "
+            "ask the admin to put apptainer on a node's PATH, and to restart the node"
         ),
     ),
     # This comes last, so that an upgrade is advised only where it would help.

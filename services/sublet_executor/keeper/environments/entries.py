@@ -89,6 +89,9 @@ def find_or_build(
             return found
         for unfinished in _listed(folder):
             if _read(unfinished) is None:
+                # Removing anything else first would renew the folder's time, and so make a torn record valid.
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    os.unlink(f"{unfinished}/{_RECORD}")
                 children.remove(unfinished)
         os.mkdir(entry := f"{folder}/{os.urandom(4).hex()}")
         try:

@@ -11,7 +11,7 @@ from sublet.host import processes
 from sublet_executor.keeper.environments import entries
 
 _CLOSE_WRITE, _OPEN, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x8, 0x20, 0x40, 0x80, 0x100, 0x200
-_OVERFLOW, _IS_FOLDER = 0x4000, 0x40000000
+_ATTRIB, _OVERFLOW, _IS_FOLDER = 0x4, 0x4000, 0x40000000
 _CHANGES = _CLOSE_WRITE | _MOVED_FROM | _MOVED_TO | _CREATE | _DELETE
 _EVENT = struct.Struct("iIII")
 _MOST_FOLDERS, _MOST_NAMES = 4000, 200_000
@@ -102,7 +102,7 @@ class FolderWatch:
 
     def _watch(self, folder: str) -> None:
         number = processes.libc().inotify_add_watch(
-            self.descriptor, os.fsencode(folder or "."), _CHANGES | _OPEN
+            self.descriptor, os.fsencode(folder or "."), _CHANGES | _ATTRIB | _OPEN
         )
         self._folders[number] = folder
         self.is_complete &= number >= 0 or not os.access(folder or ".", os.R_OK)
@@ -123,7 +123,7 @@ class FolderWatch:
     def _note(self, folder: str, name: str, mask: int) -> None:
         if f"/{folder}".endswith(f"/{_COMPILED}/"):  # Python does not open a module that it has compiled
             self.opened.add(f"{folder.removesuffix(f'{_COMPILED}/')}{name.partition('.')[0]}.py")
-        elif mask & _CHANGES:
+        elif mask & _CHANGES or mask == _ATTRIB:  # a file's mode or time, but not a folder's
             self.changed.add(folder + name)
         elif mask & _IS_FOLDER:
             self._listed.add(f"{folder}{name}/")

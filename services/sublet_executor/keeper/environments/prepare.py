@@ -24,13 +24,16 @@ def link_cache(wanted: Environment) -> None:
             os.symlink(f"{wanted['cache']}/{FILES}", f"{wanted['lease_home']}/.cache")
 
 
-def prepare(wanted: Environment, env: dict[str, str], command: list[str], proxy: RegistryProxy) -> None:
-    """Give this process the job's image and the result of its set-up, and change `env` to match."""
+def prepare(wanted: Environment, env: dict[str, str], command: list[str], proxy: RegistryProxy) -> bool:
+    """Give this process the job's image and the result of its set-up, and change `env` to match.
+
+    Returns whether either takes the place of the user's Python environment.
+    """
     try:
         image = Image(wanted, env, proxy) if wanted["image"] else None
-        if wanted["setup"]:
-            Setup(wanted, env, command, image).apply(proxy)
+        environment = Setup(wanted, env, command, image).apply(proxy) if wanted["setup"] else None
     finally:
         proxy.close()
     if image:
         image.enter()
+    return bool(image or environment)

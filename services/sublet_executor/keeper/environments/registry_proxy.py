@@ -1,8 +1,8 @@
 """The only way out of a sandbox that has no network, for a set-up or an image's pull: an HTTP proxy.
 
 Its process is forked before the sandbox is joined, so it has the host's network, under the guest's account. It is sent
-sockets that listen inside the sandbox, and connects only to the hosts in `guests.registries`. It exits before the
-job's command starts.
+sockets that listen inside the sandbox, and connects only to the hosts in `guests.registries`. Those sockets are
+shut before the job's command starts, and it then exits.
 """
 
 from __future__ import annotations
@@ -76,10 +76,10 @@ class _Server:
     def _serve(self, client: socket.socket, target: bytes) -> None:
         with client, contextlib.suppress(OSError, RuntimeError):
             host, _, port = target.partition(b":")
-            if port:
-                self._relay(client, host, int(port), b"", b"")
-            else:
+            if not port:
                 self._serve_request(client)
+            elif allows(self._registries, host.decode(), int(port)):  # the link's other end is in the sandbox
+                self._relay(client, host, int(port), b"", b"")
         self._clients.discard(client)
 
     def _serve_request(self, client: socket.socket) -> None:
@@ -142,6 +142,7 @@ class RegistryProxy:
         self._registries = registries
         self._link: socket.socket | None = None
         self._variables: dict[str, str] = {}
+        self._listeners: list[socket.socket] = []
         if registries:
             self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             with theirs:
@@ -169,9 +170,10 @@ class RegistryProxy:
 
     def _listen(self, port: int, target: str) -> int:
         assert self._link
-        with socket.create_server((b"127.0.0.1", port), backlog=_MOST_CONNECTIONS) as listener:
-            socket.send_fds(self._link, [target.encode()], [listener.fileno()])
-            return int(listener.getsockname()[1])
+        listener = socket.create_server((b"127.0.0.1", port), backlog=_MOST_CONNECTIONS)
+        self._listeners.append(listener)
+        socket.send_fds(self._link, [target.encode()], [listener.fileno()])
+        return int(listener.getsockname()[1])
 
     def advice(self) -> str:
         """What to add to a failure's text, if the network may be its cause."""
@@ -187,7 +189,7 @@ class RegistryProxy:
         return f"; guests here have no network but the hosts in guests.registries ({listed})"
 
     def close(self) -> None:
-        """End the proxy. Its link is shut down, since the sandbox's outer process may still hold a copy."""
-        if self._link:
-            with self._link, contextlib.suppress(OSError):
-                self._link.shutdown(socket.SHUT_RDWR)
+        """End the proxy. Sockets are shut down, since it and the sandbox's outer process still hold copies."""
+        for sock in filter(None, (*self._listeners, self._link)):
+            with sock, contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)

@@ -38,8 +38,8 @@ class SharedFolder:
         """Keep what a set-up made, and return its paths."""
         return []
 
-    def give(self, entry: str, made: list[str], dot_venv: str | None) -> None:
-        """Put what was kept in the job's folder, and show the environment `dot_venv` at .venv."""
+    def give(self, entry: str, made: list[str], dot_venv: dict[str, str]) -> None:
+        """Put what was kept in the job's folder, and show the environment in `dot_venv` at the path that is its key."""
 
 
 class OwnCopy(SharedFolder):
@@ -55,11 +55,11 @@ class OwnCopy(SharedFolder):
             children.remove(path)
         return made
 
-    def give(self, entry: str, made: list[str], dot_venv: str | None) -> None:
+    def give(self, entry: str, made: list[str], dot_venv: dict[str, str]) -> None:
         kept = f"{entry}/{_MADE}"
         links = {it: f"{kept}/{it}" for it in made if _is_installed(f"{kept}/{it}")}
         _copy(kept, os.getcwd(), [it for it in made if it not in links])
-        for path, target in (({".venv": dot_venv} if dot_venv else {}) | links).items():
+        for path, target in (dot_venv | links).items():
             with suppress(FileExistsError):
                 os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
                 os.symlink(target, path)
@@ -92,8 +92,8 @@ class ReadOnlyFolder(SharedFolder):
                 (os.rmdir if is_folder else os.unlink)(f"{kept}/{name}")
         return os.listdir(kept)
 
-    def give(self, entry: str, made: list[str], dot_venv: str | None) -> None:
-        sources = ({".venv": dot_venv} if dot_venv else {}) | {it: f"{entry}/{_MADE}/{it}" for it in made}
+    def give(self, entry: str, made: list[str], dot_venv: dict[str, str]) -> None:
+        sources = dot_venv | {it: f"{entry}/{_MADE}/{it}" for it in made}
         # A kept folder, or a file that the user has added since, is not covered.
         sources = {
             name: it for name, it in sources.items() if not os.path.lexists(name) or _is_installed(name)
