@@ -186,6 +186,11 @@ def thread_states(pid: int) -> set[str]:
     return states
 
 
+def is_runnable(pid: int) -> bool:
+    """Whether any of a process's threads has the CPU, or waits only for that."""
+    return any(_stat(f"{pid}/task/{thread}")[:1] == [b"R"] for thread in _threads(pid))
+
+
 def descendants(pid: int) -> list[int]:
     found = children(pid)
     for known in found:
@@ -261,9 +266,10 @@ def kill_children(pid: int) -> None:
 
 
 def restore_priority(pid: int) -> None:
-    """Give a session's leader back its usual priority, as far as this user may. A process needs CPU time to exit."""
+    """Give a process, and any group that it leads, the usual priority, as far as this user may. Exiting takes CPU time."""
     try:
         try:
+            os.setpriority(os.PRIO_PROCESS, pid, 0)
             os.setpriority(os.PRIO_PGRP, pid, 0)
         finally:  # an ordinary user may do this much, though only ten times a second
             write(f"/proc/{pid}/autogroup", "0")

@@ -210,7 +210,10 @@ class KeeperHandle:
         before, signalled = self._survivors, processes.signal_descendants(self.pid, signal.SIGKILL)
         self._survivors = {pid for pid, killed in signalled.items() if killed}
         all_killed = bool(before) and before == self._survivors == signalled.keys()
-        if not all_killed or after_seconds < _BLOCKED_AFTER_SECONDS:
+        # On a busy host, one that has left the command's process group is still at a low priority.
+        for pid in (starved := list(filter(processes.is_runnable, self._survivors))):
+            processes.restore_priority(pid)
+        if starved or not all_killed or after_seconds < _BLOCKED_AFTER_SECONDS:
             return
         # One that is exiting may be freeing GPU memory that the driver no longer lists under its PID.
         if {state for pid in before for state in processes.thread_states(pid)} - {"dead"} == {"living"}:
