@@ -115,7 +115,7 @@ def receive(number: int) -> tuple[bytes, bytes]:
         header, *calls = pickle.loads(lzma.decompress(base64.b64decode(packed)))
         call = calls[number]
     else:
-        folder = Path(os.environ.pop(_FOLDER_VARIABLE))
+        folder = Path(in_this_job(os.environ.pop(_FOLDER_VARIABLE)))
         try:
             header, call = (folder / "shared.pkl").read_bytes(), (folder / f"{number}.pkl").read_bytes()
         except OSError as error:

@@ -65,13 +65,15 @@ class Project:
 
     def finish(self, process, code=0):
         """Be the owner until the program ends. Returns what it printed on stdout and on stderr."""
-        chance = random.Random(0)
+        chance, rate = random.Random(0), 0.04
 
         def ended():
+            nonlocal rate
             for job in map(self.client.job, {gpu.job_id for gpu in self.client.gpus()} - {None}):
                 if (attempt := job.open_attempt) and attempt.number == 1 and _WAITING in self.output(job.id):
                     self.evict(attempt.gpus)
-            if self.restless and chance.random() < 0.04:
+            if self.restless and chance.random() < rate:
+                rate *= 0.9  # or on a busy machine no worker would have the time to import its libraries
                 self.evict([chance.randrange(2)])
             return process.poll() is not None
 

@@ -11,7 +11,9 @@ from types import ModuleType
 import pytest
 
 from sublet.futures import pickling
+from sublet.futures.mapping import WithMap
 from sublet.futures.parts import Parts
+from sublet.futures.script_globals import SentGlobals
 from sublet_worker.script import initialize
 
 WORKER = """
@@ -35,6 +37,7 @@ serve()
 class Script:
     def __init__(self, worker):
         self.worker, self.main, self.parts, self.fetched = worker, ModuleType("__main__"), Parts(), 0
+        self.sent = SentGlobals()
         pickle.load(worker.stdout)
 
     def run(self, source):
@@ -47,7 +50,7 @@ class Script:
         return pickle.load(self.worker.stdout)
 
     def call(self, function, *args):
-        packed, future = pickling.pack((function, args, {}), parts=self.parts), Future()
+        packed, future = pickling.pack((function, args, {}), parts=self.parts, sent=self.sent), Future()
         answer = self.ask(packed.data)
         while not isinstance(answer, bytes):
             self.fetched += 1
@@ -156,6 +159,127 @@ def test_globals_that_share_an_object_still_do(script):
         1,
         (2, 2, 7, True),
     ]
+
+
+def test_globals_that_came_with_different_tasks_share_what_they_do_in_the_script(script):
+    main = script.run("""
+        WEIGHTS = [0]
+        MODEL, OPTIMIZER = {"weights": WEIGHTS}, {"weights": WEIGHTS}
+        def look(): return MODEL["weights"][0]
+        def step(): OPTIMIZER["weights"][0] += 1
+        def train(): return step() or look()
+    """)
+    assert [script.call(it) for it in (main.look, main.step, main.look, main.train)] == [0, None, 1, 2]
+    main.MODEL["training"] = False
+    assert [script.call(it) for it in (main.look, main.train)] == [0, 1]
+
+
+def test_globals_that_came_apart_are_set_again_when_a_task_brings_them_together(script):
+    main = script.run("""
+        FIRST = SECOND = []
+        def same(): return FIRST is SECOND
+    """)
+    script.sent = None
+    for name in ("FIRST", "SECOND"):
+        script.call(eval(f"lambda: {name}", vars(main)))
+    assert script.call(main.same)
+
+
+def test_a_sentinel_and_a_generator_of_numbers_are_not_copied(script):
+    main = script.run("""
+        import numpy
+        MISSING, RANDOM = object(), numpy.random.default_rng(0)
+        SAMPLER = {"random": RANDOM}
+        def task(value=MISSING): return value is MISSING, RANDOM.random() != SAMPLER["random"].random()
+    """)
+    assert script.call(main.task) == (True, True)
+
+
+def test_what_the_initializer_did_to_a_global_holds_after_the_global_is_replaced(script):
+    main = script.run("""
+        import os
+        CONFIG, SCALE, RATES = {"size": 3}, [1], [1]
+        MODEL = {"config": CONFIG, "weight": 0}
+        class Table:
+            rows = None
+        def set_up(weight):
+            os.runs = getattr(os, "runs", 0) + RATES[0]
+            MODEL["weight"], Table.rows = weight, 5
+            SCALE[0] *= 2
+        def predict(): return MODEL["weight"] * SCALE[0], Table.rows
+        def widen(): return MODEL["weight"] * CONFIG["size"]
+        def runs(): return os.runs, RATES
+    """)
+    script.call(initialize, main.set_up, (7,))
+    assert [script.call(it) for it in (main.predict, main.widen, main.predict)] == [(14, 5), 21, (14, 5)]
+    main.CONFIG["size"] = 4
+    assert script.call(main.widen) == 28
+    main.Table.columns = 2
+    assert script.call(main.predict) == (14, 5)
+    main.RATES.append(2)  # the initializer only read it
+    assert script.call(main.runs) == (4, [1, 2])
+
+
+def test_an_initializer_that_fails_when_it_runs_again_leaves_no_global_half_prepared(script):
+    main = script.run("""
+        MODEL = {"size": 1}
+        def set_up(): MODEL["weight"] = 1 / MODEL["size"]
+        def task(): return MODEL.get("weight")
+    """)
+    script.call(initialize, main.set_up, ())
+    main.MODEL["size"] = 0
+    for _ in range(2):
+        with pytest.raises(Exception, match="ZeroDivisionError"):
+            script.call(main.task)
+
+
+def test_a_task_finds_subclasses_overloads_and_the_globals_of_a_class_that_it_defines(script):
+    main = script.run("""
+        import functools
+        RATE, KINDS = 1, []
+        class Layer: ...
+        class Dense(Layer): ...
+        class Plugin:
+            def __init_subclass__(cls, name): KINDS.append((name, cls))
+        class Listed(type):
+            def __new__(cls, name, *rest, **options):
+                KINDS.append(name)
+                return super().__new__(cls, name, *rest, **options)
+        class Reader(Plugin, name="reader"): ...
+        class Writer(metaclass=Listed): ...
+        @functools.singledispatch
+        def kind(value): return "any"
+        @kind.register
+        def _(value: int): return "int"
+        def task():
+            class Settings:
+                rate = RATE
+            return Settings.rate, Layer.__subclasses__(), kind(1), kind(""), KINDS
+    """)
+    assert script.call(main.task) == (1, [main.Dense], "int", "any", [("reader", main.Reader), "Writer"])
+    main.RATE = 2
+    assert script.call(main.task)[0] == 2
+
+
+@pytest.mark.parametrize("items", [list, iter])
+def test_a_map_pickles_each_global_once_and_the_next_map_sees_its_changes(script, items):
+    class Direct(WithMap):
+        def submit(self, fn, /, *args):
+            (future := Future()).set_result(script.call(fn, *args))
+            return future
+
+    pickled = []
+
+    class Data(list):
+        def __reduce__(self):
+            pickled.append(True)
+            return list, (list(self),)
+
+    main = script.run("def task(index): return DATA[index]")
+    main.DATA = Data([1, 2, 3])
+    assert (list(Direct().map(main.task, items(range(3)))), len(pickled)) == ([1, 2, 3], 1)
+    main.DATA[0] = 4
+    assert list(Direct().map(main.task, items(range(3)))) == [4, 2, 3]
 
 
 def test_results_are_instances_of_the_script_s_own_classes(script):

@@ -103,6 +103,15 @@ def test_a_job_receives_its_own_call_from_the_submission_or_from_a_copy_of_the_f
     assert pickled_calls.receive(1) == (calls[1], b"shared")
 
 
+def test_large_calls_above_the_working_folder_are_read_from_the_copy(tmp_path, monkeypatch):
+    call, top = random.Random(0).randbytes(100_000), tmp_path / "project"
+    sent = pickled_calls.send([call], b"", top / "logs/calls", str(top / "src"))
+    copy = {"SUBLET_SYNC_SOURCE": str(top), "SUBLET_SYNC_DIR": str(top.rename(tmp_path / "copy"))}
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(os, "environ", sent.env | copy)
+    assert pickled_calls.receive(0) == (call, b"")
+
+
 @pytest.mark.parametrize(
     ("folders", "kept"),
     [
@@ -116,3 +125,9 @@ def test_a_job_receives_its_own_call_from_the_submission_or_from_a_copy_of_the_f
 )
 def test_hydras_output_folders_are_kept_if_they_are_separate_and_inside_the_working_folder(folders, kept):
     assert launch._can_keep([*map(Path, folders)], "/p") == kept
+
+
+def test_hydra_logs_a_new_reason_for_waiting_but_not_each_second_of_a_countdown():
+    last = "it tries again in 1.5s"
+    reasons = ("it tries again in 500ms", "", "every GPU that can be lent has a job")
+    assert [launch._is_news(it, last) for it in reasons] == [False, False, True]

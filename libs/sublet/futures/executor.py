@@ -19,6 +19,7 @@ from sublet.futures import parts, pickling, worker_program
 from sublet.futures.dispatcher import Dispatcher
 from sublet.futures.mapping import WithMap
 from sublet.futures.pool import Pool
+from sublet.futures.script_globals import SentGlobals
 from sublet.futures.tasks import Kind
 from sublet.jobspec import job_options
 from sublet.units import parse_duration
@@ -67,12 +68,12 @@ class Submitter(WithMap):
         dispatcher.check_open()
         try:
             imports = worker_program.imports(self._executor._python, self._options)
-            call = pickling.pack((fn, args, kwargs), imports, dispatcher.parts)
+            call = pickling.pack((fn, args, kwargs), imports, dispatcher.parts, self._executor._sent)
         except Exception as error:
             failed: Future[_T] = Future()
             failed.set_exception(error)
             return failed
-        self._executor._before_first_task(imports, call.names)
+        self._executor._before_first_task(imports)
         return dispatcher.submit(self._kind, call, self._priority, self._timeout)
 
 
@@ -111,6 +112,7 @@ class Executor(WithMap):
         self._max_tasks = max_tasks_per_child
         self._initializer = None if initializer is None else (initializer, tuple(initargs))
         self._first_task, self._has_had_a_task = threading.Lock(), False
+        self._sent = SentGlobals()
         self._python = os.fspath(python) if python else None
         workers = Pool(max_workers, parse_duration(idle_timeout))
         self._dispatcher = Dispatcher(url, state, credentials, workers, echo)
@@ -150,19 +152,16 @@ class Executor(WithMap):
         submission = job_options.build(command, cast(job_options.JobOptions, job))
         return Kind(encode(submission), gang, worker_program.has_own_environment(job))
 
-    def _before_first_task(self, imports: Imports, names: list[str]) -> None:
-        """Take what workers start with at the moment that a process pool would: when the first task is submitted.
-
-        The initializer brings that task's globals too, so that one which shares an object with another is whole.
-        """
+    def _before_first_task(self, imports: Imports) -> None:
+        """Take what workers start with at the moment that a process pool would: when the first task is submitted."""
         with self._first_task:
             if self._has_had_a_task:
                 return
             part, held, store = None, list[parts.Held](), self._dispatcher.parts
             if self._initializer:
                 try:
-                    call, held, _ = pickling.pack(
-                        (initialize, self._initializer, {}), imports, store, also=names
+                    call, held = pickling.pack(
+                        (initialize, self._initializer, {}), imports, store, self._sent
                     )
                 except Exception as error:
                     error.add_note(

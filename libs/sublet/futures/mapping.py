@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 from sublet.errors import SubletError
 from sublet.futures import pickling
+from sublet.futures.script_globals import pickling_globals_once
 from sublet_worker.calls import call_with_pickled
 
 _T = TypeVar("_T")
+_Submit = Callable[..., Future[Any]]
 
 MAX_KNOWN_LENGTH = 10_000_000
 # Limits on input with no length, such as a generator. Bytes are counted over the pickled items.
@@ -43,9 +45,11 @@ class WithMap(Executor):
             raise ValueError("buffersize must be 1 or more, or None to submit every task at once")
         deadline = None if timeout is None else time.monotonic() + timeout
         rows = zip(*iterables, strict=False)
+        # With `buffersize`, the script goes on between the submissions, and may change its globals.
+        submit = self.submit if buffersize else pickling_globals_once(self.submit)
         if buffersize is None and not _has_usable_length(iterables):
-            return _results(_submit_if_it_ends(self, fn, rows), iter(()), deadline)
-        submissions = (self.submit(fn, *row) for row in rows)
+            return _results(_submit_if_it_ends(submit, fn, rows), iter(()), deadline)
+        submissions = (submit(fn, *row) for row in rows)
         return _results(deque(islice(submissions, buffersize)), submissions, deadline)
 
 
@@ -59,7 +63,7 @@ def _has_usable_length(iterables: Sequence[Iterable[Any]]) -> bool:
 
 
 def _submit_if_it_ends(
-    executor: Executor, fn: Callable[..., _T], rows: Iterator[tuple[Any, ...]]
+    submit: _Submit, fn: Callable[..., _T], rows: Iterator[tuple[Any, ...]]
 ) -> deque[Future[_T]]:
     """Submit input of unknown length. Items are pickled as they are read, since a generator may reuse them."""
     futures: deque[Future[_T]] = deque()
@@ -76,11 +80,11 @@ def _submit_if_it_ends(
                 limit = f"{MAX_ITEMS:,} items" if count > MAX_ITEMS else "1 GiB"
                 raise SubletError(f"map's input has over {limit}, and may be endless; {_ADVICE}")
             if count <= _STARTED_EARLY:
-                futures.append(_submit_packed(executor, fn, packed))
+                futures.append(_submit_packed(submit, fn, packed))
             else:
                 waiting.append(packed)
         while waiting:
-            futures.append(_submit_packed(executor, fn, waiting.popleft()))
+            futures.append(_submit_packed(submit, fn, waiting.popleft()))
     except BaseException:
         waiting.clear()
         _cancel(futures)
@@ -88,9 +92,9 @@ def _submit_if_it_ends(
     return futures
 
 
-def _submit_packed(executor: Executor, fn: Callable[..., _T], packed: bytes | Exception) -> Future[_T]:
+def _submit_packed(submit: _Submit, fn: Callable[..., _T], packed: bytes | Exception) -> Future[_T]:
     if isinstance(packed, bytes):
-        return executor.submit(call_with_pickled, fn, packed)
+        return submit(call_with_pickled, fn, packed)
     failed: Future[_T] = Future()
     failed.set_exception(packed)
     return failed

@@ -2,14 +2,13 @@
 
 import io
 import pickle
-from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from sublet.errors import SubletError
 from sublet.futures.errors import RemoteTraceback, TaskExited, WorkerFailed
 from sublet.futures.parts import Held, Parts
-from sublet.futures.script_globals import ScriptGlobals
+from sublet.futures.script_globals import ScriptGlobals, SentGlobals
 from sublet_worker.calls import OFFSET_BYTES, Context, Imports, Raised
 from sublet_worker.protocol import Part
 from sublet_worker.script import Group
@@ -19,21 +18,19 @@ class Packed(NamedTuple):
     data: bytes
     # What the data leaves out. It must be kept for as long as a worker may need it.
     held: list[Held]
-    # The script's globals that it brings.
-    names: list[str]
 
 
 def pack(
-    value: object, imports: Imports | None = None, parts: Parts | None = None, also: Sequence[str] = ()
+    value: object, imports: Imports | None = None, parts: Parts | None = None, sent: SentGlobals | None = None
 ) -> Packed:
-    """Pickle a value with the globals that it needs, and those in `also`. Without `parts`, nothing is left out."""
+    """Pickle a value with the globals that it needs. Without `parts`, nothing is left out."""
     script, file = ScriptGlobals(), io.BytesIO()
     held: list[Held] = []
     script.dump(value, file)
-    if also:
-        script.add_all(also)
+    if sent and (names := script.names):
+        script.add_all(sent.add(names))
     if not (imports or script.names):
-        return Packed(file.getvalue() + bytes(OFFSET_BYTES), held, [])
+        return Packed(file.getvalue() + bytes(OFFSET_BYTES), held)
     groups = [
         Group(versions, parts.add(digest, data, held) if parts else Part(digest, len(data), data))
         for versions, digest, data in script.groups()
@@ -41,7 +38,7 @@ def pack(
     offset = file.tell()
     pickle.dump(Context(imports, groups), file)
     file.write(offset.to_bytes(OFFSET_BYTES))
-    return Packed(file.getvalue(), held, script.names)
+    return Packed(file.getvalue(), held)
 
 
 def set_result(future: Future[Any], result: bytes | bytearray) -> None:

@@ -4,19 +4,28 @@ Each global is pickled by itself, so that its digest shows whether it has change
 pickled without their globals, and use the worker's `__main__`.
 """
 
+import inspect
 import io
 import pickle
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
 from enum import Enum
+from functools import partial
 from itertools import chain
 from logging import Logger
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 from sublet.futures import parts
 from sublet_worker import pickling, script
 from sublet_worker.unsent import Unsent
+
+_T = TypeVar("_T")
+# The versions of its globals, and the digest of its data, and the data.
+_Group = tuple[dict[str, bytes], bytes, bytes]
 
 # The worker has its own.
 _NEVER_SENT = {"__builtins__", "__file__", "__loader__", "__name__", "__package__", "__spec__"}
@@ -62,6 +71,10 @@ class _Pickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if self._in_global and (make := _MADE_ANEW.get(type(value))):
             return make, ()
+        if type(value) is weakref.WeakKeyDictionary:  # as `functools.singledispatch` has
+            return weakref.WeakKeyDictionary, (), None, None, iter(list(value.items()))
+        if type(value) is CodeType:
+            self.used |= _used_indirectly(value)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
@@ -75,7 +88,20 @@ class _Pickler(pickling.Pickler):
             state[0].pop(
                 "__slotnames__", None
             )  # pickling an instance adds it, which is no change of the class
+            if self._in_global and not issubclass(value, Enum):
+                return script.make_class, (make, arguments, type(value), value.__bases__), state, *rest
         return reduced
+
+
+def _used_indirectly(code: CodeType) -> set[str]:
+    """The globals that cloudpickle does not find: those that a class's body names, and subclasses."""
+    globals_, used = script.namespace(), set[str]()
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        used |= {name for name in code.co_names if name in globals_} - _NEVER_SENT
+    if "__subclasses__" in code.co_names:
+        classes = {name: it for name, it in list(globals_.items()) if issubclass(type(it), type)}
+        used |= {name for name, it in classes.items() if it.__module__ == "__main__"}
+    return used
 
 
 class _Global(NamedTuple):
@@ -95,11 +121,33 @@ def _is_plain(value: object) -> bool:
 
 
 def _has_state(value: object) -> bool:
-    """Whether a change to this object could show through each global that holds it."""
+    """Whether a copy could be told from this object, by a change to one of them or by `is`."""
     kind = type(value)
     if issubclass(kind, _SINGLETONS) or kind.__module__ in ("dataclasses", "typing"):
         return False
-    return kind.__hash__ is None or kind.__dictoffset__ != 0 or kind.__module__ == "__main__"
+    if kind.__hash__ is None or kind.__dictoffset__ != 0 or kind.__module__ == "__main__":
+        return True
+    with suppress(Exception):  # it has a reducer elsewhere, as types that are built in do
+        # What is pickled by its name, like `torch.float32`, is never copied.
+        return kind.__hash__ is object.__hash__ and not isinstance(value.__reduce_ex__(5), str)
+    return False
+
+
+class _Pickled:
+    """What has been pickled of one state of the script."""
+
+    def __init__(self) -> None:
+        self.globals: dict[str, _Global] = {}
+        self.groups: dict[frozenset[str], list[_Group]] = {}
+
+
+_reused: ContextVar[_Pickled | None] = ContextVar("reused", default=None)
+
+
+def pickling_globals_once(function: Callable[..., _T]) -> Callable[..., _T]:
+    """Wrap a function so that all its calls share one pickle of each global, however large that is."""
+    (context := copy_context()).run(_reused.set, _Pickled())
+    return partial(context.run, function)
 
 
 class ScriptGlobals:
@@ -107,6 +155,7 @@ class ScriptGlobals:
 
     def __init__(self) -> None:
         self._script = script.namespace()
+        self._pickled = _reused.get() or _Pickled()
         self._found: dict[str, _Global] = {}
         self._under_way: set[str] = set()
         # The pickled stand-in of each global that cannot be pickled.
@@ -133,14 +182,19 @@ class ScriptGlobals:
             waiting += sorted(more := (self._found[name].needed | self._found[name].used) - seen)
             seen |= more
 
-    def groups(self) -> Iterator[tuple[dict[str, bytes], bytes, bytes]]:
-        """The versions, digest and data of each group, in the order in which the script would have set them."""
+    def groups(self) -> list[_Group]:
+        """The groups, in the order in which the script would have set them."""
+        if (names := frozenset(self.names)) not in self._pickled.groups:
+            self._pickled.groups[names] = list(self._groups())
+        return self._pickled.groups[names]
+
+    def _groups(self) -> Iterator[_Group]:
         for name, data in self._unsent.items():
             yield {name: (version := parts.digest(data))}, version, data
         # Definitions go first, since unpickling an instance can run its class's code.
         order = [name for name in list(self._script) if name in self._found] if self._found else []
         order.sort(key=lambda name: not issubclass(type(self._script[name]), _DEFINITIONS))
-        group_of, done = self._linked(), set[str]()
+        group_of, done = self.linked(), set[str]()
         for name in order:
             if name not in done:
                 done |= (group := group_of[name])
@@ -155,7 +209,7 @@ class ScriptGlobals:
         """False for a definition that refers back to itself, which must then be pickled in place."""
         if name in self._under_way:
             return False
-        if name not in self._found:
+        if name not in self._pickled.globals:
             self._under_way.add(name)
             try:
                 data, pickler = self._pickle([name], self._add)
@@ -166,7 +220,8 @@ class ScriptGlobals:
                 self._under_way.remove(name)
             version = parts.digest(data, *(self._found[it].version for it in sorted(pickler.needed)))
             memo = None if _is_plain(self._script[name]) else pickler.memo
-            self._found[name] = _Global(data, version, pickler.needed, pickler.used, memo)
+            self._pickled.globals[name] = _Global(data, version, pickler.needed, pickler.used, memo)
+        self._found[name] = self._pickled.globals[name]
         return True
 
     def _pickle(self, names: list[str], has_definition: Callable[[str], bool]) -> tuple[bytes, _Pickler]:
@@ -174,7 +229,7 @@ class ScriptGlobals:
         pickler.dump({name: self._script[name] for name in names})
         return file.getvalue(), pickler
 
-    def _linked(self) -> dict[str, set[str]]:
+    def linked(self) -> dict[str, set[str]]:
         """Each global's group. An optimizer and its model are in one, or they would have two sets of weights."""
         group_of = {name: {name} for name in self._found}
 
@@ -202,3 +257,25 @@ class ScriptGlobals:
             for pair in lacking:
                 join(*pair)
         return group_of
+
+
+class SentGlobals:
+    """The names of the globals that one executor has sent.
+
+    A task that names only a model must bring the optimizer of an earlier task too, or a worker would have them apart.
+    """
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._linked: dict[str, set[str]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, names: list[str]) -> set[str]:
+        """Note a call's globals, and return those of other calls that share an object with them."""
+        with self._lock:
+            if not self._names.issuperset(names):
+                self._names.update(names)
+                (every := ScriptGlobals()).add_all(self._names & script.namespace().keys())
+                self._linked = every.linked()
+            linked = set(chain.from_iterable(self._linked.get(name, ()) for name in names))
+        return {name for name in linked.difference(names) if name in script.namespace()}

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 # The launcher makes the array and names its kept folders. A key would return an earlier sweep's job.
 _RESERVED = ("array", "each_line", "grid", "keep", "key")
 _OPTIONS = [it for it in job_options.JobOptions.__annotations__ if it not in _RESERVED]
+_NUMBER = re.compile(r"\d[\w.]*")
 _FROM_VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?(\w+)""")
 
 
@@ -134,13 +135,18 @@ def _variables_in(runs: list[DictConfig], but: Collection[str]) -> dict[str, str
     return {protocol.SHELL_PREFIX + name: os.environ[name] for name in names & os.environ.keys()}
 
 
+def _is_news(reason: str, last: str) -> bool:
+    """A reason may count down the seconds, which is not worth a line for each."""
+    return bool(reason) and _NUMBER.sub("", reason) != _NUMBER.sub("", last)
+
+
 def _follow(client: Client, job_id: str, run: DictConfig, folder: OutputFolder) -> JobReturn:
     """Print a job's output until it ends, and then fetch its files and its result."""
     reason = ""
     for item in client.watch(job_id):
         if not isinstance(item, Job):
             print(item.text, end="", file=sys.stdout if item.stream == "stdout" else sys.stderr, flush=True)
-        elif (job := item).state == "queued" and job.reason not in ("", reason):
+        elif (job := item).state == "queued" and _is_news(job.reason, reason):
             log.info(f"Job {job_id}: {(reason := job.reason)}")
     try:
         if job.state != "succeeded":

@@ -9,7 +9,7 @@ import os
 import signal
 import socket
 import sys
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import msgspec
 import uvloop
@@ -49,7 +49,9 @@ class Relay:
         await asyncio.Future()  # a worker that is still starting must be told too
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(ConnectionError, asyncio.IncompleteReadError):
+        with ExitStack() as at_end, suppress(ConnectionError, asyncio.IncompleteReadError):
+            # Closing would keep the connection, and what is unsent, for as long as the guest did not read.
+            at_end.callback(writer.transport.abort)
             if len(self._writers) >= _CONNECTIONS_PER_RANK * self._order.ranks:
                 return
             self._writers.add(writer)
