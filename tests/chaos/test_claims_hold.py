@@ -121,7 +121,8 @@ def test_a_claim_made_on_a_full_disk_outlasts_a_restart(disk, up, how):
     until(lambda: not alive(executor))
     (claim,) = until(cluster.client.claims)
     disk.make_room()
-    assert claim.pid == (0 if how == "from another network" else owner.pid)
+    # From another network its PID is known only if it was saved, in room that the evicted guest's folder left.
+    assert claim.pid in ((0, owner.pid) if how == "from another network" else (owner.pid,))
     assert_holds_until_its_owner_ends(cluster, owner)
 
 

@@ -119,8 +119,12 @@ class Story:
 
     async def _until(self, happened: Callable[[], bool]) -> None:
         try:
-            async with asyncio.timeout(_STEP_SECONDS):
+            async with asyncio.timeout(_STEP_SECONDS) as limit:
+                progress = dict(self._progress)
                 while True:
+                    if progress != self._progress:
+                        progress = dict(self._progress)
+                        limit.reschedule(asyncio.get_running_loop().time() + _STEP_SECONDS)
                     self._gpus, self._jobs = await self._client.gpus(), await self._client.jobs()
                     self._screen.draw(self._gpus, self._jobs, self._progress)
                     if happened():
@@ -162,5 +166,5 @@ async def tell() -> None:
         os.environ["SUBLET_GUESTS_CPU_PRIORITY"] = "low"  # by default, guests hardly run on a busy machine
         try:
             await first_of(_play(screen, state), stopping.wait())
-        except* SubletError as errors:
+        except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
