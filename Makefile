@@ -43,6 +43,7 @@ soak: .venv/installed-dev
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --target $@ hyperqueue==0.27.0
 
 chaos: .venv/installed-dev
+	HOLD_OWNERS=100 $(BIN)/pytest tests/integration/test_cuda_hold.py -k every_time
 	CHAOS_JOBS=2000 CHAOS_FAULTS=$(or $(FAULTS),50) $(BIN)/pytest tests/chaos/test_fleet_chaos.py -k seeded -s
 
 sweep: .venv/installed-dev

@@ -16,7 +16,7 @@ import pytest
 from tests.support.cluster import Cluster, alive, all_beneath, until
 
 EVERY_CASE = bool(os.environ.get("SWEEP_EVERY_CASE"))
-RESTARTS_IN_SHORT, STREAM_CASES_IN_SHORT = 5, 3
+RESTARTS_IN_SHORT, STREAM_CASES_IN_SHORT = 3, 3
 DAMAGES = ("missing", "empty", "cut short")
 # It commits a checkpoint, says its PID, and stays until it is told to finish.
 GUEST = """

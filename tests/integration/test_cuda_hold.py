@@ -115,15 +115,19 @@ def is_waiting(process):
     return not select.select([process.stdout], [], [], 0)[0]
 
 
+# They start ten at a time.
+OWNERS = int(os.environ.get("HOLD_OWNERS", 20))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["root node", "ordinary user"])
-def test_an_unchanged_owner_finds_its_gpu_empty_100_times_of_100_and_the_neighbour_lives(host, kind, scratch):
+def test_an_unchanged_owner_finds_its_gpu_empty_every_time_and_the_neighbour_lives(host, kind, scratch):
     node = host(kind, gpus=11)
     for index in range(11):
         node.driver.set(index, release_ms=800)
     node.lend(11, requeue=False)
     neighbour, found = node.client.gpus()[0].job_id, []
-    for number in range(10):
+    for number in range(OWNERS // 10):
         if number:
             until(lambda: [it.state for it in node.client.gpus()].count("harvestable") == 10)
             node.lend(10, requeue=False)
@@ -133,11 +137,11 @@ def test_an_unchanged_owner_finds_its_gpu_empty_100_times_of_100_and_the_neighbo
         found += map(says, owners)
         for owner in owners:
             owner.communicate()
-    assert found == [(NO_DEVICE, EMPTY_MIB)] * 100
+    assert found == [(NO_DEVICE, EMPTY_MIB)] * OWNERS
     assert [it.status for it in node.client.job(neighbour).attempts] == ["running"]
-    report = until(lambda: (it := node.client.report()).needless and it.needless[0].times == 100 and it)
-    assert [(it.signal, it.count) for it in report.handback_times] == [("cuda_init", 100)]
-    assert (report.needless[0].program[:6], report.needless[0].guests_evicted) == ("python", 100)
+    report = until(lambda: (it := node.client.report()).needless and it.needless[0].times == OWNERS and it)
+    assert [(it.signal, it.count) for it in report.handback_times] == [("cuda_init", OWNERS)]
+    assert (report.needless[0].program[:6], report.needless[0].guests_evicted) == ("python", OWNERS)
     if kind == "root node":
         assert node.until_covered().startswith("the programs of all users")
         assert len(list(node.etc.changes.glob("nvidia/*/sublet*"))) == 1

@@ -20,6 +20,10 @@ def need_program(name, package):
     need(shutil.which(name), f"needs {name}; on Debian or Ubuntu: sudo apt install {package}")
 
 
+# On a guest's PYTHONPATH, this lets it import a large library in good time.
+USUAL_SHARE = str(Path(__file__).with_name("usual_share"))
+
+
 def torch_variables():
     """The variables with which a guest finds PyTorch. It is kept off the import path of the other tests."""
     folder = Path(sys.prefix, "torch")
@@ -27,7 +31,7 @@ def torch_variables():
         folder.exists() or importlib.util.find_spec("torch"),
         f"needs PyTorch: pip install --target {folder} torch",
     )
-    return {"PYTHONPATH": f"{folder}:{Path(__file__).with_name('usual_share')}", "GLOO_SOCKET_IFNAME": "lo"}
+    return {"PYTHONPATH": f"{folder}:{USUAL_SHARE}", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def trainer_variables():

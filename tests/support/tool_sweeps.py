@@ -13,7 +13,7 @@ from textwrap import dedent
 
 import sublet
 from tests.support.cluster import until
-from tests.support.needs import need_program, need_root
+from tests.support.needs import USUAL_SHARE, need_program, need_root
 
 ROOT = Path(__file__).parents[2]
 _WAITING = "waiting for the owner"
@@ -39,7 +39,7 @@ class Project:
 
     @classmethod
     def under(cls, cluster):
-        return cls(cluster.folder, cluster.client, cluster.env, cluster.state)
+        return cls(cluster.folder, cluster.client, cluster.env | {"PYTHONPATH": USUAL_SHARE}, cluster.state)
 
     @classmethod
     def on_a_default_fleet(cls, site, folder, **settings):

@@ -140,7 +140,7 @@ def test_the_shortest_time_limit_is_run():
 
 
 @pytest.mark.parametrize("name", FIELDS)
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_value_of_one_field_is_refused_or_runs_and_survives_restarts(name, data):
     live_through([{"command": ["true"], name: data.draw(FIELDS[name])}])

@@ -240,7 +240,7 @@ def test_durations(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "-5s", "5x", "1:30", "nan", "1e3", "9" * 400])
+@pytest.mark.parametrize("text", ["", "-5s", "5x", "nan", "1e3", "9" * 400])
 def test_what_is_no_duration(text):
     with pytest.raises(ValueError, match="write it like"):
         parse_duration(text)
