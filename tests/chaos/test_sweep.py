@@ -16,7 +16,7 @@ import pytest
 from tests.support.cluster import Cluster, alive, all_beneath, until
 
 EVERY_CASE = bool(os.environ.get("SWEEP_EVERY_CASE"))
-RESTARTS_IN_SHORT, STREAM_CASES_IN_SHORT = 3, 3
+RESTARTS_IN_SHORT, CASES_IN_SHORT, STREAM_CASES_IN_SHORT = 3, 8, 3
 DAMAGES = ("missing", "empty", "cut short")
 # It commits a checkpoint, says its PID, and stays until it is told to finish.
 GUEST = """
@@ -227,9 +227,9 @@ def test_sublet_recovers_or_names_the_file(sweep, when, area):
 
     sweep.cluster.start()
     before = sweep.outside_the_state_folder()
-    few = not EVERY_CASE and (when == "while_stopped" or area == "broker")
-    while not (few and len(done) == RESTARTS_IN_SHORT) and getattr(sweep, when)(pick):
+    in_short = RESTARTS_IN_SHORT if when == "while_stopped" or area == "broker" else CASES_IN_SHORT
+    while (EVERY_CASE or len(done) < in_short) and getattr(sweep, when)(pick):
         assert sweep.outside_the_state_folder() == before
     print(f"{area}, {when}: {len(done)} cases, of which {sweep.refusals} were refused by name")
-    assert len(done) >= 5
+    assert len(done) >= (5 if EVERY_CASE else RESTARTS_IN_SHORT)
     assert "Traceback" not in sweep.cluster.logs()

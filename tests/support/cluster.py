@@ -337,7 +337,7 @@ class Cluster:
         pid = until(lambda: (it := self.service(name)).running and it.pid, f"{name} to run")
         os.kill(pid, number)
         if number == signal.SIGKILL:
-            until(lambda: not alive(pid))
+            until(lambda: not processes.status(pid))
         return pid
 
     def keep_down(self, *names):
@@ -346,7 +346,7 @@ class Cluster:
         self.process.send_signal(signal.SIGSTOP)
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
-        until(lambda: not any(map(alive, pids)))
+        until(lambda: not any(map(processes.status, pids)))  # its last thread closes its ports
 
     def let_recover(self):
         self.process.send_signal(signal.SIGCONT)
