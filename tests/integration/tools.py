@@ -6,6 +6,8 @@ out of `make test`.
 
 import json
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -317,6 +319,9 @@ def test_the_optuna_example_finishes_the_trials_of_a_search_that_was_killed(pers
     flags = ("--trials", 6, "--storage", "sqlite:///study.db")
     process = personal.start("main.py", *flags)
     until(lambda: personal.client.jobs() and "waiting for the owner" in personal.output("1"))
+    # A trial whose two parameters are still being chosen would be marked as failed.
+    with closing(sqlite3.connect(personal.folder / "study.db", timeout=90)) as study:
+        until(lambda: study.execute("select count(*) from trial_params").fetchall() == [(4 * 2,)])
     process.kill()
     process.wait()
     personal.client.cancel("all")
