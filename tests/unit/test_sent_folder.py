@@ -100,6 +100,17 @@ def test_gitignore_is_read_as_git_reads_it(tmp_path):
     assert sent(tmp_path / "repo") == sorted(seen.split("\0")[:-1])
 
 
+@pytest.mark.parametrize("name", ["git/ignore", "elsewhere"])
+def test_the_users_global_ignore_file_holds_in_a_repository(tmp_path, monkeypatch, name):
+    setting = "" if name == "git/ignore" else f"[core]\nexcludesFile = ~/{name}"
+    home = write(tmp_path / "home", {name: "*.token\n", ".gitconfig": setting})
+    for variable in ("HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.setenv(variable, str(home))
+    top = write(tmp_path / "p", {"a.py": "", "sub/hub.token": ""})
+    subprocess.run(["git", "init", "-q", top], check=True)
+    assert sent(top) == ["a.py"]
+
+
 def test_a_repositorys_rules_hold_in_its_subfolders_unless_they_ignore_the_whole(tmp_path):
     files = {".git/info/exclude": "mine", ".gitignore": "*.pt\n/loose/\n/sub/top"}
     files |= dict.fromkeys(("sub/a.pt", "sub/mine", "sub/top", "sub/a.py", "loose/a.pt"), "")

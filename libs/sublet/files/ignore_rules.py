@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import warnings
 from collections.abc import Collection
 from contextlib import suppress
@@ -90,6 +91,15 @@ def read(folder: str, name: str) -> tuple[IgnoreFile, ...]:
     return (IgnoreFile(os.path.join(folder, ""), os.path.basename(name), os.fsdecode(text.encode())),)
 
 
+def _personal_file(repository: str) -> str:
+    """The path of the user's own ignore file, which git heeds in every repository."""
+    with suppress(FileNotFoundError):  # git is not installed
+        command = ["git", "-C", repository, "config", "--path", "--get", "core.excludesFile"]
+        if named := subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout.strip():
+            return os.fsdecode(named)
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "git/ignore")
+
+
 def inherited(top: str) -> tuple[IgnoreFile, ...]:
     """The ignore files that hold in a folder because it lies in a git repository, outermost first."""
     folders = [top]
@@ -97,7 +107,7 @@ def inherited(top: str) -> tuple[IgnoreFile, ...]:
         if folders[-1] == "/":
             return ()
         folders.append(os.path.dirname(folders[-1]))
-    found = read(folders[-1], ".git/info/exclude")
+    found = read(folders[-1], _personal_file(folders[-1])) + read(folders[-1], ".git/info/exclude")
     for above, inner in zip(folders[:0:-1], folders[-2::-1], strict=True):
         found += read(above, GIT_FILE) + read(above, OWN_FILE)
         if ignored_by(
