@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import signal
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -19,6 +17,7 @@ from sublet.contracts.credentials import Credentials, Member
 from sublet.contracts.leases import Grant
 from sublet.contracts.relay import TICKET_VARIABLE, Ticket
 from sublet.host.line_socket import LineSocket
+from sublet_executor import helper_processes
 from sublet_executor.core.lease import Cause
 from sublet_executor.relay.order import Order
 from sublet_worker.boot import SOCKET_VARIABLE
@@ -26,7 +25,6 @@ from sublet_worker.boot import SOCKET_VARIABLE
 if TYPE_CHECKING:
     from sublet_executor.keeper.protocol import LaunchPlan
 
-_REAP_SECONDS = 0.1
 # With -P, a file in the working folder cannot stand in for a module.
 _COMMAND = [sys.executable, "-P", "-m", "sublet_executor.relay"]
 
@@ -85,12 +83,4 @@ class Relays:
     def end(self, lease_id: str) -> None:
         if relay := self._by_lease.pop(lease_id, None):
             relay.link.close()
-            os.kill(relay.pid, signal.SIGKILL)  # it has not been reaped, so the PID is still its own
-            self._reap(relay.pid)
-
-    def _reap(self, pid: int) -> None:
-        with suppress(ChildProcessError):
-            if not os.waitpid(pid, os.WNOHANG)[0]:
-                asyncio.get_running_loop().call_later(_REAP_SECONDS, self._reap, pid)
-                return
-        self._helpers.discard(pid)
+            helper_processes.kill(relay.pid, self._helpers)

@@ -6,14 +6,14 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from sublet.contracts.base import encode
 from sublet.host.line_socket import LineSocket
+from sublet_executor import helper_processes
 from sublet_executor.saver import protocol
 
 _IDLE_SECONDS = 60
-_REAP_SECONDS = 0.1
 # With -P, a file in the working folder cannot stand in for a module.
 _COMMAND = [sys.executable, "-P", "-m", "sublet_executor.saver"]
 
@@ -84,15 +84,7 @@ class SaverPool:
         if saver.idle_timer:
             saver.idle_timer.cancel()
         saver.close()
-        os.kill(saver.pid, signal.SIGKILL)  # it has not been reaped, so the PID is still its own
-        self._reap(saver.pid)
-
-    def _reap(self, pid: int) -> None:
-        with suppress(ChildProcessError):
-            if not os.waitpid(pid, os.WNOHANG)[0]:
-                asyncio.get_running_loop().call_later(_REAP_SECONDS, self._reap, pid)
-                return
-        self._helpers.discard(pid)
+        helper_processes.kill(saver.pid, self._helpers)
 
     def _on_death(self, saver: SaverHandle) -> None:
         self.kill(saver)
